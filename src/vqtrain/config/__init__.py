@@ -1,0 +1,1 @@
+"""The draccus dataclasses, their validation, and the reading of flags and files. No torch."""

@@ -1,0 +1,182 @@
+"""The config of each command."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from vqtrain.config.policy import PolicyConfig
+from vqtrain.config.schema import check_bounds, flag
+from vqtrain.errors import UsageError
+
+DEMO = "demo"
+"""The name of the built-in recipe, dataset and environment."""
+
+
+@dataclass
+class ImageTransformsConfig:
+    enable: bool = flag(False, "Vary brightness, contrast, saturation and tint in training.")
+
+
+@dataclass
+class DatasetConfig:
+    root: list[Path] | Path | None = flag(None, "A dataset's folder, or a list of them. Wins over repo_id.")
+    repo_id: list[str] | str | None = flag(None, "A dataset on the Hub, or a list of them.")
+    revision: str | None = flag(None, "Its tag, branch or commit. Unset: the newest format's tag, else main.")
+    episodes: list[int] | None = flag(None, "Use only these episodes.", at_least=0)
+    exclude_episodes: list[int] = flag([], "Leave these episodes out.", at_least=0)
+    camera_keys: list[str] | None = flag(None, "Cameras to use; [] for none. Unset: all.")
+    state_keys: list[str] | None = flag(None, "State columns. Unset: observation.state and .environment_state.")
+    action_keys: list[str] | None = flag(None, "Action columns. Unset: action.")
+    eval_split: float | None = flag(
+        None, "Share of episodes held out. Unset: a tenth, from five episodes on.", at_least=0, below=1
+    )
+    image_transforms: ImageTransformsConfig = field(default_factory=ImageTransformsConfig)
+
+    @property
+    def is_given(self) -> bool:
+        return bool(self.root or self.repo_id)
+
+    @property
+    def is_demo(self) -> bool:
+        return self.repo_id == DEMO and not self.root
+
+
+@dataclass
+class EnvConfig:
+    type: str | None = flag(None, "Roll out in: pusht, demo, or a Gymnasium id (module:Id imports the module first).")
+    episode_length: int | None = flag(None, "The most steps in an episode. Unset: the environment's.", at_least=1)
+    features_map: dict[str, str] = flag({}, "From the environment's observation names to the policy's features.")
+    kwargs: dict[str, Any] = flag({}, "Arguments for gymnasium.make.")
+
+
+@dataclass
+class RolloutConfig:
+    n_episodes: int = flag(50, "Episodes to roll out.", at_least=1)
+    n_videos: int = flag(3, "How many of them to film.", at_least=0)
+
+
+@dataclass
+class OptimizerConfig:
+    type: Literal["adam", "adamw", "muon"] = flag("muon", "For phase 2. muon: Muon for the blocks, AdamW for the rest.")
+    grad_clip_norm: float = flag(10.0, "Largest gradient norm; 0 turns clipping off.", at_least=0)
+
+
+@dataclass
+class TensorBoardConfig:
+    enable: bool = flag(False, "Also log to <output_dir>/tensorboard.")
+
+
+@dataclass
+class WandBConfig:
+    enable: bool = flag(False, "Also log to Weights & Biases.")
+    project: str = flag("vqtrain", "Its project.")
+    entity: str | None = flag(None, "Its user or team.")
+    notes: str | None = flag(None, "Notes on the run.")
+    run_id: str | None = flag(None, "The run to log to. Unset: a new one, which a resume continues.")
+    mode: Literal["online", "offline", "disabled"] | None = flag(None, "Unset: the client's own setting.")
+
+
+@dataclass
+class TrainConfig:
+    dataset: DatasetConfig = field(default_factory=DatasetConfig)
+    policy: PolicyConfig = field(default_factory=PolicyConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    env: EnvConfig = field(default_factory=EnvConfig)
+    eval: RolloutConfig = field(default_factory=RolloutConfig)
+    tensorboard: TensorBoardConfig = field(default_factory=TensorBoardConfig)
+    wandb: WandBConfig = field(default_factory=WandBConfig)
+
+    output_dir: Path | None = flag(None, "The run's folder. Unset: outputs/train/<date>/<time>_<job_name>.")
+    job_name: str = flag("vqbet", "The run's name.")
+    resume: bool = flag(False, "Continue the run in output_dir, or start it if it has no checkpoint yet.")
+    checkpoint_path: Path | None = flag(None, "With resume and a new output_dir: the checkpoint to branch from.")
+    seed: int = flag(1000, "Decides the weights, the samples, augmentation and rollouts.", at_least=0)
+    steps: int = flag(10_000, "Updates, of both phases together.", at_least=1)
+    batch_size: int = flag(64, "Samples per process and micro-batch.", at_least=1)
+    gradient_accumulation_steps: int = flag(1, "Micro-batches in an update.", at_least=1)
+    mixed_precision: Literal["no", "bf16", "auto"] | None = flag(
+        None, "auto: bf16 where the hardware has it. Unset: the launcher's, else no."
+    )
+    compile: bool | None = flag(None, "Use torch.compile. Unset: the launcher's dynamo setting, else false.")
+    cudnn_deterministic: bool = flag(False, "Deterministic GPU kernels, for an exact resume there. Slower.")
+    num_workers: int | None = flag(None, "Threads that build the frame cache. Unset: one per core.", at_least=0)
+    rename_map: dict[str, str] = flag({}, "From the dataset's feature names to the policy's.")
+    log_freq: int = flag(100, "Log every this many steps; 0: only at each phase's ends.", at_least=0)
+    save_checkpoint: bool = flag(True, "Write checkpoints.")
+    save_freq: int | None = flag(
+        None,
+        "Save every this many steps; 0: only at each phase's end. Unset: a fifth of the run, 1000 or more.",
+        at_least=0,
+    )
+    save_minutes: float = flag(10.0, "Also save when this many minutes have passed; 0: never.", at_least=0)
+    keep_checkpoints: int = flag(10, "Keep this many of the newest checkpoints, and the best; 0: all.", at_least=0)
+    eval_steps: int | None = flag(
+        None, "Measure held-out error every this many steps and at the end; 0: never. Unset: as save_freq.", at_least=0
+    )
+    env_eval_freq: int = flag(20_000, "Roll out every this many steps and at the end; 0: never.", at_least=0)
+
+    def validate(self) -> None:
+        check_bounds(self)
+        self.policy.validate()
+        if not self.dataset.is_given:
+            raise UsageError("No dataset is named. Pass --dataset.root=DIR or --dataset.repo_id=USER/NAME.")
+        if self.checkpoint_path and not self.resume:
+            raise UsageError("--checkpoint_path needs --resume=true. To fine-tune, use --policy.path instead.")
+        if self.policy.push_to_hub and not self.save_checkpoint:
+            raise UsageError("--policy.push_to_hub=true uploads the last checkpoint: drop --save_checkpoint=false.")
+
+    def fill_schedule(self) -> None:
+        """Derive the lengths that were left unset."""
+        policy = self.policy
+        if policy.n_vqvae_training_steps is None:
+            # 8% of the run, as in LeRobot's PushT recipe; short runs give up to a quarter.
+            derived = min(20_000, max(1, self.steps * 2 // 25, min(self.steps // 4, 1200)))
+            policy.n_vqvae_training_steps = 0 if policy.path else derived
+        if policy.n_vqvae_training_steps == 0 and not policy.path:
+            raise UsageError("--policy.n_vqvae_training_steps=0 needs a trained tokenizer, from --policy.path.")
+        if policy.n_vqvae_training_steps >= self.steps:
+            raise UsageError(
+                f"This run would never train the transformer: --steps={self.steps} counts both phases, and the "
+                f"tokenizer takes {policy.n_vqvae_training_steps}. Raise --steps, or in a new run lower "
+                "--policy.n_vqvae_training_steps."
+            )
+        if policy.scheduler_warmup_steps is None:
+            policy.scheduler_warmup_steps = min(500, (self.steps - policy.n_vqvae_training_steps) // 20)
+        if self.save_freq is None:
+            self.save_freq = max(1000, self.steps // 5)
+
+
+@dataclass
+class SavedPolicyConfig:
+    path: str | None = flag(None, "A run, a checkpoint, a policy folder or a Hub id.")
+    device: str | None = flag("auto", "auto, cpu, cuda, cuda:1, mps or xpu.")
+    n_action_steps: int | None = flag(None, "Actions executed from each chunk. Unset: as saved.", at_least=1)
+    bet_softmax_temperature: float | None = flag(None, "0 is greedy. Unset: as saved.", at_least=0)
+
+    @property
+    def required_path(self) -> str:
+        if not self.path:
+            raise UsageError("Name the policy with --policy.path=RUN (or a checkpoint, a policy folder or a Hub id).")
+        return self.path
+
+
+@dataclass
+class EvalConfig:
+    policy: SavedPolicyConfig = field(default_factory=SavedPolicyConfig)
+    env: EnvConfig = field(default_factory=EnvConfig)
+    eval: RolloutConfig = field(default_factory=RolloutConfig)
+    dataset: DatasetConfig = field(default_factory=DatasetConfig)
+
+    output_dir: Path | None = flag(None, "Where eval.json goes. Unset: outputs/eval/<date>/<time>.")
+    seed: int = flag(1000, "The first episode's seed; each later one adds 1.", at_least=0)
+    rename_map: dict[str, str] = flag({}, "From the dataset's feature names to the policy's.")
+    num_workers: int | None = flag(None, "Threads that build the frame cache. Unset: one per core.", at_least=0)
+
+
+@dataclass
+class ExportConfig:
+    policy: SavedPolicyConfig = field(default_factory=SavedPolicyConfig)
+
+    format: Literal["lerobot", "onnx"] | None = flag(None, "What to write.")
+    output_dir: Path | None = flag(None, "A new or empty folder.")
+    clip_actions: bool = flag(False, "Hold actions to the range seen in training.")

@@ -1,0 +1,99 @@
+"""What a policy reads and writes: found in the data, then saved with the policy."""
+
+from dataclasses import dataclass
+
+from vqtrain.config.policy import PolicyConfig
+from vqtrain.errors import UsageError
+
+DEFAULT_IMAGE_SIZE = 128
+_DEFAULT_CROP_SHARE = 7 / 8
+
+Size = tuple[int, int]
+"""Height, then width."""
+
+
+@dataclass(frozen=True)
+class Vector:
+    key: str
+    names: list[str]
+
+    @classmethod
+    def unnamed(cls, key: str, width: int) -> "Vector":
+        return cls(key, [f"{key}[{column}]" for column in range(width)])
+
+    @property
+    def width(self) -> int:
+        return len(self.names)
+
+    @property
+    def is_named(self) -> bool:
+        return self != Vector.unnamed(self.key, self.width)
+
+
+@dataclass(frozen=True)
+class Camera:
+    key: str
+    recorded: Size
+    resized: Size
+    cropped: Size
+
+    @classmethod
+    def plan(cls, key: str, recorded: Size, config: PolicyConfig) -> "Camera":
+        """Work out the resize and the crop for a camera of the given size."""
+        crop = config.crop_shape
+        # A crop in pixels means the camera's own pixels, as in LeRobot, unless a size is asked for too.
+        longest = config.image_size or (DEFAULT_IMAGE_SIZE if crop in ("auto", None) else max(recorded))
+        resized = _scaled(recorded, min(1, longest / max(recorded)))
+        if crop is None or crop == "auto":
+            return cls(key, recorded, resized, _scaled(resized, _DEFAULT_CROP_SHARE if crop else 1))
+        if crop[0] > resized[0] or crop[1] > resized[1]:
+            raise UsageError(
+                f"--policy.crop_shape={list(crop)} does not fit in {key}'s {resized[0]}x{resized[1]} frames. "
+                "Give a smaller crop, or --policy.crop_shape=auto."
+            )
+        return cls(key, recorded, resized, (crop[0], crop[1]))
+
+    @property
+    def visible_share(self) -> float:
+        return self.cropped[0] * self.cropped[1] / (self.resized[0] * self.resized[1])
+
+    @property
+    def centre_crop(self) -> tuple[slice, slice]:
+        top, left = (round((whole - part) / 2) for whole, part in zip(self.resized, self.cropped, strict=True))
+        return slice(top, top + self.cropped[0]), slice(left, left + self.cropped[1])
+
+
+def _scaled(size: Size, factor: float) -> Size:
+    return max(1, round(size[0] * factor)), max(1, round(size[1] * factor))
+
+
+@dataclass(frozen=True)
+class Features:
+    states: list[Vector]
+    cameras: list[Camera]
+    actions: list[Vector]
+    # Per action column, the column of the joined state that it is predicted relative to.
+    anchors: list[int | None]
+    fps: float | None
+
+    @property
+    def state_names(self) -> list[str]:
+        return [name for vector in self.states for name in vector.names]
+
+    @property
+    def action_names(self) -> list[str]:
+        return [name for vector in self.actions for name in vector.names]
+
+    @property
+    def input_keys(self) -> list[str]:
+        return [vector.key for vector in self.states] + [camera.key for camera in self.cameras]
+
+    def state_columns(self, key: str) -> range:
+        """Where one state vector lies in the joined state."""
+        start = 0
+        for vector in self.states:
+            if vector.key == key:
+                return range(start, start + vector.width)
+            start += vector.width
+        known = ", ".join(vector.key for vector in self.states) or "none"
+        raise UsageError(f"--policy.relative_states names {key}, which is not among the states ({known}).")

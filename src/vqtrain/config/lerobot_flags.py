@@ -1,0 +1,135 @@
+"""What becomes of each LeRobot flag that vqtrain does not have under the same name. None is dropped silently."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from vqtrain.config.schema import Settings
+from vqtrain.config.values import coerce
+from vqtrain.errors import UsageError
+
+LEROBOT_MODEL: Settings = {
+    "policy.token_layout": "per_input",
+    "policy.relative_actions": "none",
+    "policy.vqvae_n_layers": 2,
+    "policy.state_noise": 0.0,
+    "policy.teacher_forcing": False,
+    "policy.mask_padding": False,
+    "policy.ema_decay": 0.0,
+}
+"""What LeRobot's model always is, so that its files do not say it."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """With `becomes`, the flag takes effect. Otherwise it is needless, or refused unless its value is `harmless`."""
+
+    patterns: tuple[str, ...]
+    advice: str
+    becomes: Callable[[Any], Settings] | None = None
+    harmless: tuple[str, ...] | None = None
+
+
+def _renamed(old: str, new: str) -> Rule:
+    return Rule((old,), f"becomes --{new}", becomes=lambda value: {new: value})
+
+
+def _needless(patterns: str, why: str) -> Rule:
+    return Rule(tuple(patterns.split()), why)
+
+
+def _refused(patterns: str, instead: str, *harmless: str) -> Rule:
+    return Rule(tuple(patterns.split()), instead, harmless=("none", "null", *harmless))
+
+
+def _keys_by_type(**flag_types: tuple[str, ...]) -> Callable[[Any], Settings]:
+    def translate(value: Any) -> Settings:
+        features = coerce(dict[str, Any] | None, value)
+        if not features:
+            return {}
+        known = [kind for kinds in flag_types.values() for kind in kinds]
+        if not all(isinstance(feature, dict) and feature.get("type") in known for feature in features.values()):
+            raise ValueError(f"takes a mapping from each feature to its type ({' or '.join(known)}) and shape")
+        return {
+            f"dataset.{name}": [key for key, feature in features.items() if feature["type"] in kinds]
+            for name, kinds in flag_types.items()
+        }
+
+    return translate
+
+
+RULES = [
+    _renamed("eval_freq", "env_eval_freq"),
+    _renamed("policy.pretrained_path", "policy.path"),
+    _renamed("policy.compile_model", "compile"),
+    _renamed("optimizer.lr", "policy.optimizer_lr"),
+    _renamed("optimizer.betas", "policy.optimizer_betas"),
+    _renamed("optimizer.eps", "policy.optimizer_eps"),
+    _renamed("optimizer.weight_decay", "policy.optimizer_weight_decay"),
+    _renamed("scheduler.num_warmup_steps", "policy.scheduler_warmup_steps"),
+    _renamed("scheduler.num_vqvae_training_steps", "policy.n_vqvae_training_steps"),
+    Rule(
+        ("policy.use_amp",),
+        "true becomes --mixed_precision=bf16; false leaves precision as it is",
+        lambda value: {"mixed_precision": "bf16"} if coerce(bool, value) else {},
+    ),
+    Rule(
+        ("policy.input_features",),
+        "becomes --dataset.camera_keys and --dataset.state_keys; shapes come from the data",
+        _keys_by_type(camera_keys=("VISUAL",), state_keys=("STATE", "ENV")),
+    ),
+    Rule(
+        ("policy.output_features",),
+        "becomes --dataset.action_keys; shapes come from the data",
+        _keys_by_type(action_keys=("ACTION",)),
+    ),
+    _needless("tolerance_s", "frames are matched by position where they can be, else to the nearest time"),
+    _needless(
+        "dataset.video_backend dataset.return_uint8 dataset.depth_output_unit prefetch_factor persistent_workers "
+        "dataloader_multiprocessing_context",
+        "videos are decoded once into a cache, and there are no loader processes",
+    ),
+    _needless("dataset.use_imagenet_stats", "pixels are scaled as --policy.normalization_mapping.VISUAL says"),
+    _needless("dataset.image_transforms.?*", "--dataset.image_transforms.enable gives one fixed colour jitter"),
+    _needless("use_policy_training_preset", "optimizer and scheduler flags always apply"),
+    _needless("policy.mlp_hidden_dim", "LeRobot does not use it either"),
+    _needless("policy.compile_mode", "choose a mode with accelerate launch --dynamo_mode"),
+    _needless("eval.batch_size eval.use_async_envs", "rollouts are batched in one fixed way, so scores repeat"),
+    _needless("max_eval_samples", "held-out error uses at most 2,000 evenly spaced rows during training"),
+    _needless(
+        "env.fps env.features env.obs_type env.render_mode env.visualization_* env.observation_* "
+        "env.max_parallel_tasks env.disable_env_checker",
+        "the environment is set up for the policy; pass anything else in --env.kwargs",
+    ),
+    _needless("wandb.disable_artifact wandb.add_tags", "only metrics and the config go to Weights & Biases"),
+    _needless("job.image job.timeout job.detach job.tags", "runs start where the command does"),
+    _needless("eval.recording_repo_id eval.recording_private", "rollouts are not recorded as datasets"),
+    _refused("policy.type", "vqtrain trains VQ-BeT only (LeRobot's sizes: --config_path=pusht_lerobot)", "vqbet"),
+    _refused("env.task", "name a Gymnasium id in --env.type", "pusht-v0"),
+    _refused("env.discover_packages_path", "use --env.type=module:Id"),
+    _refused("scheduler.type scheduler", "phase 2 always warms up, then follows a cosine", "vqbet"),
+    _refused("scheduler.num_cycles", "the cosine always ends with the run", "0.5"),
+    _refused("dataset.streaming", "choose a part with --dataset.episodes; only its files are fetched", "false"),
+    _refused("dataset.repo_type", "download the files, and pass --dataset.root", "dataset"),
+    _refused("policy.use_peft peft peft.*", "fine-tune the whole policy with --policy.path", "false"),
+    _refused("policy.pretrained_revision", "use --policy.path=USER/NAME@REVISION"),
+    _refused("policy.resize_shape policy.crop_ratio", "use --policy.image_size and --policy.crop_shape"),
+    _refused("reward_model reward_model.* sample_weighting sample_weighting.*", "choose with --dataset.episodes"),
+    _refused("save_checkpoint_to_hub", "--policy.push_to_hub=true uploads the finished policy", "false"),
+    _refused("job.target", "start vqtrain on the machine that should train", "local"),
+    _refused("eval.recording", "--eval.n_videos films rollouts", "false"),
+]
+
+
+def rule_for(name: str) -> Rule | None:
+    return next((rule for rule in RULES if any(fnmatchcase(name, pattern) for pattern in rule.patterns)), None)
+
+
+def translate(rule: Rule, name: str, value: Any) -> Settings:
+    """The settings that stand for a LeRobot flag. None at all if it is needless."""
+    if rule.becomes:
+        return rule.becomes(value)
+    if rule.harmless is not None and str(value).lower() not in rule.harmless:
+        raise UsageError(f"--{name}={value} is not supported: {rule.advice}.")
+    return {}

@@ -1,0 +1,148 @@
+"""The flags under `--policy.`."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from vqtrain.config.schema import check_bounds, flag
+from vqtrain.errors import UsageError
+
+Scaling = Literal["MIN_MAX", "MEAN_STD", "IDENTITY"]
+
+# These describe a launch, so a saved policy leaves them out.
+LAUNCH_FIELDS = ("device", "path", "push_to_hub", "repo_id", "private", "tags", "license")
+# Weights trained with one value of these cannot be used with another.
+ARCHITECTURE_FIELDS = re.compile(
+    r"n_obs_steps|n_action_pred_token|action_chunk_size|token_layout|relative_.*|normalization_mapping\..*"
+    r"|vision_backbone|use_group_norm|spatial_softmax_num_keypoints|image_size|crop_shape|vqvae_.*|gpt_.*"
+    r"|sequentially_select"
+)
+
+
+@dataclass
+class NormalizationConfig:
+    VISUAL: Literal["MEAN_STD", "IDENTITY"] = flag("MEAN_STD", "Pixels: ImageNet's mean and deviation, or 0 to 1.")
+    STATE: Scaling = flag("MEAN_STD", "How state columns are scaled.")
+    ACTION: Scaling = flag("MIN_MAX", "How action columns are scaled.")
+
+
+@dataclass
+class PolicyConfig:
+    device: str | None = flag("auto", "auto (CUDA, else MPS, else XPU, else the CPU), cpu, cuda, cuda:1, mps or xpu.")
+    path: str | None = flag(None, "Fine-tune this policy: a run, a checkpoint, a policy folder or a Hub id.")
+    push_to_hub: bool = flag(False, "Upload the finished policy to --policy.repo_id.")
+    repo_id: str | None = flag(None, "The Hub repository to upload to.")
+    private: bool | None = flag(None, "Whether a new Hub repository is private.")
+    tags: list[str] | None = flag(None, "More tags for the model card.")
+    license: str | None = flag(None, "The licence that the model card names.")
+
+    n_obs_steps: int = flag(2, "Observed steps that the policy sees.", at_least=1, at_most=1000)
+    n_action_pred_token: int = flag(
+        1, "Chunks predicted in training, from the newest step on.", at_least=1, at_most=1000
+    )
+    action_chunk_size: int = flag(8, "Actions in a chunk.", at_least=1, at_most=1000)
+    n_action_steps: int | None = flag(
+        None, "Actions executed from each chunk. Unset: all with per_input tokens, else half.", at_least=1
+    )
+    token_layout: Literal["per_step", "per_input"] = flag(
+        "per_step", "One token a step, with the newest frames only; or LeRobot's token per camera, state and query."
+    )
+    relative_actions: list[int | None] | Literal["auto", "none"] = flag(
+        "auto", "Per action column, the state column that it is a target for, or null. auto finds them.", at_least=0
+    )
+    relative_states: dict[str, str] = flag({}, "Also give each state vector named as a key relative to its value's.")
+    normalization_mapping: NormalizationConfig = field(default_factory=NormalizationConfig)
+
+    vision_backbone: Literal["small", "resnet18", "resnet34", "resnet50"] = flag("small", "The camera encoder.")
+    pretrained_backbone_weights: str | None = flag(
+        "auto", "A Hub id, a safetensors file or null. auto: ImageNet weights for a ResNet with BatchNorm."
+    )
+    use_group_norm: bool = flag(False, "GroupNorm in place of BatchNorm. Excludes pretrained weights.")
+    spatial_softmax_num_keypoints: int = flag(32, "Keypoints found in each frame.", at_least=1)
+    image_size: int | None = flag(
+        None, "Shrink frames to this longer side. Unset: 128, or no resizing when crop_shape is given.", at_least=8
+    )
+    crop_shape: tuple[int, int] | Literal["auto"] | None = flag(
+        "auto", "[height, width] cut from the resized frame. auto: 7/8 of each side. null: no crop.", at_least=1
+    )
+    crop_is_random: bool = flag(True, "Place the crop at random in training.")
+
+    n_vqvae_training_steps: int | None = flag(None, "Length of phase 1. Unset: follows from --steps.", at_least=0)
+    vqvae_n_layers: int = flag(2, "Residual layers, so codes per chunk.", at_least=1, at_most=64)
+    vqvae_n_embed: int = flag(16, "Codes in each layer's codebook.", at_least=1)
+    vqvae_embedding_dim: int = flag(32, "Width of a code's vector.", at_least=1)
+    vqvae_enc_hidden_dim: int = flag(128, "Width of the tokenizer's hidden layers.", at_least=1)
+
+    gpt_block_size: int = flag(64, "The most tokens that the transformer takes.", at_least=1)
+    gpt_input_dim: int = flag(128, "Width of a token.", at_least=1)
+    gpt_hidden_dim: int = flag(128, "Width of the transformer.", at_least=1)
+    gpt_output_dim: int = flag(128, "Width of what the heads read.", at_least=1)
+    gpt_n_layer: int = flag(3, "Transformer blocks.", at_least=1, at_most=256)
+    gpt_n_head: int = flag(4, "Attention heads.", at_least=1)
+    sequentially_select: bool = flag(True, "Choose each code knowing the earlier ones.")
+    bet_softmax_temperature: float = flag(0.1, "Temperature at which codes are drawn; 0 is greedy.", at_least=0)
+
+    dropout: float = flag(0.1, "Dropout in the transformer.", at_least=0, below=1)
+    state_noise: float = flag(0.03, "Noise on states in training, as a share of each column's deviation.", at_least=0)
+    teacher_forcing: bool = flag(True, "Train offsets and later codes on the true codes, not on drawn ones.")
+    mask_padding: bool = flag(True, "Leave actions repeated past an episode's ends out of the transformer's loss.")
+    primary_code_loss_weight: float = flag(5.0, "Weight of the first code's loss.", at_least=0)
+    secondary_code_loss_weight: float = flag(0.5, "Weight of each later code's loss.", at_least=0)
+    offset_loss_weight: float = flag(100.0, "Weight of the predicted chunk's absolute error.", at_least=0)
+    ema_decay: float = flag(
+        0.998, "Decay of the weight average that is saved as the policy; 0: none.", at_least=0, below=1
+    )
+
+    optimizer_lr: float = flag(2e-3, "Peak learning rate of phase 2.", above=0)
+    optimizer_betas: tuple[float, float] = flag((0.9, 0.99), "Adam's betas.", at_least=0, below=1)
+    optimizer_eps: float = flag(1e-8, "Adam's epsilon.", above=0)
+    optimizer_weight_decay: float = flag(0.05, "Weight decay of phase 2.", at_least=0)
+    optimizer_vqvae_lr: float = flag(1e-3, "Learning rate of phase 1.", above=0)
+    optimizer_vqvae_weight_decay: float = flag(1e-4, "Weight decay of phase 1.", at_least=0)
+    scheduler_warmup_steps: int | None = flag(
+        None, "Warm-up steps of phase 2. Unset: a twentieth of it, 500 at most.", at_least=0
+    )
+
+    @property
+    def n_frames(self) -> int:
+        """How many of the newest observed steps the cameras contribute to."""
+        return self.n_obs_steps if self.token_layout == "per_input" else 1
+
+    @property
+    def query_steps(self) -> range:
+        """The step, counted from the oldest observed one, at which each query's chunk starts."""
+        return range(self.n_obs_steps - self.n_frames, self.n_obs_steps + self.n_action_pred_token - 1)
+
+    @property
+    def n_window_actions(self) -> int:
+        return self.query_steps.stop + self.action_chunk_size - 1
+
+    @property
+    def n_executed_actions(self) -> int:
+        if self.n_action_steps is not None:
+            return self.n_action_steps
+        return self.action_chunk_size if self.token_layout == "per_input" else max(1, self.action_chunk_size // 2)
+
+    def validate(self) -> None:
+        check_bounds(self, "policy.")
+        if self.gpt_hidden_dim % self.gpt_n_head:
+            raise UsageError(
+                f"--policy.gpt_hidden_dim ({self.gpt_hidden_dim}) must be a multiple of "
+                f"--policy.gpt_n_head ({self.gpt_n_head})."
+            )
+        if self.n_executed_actions > self.action_chunk_size:
+            raise UsageError(
+                f"--policy.n_action_steps ({self.n_action_steps}) cannot exceed "
+                f"--policy.action_chunk_size ({self.action_chunk_size}). Lower the one or raise the other."
+            )
+        if self.pretrained_backbone_weights not in ("auto", None) and not self.takes_pretrained_weights:
+            raise UsageError(
+                "Pretrained weights need a ResNet with BatchNorm. Pass --policy.pretrained_backbone_weights=null, "
+                "or --policy.vision_backbone=resnet18 --policy.use_group_norm=false."
+            )
+        if self.push_to_hub and not self.repo_id:
+            raise UsageError("--policy.push_to_hub=true needs --policy.repo_id=USER/NAME.")
+
+    @property
+    def takes_pretrained_weights(self) -> bool:
+        return self.vision_backbone != "small" and not self.use_group_norm

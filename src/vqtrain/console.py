@@ -1,0 +1,84 @@
+"""Everything that is printed. Only the first rank speaks, and text is never taken for markup."""
+
+import contextlib
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import TextIO
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_SECONDS_BETWEEN_LINES = 15
+
+
+def write(text: str, stream: TextIO) -> None:
+    text = _CONTROL_CHARACTERS.sub(lambda match: repr(match.group())[1:-1], text)
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    # A closed terminal or a full log file must not end a run.
+    with contextlib.suppress(OSError):
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def _speaks() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str = "") -> None:
+    if _speaks():
+        write(text, sys.stdout)
+
+
+def warn(text: str) -> None:
+    if _speaks():
+        write(f"Warning: {text}", sys.stderr)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size_in_words(n_bytes: float) -> str:
+    return f"{n_bytes / 1e9:,.1f} GB" if n_bytes >= 1e9 else f"{n_bytes / 1e6:,.1f} MB"
+
+
+def table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+@contextlib.contextmanager
+def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+    """A bar with an ETA on a terminal, and plain lines elsewhere. Yields `update(done, status="")`."""
+    if not (_speaks() and sys.stdout.isatty()):
+        yield _PlainProgress(title, total, done).update
+        return
+    from rich import progress as bars
+
+    text = bars.TextColumn("{task.fields[status]}", markup=False)
+    columns: list[str | bars.ProgressColumn] = [
+        bars.BarColumn(20),
+        bars.MofNCompleteColumn(),
+        "ETA",
+        bars.TimeRemainingColumn(),
+        text,
+    ]
+    with bars.Progress(bars.TextColumn("{task.description}", markup=False), *columns, refresh_per_second=2) as bar:
+        task = bar.add_task(title, total=total, completed=done, status="")
+        yield lambda done, status="": bar.update(task, completed=done, **({"status": status} if status else {}))
+
+
+class _PlainProgress:
+    """A line for each update with a status, and otherwise one now and then."""
+
+    def __init__(self, title: str, total: int, done: int) -> None:
+        self.title, self.total, self.first = title, total, done
+        self.started = self.spoke = time.monotonic()
+
+    def update(self, done: int, status: str = "") -> None:
+        now = time.monotonic()
+        if status or done == self.total or now - self.spoke > _SECONDS_BETWEEN_LINES:
+            self.spoke = now
+            left = (now - self.started) / max(1, done - self.first) * (self.total - done)
+            say(f"{self.title} {done}/{self.total}  ETA {timedelta(seconds=round(left))}  {status}".rstrip())
