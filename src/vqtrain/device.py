@@ -1,0 +1,94 @@
+"""The one place where the device is decided."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from vqtrain.errors import UsageError
+
+_ACCELERATORS = ("cuda", "mps", "xpu")
+
+
+class Choice(NamedTuple):
+    device: torch.device
+    reason: str
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def _count(kind: str) -> int:
+    module = torch.backends.mps if kind == "mps" else getattr(torch, kind)
+    if not module.is_available():
+        return 0
+    return 1 if kind == "mps" else int(module.device_count())
+
+
+def _has_nvidia_gpu() -> bool:
+    return Path("/dev/nvidia0").exists() or shutil.which("nvidia-smi") is not None
+
+
+def _why_missing(kind: str) -> str:
+    build = f"this PyTorch ({torch.__version__})"
+    if kind == "mps":
+        return "MPS needs a Mac with Apple silicon" + ("" if torch.backends.mps.is_built() else f"; {build} lacks it")
+    if kind == "xpu":
+        return f"{build} finds no Intel GPU, which needs an XPU build and its driver"
+    if not (torch.version.cuda or torch.version.hip):
+        found = "there is an NVIDIA GPU, but" if _has_nvidia_gpu() else "no NVIDIA GPU was found, and"
+        return f"{found} {build} is built without CUDA; pytorch.org has the command that installs a CUDA build"
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return f"CUDA finds no GPU with CUDA_VISIBLE_DEVICES='{visible}'"
+    if _has_nvidia_gpu():
+        return f"there is an NVIDIA GPU, but {build} cannot use it; its driver may be too old"
+    return "no NVIDIA GPU or driver was found"
+
+
+def choose_device(request: str | None, as_rank: bool = False) -> Choice:
+    """Resolve `--policy.device`. With `as_rank`, each of a launcher's processes takes its own GPU."""
+    request = str(request or "auto").lower()
+    match = re.fullmatch(r"auto|(cpu|cuda|mps|xpu)(?::(\d{1,3}))?", request)
+    if not match:
+        raise UsageError(f"--policy.device takes auto, cpu, cuda, cuda:N, mps or xpu, not '{request}'.")
+    kind, reason = match[1], "as asked"
+    if request == "auto":
+        kind = next((kind for kind in _ACCELERATORS if _count(kind)), "cpu")
+        reason = "auto: the first of CUDA, MPS and XPU that is present"
+        if kind == "cpu":
+            reason = f"auto: {_why_missing('cuda') if _has_nvidia_gpu() else 'no GPU was found'}"
+    if kind == "cpu":
+        return Choice(torch.device("cpu"), reason)
+    if not (present := _count(kind)):
+        raise UsageError(
+            f"--policy.device={request} is not available: {_why_missing(kind)}. Or use --policy.device=auto."
+        )
+
+    index = int(match[2] or 0)
+    if as_rank and world_size() > 1:
+        if kind == "mps":
+            raise UsageError("Several processes cannot train together on MPS. Start one, or pass --policy.device=cpu.")
+        if match[2]:
+            raise UsageError(
+                f"--policy.device={request} would put every process on one GPU. Pass --policy.device={kind}, "
+                "and choose the GPUs with the launcher or CUDA_VISIBLE_DEVICES."
+            )
+        index = int(os.environ.get("LOCAL_RANK", "0"))
+    if index >= present:
+        raise UsageError(
+            f"There is no {kind}:{index}: this machine shows {present} {kind} device(s). "
+            "Name one of those, and start no more processes than there are."
+        )
+    return Choice(torch.device(kind) if kind == "mps" else torch.device(kind, index), reason)
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    if device.type == "cpu":
+        return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+    return device.type == "xpu"

@@ -1,0 +1,81 @@
+"""The checkpoints of a run: where they are, and whether they are whole."""
+
+from pathlib import Path
+
+from vqtrain.console import warn
+from vqtrain.errors import UsageError
+from vqtrain.files import inside, json_bytes, read_json, sha256
+from vqtrain.formats.native import CONFIG, TRAIN_CONFIG, WEIGHTS, NewerFormat, check_version
+
+CHECKPOINTS, POLICY, STATE = "checkpoints", "pretrained_model", "training_state"
+CHECKSUMS = f"{STATE}/checksums.json"
+POSITION = f"{STATE}/position.json"
+OPTIMIZERS = f"{STATE}/optimizers.safetensors"
+RAW_WEIGHTS = f"{STATE}/raw_model.safetensors"
+BEST = "best.json"
+
+
+def checkpoint_folder(run: Path, step: int) -> Path:
+    return run / CHECKPOINTS / f"{step:06d}"
+
+
+def saved_steps(run: Path) -> list[int]:
+    """The steps that have a checkpoint folder, whole or not, oldest first."""
+    names = [path.name for path in (run / CHECKPOINTS).glob("*") if path.is_dir()]
+    return sorted(int(name) for name in names if name.isdecimal() and name == f"{int(name):06d}")
+
+
+def write_checksums(checkpoint: Path) -> None:
+    files = sorted(path for path in checkpoint.rglob("*") if path.is_file())
+    checksums = {path.relative_to(checkpoint).as_posix(): sha256(path) for path in files}
+    (checkpoint / CHECKSUMS).write_bytes(json_bytes(checksums))
+
+
+def damage(checkpoint: Path, part: str = "") -> str | None:
+    """What is wrong with the files whose names start with `part`, if anything."""
+    try:
+        check_version(read_json(inside(checkpoint, f"{POLICY}/{CONFIG}")), checkpoint)
+        if part and not (checkpoint / CHECKSUMS).exists():
+            return None  # The training state may be deleted, and LeRobot writes no checksums.
+        checksums = read_json(inside(checkpoint, CHECKSUMS))
+        required = [*(f"{POLICY}/{name}" for name in (CONFIG, WEIGHTS, TRAIN_CONFIG)), POSITION, OPTIMIZERS]
+        for name in dict.fromkeys([*required, *checksums]):
+            if not name.startswith(part):
+                continue
+            if not (path := inside(checkpoint, name)).is_file():
+                return f"{name} is missing"
+            if sha256(path) != checksums.get(name):
+                return f"{name} does not match its checksum"
+    except NewerFormat:
+        raise
+    except (UsageError, OSError) as error:
+        return str(error).removesuffix(" Restore it from a good copy.").rstrip(".")
+    return None
+
+
+def newest_whole(run: Path, part: str = "", quiet: bool = False) -> Path | None:
+    """The newest checkpoint without damage. Damaged ones on the way are named."""
+    for step in reversed(saved_steps(run)):
+        checkpoint = checkpoint_folder(run, step)
+        if not (problem := damage(checkpoint, part)):
+            return checkpoint
+        if not quiet:
+            warn(f"Passing over the damaged checkpoint {checkpoint}: {problem}.")
+    return None
+
+
+def follow_names(path: Path) -> Path:
+    """Resolve `checkpoints/last` and `checkpoints/best` in a path, whether or not the links exist."""
+    for named in [path, *path.parents]:
+        if named.parent.name != CHECKPOINTS or named.name not in ("last", "best"):
+            continue
+        run = named.parent.parent
+        if named.name == "last":
+            target = newest_whole(run, POLICY)
+        elif (named.parent / BEST).exists():
+            step = read_json(named.parent / BEST).get("step")
+            target = checkpoint_folder(run, step) if isinstance(step, int) else None
+        else:
+            raise UsageError(f"{run} has no best checkpoint, as none was evaluated. Name the run for its newest.")
+        return target / path.relative_to(named) if target else path
+    return path

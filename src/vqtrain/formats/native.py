@@ -1,0 +1,87 @@
+"""Our policy folder: config.json and model.safetensors."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import draccus
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from vqtrain.config.features import Features
+from vqtrain.config.parsing import SettingsReader, build, to_plain
+from vqtrain.config.policy import LAUNCH_FIELDS, PolicyConfig
+from vqtrain.errors import UsageError, first_line
+from vqtrain.files import inside, json_bytes, refuse_lfs_pointer
+
+FORMAT_VERSION = 1
+CONFIG, WEIGHTS, TRAIN_CONFIG = "config.json", "model.safetensors", "train_config.json"
+
+Trained = Literal["nothing", "tokenizer", "policy"]
+
+
+class NewerFormat(UsageError):
+    pass
+
+
+@dataclass
+class SavedPolicy:
+    config: PolicyConfig
+    features: Features
+    weights: dict[str, Tensor]
+    trained: Trained = "policy"
+
+
+def check_version(content: dict[str, Any], path: Path) -> None:
+    version = content.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise NewerFormat(
+            f"{path} has format version {version}, and this vqtrain reads up to {FORMAT_VERSION}. Upgrade vqtrain."
+        )
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        refuse_lfs_pointer(path)
+        return load_file(path)
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UsageError(
+            f"Cannot read {path} as safetensors: {first_line(error)}. Restore it from a good copy."
+        ) from error
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path)
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    # safetensors ignores the umask, and would leave the file unreadable to the robot's user.
+    path.chmod(mode)
+
+
+def write_policy(folder: Path, saved: SavedPolicy) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    content = {
+        "type": "vqtrain",
+        "format_version": FORMAT_VERSION,
+        "trained": saved.trained,
+        "policy": {name: value for name, value in to_plain(saved.config).items() if name not in LAUNCH_FIELDS},
+        "features": to_plain(saved.features),
+    }
+    (folder / CONFIG).write_bytes(json_bytes(content))
+    write_tensors(folder / WEIGHTS, saved.weights)
+
+
+def read_policy(folder: Path, content: dict[str, Any]) -> SavedPolicy:
+    """Read the folder whose config.json holds `content`."""
+    check_version(content, folder / CONFIG)
+    try:
+        config = build(PolicyConfig, SettingsReader(PolicyConfig).read(content["policy"].items()))
+        config.validate()
+        features, trained = draccus.decode(Features, content["features"]), content["trained"]
+    except (KeyError, AttributeError, ValueError, draccus.utils.DraccusException) as error:
+        raise UsageError(f"{folder / CONFIG} is not a whole policy config: {first_line(error)}.") from error
+    return SavedPolicy(config, features, read_tensors(inside(folder, WEIGHTS)), trained)

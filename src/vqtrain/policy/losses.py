@@ -1,0 +1,97 @@
+"""The loss of each phase. Both only compute: they count no steps and change no codebook."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from vqtrain.policy.heads import drawn_codes, given_codes
+from vqtrain.policy.model import VQBeT
+
+_COMMITMENT_WEIGHT = 5.0
+
+
+class Batch(NamedTuple):
+    """Raw samples, and every random draw but dropout's. A draw that is None is not applied."""
+
+    state: Tensor  # (B, N, S)
+    actions: Tensor  # (B, L, A)
+    is_padding: Tensor  # (B, L), true outside the episode
+    frames: list[Tensor]  # per camera, uint8 (B, F, H, W, 3)
+    state_noise: Tensor | None = None  # (B, N, S)
+    crop_corners: Tensor | None = None  # (B, cameras, 2)
+    colour_draws: Tensor | None = None  # (B, cameras, 6), uniform
+    code_noise: Tensor | None = None  # (B, Q, G, K), uniform; without it the true codes are used
+
+
+class Losses(NamedTuple):
+    loss: Tensor
+    means: dict[str, Tensor]  # to log: each term unweighted
+    totals: dict[str, Tensor]  # to add up over micro-batches and ranks
+
+
+class TokenizerLoss(nn.Module):
+    def __init__(self, model: VQBeT) -> None:
+        super().__init__()
+        self.targets, self.tokenizer = model.targets, model.tokenizer
+
+    def forward(self, batch: Batch) -> Losses:
+        chunks = self.targets(batch.actions, batch.state)
+        reconstructed, quantized = self.tokenizer(chunks)
+        errors = (reconstructed - chunks).abs()
+        reconstruction = errors.mean()
+        means = {
+            "reconstruction_loss": reconstruction.detach(),
+            "commitment_loss": quantized.commitment.detach(),
+            "reconstruction_error": (errors.detach() * self.targets.scaler.spread).mean(),
+        }
+        loss = reconstruction + _COMMITMENT_WEIGHT * quantized.commitment
+        return Losses(loss, means, {"counts": quantized.counts, "sums": quantized.sums})
+
+
+class TransformerLoss(nn.Module):
+    def __init__(self, model: VQBeT) -> None:
+        super().__init__()
+        self.model = model
+
+    def _tokens(self, batch: Batch) -> Tensor:
+        def of_camera(draws: Tensor | None, index: int) -> Tensor | None:
+            return None if draws is None else draws[:, index]
+
+        cameras = [
+            encoder(batch.frames[index], of_camera(batch.crop_corners, index), of_camera(batch.colour_draws, index))
+            for index, encoder in enumerate(self.model.cameras)
+        ]
+        state = batch.state if batch.state_noise is None else batch.state + batch.state_noise
+        tokens: Tensor = self.model.tokens(self.model.state(state), cameras)
+        return tokens
+
+    def forward(self, batch: Batch) -> Losses:
+        model, config = self.model, self.model.config
+        with torch.no_grad():
+            targets = model.targets(batch.actions, batch.state)
+            true_codes = model.tokenizer.encode(targets)
+        if batch.code_noise is None:
+            choose = given_codes(true_codes)
+        else:
+            choose = drawn_codes(batch.code_noise, config.bet_softmax_temperature)
+        logits, _, chunks = model.predict(self._tokens(batch), model.tokens.query_positions, choose)
+
+        log_likelihood = logits.log_softmax(dim=-1).gather(-1, true_codes[..., None]).squeeze(-1)
+        focal = -((1 - log_likelihood.exp()) ** 2) * log_likelihood
+        errors = (chunks - targets).abs()
+        if config.mask_padding:
+            # Still means over the whole batch, so that micro-batches and ranks weigh the same.
+            real = (~batch.is_padding[:, model.targets.chunk_steps]).float()
+            focal, errors = focal * real.mean(dim=-1, keepdim=True), errors * real[..., None]
+        code_losses, offset_loss = focal.mean(dim=(0, 1)), errors.mean()
+
+        loss = (
+            config.primary_code_loss_weight * code_losses[0]
+            + config.secondary_code_loss_weight * code_losses[1:].sum()
+            + config.offset_loss_weight * offset_loss
+        )
+        means = {f"code_loss_{layer + 1}": value for layer, value in enumerate(code_losses.detach())}
+        means["offset_loss"] = offset_loss.detach()
+        means["code_accuracy"] = (logits[:, :, 0].argmax(dim=-1) == true_codes[..., 0]).float().mean()
+        return Losses(loss, means, {})

@@ -1,0 +1,54 @@
+"""VQ-BeT, put together from its parts."""
+
+import torch
+from torch import Tensor, nn
+
+from vqtrain.config.features import Features
+from vqtrain.config.policy import PolicyConfig
+from vqtrain.policy.heads import Chooser, CodeHead, OffsetHead, drawn_codes
+from vqtrain.policy.normalization import ActionTargets, StateInput
+from vqtrain.policy.tokenizer import Tokenizer
+from vqtrain.policy.tokens import LAYOUTS
+from vqtrain.policy.transformer import Transformer
+from vqtrain.policy.vision import CameraEncoder
+
+
+class VQBeT(nn.Module):
+    def __init__(self, config: PolicyConfig, features: Features) -> None:
+        super().__init__()
+        self.config, self.features = config, features
+        action_width = len(features.action_names)
+        self.targets = ActionTargets(config, features)
+        self.tokenizer = Tokenizer(config, action_width)
+        self.state = StateInput(config, features)
+        encoders = [CameraEncoder(config, camera) for camera in features.cameras]
+        self.cameras = nn.ModuleList(encoders)
+        self.tokens = LAYOUTS[config.token_layout](config, self.state.width, [encoder.width for encoder in encoders])
+        self.transformer = Transformer(config)
+        self.code_head = CodeHead(config)
+        self.offset_head = OffsetHead(config, action_width)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @property
+    def device(self) -> torch.device:
+        return self.tokens.query.device
+
+    def encode_frames(self, frames: list[Tensor]) -> list[Tensor]:
+        """Each camera's resized uint8 frames (B, F, H, W, 3) to its features (B, F, D)."""
+        return [encoder(stack) for encoder, stack in zip(self.cameras, frames, strict=True)]
+
+    def predict(self, tokens: Tensor, queries: Tensor, choose: Chooser) -> tuple[Tensor, Tensor, Tensor]:
+        """Logits (B, Q, G, K), codes (B, Q, G) and scaled chunks (B, Q, C, A) at the `queries` positions."""
+        outputs = self.transformer(tokens, queries)
+        logits, codes = self.code_head(outputs, choose)
+        return logits, codes, self.tokenizer.decode(codes).detach() + self.offset_head(outputs, codes)
+
+    def plan(self, state: Tensor, cameras: list[Tensor], noise: Tensor) -> Tensor:
+        """The chunk (B, C, A) that starts at the newest step, in the dataset's units.
+
+        Takes the raw state (B, N, S), each camera's features (B, F, D) and uniform noise (B, G, K).
+        """
+        tokens = self.tokens.observed(self.state(state), cameras)
+        newest = self.tokens.query_positions[self.config.n_frames - 1, None]
+        _, _, chunks = self.predict(tokens, newest, drawn_codes(noise[:, None], self.config.bet_softmax_temperature))
+        return self.targets.to_actions(chunks[:, 0], state[:, -1])

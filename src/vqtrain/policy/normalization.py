@@ -1,0 +1,135 @@
+"""Between the dataset's units and the network's."""
+
+import torch
+from torch import Tensor, nn
+
+from vqtrain.config.features import Features
+from vqtrain.config.policy import PolicyConfig, Scaling
+from vqtrain.errors import UsageError
+
+# A joint that barely moved in the data has a tiny spread, so a small move on the robot would be a huge input.
+_INPUT_LIMIT = 10.0
+
+
+def is_constant(low: Tensor, high: Tensor) -> Tensor:
+    """Whether a column's range is no more than rounding error."""
+    return high - low <= 1e-6 * torch.maximum(low.abs(), high.abs()).clamp(min=1)
+
+
+class Scaler(nn.Module):
+    """Scales each column. One that never moved is ignored on the way in, and given back as it was."""
+
+    origin: Tensor
+    spread: Tensor
+
+    def __init__(self, width: int, scaling: Scaling) -> None:
+        super().__init__()
+        self.scaling = scaling
+        self.origin_maps_to = -1.0 if scaling == "MIN_MAX" else 0.0
+        self.register_buffer("origin", torch.zeros(width))
+        self.register_buffer("spread", torch.ones(width))
+
+    def fit(self, values: Tensor) -> None:
+        """Take the statistics of `values` (..., width)."""
+        if self.scaling == "IDENTITY" or not values.numel():
+            return
+        values = values.flatten(0, -2)
+        low, high = values.aminmax(dim=0)
+        # NumPy sums in one order, whatever the number of threads.
+        mean, deviation = (
+            torch.from_numpy(f(axis=0, dtype="float64")) for f in (values.numpy().mean, values.numpy().std)
+        )
+        origin, spread = (low, (high - low) / 2) if self.scaling == "MIN_MAX" else (mean, deviation)
+        self.origin.copy_(origin)
+        self.spread.copy_(spread.masked_fill(is_constant(low, high), 0))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return torch.where(self.spread > 0, (values - self.origin) / self.spread, 0.0) + self.origin_maps_to
+
+    def undo(self, values: Tensor) -> Tensor:
+        return (values - self.origin_maps_to) * self.spread + self.origin
+
+
+class StateInput(nn.Module):
+    """The joined state, followed by the differences that `relative_states` asks for, all scaled."""
+
+    columns: Tensor
+    references: Tensor
+
+    def __init__(self, config: PolicyConfig, features: Features) -> None:
+        super().__init__()
+        columns: list[int] = []
+        references: list[int] = []
+        for key, reference_key in config.relative_states.items():
+            points, origin = features.state_columns(key), features.state_columns(reference_key)
+            if len(points) % len(origin):
+                raise UsageError(
+                    f"--policy.relative_states: the width of {key} ({len(points)}) must be a multiple of "
+                    f"that of {reference_key} ({len(origin)})."
+                )
+            columns += points
+            references += list(origin) * (len(points) // len(origin))
+        self.register_buffer("columns", torch.tensor(columns, dtype=torch.long), persistent=False)
+        self.register_buffer("references", torch.tensor(references, dtype=torch.long), persistent=False)
+        self.width = len(features.state_names) + len(columns)
+        self.scaler = Scaler(self.width, config.normalization_mapping.STATE)
+        self.has_differences = bool(columns)
+
+    def with_differences(self, state: Tensor) -> Tensor:
+        if not self.has_differences:
+            return state
+        return torch.cat([state, state[..., self.columns] - state[..., self.references]], dim=-1)
+
+    def forward(self, state: Tensor) -> Tensor:
+        scaled: Tensor = self.scaler(self.with_differences(state))
+        return scaled if self.scaler.scaling == "IDENTITY" else scaled.clamp(-_INPUT_LIMIT, _INPUT_LIMIT)
+
+
+class ActionTargets(nn.Module):
+    """Turns a sample's window of actions into each query's target chunk, and a predicted chunk back."""
+
+    chunk_steps: Tensor
+    anchor_steps: Tensor
+    anchor_columns: Tensor
+    is_relative: Tensor
+    lowest: Tensor
+    highest: Tensor
+
+    def __init__(self, config: PolicyConfig, features: Features) -> None:
+        super().__init__()
+        starts = torch.tensor(list(config.query_steps))
+        derived = {
+            "chunk_steps": starts[:, None] + torch.arange(config.action_chunk_size),
+            "anchor_steps": starts.clamp(max=config.n_obs_steps - 1),
+            "anchor_columns": torch.tensor([column or 0 for column in features.anchors]),
+            "is_relative": torch.tensor([column is not None for column in features.anchors]),
+        }
+        for name, value in derived.items():
+            self.register_buffer(name, value, persistent=False)
+        width = len(features.anchors)
+        self.any_relative = any(column is not None for column in features.anchors)
+        self.scaler = Scaler(width, config.normalization_mapping.ACTION)
+        # The range of the training actions, in the dataset's units.
+        self.register_buffer("lowest", torch.full((width,), -torch.inf))
+        self.register_buffer("highest", torch.full((width,), torch.inf))
+
+    def _anchor(self, state: Tensor) -> Tensor | float:
+        """(..., S) to (..., 1, A): what each action column is measured from."""
+        if not self.any_relative:
+            return 0.0
+        return torch.where(self.is_relative, state[..., self.anchor_columns], 0.0).unsqueeze(-2)
+
+    def unscaled(self, actions: Tensor, state: Tensor) -> Tensor:
+        return actions[:, self.chunk_steps] - self._anchor(state[:, self.anchor_steps])
+
+    def forward(self, actions: Tensor, state: Tensor) -> Tensor:
+        """Actions (B, L, A) and the noise-free state (B, N, S) to target chunks (B, Q, C, A)."""
+        chunks: Tensor = self.scaler(self.unscaled(actions, state))
+        return chunks
+
+    def to_actions(self, chunk: Tensor, state: Tensor) -> Tensor:
+        """A chunk (B, C, A) predicted at `state` (B, S), in the dataset's units."""
+        return self.scaler.undo(chunk) + self._anchor(state)
+
+    def clip(self, actions: Tensor) -> Tensor:
+        return torch.minimum(torch.maximum(actions, self.lowest), self.highest)

@@ -1,0 +1,113 @@
+"""The `Policy` that a robot runs."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vqtrain.device import choose_device
+from vqtrain.errors import RunError, UsageError
+from vqtrain.formats.loading import load_policy
+from vqtrain.frames import resize
+from vqtrain.policy.model import VQBeT
+from vqtrain.policy.observations import Observation, read_observation
+from vqtrain.policy.weights import restore
+
+
+def load_model(name: str | Path, n_action_steps: int | None = None, temperature: float | None = None) -> VQBeT:
+    """A saved policy's model in evaluation mode, with the settings that may change after training."""
+    saved = load_policy(name)
+    if n_action_steps is not None:
+        saved.config = replace(saved.config, n_action_steps=n_action_steps)
+    if temperature is not None:
+        saved.config = replace(saved.config, bet_softmax_temperature=temperature)
+    saved.config.validate()
+    return restore(saved).eval()
+
+
+class Policy:
+    """A trained policy: raw observations in, actions in the dataset's units out. Make one with `from_pretrained`."""
+
+    def __init__(self, model: VQBeT, clip_actions: bool = False) -> None:
+        self._model, self._clip_actions = model, clip_actions
+        self.reset()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        path_or_hub_id: str | Path,
+        device: str | torch.device | None = "auto",
+        *,
+        temperature: float | None = None,
+        n_action_steps: int | None = None,
+        clip_actions: bool = False,
+    ) -> "Policy":
+        """Load a run, a checkpoint, a policy folder or a Hub id, of vqtrain's or LeRobot's making.
+
+        `temperature=0` makes the policy greedy, and `clip_actions` holds actions to the range seen in training.
+        """
+        chosen = choose_device(str(device or "auto")).device
+        return cls(load_model(path_or_hub_id, n_action_steps, temperature).to(chosen), clip_actions)
+
+    def reset(self, seed: int | None = None) -> None:
+        """Start an episode. With a seed the actions repeat; a batch's element i takes `seed + i`."""
+        self._seed = seed
+        self._generators: list[np.random.Generator] = []
+        self._states: deque[Tensor] = deque(maxlen=self._model.config.n_obs_steps)
+        self._camera_features: deque[list[Tensor]] = deque(maxlen=self._model.config.n_frames)
+        self._plan: deque[Tensor] = deque()
+
+    @torch.no_grad()
+    def select_action(self, observation: Mapping[str, Any]) -> Any:
+        """The action for this tick: (A,) for one observation, (B, A) for a batch.
+
+        It is a tensor if the observation holds tensors, and a NumPy array otherwise.
+        """
+        features = self._model.features
+        checked = read_observation(observation, features)
+        self._remember(checked)
+        if not self._plan:
+            self._plan.extend(self._make_plan().unbind(dim=1))
+        action = self._plan.popleft()
+        action = (action if checked.is_batch else action[0]).clone()
+        given = observation[features.input_keys[0]]
+        return action.to(given.device) if isinstance(given, Tensor) else action.numpy()
+
+    def _remember(self, observation: Observation) -> None:
+        model, batch_size = self._model, len(observation.state)
+        if not self._generators:
+            seeds = [None if self._seed is None else self._seed + index for index in range(batch_size)]
+            self._generators = [np.random.default_rng(seed) for seed in seeds]
+        if batch_size != len(self._generators):
+            raise UsageError(f"The batch went from {len(self._generators)} to {batch_size}. Call reset() in between.")
+
+        # An episode's first observation stands in for those before it.
+        self._states.extend([observation.state] * (1 if self._states else model.config.n_obs_steps))
+        # Each frame is encoded once, as it arrives, and only if the next plan will see it.
+        if len(self._plan) < model.config.n_frames:
+            frames = [
+                resize(stack.cpu(), camera.resized)[:, None].to(model.device)
+                for stack, camera in zip(observation.frames, model.features.cameras, strict=True)
+            ]
+            encoded = model.encode_frames(frames)
+            self._camera_features.extend([encoded] * (1 if self._camera_features else model.config.n_frames))
+
+    def _make_plan(self) -> Tensor:
+        model, config = self._model, self._model.config
+        shape = (config.vqvae_n_layers, config.vqvae_n_embed)
+        noise = np.stack([generator.random(shape, dtype=np.float32) for generator in self._generators])
+        chunk = model.plan(
+            torch.stack(list(self._states), dim=1).to(model.device),
+            [torch.cat(steps, dim=1) for steps in zip(*self._camera_features, strict=True)],
+            torch.from_numpy(noise).to(model.device),
+        )
+        if not chunk.isfinite().all():
+            raise RunError("The policy computed a non-finite action. Its weights are damaged: use another checkpoint.")
+        if self._clip_actions:
+            chunk = model.targets.clip(chunk)
+        return chunk[:, : config.n_executed_actions].cpu()

@@ -1,0 +1,67 @@
+"""How observations are laid out as tokens, and at which tokens the predictions are read."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vqtrain.config.policy import PolicyConfig
+from vqtrain.errors import UsageError
+
+
+class TokenLayout(nn.Module):
+    """The observed steps' tokens, oldest first, then a learned query for each chunk that starts later."""
+
+    query_positions: Tensor
+
+    def __init__(self, config: PolicyConfig, tokens_per_step: int) -> None:
+        super().__init__()
+        n_observed = config.n_obs_steps * tokens_per_step
+        self.n_later = config.n_action_pred_token - 1
+        if n_observed + self.n_later > config.gpt_block_size:
+            raise UsageError(
+                f"These settings make {n_observed + self.n_later} tokens, more than the transformer takes. "
+                f"Pass --policy.gpt_block_size={n_observed + self.n_later}."
+            )
+        ends = [*range(tokens_per_step - 1, n_observed, tokens_per_step), *range(n_observed, n_observed + self.n_later)]
+        self.register_buffer("query_positions", torch.tensor(ends[config.query_steps.start :]), persistent=False)
+        self.query = nn.Parameter(torch.randn(config.gpt_input_dim))
+
+    def observed(self, state: Tensor, cameras: list[Tensor]) -> Tensor:
+        """The scaled state (B, N, S) and each camera's features (B, F, D) to tokens (B, T, D)."""
+        raise NotImplementedError
+
+    def forward(self, state: Tensor, cameras: list[Tensor]) -> Tensor:
+        later = self.query.expand(state.shape[0], self.n_later, -1)
+        return torch.cat([self.observed(state, cameras), later], dim=1)
+
+
+class TokenPerInput(TokenLayout):
+    """LeRobot's layout. Each step has a token per camera, one for the state, and a query."""
+
+    def __init__(self, config: PolicyConfig, state_width: int, camera_widths: list[int]) -> None:
+        super().__init__(config, tokens_per_step=len(camera_widths) + bool(state_width) + 1)
+        self.cameras = nn.ModuleList(nn.Linear(width, config.gpt_input_dim) for width in camera_widths)
+        self.state = nn.Linear(state_width, config.gpt_input_dim) if state_width else None
+
+    def observed(self, state: Tensor, cameras: list[Tensor]) -> Tensor:
+        tokens = [project(features) for project, features in zip(self.cameras, cameras, strict=True)]
+        if self.state is not None:
+            tokens.append(self.state(state))
+        tokens.append(self.query.expand(state.shape[0], state.shape[1], -1))
+        return torch.stack(tokens, dim=2).flatten(1, 2)
+
+
+class TokenPerStep(TokenLayout):
+    """One token for all the inputs of a step. Only the newest step has frames, and is its own query."""
+
+    def __init__(self, config: PolicyConfig, state_width: int, camera_widths: list[int]) -> None:
+        super().__init__(config, tokens_per_step=1)
+        self.projection = nn.Linear(state_width + sum(camera_widths), config.gpt_input_dim)
+
+    def observed(self, state: Tensor, cameras: list[Tensor]) -> Tensor:
+        padded = [F.pad(features, (0, 0, state.shape[1] - 1, 0)) for features in cameras]
+        tokens: Tensor = self.projection(torch.cat([state, *padded], dim=-1))
+        return tokens
+
+
+LAYOUTS = {"per_input": TokenPerInput, "per_step": TokenPerStep}

@@ -1,0 +1,66 @@
+"""A GPT-2 style causal transformer over continuous tokens."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from vqtrain.config.policy import PolicyConfig
+
+
+def _linear(n_in: int, n_out: int, std: float = 0.02, bias: bool = True) -> nn.Linear:
+    layer = nn.Linear(n_in, n_out, bias=bias)
+    nn.init.normal_(layer.weight, std=std)
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+class Block(nn.Module):
+    def __init__(self, config: PolicyConfig) -> None:
+        super().__init__()
+        width = config.gpt_hidden_dim
+        self.n_heads = config.gpt_n_head
+        self.dropout = nn.Dropout(config.dropout)
+        self.attention_norm = nn.LayerNorm(width)
+        self.qkv = _linear(width, 3 * width)
+        self.attention_output = _linear(width, width, std=0.02 / math.sqrt(2 * config.gpt_n_layer))
+        self.mlp_norm = nn.LayerNorm(width)
+        self.mlp_input = _linear(width, 4 * width)
+        self.mlp_output = _linear(4 * width, width)
+
+    def forward(self, x: Tensor, wanted: Tensor | None = None) -> Tensor:
+        """(B, T, D) to the same, or to the outputs at the `wanted` positions alone."""
+        q, k, v = rearrange(self.qkv(self.attention_norm(x)), "b t (qkv h d) -> qkv b h t d", qkv=3, h=self.n_heads)
+        visible = None
+        if wanted is not None:
+            visible = torch.arange(x.shape[1], device=x.device) <= wanted[:, None]
+            x, q = x.index_select(1, wanted), q.index_select(2, wanted)
+        attended = F.scaled_dot_product_attention(
+            q, k, v, visible, dropout_p=self.dropout.p if self.training else 0.0, is_causal=visible is None
+        )
+        x = x + self.dropout(self.attention_output(rearrange(attended, "b h t d -> b t (h d)")))
+        branch: Tensor = self.dropout(self.mlp_output(F.gelu(self.mlp_input(self.mlp_norm(x)))))
+        return x + branch
+
+
+class Transformer(nn.Module):
+    def __init__(self, config: PolicyConfig) -> None:
+        super().__init__()
+        self.input = _linear(config.gpt_input_dim, config.gpt_hidden_dim)
+        self.positions = nn.Parameter(0.02 * torch.randn(config.gpt_block_size, config.gpt_hidden_dim))
+        self.dropout = nn.Dropout(config.dropout)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.gpt_n_layer))
+        self.norm = nn.LayerNorm(config.gpt_hidden_dim)
+        self.output = _linear(config.gpt_hidden_dim, config.gpt_output_dim, bias=False)
+
+    def forward(self, tokens: Tensor, query_positions: Tensor) -> Tensor:
+        """Tokens (B, T, D) to the outputs at the queries (B, Q, D)."""
+        x = self.dropout(self.input(tokens) + self.positions[: tokens.shape[1]])
+        *earlier, last = self.blocks
+        for block in earlier:
+            x = block(x)
+        outputs: Tensor = self.output(self.norm(last(x, query_positions)))
+        return outputs

@@ -1,0 +1,70 @@
+"""From one camera's frames to a feature vector each."""
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from vqtrain.config.features import Camera
+from vqtrain.config.policy import PolicyConfig
+from vqtrain.policy.backbones import make_backbone
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+def spatial_softmax(maps: Tensor) -> Tensor:
+    """Maps (B, keypoints, H, W) to the expected (x, y) of each, from -1 to 1, as (B, 2 * keypoints)."""
+    height, width = maps.shape[-2:]
+    weights = maps.float().flatten(2).softmax(dim=-1).unflatten(2, (height, width))
+    x = (weights.sum(dim=2) * torch.linspace(-1, 1, width, device=maps.device)).sum(dim=-1)
+    y = (weights.sum(dim=3) * torch.linspace(-1, 1, height, device=maps.device)).sum(dim=-1)
+    return torch.stack([x, y], dim=-1).flatten(1)
+
+
+def crop_each(frames: Tensor, corners: Tensor, height: int, width: int) -> Tensor:
+    """Cut (B, F, H, W, 3) at each sample's own (top, left) in `corners` (B, 2)."""
+    # A view of every possible crop, so that one gather copies whole rows.
+    crops = frames.flatten(3).unfold(2, height, 1).unfold(3, width * 3, 3)
+    samples = torch.arange(len(frames), device=frames.device)
+    return torch.unflatten(crops[samples, :, corners[:, 0], corners[:, 1]], -1, (width, 3))
+
+
+def jitter_colours(pixels: Tensor, draws: Tensor) -> Tensor:
+    """Vary the brightness, contrast, saturation and tint of pixels (B, F, H, W, 3) by uniform draws (B, 6)."""
+    brightness, contrast, saturation, tint = (2 * draws - 1)[:, None, None, None].split([1, 1, 1, 3], dim=-1)
+    pixels = pixels * ((1 + 0.2 * brightness) * (1 + 0.05 * tint))
+    pixels = torch.lerp(pixels.mean(dim=(2, 3, 4), keepdim=True), pixels, 1 + 0.2 * contrast)
+    pixels = torch.lerp(pixels.mean(dim=-1, keepdim=True), pixels, 1 + 0.5 * saturation)
+    return pixels.clamp(0, 255)
+
+
+class CameraEncoder(nn.Module):
+    pixel_mean: Tensor
+    pixel_std: Tensor
+
+    def __init__(self, config: PolicyConfig, camera: Camera) -> None:
+        super().__init__()
+        self.camera = camera
+        self.width = 2 * config.spatial_softmax_num_keypoints
+        standardized = config.normalization_mapping.VISUAL == "MEAN_STD"
+        self.register_buffer("pixel_mean", torch.tensor(IMAGENET_MEAN) if standardized else torch.zeros(3))
+        self.register_buffer("pixel_std", torch.tensor(IMAGENET_STD) if standardized else torch.ones(3))
+        self.backbone = make_backbone(config)
+        self.keypoints = nn.Conv2d(self.backbone.n_channels, config.spatial_softmax_num_keypoints, kernel_size=1)
+        self.output = nn.Linear(self.width, self.width)
+
+    def forward(self, frames: Tensor, corners: Tensor | None = None, colour_draws: Tensor | None = None) -> Tensor:
+        """Resized uint8 frames (B, F, H, W, 3) to (B, F, D). Without `corners`, the crop is centred."""
+        if corners is None:
+            pixels = frames[:, :, *self.camera.centre_crop].float()
+        else:
+            pixels = crop_each(frames, corners, *self.camera.cropped).float()
+        if colour_draws is not None:
+            pixels = jitter_colours(pixels, colour_draws)
+        # Whole rows at once: broadcasting over an axis of three is several times slower on the CPU.
+        mean, std = (255 * values.repeat(pixels.shape[3]) for values in (self.pixel_mean, self.pixel_std))
+        rows = pixels.flatten(3).sub_(mean).div_(std)
+        # This view is channels-last in memory, the layout in which convolutions are fastest.
+        maps = self.keypoints(self.backbone(rearrange(rows, "b f h (w rgb) -> (b f) rgb h w", rgb=3)))
+        return F.relu(self.output(spatial_softmax(maps))).reshape(-1, frames.shape[1], self.width)

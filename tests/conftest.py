@@ -1,0 +1,70 @@
+import os
+from pathlib import Path
+
+# Before torch and the Hub's client read them. One thread makes results repeat between processes.
+os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", SDL_VIDEODRIVER="dummy", GLOO_SOCKET_IFNAME="lo")
+
+import pytest
+from hypothesis import settings
+
+from support import write_dataset
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_homes(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    os.environ.update(VQTRAIN_CACHE=str(home / "cache"), HF_LEROBOT_HOME=str(home / "lerobot"))
+
+
+@pytest.fixture(autouse=True)
+def _in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("VQTRAIN_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("VQTRAIN_TEST_DATA"):
+        pytest.skip("VQTRAIN_TEST_DATA does not name the folder of real datasets")
+    return Path(os.environ["VQTRAIN_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """A small dataset with one camera. Tests must not change it."""
+    return write_dataset(tmp_path_factory.mktemp("toy") / "data", lengths=[12, 9, 14, 11, 10])
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command in this process. Asserts the exit status, and returns what was printed."""
+    from vqtrain.cli.main import main
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        found = main([str(argument) for argument in arguments])
+        printed = "".join(capsys.readouterr())
+        assert found == status, printed
+        return printed
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def _quick_report(request, monkeypatch):
+    """Drawing takes longer than a tiny run does, so in-process runs skip it unless a test asks for `report`."""
+    if "report" not in request.fixturenames:
+        monkeypatch.setattr("vqtrain.evaluation.report.Report._page", lambda *arguments: "")
+
+
+@pytest.fixture
+def report():
+    pass

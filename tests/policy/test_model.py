@@ -1,0 +1,159 @@
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from vqtrain.policy.heads import drawn_codes
+from vqtrain.policy.losses import TokenizerLoss, TransformerLoss
+from vqtrain.policy.normalization import Scaler
+from vqtrain.policy.tokenizer import ResidualQuantizer
+from vqtrain.policy.vision import crop_each, spatial_softmax
+from vqtrain.training.batches import map_tensors
+
+from support import DEVICE, make_batch, make_model
+
+LAYOUTS = ["per_step", "per_input"]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "inputs", [{}, {"n_cameras": 0}, {"states": (), "anchors": (None,) * 3}, {"vqvae_n_layers": 1}]
+)
+def test_every_input_reaches_the_loss_and_nothing_changes_in_forward(layout, inputs):
+    model = make_model(token_layout=layout, use_group_norm=True, **inputs).to(DEVICE)
+    batch = map_tensors(make_batch(model), lambda tensor: tensor.to(DEVICE))
+    before = copy.deepcopy(model.state_dict())
+    TransformerLoss(model)(batch).loss.backward()
+    assert {name.split(".")[0] for name, p in model.named_parameters() if p.grad is None} == {"tokenizer"}
+    assert all(encoder.keypoints.weight.grad.any() for encoder in model.cameras)
+    TokenizerLoss(model)(batch).loss.backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+    assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_planning_equals_the_newest_query_of_training(layout):
+    model = make_model(token_layout=layout, n_obs_steps=3).eval()
+    batch, newest = make_batch(model), model.config.n_frames - 1
+    cameras = model.encode_frames(batch.frames)
+    tokens = model.tokens(model.state(batch.state), cameras)
+    chunks = model.predict(tokens, model.tokens.query_positions, drawn_codes(batch.code_noise, 0.1))[2]
+    planned = model.plan(batch.state, cameras, batch.code_noise[:, newest])
+    torch.testing.assert_close(planned, model.targets.to_actions(chunks[:, newest], batch.state[:, -1]))
+
+
+def test_each_chunk_is_relative_to_the_state_at_its_start_or_the_newest():
+    model = make_model(token_layout="per_input", n_obs_steps=3, n_action_pred_token=3)
+    batch = make_batch(model)
+    chunks = model.targets.unscaled(batch.actions, batch.state)
+    for query in range(5):
+        state = batch.state[:, min(query, 2)]
+        anchor = torch.stack([state[:, 5], 0 * state[:, 0], state[:, 0]], dim=-1)
+        assert torch.equal(chunks[:, query], batch.actions[:, query : query + 4] - anchor[:, None])
+
+
+def test_relative_states_are_measured_from_the_named_vector():
+    model = make_model(states=(2, 4), anchors=(None,), relative_states={"state1": "state0"})
+    assert model.state.with_differences(torch.tensor([1.0, 2, 10, 20, 30, 40])).tolist()[6:] == [9, 18, 29, 38]
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_padding_is_left_out_of_the_loss_when_asked(masked):
+    model = make_model(n_cameras=0, mask_padding=masked).eval()
+    batch = make_batch(model)
+    batch.is_padding[:, -1] = True
+    other = batch._replace(actions=batch.actions + 9 * batch.is_padding[..., None])
+    errors = [TransformerLoss(model)(sample).means["offset_loss"] for sample in (batch, other)]
+    assert torch.equal(*errors) == masked
+
+
+def test_spatial_softmax_gives_x_along_the_width():
+    maps = torch.zeros(1, 2, 3, 5)
+    maps[0, 0, 0, 3] = maps[0, 1, 1, 0] = 100
+    assert spatial_softmax(maps).tolist() == [[0.5, -1, -1, 0]]
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 6)), min_size=1, max_size=4))
+def test_each_sample_has_its_own_crop_for_all_its_steps(corners):
+    frames = torch.randint(256, (len(corners), 2, 8, 13, 3), dtype=torch.uint8)
+    for crop, stack, (top, left) in zip(crop_each(frames, torch.tensor(corners), 5, 7), frames, corners, strict=True):
+        assert torch.equal(crop, stack[:, top : top + 5, left : left + 7])
+
+
+def test_codes_are_drawn_from_the_tempered_softmax():
+    torch.manual_seed(0)
+    logits = torch.tensor([0.0, 0.4, -0.5])
+    codes = drawn_codes(torch.rand(50_000, 1, 3), 0.5)(logits, 0)
+    torch.testing.assert_close(codes.bincount() / 50_000, (logits / 0.5).softmax(0), atol=0.01, rtol=0)
+
+
+@given(st.sampled_from(["MIN_MAX", "MEAN_STD"]), st.floats(-1e3, 1e3, width=32), st.floats(0.5, 1e3))
+def test_scaling_round_trips_and_a_still_joint_is_ignored(scaling, rest, amplitude):
+    values = torch.stack([amplitude * torch.linspace(-1, 2, 9), torch.full((9,), rest)], dim=1)
+    scaler = Scaler(2, scaling)
+    scaler.fit(values)
+    torch.testing.assert_close(scaler.undo(scaler(values)), values, atol=1e-3, rtol=1e-4)
+    assert torch.equal(scaler(values + torch.tensor([0, 0.01])), scaler(values))
+
+
+def test_a_joint_that_barely_moved_cannot_blow_up():
+    model = make_model(n_cameras=0, states=(1,), anchors=(None,))
+    model.state.scaler.fit(torch.tensor([[0.0], [1e-4]]))
+    assert model.state(torch.tensor([[1.0]])).item() == 10
+
+
+def test_unused_codes_alone_are_revived_from_the_data():
+    quantizer = ResidualQuantizer(n_layers=2, n_codes=3, width=4)
+    first, second = torch.randn(2, 2, 3, 4)
+    quantizer.revive(first)
+    assert torch.equal(quantizer.codebooks[0], first[0])
+    for _ in range(30):
+        quantizer.update(*quantizer(first[0, :2])[2:])
+    assert quantizer.in_use()[0].tolist() == [True, True, False]
+    quantizer.revive(second)
+    torch.testing.assert_close(quantizer.codebooks[0], torch.cat([first[0, :2], second[0, 2:]]), atol=1e-3, rtol=0)
+
+
+def test_the_quantizer_stays_in_float32_under_autocast():
+    quantizer, latents = make_model().tokenizer.quantizer, torch.randn(500, 6)
+    with torch.autocast("cpu", torch.bfloat16):
+        cast = quantizer(latents)
+    assert all(torch.equal(a, b) for a, b in zip(cast, quantizer(latents), strict=True))
+
+
+class OneDeviceOnly(TorchDispatchMode):
+    """Stricter than `meta` itself, which lets CPU scalars through."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        devices = {leaf.device.type for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
+        assert len(devices) <= 1, f"{operation} mixes {devices}"
+        return operation(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_no_tensor_strays_to_the_cpu(layout):
+    model = make_model(token_layout=layout, states=(2, 6), relative_states={"state1": "state0"})
+    batch = map_tensors(make_batch(model), lambda tensor: tensor.to("meta"))
+    quantizer = model.to("meta").tokenizer.quantizer
+    with OneDeviceOnly():
+        quantizer.revive(torch.empty_like(quantizer.codebooks))
+        losses = TokenizerLoss(model)(batch)
+        losses.loss.backward()
+        quantizer.update(**losses.totals)
+        TransformerLoss(model)(batch).loss.backward()
+        model.plan(batch.state, model.encode_frames(batch.frames), batch.code_noise[:, 0])
+        with pytest.raises(AssertionError, match="mixes"):
+            quantizer.running_counts * torch.tensor(True)
+    assert {buffer.device.type for buffer in model.buffers()} == {"meta"}
+
+
+@pytest.mark.parametrize("loss", [TokenizerLoss, TransformerLoss])
+def test_a_loss_compiles_as_one_graph(loss):
+    model = make_model(use_group_norm=True).eval()
+    batch = make_batch(model)
+    compiled = torch.compile(loss(model), fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(batch).loss, loss(model)(batch).loss)

@@ -1,0 +1,3 @@
+from support.datasets import *  # noqa: F403
+from support.models import *  # noqa: F403
+from support.runs import *  # noqa: F403

@@ -1,0 +1,46 @@
+"""Small models whose sizes all differ, so that no two axes can be confused unnoticed."""
+
+import torch
+
+from vqtrain.config.features import Camera, Features, Vector
+from vqtrain.config.policy import PolicyConfig
+from vqtrain.policy.losses import Batch
+from vqtrain.policy.model import VQBeT
+
+from support.runs import SMALL_MODEL
+
+
+def make_model(n_cameras=2, states=(7, 4), anchors=(5, None, 0), **settings):
+    config = PolicyConfig(**(SMALL_MODEL | {"vqvae_n_layers": 3, "n_action_pred_token": 2} | settings))
+    cameras = [Camera.plan(f"camera{n}", size, config) for n, size in enumerate([(40, 56), (64, 36)][:n_cameras])]
+    vectors = [Vector.unnamed(f"state{n}", width) for n, width in enumerate(states)]
+    torch.manual_seed(0)
+    model = VQBeT(config, Features(vectors, cameras, [Vector.unnamed("action", len(anchors))], list(anchors), 10))
+    model.tokenizer.quantizer.revive(torch.randn_like(model.tokenizer.quantizer.codebooks))
+    return model
+
+
+def make_batch(model, size=6):
+    config, features = model.config, model.features
+    state = torch.randn(size, config.n_obs_steps, len(features.state_names))
+    return Batch(
+        state=state,
+        actions=torch.randn(size, config.n_window_actions, len(features.anchors)),
+        is_padding=torch.zeros(size, config.n_window_actions, dtype=torch.bool),
+        frames=[
+            torch.randint(256, (size, config.n_frames, *c.resized, 3), dtype=torch.uint8) for c in features.cameras
+        ],
+        state_noise=0.1 * torch.randn_like(state),
+        crop_corners=torch.randint(4, (size, len(features.cameras), 2)),
+        colour_draws=torch.rand(size, len(features.cameras), 6),
+        code_noise=torch.rand(size, len(config.query_steps), config.vqvae_n_layers, config.vqvae_n_embed),
+    )
+
+
+def raw_observation(model, seed=0, batch=()):
+    generator = torch.Generator().manual_seed(seed)
+    states = {v.key: torch.randn(*batch, v.width, generator=generator) for v in model.features.states}
+    frames = {
+        c.key: torch.randint(256, (*batch, *c.recorded, 3), generator=generator).byte() for c in model.features.cameras
+    }
+    return {key: value.numpy() for key, value in (states | frames).items()}
