@@ -1,0 +1,41 @@
+"""Finding the action columns that are targets for a state column, as a position command is for its joint."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vqtrain.config.policy import PolicyConfig
+from vqtrain.data.dataset import Dataset
+from vqtrain.errors import UsageError
+
+# A target is this much closer to its state column than to its own mean.
+_LARGEST_GAP = 0.5
+_ROWS_COMPARED = 20_000
+
+
+def find_targets(dataset: Dataset, rows: NDArray[np.int64]) -> list[int | None]:
+    """Per action column, the state column that follows it closely, if one does."""
+    rows = rows[:: len(rows) // _ROWS_COMPARED + 1]
+    state, actions = dataset.state[rows].astype(np.float64), dataset.actions[rows].astype(np.float64)
+    targets: list[int | None] = []
+    for action in actions.T:
+        gaps = np.abs(state - action[:, None]).mean(axis=0)
+        # A switch, such as a gripper that is open or shut, is best predicted as it is.
+        follows = (
+            gaps.size
+            and len(np.unique(action)) > 3
+            and gaps.min() < _LARGEST_GAP * np.abs(action - action.mean()).mean()
+        )
+        targets.append(int(gaps.argmin()) if follows else None)
+    return targets
+
+
+def choose_anchors(config: PolicyConfig, dataset: Dataset, rows: NDArray[np.int64]) -> list[int | None]:
+    asked, n_actions, n_states = config.relative_actions, dataset.actions.shape[1], dataset.state.shape[1]
+    if isinstance(asked, str):
+        return find_targets(dataset, rows) if asked == "auto" else [None] * n_actions
+    if len(asked) != n_actions or any(column is not None and column >= n_states for column in asked):
+        raise UsageError(
+            f"--policy.relative_actions needs {n_actions} entries, each null or a state column below {n_states}, "
+            f"but is {asked}. Or pass auto or none."
+        )
+    return asked

@@ -1,0 +1,54 @@
+"""What reading a dataset turned up: assumptions to mention, and problems that stop training."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from vqtrain.errors import UsageError
+
+_PROBLEMS_SHOWN = 5
+
+
+def as_flag(name: str, values: Iterable[object]) -> str:
+    """A list flag that can be pasted into any shell."""
+    return f"--{name}='[" + ",".join(map(str, values)).replace("'", "'\\''") + "]'"
+
+
+def brief(numbers: Iterable[int]) -> str:
+    ordered = sorted(numbers)
+    listed = ", ".join(map(str, ordered[:8])) + (f" and {len(ordered) - 8} more" if len(ordered) > 8 else "")
+    return f"episode{'s' if len(ordered) > 1 else ''} {listed}"
+
+
+@dataclass
+class Findings:
+    """Collects instead of raising, so that the user hears of everything at once."""
+
+    already_excluded: list[int] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    bad_episodes: set[int] = field(default_factory=set)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def problem(self, text: str, episodes: Iterable[int] = ()) -> None:
+        self.problems.append(text)
+        self.bad_episodes.update(episodes)
+
+    def remedy(self) -> list[str]:
+        if not self.bad_episodes:
+            return []
+        skipped = as_flag("dataset.exclude_episodes", sorted({*self.already_excluded, *self.bad_episodes}))
+        return [f"Mend the files, or go on without those episodes: {skipped}"]
+
+    def raise_problems(self) -> None:
+        if not self.problems:
+            return
+        lines = self.problems[:_PROBLEMS_SHOWN]
+        if hidden := len(self.problems) - len(lines):
+            lines.append(f"... and {hidden} more; `vqtrain check` lists them all.")
+        raise UsageError(
+            "\n".join(["The data cannot be used as it is:", *(f"  {line}" for line in lines), *self.remedy()])
+        )

@@ -1,0 +1,162 @@
+"""What a dataset says about itself. All of it is a claim, to be checked against the files."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PureWindowsPath
+from typing import Any
+
+import pyarrow as pa
+
+from vqtrain.data import parquet
+from vqtrain.data.findings import Findings
+from vqtrain.data.source import INFO, Source
+from vqtrain.errors import UsageError, first_line
+from vqtrain.files import LARGEST_JSON, read_json
+
+LARGEST_EPISODE_NUMBER = 10**9
+_EPISODES_JSONL = "meta/episodes.jsonl"
+_VARIABLE = re.compile(r"\{([^{}:]*)(?::[^{}]*)?\}")
+
+
+def number(value: Any) -> float | None:
+    """A finite number, however a writer stored it."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    try:
+        return float(value) if math.isfinite(float(value)) else None
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def whole(value: Any) -> int | None:
+    found = number(value)
+    return int(found) if found is not None and found.is_integer() else None
+
+
+def _plain(name: str) -> str:
+    """A column's name without its separators, which writers disagree on."""
+    return re.sub(r"[/_.]", "", name)
+
+
+@dataclass
+class Metadata:
+    info: dict[str, Any]
+    features: dict[str, dict[str, Any]]
+    episodes: dict[int, dict[str, Any]]
+
+    def about(self, episode: int, column: str) -> float | None:
+        return number(self.episodes.get(episode, {}).get(_plain(column)))
+
+    def file_numbers(self, episode: int, prefix: str) -> tuple[int, ...] | None:
+        """The chunk and file numbers of the shared file that is said to hold an episode."""
+        chunk, file = (whole(self.about(episode, f"{prefix}/{which}_index")) for which in ("chunk", "file"))
+        return None if file is None else (chunk or 0, file)
+
+    def shape(self, key: str) -> list[int | None]:
+        shape = self.features.get(key, {}).get("shape")
+        return [whole(size) for size in shape] if isinstance(shape, list) else []
+
+    def names(self, key: str, width: int) -> list[str] | None:
+        names = self.features.get(key, {}).get("names")
+        if isinstance(names, dict):
+            if all(isinstance(position, int) for position in names.values()):
+                names = sorted(names, key=names.__getitem__)
+            else:
+                names = list(names.values())
+        if not isinstance(names, list):
+            return None
+        flat = [name for group in names for name in (group if isinstance(group, list) else [group])]
+        return flat if len(flat) == width and all(isinstance(name, str) for name in flat) else None
+
+    def template(self, name: str) -> re.Pattern[str] | None:
+        """A path template as a pattern. It is never formatted, so its variables may have any name."""
+        template = self.info.get(name)
+        if not isinstance(template, str) or len(template) > 1000 or len(_VARIABLE.findall(template)) > 8:
+            return None
+        pattern, has_episode = "", False
+        for index, piece in enumerate(_VARIABLE.split(template.replace("\\", "/").removeprefix("./"))):
+            if index % 2 == 0:
+                pattern += re.escape(piece)
+            elif re.fullmatch(r"ep(isode)?(_?(index|idx|id|num|number))?", piece) and not has_episode:
+                pattern, has_episode = pattern + r"(?P<episode>\d++)", True
+            else:
+                pattern += r".+?" if re.search("key|cam", piece) and ".+?" not in pattern else r"[^\W_]++"
+        return re.compile(pattern)
+
+    def episode_in_name(self, file: str, template_name: str) -> int | None:
+        """The episode that a file is named for. None for a file that episodes share."""
+        template = self.template(template_name)
+        match = template.fullmatch(file) if template else None
+        if match and "episode" in match.groupdict():
+            return int(match["episode"])
+        found = re.findall(r"(?<![a-z])ep(?:isode)?[_-]?(\d{1,9})", file)
+        return int(found[-1]) if found else None
+
+
+def numbers_in_name(file: str) -> tuple[int, ...]:
+    """The chunk and file numbers in a shared file's path."""
+    return tuple([0, 0, *map(int, re.findall(r"\d+", file.rpartition(".")[0]))][-2:])
+
+
+def read_metadata(source: Source, findings: Findings) -> Metadata:
+    info = read_json(source.path(INFO))
+    for name in ("data_path", "video_path", "image_path"):
+        path = PureWindowsPath(str(info.get(name)))
+        if path.anchor or ".." in path.parts:
+            raise UsageError(f"{source.name}: {name} in {INFO} leads outside the dataset ({info[name]}). Correct it.")
+    version = re.match(r"v?(\d{1,9})", str(info.get("codebase_version")))
+    if version and int(version[1]) not in (2, 3):
+        raise UsageError(
+            f"{source.name} has LeRobot format {info['codebase_version']}; vqtrain reads v2.0, v2.1 and v3.0. "
+            "Convert it with LeRobot, or upgrade vqtrain."
+        )
+    declared = info.get("features")
+    features = {k: v for k, v in declared.items() if isinstance(v, dict)} if isinstance(declared, dict) else {}
+    metadata = Metadata(info, features, {})
+
+    tables = [file for file in source.files if file.startswith("meta/episodes") and file.endswith(".parquet")]
+    tables = [file for file in tables if not file.startswith("meta/episodes_stats")]
+    lines = [file for file in source.files if file == _EPISODES_JSONL]
+    # Where a conversion left both kinds behind, the data files tell which one is current.
+    is_shared = any(metadata.episode_in_name(file, "data_path") is None for file in table_files(source, metadata))
+    chosen = (tables or lines) if is_shared else (lines or tables)
+    source.fetch(chosen)
+    for file in chosen:
+        try:
+            for record in _records(source, file):
+                episode = whole(record.get("episode_index"))
+                if episode is not None and 0 <= episode <= LARGEST_EPISODE_NUMBER:
+                    numeric = {_plain(name): value for name, value in record.items() if number(value) is not None}
+                    metadata.episodes[episode] = numeric
+        except UsageError:
+            raise
+        except (OSError, ValueError, AttributeError, RecursionError, pa.ArrowException) as error:
+            findings.note(f"{file} cannot be read ({first_line(error)}), so the episodes are taken from the data.")
+    if not chosen:
+        findings.note("There is no table of episodes, so they are taken from the data.")
+    return metadata
+
+
+def table_files(source: Source, metadata: Metadata) -> list[str]:
+    """The frame tables: those that data_path describes, or failing that, whichever there are."""
+    candidates = [file for file in source.files if file.endswith(".parquet") and not file.startswith("meta/")]
+    template = metadata.template("data_path")
+    described = [file for file in candidates if template and template.fullmatch(file)]
+    found = described or [file for file in candidates if file.startswith("data/")] or candidates
+    return sorted(found, key=numbers_in_name)
+
+
+def _records(source: Source, file: str) -> Iterator[dict[str, Any]]:
+    path = source.path(file)
+    if file.endswith(".parquet"):
+        with parquet.opened(path) as table:
+            columns = [name for name in table.schema_arrow.names if not name.startswith(("stats", "tasks"))]
+            yield from parquet.read_columns(table, columns).to_pylist()
+        return
+    with path.open("rb") as lines:
+        while line := lines.readline(LARGEST_JSON):
+            if line.strip():
+                yield json.loads(line)

@@ -1,0 +1,74 @@
+"""Which episodes and columns to use."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from vqtrain.config.commands import DatasetConfig
+from vqtrain.data import parquet
+from vqtrain.data.findings import Findings, as_flag
+from vqtrain.errors import UsageError, did_you_mean
+
+BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+_USUAL_STATES = ("observation.state", "observation.environment_state")
+
+
+class MissingFeature(UsageError):
+    pass
+
+
+class EpisodeChoice:
+    """The user's choice, for one of several datasets, whose episodes are numbered on from `offset`."""
+
+    def __init__(self, config: DatasetConfig, offset: int) -> None:
+        self.offset = offset
+        self._only = None if config.episodes is None else set(config.episodes)
+        self._excluded = set(config.exclude_episodes)
+
+    def __contains__(self, episode: int) -> bool:
+        number = self.offset + episode
+        return (self._only is None or number in self._only) and number not in self._excluded
+
+
+@dataclass(frozen=True)
+class Columns:
+    states: list[str]
+    actions: list[str]
+
+    @property
+    def all(self) -> list[str]:
+        return list(dict.fromkeys(self.states + self.actions))
+
+
+def choose_columns(schema: pa.Schema, config: DatasetConfig, name: str, findings: Findings) -> Columns:
+    numeric = [f.name for f in schema if parquet.nesting(f.type) in (0, 1, 2) and f.name not in BOOKKEEPING]
+
+    def candidates(word: str) -> list[str]:
+        return [key for key in numeric if word in key.lower()] or numeric
+
+    actions, states = config.action_keys, config.state_keys
+    if not actions and "action" not in numeric:
+        example = as_flag("dataset.action_keys", candidates("action")[:1] or ["NAME"])
+        raise UsageError(
+            f"{name} has no numeric 'action' column. Choose one or more, as in {example}, from: "
+            f"{', '.join(candidates('action')) or 'none'}."
+        )
+    if states is None:
+        states = [key for key in _USUAL_STATES if key in numeric]
+        if not states and (others := [key for key in numeric if "state" in key or key.startswith("observation")]):
+            findings.note(f"No state is used. --dataset.state_keys can choose from: {', '.join(others)}.")
+    columns = Columns(states, actions or ["action"])
+    check_keys("state_keys", columns.states, numeric, name)
+    check_keys("action_keys", columns.actions, numeric, name)
+    return columns
+
+
+def check_keys(flag: str, keys: list[str], known: list[str], name: str) -> None:
+    if len(set(keys)) < len(keys):
+        raise UsageError(f"--dataset.{flag} names a key twice: {keys}. Name each once.")
+    for key in keys:
+        if key not in known:
+            raise MissingFeature(
+                f"{name} has no '{key}' to use in --dataset.{flag}.{did_you_mean(key, known)} "
+                f"It has: {', '.join(known) or 'none'}."
+            )

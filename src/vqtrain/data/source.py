@@ -1,0 +1,149 @@
+"""Where a dataset's files are: a folder, or a Hub repository whose files are fetched as they are needed."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from vqtrain import console, hub
+from vqtrain.config.commands import DatasetConfig
+from vqtrain.errors import UsageError
+from vqtrain.files import cache_folder, inside, json_bytes, read_json, replace_file
+
+INFO = "meta/info.json"
+_FORMAT_TAGS = ("v3.0", "v2.1", "v2.0", "main")
+_MOST_FILES = 5_000_000
+
+
+@dataclass
+class Source:
+    name: str
+    root: Path
+    files: list[str]  # relative to the root, with forward slashes
+
+    def path(self, file: str) -> Path:
+        return inside(self.root, file)
+
+    def fetch(self, files: Iterable[str]) -> None:
+        """Make sure that these files are on disk."""
+
+
+@dataclass
+class HubSource(Source):
+    commit: str
+
+    def fetch(self, files: Iterable[str]) -> None:
+        missing = [file for file in files if not self.path(file).exists()]
+        if not missing:
+            return
+        with console.progress(f"Downloading {self.name}", len(missing)) as update, ThreadPoolExecutor(8) as pool:
+            for done, _ in enumerate(pool.map(lambda file: _download(self.name, self.commit, file), missing), 1):
+                update(done)
+
+
+def open_sources(config: DatasetConfig) -> list[Source]:
+    if config.root:
+        roots = config.root if isinstance(config.root, list) else [config.root]
+        return [_open_folder(root, config) for root in roots]
+    repo_ids = [config.repo_id] if isinstance(config.repo_id, str) else config.repo_id or []
+    return [_open_repository(repo_id, config.revision) for repo_id in repo_ids]
+
+
+def _open_folder(root: Path, config: DatasetConfig | None = None) -> Source:
+    if not os.path.isdir(root):
+        download = f", or drop it to download {config.repo_id}" if config and config.repo_id else ""
+        raise UsageError(f"There is no folder {root}. Point --dataset.root at the one that holds {INFO}{download}.")
+    if not os.path.lexists(root / INFO):
+        below = [path.parent.parent for depth in ("*", "*/*") for path in sorted(root.glob(f"{depth}/{INFO}"))]
+        near = [parent for parent in root.absolute().parents if (parent / INFO).exists()] + below
+        hint = f"Did you mean {near[0]}?" if near else "Point --dataset.root at the folder that does."
+        raise UsageError(f"{root} is not a LeRobot dataset: it has no {INFO}. {hint}")
+    files: list[str] = []
+    visited = set()
+    # Links are listed, so that one that leads outside is refused by name instead of being missed.
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        real = os.path.realpath(folder)
+        if real in visited:
+            subfolders.clear()
+            continue
+        visited.add(real)
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        prefix = Path(folder).relative_to(root)
+        files += [(prefix / name).as_posix() for name in names if not name.startswith(".")]
+        if len(files) > _MOST_FILES:
+            raise UsageError(f"{root} holds more than the limit of {_MOST_FILES:,} files. Split the dataset.")
+    return Source(str(root), root, sorted(files))
+
+
+def _open_repository(repo_id: str, revision: str | None) -> Source:
+    from huggingface_hub import constants
+
+    if os.path.isdir(repo_id):
+        raise UsageError(f"{repo_id} is a folder. Pass it as --dataset.root, not as --dataset.repo_id.")
+    if not hub.is_hub_id(repo_id) or "@" in repo_id:
+        raise UsageError(f"--dataset.repo_id takes USER/NAME, not '{repo_id}'. For a folder, use --dataset.root.")
+    lerobot_home = Path(os.environ.get("HF_LEROBOT_HOME") or Path(constants.HF_HOME, "lerobot")).expanduser()
+    if revision is None and (lerobot_home / repo_id / INFO).exists():
+        return _open_folder(lerobot_home / repo_id)
+
+    # The listing is kept, so that offline a file that was never fetched is not taken for one that does not exist.
+    kept = cache_folder() / "hub" / f"{hashlib.sha256(f'{repo_id}@{revision}'.encode()).hexdigest()[:32]}.json"
+    try:
+        commit, files = _list_repository(repo_id, revision)
+        with contextlib.suppress(OSError):
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            replace_file(kept, json_bytes({"commit": commit, "files": files}))
+    except hub.HubUnreachable:
+        if not kept.exists():
+            if snapshot := _snapshot(repo_id, revision, [lerobot_home / "hub", Path(constants.HF_HUB_CACHE)]):
+                return _open_folder(snapshot)
+            raise
+        listing = read_json(kept)
+        commit, files = listing["commit"], listing["files"]
+    if INFO not in files:
+        raise UsageError(
+            f"{repo_id} is not a LeRobot dataset: it has no {INFO}. Check the name and --dataset.revision."
+        )
+    lerobots = _snapshot(repo_id, commit, [lerobot_home / "hub"])
+    if lerobots and all((lerobots / file).exists() for file in files if file.startswith(("meta/", "data/", "videos/"))):
+        return _open_folder(lerobots)
+    return HubSource(repo_id, _download(repo_id, commit, INFO).parent.parent, files, commit)
+
+
+def _list_repository(repo_id: str, revision: str | None) -> tuple[str, list[str]]:
+    from huggingface_hub import HfApi, errors
+
+    with hub.explained(f"The dataset {repo_id}"):
+        *earlier, last = [revision] if revision else _FORMAT_TAGS
+        for tag in earlier:
+            with contextlib.suppress(errors.RevisionNotFoundError):
+                info = HfApi().dataset_info(repo_id, revision=tag, timeout=30)
+                break
+        else:
+            info = HfApi().dataset_info(repo_id, revision=last, timeout=30)
+    return str(info.sha), sorted(file.rfilename for file in info.siblings or [])
+
+
+def _snapshot(repo_id: str, revision: str | None, caches: list[Path]) -> Path | None:
+    """A copy that another program downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for cache in caches:
+        for tag in [revision] if revision else _FORMAT_TAGS:
+            with hub.explained(f"The dataset {repo_id}"):
+                found = try_to_load_from_cache(repo_id, INFO, cache, tag, repo_type="dataset")
+            if isinstance(found, str):
+                return Path(found).parent.parent
+    return None
+
+
+def _download(repo_id: str, commit: str, file: str) -> Path:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    disable_progress_bars()
+    with hub.explained(f"{file} of the dataset {repo_id}"):
+        return Path(hf_hub_download(repo_id, file, repo_type="dataset", revision=commit))

@@ -1,0 +1,150 @@
+"""Video files: their frames' times, which frame each row shows, and decoding in order."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import av
+import numpy as np
+from av.container import InputContainer
+from numpy.typing import NDArray
+
+from vqtrain.config.features import Size
+from vqtrain.data import memo
+from vqtrain.data.clips import Clip, Pixels, check_size
+from vqtrain.files import refuse_lfs_pointer
+
+SUFFIXES = (".mp4", ".mkv", ".webm", ".avi", ".mov", ".m4v", ".mpg", ".mpeg", ".ts", ".ogv", ".nut", ".flv", ".ivf")
+READ_ERRORS = (OSError, ValueError, av.FFmpegError)
+# No playlists, which would make FFmpeg open other files.
+_CONTAINERS = "mov,matroska,avi,mpeg,mpegts,ogg,nut,flv,ivf,asf,gif,h264,hevc,m4v"
+_LONGEST_GAP_SECONDS = 0.25
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[InputContainer]:
+    refuse_lfs_pointer(path)
+    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
+    with av.open(str(path.absolute()), options=options, metadata_errors="ignore") as container:
+        if not container.streams.video or container.streams.video[0].codec_context is None:
+            raise ValueError("it has no video stream that PyAV can decode")
+        yield container
+
+
+@dataclass
+class Index:
+    """What a video's packets tell without decoding. Frames are numbered in the order in which they are shown."""
+
+    size: Size
+    times: NDArray[np.float64]  # per frame, in seconds from the first
+    packets: NDArray[np.int64]  # per frame, its packet's place in the file
+    is_key: NDArray[np.bool_]  # per frame
+    is_cut: bool  # whether the file ends before the frames that it announces
+
+    @property
+    def period(self) -> float:
+        return float(np.median(np.diff(self.times))) if len(self.times) > 1 else 0.0
+
+
+def read_index(path: Path) -> Index:
+    def work_out() -> memo.Facts:
+        with _opened(path) as container:
+            stream = container.streams.video[0]
+            size = check_size(stream.codec_context.height, stream.codec_context.width)
+            packets = [(p.pts, p.is_keyframe, p.is_discard) for p in container.demux(stream) if p.size]
+            if all(pts is not None for pts, _, _ in packets):
+                times = np.array([pts for pts, _, _ in packets], np.float64) * float(stream.time_base or 1)
+            else:
+                times = np.arange(len(packets)) / float(stream.guessed_rate or 25)
+            order = np.array([n for n in np.argsort(times, kind="stable") if not packets[n][2]], np.int64)
+            if not len(order):
+                raise ValueError("it has no frames")
+            return {
+                "size": np.array(size),
+                "times": times[order] - times[order[0]],
+                "packets": order,
+                "is_key": np.array([packets[place][1] for place in order]),
+                "is_cut": np.array(["mp4" in container.format.name and len(packets) < stream.frames]),
+            }
+
+    facts = memo.remembered("video index", [path], work_out)
+    height, width = facts["size"].tolist()
+    return Index((height, width), facts["times"], facts["packets"], facts["is_key"], bool(facts["is_cut"][0]))
+
+
+def match_by_time(frame_times: NDArray[np.float64], row_times: NDArray[np.float64], period: float) -> NDArray[np.int64]:
+    """The frame nearest to each row. Raises ValueError if the frames do not cover the rows."""
+    if not len(frame_times):
+        raise ValueError("it has no frames for this episode")
+    if not np.isfinite(row_times).all() or (np.diff(row_times) < 0).any():
+        raise ValueError(f"it has {len(frame_times)} frames for {len(row_times)} rows, whose timestamps are unusable")
+    nearest = np.searchsorted((frame_times[1:] + frame_times[:-1]) / 2, row_times)
+    outside = (row_times < frame_times[0] - 0.99 * period) | (row_times > frame_times[-1] + 0.99 * period)
+    in_gap = np.abs(frame_times[nearest] - row_times) > max(2 * period, _LONGEST_GAP_SECONDS)
+    if len(uncovered := np.flatnonzero(outside | in_gap)):
+        raise ValueError(
+            f"it does not cover the episode: it has {len(frame_times)} frames up to {frame_times[-1]:.2f} s for "
+            f"{len(row_times)} rows, and none for row {uncovered[0]} at {row_times[uncovered[0]]:.2f} s"
+        )
+    return nearest
+
+
+@dataclass
+class VideoClip(Clip):
+    index: Index
+
+    def read(self, wanted: NDArray[np.int64], n_threads: int) -> Iterator[tuple[int, Callable[[], Pixels]]]:
+        is_wanted = np.zeros(len(self.index.times), bool)
+        is_wanted[wanted] = True
+        last_sound = -1
+        for number, frame in self._decode(self._needed_packets(), n_threads):
+            # A frame is only as good as those it was predicted from.
+            if not frame.is_corrupt and (self.index.is_key[number] or number == last_sound + 1):
+                last_sound = number
+                if is_wanted[number]:
+                    yield number, functools.partial(frame.to_ndarray, format="rgb24")
+
+    def _needed_packets(self) -> NDArray[np.bool_]:
+        """From the key frame before each episode to its end, so that damage elsewhere does no harm."""
+        needed = np.zeros(self.index.packets.max() + 1, bool)
+        keys = np.flatnonzero(self.index.is_key)
+        for frames in self.frames.values():
+            earlier = np.searchsorted(keys, frames.min(), side="right")
+            packets = self.index.packets[keys[earlier - 1] if earlier else 0 : frames.max() + 1]
+            needed[packets.min() if earlier else 0 : packets.max() + 1] = True
+        return needed
+
+    def _decode(self, needed: NDArray[np.bool_], n_threads: int) -> Iterator[tuple[int, av.VideoFrame]]:
+        number_of_packet = np.full(len(needed), -1)
+        number_of_packet[self.index.packets] = np.arange(len(self.index.packets))
+        with _opened(self.path) as container:
+            stream = container.streams.video[0]
+            decoder = stream.codec_context
+            decoder.thread_type, decoder.thread_count = "AUTO", n_threads
+            decoder.options = {"err_detect": "crccheck+explode"}
+            # Where a container does not know the order of showing, the decoder's own order is all there is.
+            in_file_order = bool((np.diff(self.index.packets) > 0).all())
+            pending: list[int] = []
+            for place, packet in enumerate(packet for packet in container.demux(stream) if packet.size):
+                if place >= len(needed):
+                    break
+                if not needed[place]:
+                    continue
+                # The decoder hands this back on the frame, which names it whatever the timestamps are like.
+                packet.pts = int(number_of_packet[place])
+                pending += [packet.pts] if packet.pts >= 0 else []
+                is_last = place + 1 == len(needed) or not needed[place + 1]
+                for sent in (packet, None) if is_last else (packet,):
+                    try:
+                        frames = decoder.decode(sent)
+                    except av.FFmpegError:
+                        in_file_order = False
+                        continue
+                    for frame in frames:
+                        if frame.pts is not None and frame.pts >= 0:
+                            yield pending.pop(0) if in_file_order and decoder.has_b_frames else frame.pts, frame
+                if is_last:
+                    decoder.flush_buffers()
+                    pending.clear()
