@@ -1,0 +1,75 @@
+"""`--help`, made from the configs' own declarations."""
+
+import json
+import textwrap
+from typing import Any
+
+from vqtrain.config.commands import EvalConfig, ExportConfig, TrainConfig
+from vqtrain.config.parsing import recipes
+from vqtrain.config.schema import Flag, flags_of
+
+CONFIGS: dict[str, type] = {"train": TrainConfig, "check": TrainConfig, "eval": EvalConfig, "export": ExportConfig}
+
+_USAGE = """\
+Train VQ-BeT robot policies from LeRobot datasets.
+
+  vqtrain                                     run the demo
+  vqtrain [train] --dataset.root=DIR [flags]  train
+  vqtrain check --dataset.root=DIR [flags]    inspect the data, with train's flags
+  vqtrain eval --policy.path=P --env.type=pusht | --dataset.root=DIR
+  vqtrain export --policy.path=P --format=lerobot|onnx --output_dir=OUT
+"""
+_DATA = (
+    "dataset.root dataset.repo_id dataset.exclude_episodes dataset.camera_keys dataset.state_keys dataset.action_keys"
+)
+_COMMON = {
+    "train": {
+        "Data": _DATA,
+        "Run": "output_dir resume steps batch_size seed save_freq",
+        "Device": "policy.device mixed_precision gradient_accumulation_steps compile",
+        "Policy": "policy.path policy.vision_backbone policy.image_size",
+        "Evaluation": "dataset.eval_split env.type eval.n_episodes",
+    },
+    "check": {"Data": f"{_DATA} policy.image_size"},
+    "eval": {
+        "Policy": "policy.path policy.device policy.n_action_steps policy.bet_softmax_temperature output_dir",
+        "Rollouts": "env.type env.features_map eval.n_episodes eval.n_videos seed",
+        "Recorded episodes": "dataset.root dataset.repo_id dataset.episodes",
+    },
+    "export": {
+        "Export": "policy.path format output_dir clip_actions policy.n_action_steps policy.bet_softmax_temperature"
+    },
+}
+
+
+def show_default(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def grouped_flags(command: str) -> dict[str, list[Flag]]:
+    groups: dict[str, list[Flag]] = {}
+    for flag in flags_of(CONFIGS[command]).values():
+        groups.setdefault(flag.name.partition(".")[0] if "." in flag.name else "general", []).append(flag)
+    return groups
+
+
+def _line(name: str, help_text: str) -> str:
+    return textwrap.fill(help_text, 118, initial_indent=f"  --{name:<34} ", subsequent_indent=" " * 39)
+
+
+def help_text(command: str, everything: bool) -> str:
+    flags = flags_of(CONFIGS[command])
+    common = {title: [flags[name] for name in names.split()] for title, names in _COMMON[command].items()}
+    lines = [_USAGE]
+    for title, group in (grouped_flags(command) if everything else common).items():
+        lines.append(f"{title}:")
+        for flag in group:
+            lines.append(
+                _line(flag.name, flag.help + ("" if flag.default is None else f" [{show_default(flag.default)}]"))
+            )
+    if CONFIGS[command] is TrainConfig:
+        lines += [
+            "Recipes:",
+            _line("config_path", f"A YAML or JSON file, or one of: {', '.join(recipes())}. Flags override it."),
+        ]
+    return "\n".join(lines if everything else [*lines, f"\nEvery flag: vqtrain {command} --help=all"])

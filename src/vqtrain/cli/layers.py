@@ -1,0 +1,126 @@
+"""A command's config, from its layers: defaults, a saved run or policy, a recipe or file, then flags."""
+
+import re
+from pathlib import Path
+from typing import TypeVar
+
+from vqtrain import console
+from vqtrain.config.commands import DEMO, TrainConfig
+from vqtrain.config.parsing import BARE, SettingsReader, build, find_config, split_flags
+from vqtrain.config.policy import LAUNCH_FIELDS
+from vqtrain.config.schema import Settings, settings_of
+from vqtrain.errors import UsageError
+
+Config = TypeVar("Config")
+
+_SAVED = "train_config.json"
+# A new run works these out from its own length.
+_OF_ONE_SCHEDULE = ("n_vqvae_training_steps", "scheduler_warmup_steps")
+
+
+def _read(reader: SettingsReader, arguments: list[str]) -> tuple[Settings, Path | None]:
+    pairs = split_flags(arguments)
+    named = dict(pairs).get("config_path")
+    if named == BARE:
+        raise UsageError("--config_path needs a value: a file, or a recipe's name.")
+    flags = reader.read(pair for pair in pairs if pair[0] != "config_path")
+    if named and re.search(r"checkpoints[/\\](last|best)\b", named):
+        from vqtrain.formats.checkpoints import follow_names
+
+        named = str(follow_names(Path(named).expanduser()))
+    return flags, None if named is None else find_config(named)
+
+
+def _finish(config_class: type[Config], reader: SettingsReader, settings: Settings) -> Config:
+    for note in reader.notes():
+        console.say(f"Note: {note}")
+    return build(config_class, settings)
+
+
+def plain_config(config_class: type[Config], arguments: list[str]) -> Config:
+    reader = SettingsReader(config_class)
+    flags, file = _read(reader, arguments)
+    return _finish(config_class, reader, (reader.read_file(file) if file else {}) | flags)
+
+
+def train_config(arguments: list[str]) -> TrainConfig:
+    reader = SettingsReader(TrainConfig)
+    flags, file = _read(reader, arguments)
+    settings = _override(_read_file(reader, file, flags) if file else {}, flags)
+    saved = None
+    if settings.get("resume"):
+        if file and file.name == _SAVED:
+            settings = _where_to_resume(file, settings, flags)
+        saved = _saved_config(settings)
+    if saved:
+        # The device belongs to this launch, whatever the file says.
+        settings = _override(_read_file(reader, saved, settings) | {"policy.device": "auto"}, settings)
+    elif settings.get("resume") and not (file or _names_data(settings)):
+        raise UsageError(
+            f"There is no run to resume in {settings.get('output_dir') or 'an unnamed folder'}. Check --output_dir; "
+            "to start there if need be, name the data or the recipe too."
+        )
+    elif settings.get("policy.path"):
+        settings = _policy_settings(settings["policy.path"]) | settings
+    elif not (file or _names_data(settings)):
+        settings = reader.read_file(find_config(DEMO)) | settings
+    if settings.get("resume") and not settings.get("output_dir"):
+        raise UsageError("--resume=true needs the run's folder: pass --output_dir=RUN.")
+    return _finish(TrainConfig, reader, settings)
+
+
+def _names_data(settings: Settings) -> bool:
+    return settings.get("dataset.root") is not None or settings.get("dataset.repo_id") is not None
+
+
+def _override(lower: Settings, upper: Settings) -> Settings:
+    # A folder wins over a Hub id, so one from a lower layer would silently hide the id given above it.
+    names_other_data = upper.get("dataset.repo_id") not in (None, lower.get("dataset.repo_id"))
+    return lower | ({"dataset.root": None} if names_other_data else {}) | upper
+
+
+def _read_file(reader: SettingsReader, file: Path, overrides: Settings) -> Settings:
+    settings = reader.read_file(file)
+    # A saved config may be a stranger's, and reading it must run no code.
+    if file.suffix == ".json" and ":" in (settings.get("env.type") or "") and "env.type" not in overrides:
+        raise UsageError(
+            f"{file} would import a Python module. If you trust it, pass --env.type={settings['env.type']} yourself; "
+            "otherwise --env.type=null."
+        )
+    return settings
+
+
+def _where_to_resume(file: Path, settings: Settings, flags: Settings) -> Settings:
+    """LeRobot's spelling: the config's own place names the run, wherever that has moved to."""
+    if file.parent.name == "pretrained_model" and file.absolute().parents[2].name == "checkpoints":
+        checkpoint = file.absolute().parents[1]
+        return {"output_dir": checkpoint.parents[1], "checkpoint_path": checkpoint} | flags
+    is_elsewhere = flags.get("output_dir") and flags["output_dir"].resolve() != file.parent.resolve()
+    return settings if is_elsewhere else {"output_dir": file.parent} | flags
+
+
+def _saved_config(settings: Settings) -> Path | None:
+    run, checkpoint = settings.get("output_dir"), settings.get("checkpoint_path")
+    candidates: list[Path] = (
+        [run / _SAVED, *sorted(run.glob(f"checkpoints/[0-9]*/pretrained_model/{_SAVED}"))[::-1]] if run else []
+    )
+    candidates += [checkpoint / "pretrained_model" / _SAVED] if checkpoint else []
+    present = [file for file in candidates if file.is_file()]
+    for file in present:
+        try:
+            SettingsReader(TrainConfig).read_file(file)
+            return file
+        except UsageError:
+            continue
+    if present and run:
+        from vqtrain.formats.checkpoints import newest_whole
+
+        newest_whole(run)  # If a later vqtrain wrote the run, say that, not that a flag is unknown.
+    return present[0] if present else None
+
+
+def _policy_settings(name: str) -> Settings:
+    from vqtrain.formats.loading import find_policy, read_folder
+
+    settings = settings_of(read_folder(find_policy(name)).config)
+    return {f"policy.{key}": value for key, value in settings.items() if key not in (*LAUNCH_FIELDS, *_OF_ONE_SCHEDULE)}

@@ -1,0 +1,1 @@
+"""A small task that needs no download, and its scripted demonstrations."""

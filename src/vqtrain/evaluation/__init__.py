@@ -1,0 +1,1 @@
+"""Whether a policy works: held-out error, rollouts, and the report."""

@@ -1,0 +1,72 @@
+"""`vqtrain eval`: score a saved policy in a simulator, on recorded episodes, or both."""
+
+from pathlib import Path
+from typing import Any
+
+from vqtrain import console
+from vqtrain.config.commands import EvalConfig
+from vqtrain.data.dataset import Dataset
+from vqtrain.data.findings import brief
+from vqtrain.data.loading import Request, load_dataset
+from vqtrain.demo.dataset import with_demo_written
+from vqtrain.device import choose_device, world_size
+from vqtrain.errors import UsageError
+from vqtrain.evaluation import held_out, rollouts
+from vqtrain.evaluation.environments import Environment
+from vqtrain.files import dated_folder, read_json, writing_to
+from vqtrain.formats.checkpoints import POSITION
+from vqtrain.formats.loading import find_policy
+from vqtrain.policy.model import VQBeT
+from vqtrain.policy.runtime import load_model
+
+
+def evaluate(config: EvalConfig) -> None:
+    if not (config.env.type or config.dataset.is_given):
+        raise UsageError("Say what to evaluate on: --env.type=pusht (or another environment), or --dataset.root=DIR.")
+    if world_size() > 1:
+        raise UsageError("`vqtrain eval` runs as one process. Start it without a launcher.")
+    device, reason = choose_device(config.policy.device)
+    folder = find_policy(config.policy.required_path)
+    model = load_model(folder, config.policy.n_action_steps, config.policy.bet_softmax_temperature).to(device)
+    environment = Environment(config.env, model.features) if config.env.type else None
+    if environment:
+        environment.rehearse()
+    output = config.output_dir or dated_folder("eval")
+    with writing_to(output):
+        output.mkdir(parents=True, exist_ok=True)
+    console.say(console.table([["policy", str(folder)], ["device", f"{device} ({reason})"]]))
+
+    results = _on_recordings(config, model, folder) if config.dataset.is_given else {}
+    episodes = []
+    if environment:
+        with console.progress("Rolling out", config.eval.n_episodes) as show:
+            groups = rollouts.seed_groups(config.seed, config.eval.n_episodes)
+            filmed = range(config.seed, config.seed + config.eval.n_videos)
+            episodes = rollouts.roll_out(model, environment, groups, filmed, show=show)
+        results |= rollouts.score(episodes)
+        console.say(rollouts.describe(results))
+    with writing_to(output):
+        rollouts.write_results(output, results, episodes)
+    console.say(f"Wrote {output / rollouts.RESULTS}")
+
+
+def _on_recordings(config: EvalConfig, model: VQBeT, folder: Path) -> dict[str, Any]:
+    chosen = with_demo_written(config.dataset)
+    dataset = load_dataset(Request(chosen, model.config, config.rename_map, config.num_workers, model.features))
+    share = config.dataset.eval_split
+    others, episodes = dataset.split(_share_held_out(dataset, folder) if share is None else share)
+    episodes = episodes or others
+    errors = held_out.measure(model, dataset, dataset.rows_of(episodes), dataset.rows_of(others)) or {}
+    console.say(f"On {brief(episodes)}: {held_out.describe(errors, per_joint=True)}")
+    return {"n_episodes": len(episodes), "held_out_episodes": episodes} | errors
+
+
+def _share_held_out(dataset: Dataset, folder: Path) -> float:
+    """What the policy's run held out, if this is its data. Otherwise nothing, and every episode is measured."""
+    position = folder.parent / POSITION
+    trained_on = read_json(position).get("data", {}) if position.exists() else {}
+    if trained_on.get("fingerprint") != dataset.fingerprint():
+        return 0
+    if not trained_on["held_out_episodes"]:
+        console.warn("The policy was trained on all of these episodes, so the error flatters it.")
+    return float(trained_on["held_out_episodes"] / len(dataset.episodes))

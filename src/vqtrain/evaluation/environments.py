@@ -1,0 +1,101 @@
+"""A Gymnasium environment, as seen through a policy's features."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from vqtrain.config.commands import DEMO, EnvConfig
+from vqtrain.config.features import Features
+from vqtrain.demo.task import ENV_ID as DEMO_ENV_ID
+from vqtrain.errors import UsageError, first_line, import_extra
+from vqtrain.policy.observations import read_observation
+
+_VIDEO_SIDE = 256
+
+
+def _flatten(observation: Any, name: str = "") -> dict[str, Any]:
+    """Nested observations under names such as `pixels/top`. A bare array is named `observation`."""
+    if not isinstance(observation, Mapping):
+        return {name or "observation": observation}
+    prefix = f"{name}/" if name else ""
+    return {key: value for part in observation for key, value in _flatten(observation[part], f"{prefix}{part}").items()}
+
+
+class Environment:
+    def __init__(self, config: EnvConfig, features: Features) -> None:
+        self.config, self.features = config, features
+        self.id, self.kwargs = config.type or "", dict(config.kwargs)
+        if config.type == DEMO:
+            self.id = DEMO_ENV_ID
+        elif config.type == "pusht":
+            self.id, self.kwargs = "gym_pusht/PushT-v0", _pusht_arguments(features) | self.kwargs
+
+    def make(self, filmed: bool = False) -> gymnasium.Env[Any, Any]:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                kwargs = ({"render_mode": "rgb_array"} if filmed else {}) | self.kwargs
+                env = gymnasium.make(self.id, self.config.episode_length, disable_env_checker=True, **kwargs)
+        except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
+            if filmed:
+                return self.make()
+            raise UsageError(
+                f"Cannot make the environment {self.id}: {first_line(error)}. --env.type takes pusht, demo, a "
+                "Gymnasium id, or module:Id; --env.kwargs holds its arguments."
+            ) from error
+        return env
+
+    def _feature_for(self, name: str, n_names: int) -> str:
+        inputs, cameras = self.features.input_keys, self.features.cameras
+        if name in self.config.features_map:
+            return self.config.features_map[name]
+        if n_names == len(inputs) == 1:
+            return inputs[0]
+        # LeRobot's conventions.
+        usual = {"agent_pos": "observation.state", "pixels": cameras[0].key if len(cameras) == 1 else ""}
+        candidates = [name, usual.get(name), f"observation.{name}", name.replace("pixels/", "observation.images.")]
+        return next((key for key in candidates if key in inputs), name)
+
+    def observe(self, observation: Any) -> dict[str, Any]:
+        named = _flatten(observation)
+        # What the user mapped comes last, and so wins.
+        names = sorted(named, key=lambda name: name in self.config.features_map)
+        mapped = {self._feature_for(name, len(named)): named[name] for name in names}
+        if missing := [key for key in self.features.input_keys if key not in mapped]:
+            raise UsageError(
+                f"The policy needs {', '.join(missing)}, but {self.id} observes {', '.join(named)}. "
+                f"Map them with --env.features_map='{{{next(iter(named))}: {missing[0]}}}'."
+            )
+        return {key: mapped[key] for key in self.features.input_keys}
+
+    def rehearse(self) -> None:
+        """Fail now if the policy cannot act in this environment."""
+        with self.make() as env:
+            space, width = env.action_space, len(self.features.action_names)
+            if not isinstance(space, gymnasium.spaces.Box) or np.prod(space.shape) != width:
+                raise UsageError(
+                    f"{self.id} takes actions in {space}; the policy gives {width} numbers. Check --env.type."
+                )
+            if not (env.spec and env.spec.max_episode_steps):
+                raise UsageError(f"{self.id} has no time limit. Give it one with --env.episode_length.")
+            observation = self.observe(env.reset(seed=0)[0])
+            try:
+                read_observation(observation, self.features)
+            except UsageError as error:
+                raise UsageError(f"{self.id} does not fit the policy: {error}") from error
+
+
+def _pusht_arguments(features: Features) -> dict[str, Any]:
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        import_extra("gym_pusht.envs", "pusht")
+    arguments: dict[str, Any] = {"visualization_width": _VIDEO_SIDE, "visualization_height": _VIDEO_SIDE}
+    if not features.cameras:
+        return arguments | {"obs_type": "environment_state_agent_pos"}
+    height, width = features.cameras[0].recorded
+    return arguments | {"obs_type": "pixels_agent_pos", "observation_height": height, "observation_width": width}

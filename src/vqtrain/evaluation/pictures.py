@@ -1,0 +1,114 @@
+"""The pictures of the report and of `vqtrain check`, as PNG files in memory."""
+
+import io
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from PIL import Image, ImageDraw
+
+from vqtrain.data.dataset import Dataset
+from vqtrain.evaluation.held_out import predict
+from vqtrain.policy.model import VQBeT
+
+_COLUMNS = 3
+_MOST_JOINTS = 9
+_MOST_POINTS = 1000
+_SHEET_EPISODES, _SHEET_FRAMES = 4, 6
+
+
+def _panels(titles: list[str], x_label: str) -> tuple[Figure, list[Axes]]:
+    n_rows = math.ceil(len(titles) / _COLUMNS)
+    height = 2.4 * n_rows
+    figure = Figure(figsize=(10.5, height), dpi=96)
+    # Fixed margins: automatic layout draws everything twice.
+    figure.subplots_adjust(left=0.07, right=0.98, top=1 - 0.3 / height, bottom=0.5 / height, wspace=0.28, hspace=0.55)
+    panels = [figure.add_subplot(n_rows, _COLUMNS, index + 1) for index in range(len(titles))]
+    for panel, title in zip(panels, titles, strict=True):
+        panel.set_title(title, fontsize=10, parse_math=False, y=1)
+        panel.set_xlabel(x_label, fontsize=8)
+        panel.tick_params(labelsize=8)
+        panel.locator_params(nbins=4)
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, panels
+
+
+def _png(figure: Figure) -> bytes:
+    content = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        figure.savefig(content, format="png")
+    return content.getvalue()
+
+
+def curves(lines: list[dict[str, Any]], names: list[str]) -> bytes:
+    figure, panels = _panels([name.replace("_", " ") for name in names], "step")
+    for panel, name in zip(panels, names, strict=True):
+        points = [(line["step"], line[name]) for line in lines if line.get(name) is not None]
+        panel.plot(
+            *zip(*points[:: len(points) // _MOST_POINTS + 1], strict=True), marker="." if len(points) < 30 else ""
+        )
+    return _png(figure)
+
+
+@torch.no_grad()
+def codes(model: VQBeT) -> bytes:
+    """How often each code is used, and what the first layer's codes decode to, each with the commonest later codes."""
+    counts = model.tokenizer.quantizer.running_counts
+    chosen = counts.argmax(dim=-1).repeat(counts.shape[1], 1)
+    chosen[:, 0] = torch.arange(counts.shape[1])
+    chunks = model.targets.scaler.undo(model.tokenizer.decode(chosen)).cpu().numpy()
+    shares = (counts / counts.sum(dim=-1, keepdim=True).clamp(min=1e-9)).cpu().numpy()[:_COLUMNS]
+    features = model.features
+    joints = [
+        n + (" - state" if a is not None else "") for n, a in zip(features.action_names, features.anchors, strict=True)
+    ]
+    figure, panels = _panels(
+        [f"usage, layer {n + 1}" for n in range(len(shares))] + joints[:_MOST_JOINTS], "step in the chunk"
+    )
+    for panel, share in zip(panels, shares, strict=False):
+        panel.stairs(share, np.arange(len(share) + 1) - 0.5, fill=True)
+        panel.set_xlabel("code")
+    for joint, panel in enumerate(panels[len(shares) :]):
+        panel.plot(chunks[:64, :, joint].T, linewidth=1, marker="." if chunks.shape[1] == 1 else "")
+    return _png(figure)
+
+
+def predictions(model: VQBeT, dataset: Dataset, episode: int) -> bytes:
+    """What the policy would execute along a recorded episode, replanning from the recorded observations."""
+    rows = np.array(dataset.episodes[episode][: 64 * model.config.n_executed_actions])
+    planned = predict(model, dataset.windows(rows[:: model.config.n_executed_actions], model.config))
+    predicted = np.concatenate(list(planned))[: len(rows)]
+    figure, panels = _panels(model.features.action_names[:_MOST_JOINTS], "row")
+    for joint, panel in enumerate(panels):
+        panel.plot(dataset.actions[rows, joint], color="0.55", label="recorded")
+        panel.plot(predicted[:, joint], linewidth=1, label="predicted")
+    panels[0].legend(fontsize=8, frameon=False)
+    return _png(figure)
+
+
+def contact_sheet(dataset: Dataset) -> bytes:
+    """Frames from across the dataset, resized and cropped as the policy sees them."""
+    numbers = list(dataset.episodes)
+    episodes = [numbers[i] for i in np.unique(np.linspace(0, len(numbers) - 1, _SHEET_EPISODES).astype(int))]
+    caption, gap = 16, 4
+    width = max(360, _SHEET_FRAMES * (max(camera.cropped[1] for camera in dataset.cameras) + gap) + gap)
+    sheet = Image.new(
+        "RGB", (width, len(episodes) * sum(c.cropped[0] + caption + gap for c in dataset.cameras)), "white"
+    )
+    top = 0
+    for camera, frames in zip(dataset.cameras, dataset.frames, strict=True):
+        for episode in episodes:
+            ImageDraw.Draw(sheet).text((gap, top + 2), f"{camera.key}, episode {episode}", fill="black")
+            rows = dataset.episodes[episode]
+            for place, row in enumerate(np.linspace(rows[0], rows[-1], _SHEET_FRAMES).astype(int)):
+                corner = (gap + place * (camera.cropped[1] + gap), top + caption)
+                sheet.paste(Image.fromarray(frames[row][camera.centre_crop]), corner)
+            top += camera.cropped[0] + caption + gap
+    content = io.BytesIO()
+    sheet.save(content, "PNG")
+    return content.getvalue()

@@ -1,0 +1,122 @@
+"""report.html: one file that tells how a run is going."""
+
+import base64
+import json
+import time
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from vqtrain import console
+from vqtrain.data.dataset import Dataset
+from vqtrain.errors import UsageError, first_line
+from vqtrain.evaluation import held_out, rollouts
+from vqtrain.files import inside, read_json, replace_file
+from vqtrain.policy.model import VQBeT
+
+Line = dict[str, Any]
+
+_SECONDS_BEFORE_FIRST_REFRESH = 10
+# Drawing takes a second or two, and may cost this share of the run's time.
+_SHARE_OF_TIME = 0.015
+_NOT_DRAWN = ("step", "phase", "samples", "step_seconds", "n_episodes", "success_interval", "joints")
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 1010px; margin: 2em auto; padding: 0 1em; color: #222 }
+h2 { margin: 1.6em 0 .3em; border-bottom: 1px solid #ddd } img { max-width: 100% } video { width: 256px; margin: 4px }
+td, th { padding: .15em 1.5em .15em 0; text-align: left } pre { overflow-x: auto; font-size: 13px }
+.warning { background: #fff3cd; border-left: 4px solid #d9a400; padding: .5em 1em }
+"""
+
+
+def _embedded(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _picture(title: str, png: bytes, caption: str = "") -> str:
+    return f'<h2>{title}</h2><p>{escape(caption)}</p><img alt="{title}" src="{_embedded("image/png", png)}">'
+
+
+def _table(rows: list[list[str]]) -> str:
+    tags = ["th"] + ["td"] * len(rows)
+    cells = ["".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in zip(tags, rows, strict=False)]
+    return f"<table><tr>{'</tr><tr>'.join(cells)}</tr></table>"
+
+
+def _warnings(model: VQBeT, errors: Line | None) -> list[str]:
+    in_use = model.tokenizer.quantizer.in_use()
+    collapsed = [
+        f"Codebook {layer} has collapsed: {n_used} of its {in_use.shape[1]} codes are in use. "
+        "Train the tokenizer longer, with a larger batch, or lower --policy.vqvae_n_embed."
+        for layer, n_used in enumerate(in_use.sum(dim=-1).tolist(), 1)
+        if n_used < in_use.shape[1] / 2
+    ]
+    return collapsed + (held_out.shortcomings(errors) if errors else [])
+
+
+class Report:
+    def __init__(self, run: Path, config: dict[str, Any], dataset: Dataset, held_out_episodes: list[int]) -> None:
+        self.path = run / "report.html"
+        self._config, self._dataset, self._held_out = config, dataset, held_out_episodes
+        self._due_at = time.monotonic() + _SECONDS_BEFORE_FIRST_REFRESH
+
+    def refresh(self, model: VQBeT, lines: list[Line], step: int, is_urgent: bool) -> None:
+        started = time.monotonic()
+        if not is_urgent and started < self._due_at:
+            return
+        was_training = model.training
+        try:
+            replace_file(self.path, self._page(model.eval(), lines, step).encode(errors="replace"))
+        except (OSError, UsageError, ValueError, OverflowError) as error:
+            console.warn(f"The report could not be written ({first_line(error)}). The run goes on.")
+        finally:
+            model.train(was_training)
+        self._due_at = started + (time.monotonic() - started) / _SHARE_OF_TIME
+
+    def _page(self, model: VQBeT, lines: list[Line], step: int) -> str:
+        from vqtrain.evaluation import pictures  # Matplotlib is slow to import, and step 1 should not wait for it.
+
+        config, dataset = self._config, self._dataset
+        errors = next((line for line in reversed(lines) if "joints" in line), None)
+        title = escape(f"{config['job_name']}: step {step:,} of {config['steps']:,}")
+        parts = [f"<h1>{title}</h1><p>{escape(dataset.name)}, {console.count(len(dataset.episodes), 'episode')}</p>"]
+        parts += [f'<p class="warning">{escape(warning)}</p>' for warning in _warnings(model, errors)]
+        if any("success_rate" in line for line in lines):
+            parts.append(self._rollouts())
+        if errors:
+            parts.append(
+                f"<h2>Held-out error</h2><p>Step {errors['step']:,}: {escape(held_out.describe(errors, False))}.</p>"
+            )
+            parts.append(_table(held_out.joint_table(errors)))
+        groups = {
+            "Phase 1: the tokenizer": [line for line in lines if "loss" in line and line["phase"] == "vqvae"],
+            "Phase 2: the transformer": [line for line in lines if "loss" in line and line["phase"] == "transformer"],
+            "Evaluations": [line for line in lines if "loss" not in line],
+        }
+        for heading, group in groups.items():
+            if len(group) > 1:
+                names = dict.fromkeys(
+                    n for line in group for n, v in line.items() if n not in _NOT_DRAWN and v is not None
+                )
+                parts.append(_picture(heading, pictures.curves(group, list(names))))
+        caption = "How often each code is used, then the chunk that each first-layer code decodes to."
+        parts.append(_picture("Codes", pictures.codes(model), caption))
+        if step > config["policy"]["n_vqvae_training_steps"]:
+            episode = (self._held_out or list(dataset.episodes))[0]
+            caption = f"Episode {episode}, which was {'held out' if self._held_out else 'trained on'}."
+            parts.append(
+                _picture("Predicted and recorded actions", pictures.predictions(model, dataset, episode), caption)
+            )
+        if dataset.cameras:
+            parts.append(_picture("What the policy sees", pictures.contact_sheet(dataset)))
+        parts.append(f"<h2>Config</h2><pre>{escape(json.dumps(config, indent=2, ensure_ascii=False))}</pre>")
+        head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{title}</title>'
+        return f'<!doctype html><html lang="en">{head}<style>{_STYLE}</style>\n' + "\n".join(parts) + "</html>\n"
+
+    def _rollouts(self) -> str:
+        run = self.path.parent
+        if not (run / rollouts.RESULTS).exists():
+            return ""
+        scores = read_json(run / rollouts.RESULTS)
+        videos = [path.read_bytes() for name in scores["videos"][:6] if (path := inside(run, name)).is_file()]
+        tags = "".join(f'<video controls loop muted src="{_embedded("video/mp4", video)}"></video>' for video in videos)
+        return f"<h2>Rollouts</h2><p>Step {scores.get('step', 0):,}: {escape(rollouts.describe(scores))}.</p>{tags}"

@@ -1,0 +1,158 @@
+"""Episodes in a simulator, and their scores."""
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from vqtrain import console
+from vqtrain.evaluation.environments import Environment
+from vqtrain.files import json_bytes, replace_file
+from vqtrain.film import Film
+from vqtrain.policy.model import VQBeT
+from vqtrain.policy.runtime import Policy
+
+RESULTS, VIDEOS = "eval.json", "videos"
+# Rounding depends on a batch's size, and contact physics magnifies it. So a seed always runs at the same place in a
+# batch of the same size, however many episodes or ranks there are.
+_LANES = 10
+
+
+@dataclass
+class Episode:
+    seed: int
+    success: bool | None = None  # None where the environment does not say
+    rewards: list[float] = field(default_factory=list)
+    outcome: str | None = None  # the environment's own word for how it ended
+    video: bytes | None = None
+
+
+def seed_groups(first_seed: int, n_episodes: int) -> list[range]:
+    """The seeds that run together."""
+    stop = first_seed + n_episodes
+    starts = range(first_seed - first_seed % _LANES, stop, _LANES)
+    return [range(max(start, first_seed), min(start + _LANES, stop)) for start in starts]
+
+
+class _Lane:
+    """One episode in progress."""
+
+    def __init__(self, environment: Environment, env: gymnasium.Env[Any, Any], seed: int, fps: float | None) -> None:
+        self.environment, self.env, self.episode, self.is_over = environment, env, Episode(seed), False
+        self.observation = environment.observe(env.reset(seed=seed)[0])
+        self.film = Film(fps) if fps and env.render_mode == "rgb_array" else None
+        self._shoot()
+
+    def _shoot(self) -> None:
+        try:
+            if self.film:
+                self.film.add(np.asarray(self.env.render()))
+        except gymnasium.error.Error as error:
+            console.warn(f"Rollouts are not filmed: {error}")
+            self.film = None
+
+    def step(self, action: np.ndarray) -> None:
+        space: Any = self.env.action_space
+        bounded = action.reshape(space.shape).clip(space.low, space.high).astype(space.dtype)
+        observation, reward, terminated, truncated, info = self.env.step(bounded)
+        self.observation, self.is_over = self.environment.observe(observation), terminated or truncated
+        self.episode.rewards.append(float(reward))
+        if (success := info.get("is_success", info.get("success"))) is not None:
+            self.episode.success = bool(self.episode.success or success)
+        self._shoot()
+        if self.is_over:
+            self.episode.outcome = info["outcome"] if isinstance(info.get("outcome"), str) else None
+            self.episode.video = self.film.finish() if self.film else None
+
+
+def roll_out(
+    model: VQBeT,
+    environment: Environment,
+    groups: list[range],
+    filmed: range,
+    should_stop: Callable[[], bool] = lambda: False,
+    show: Callable[[int], None] = lambda done: None,
+) -> list[Episode]:
+    policy, episodes = Policy(model), list[Episode]()
+    for seeds in groups:
+        with contextlib.ExitStack() as open_envs:
+            lanes = {}
+            for seed in seeds:
+                env = open_envs.enter_context(environment.make(seed in filmed))
+                lanes[seed % _LANES] = _Lane(
+                    environment, env, seed, (model.features.fps or 10) if seed in filmed else None
+                )
+            policy.reset(seed=seeds.start - seeds.start % _LANES)
+            batch = [lanes.get(place, lanes[seeds.start % _LANES]) for place in range(_LANES)]
+            while running := {place: lane for place, lane in lanes.items() if not lane.is_over}:
+                if should_stop():
+                    return episodes
+                keys = model.features.input_keys
+                actions = policy.select_action(
+                    {key: np.stack([lane.observation[key] for lane in batch]) for key in keys}
+                )
+                for place, lane in running.items():
+                    lane.step(actions[place])
+        episodes += [lane.episode for lane in lanes.values()]
+        show(len(episodes))
+    return episodes
+
+
+def wilson_interval(successes: int, trials: int) -> list[float]:
+    """The 95% interval of a success rate. Unlike the normal approximation, it holds at 0 and at 100%."""
+    z = 1.959964
+    centre = (successes + z**2 / 2) / (trials + z**2)
+    half = z * math.sqrt(successes * (trials - successes) / trials + z**2 / 4) / (trials + z**2)
+    return [centre - half if successes else 0.0, centre + half if successes < trials else 1.0]
+
+
+def score(episodes: list[Episode]) -> dict[str, Any]:
+    episodes = sorted(episodes, key=lambda episode: episode.seed)
+    successes, n = sum(bool(episode.success) for episode in episodes), len(episodes)
+    is_told = any(episode.success is not None for episode in episodes)
+    rows = [
+        {
+            "seed": e.seed,
+            "success": e.success,
+            "max_reward": max(e.rewards),
+            "final_reward": e.rewards[-1],
+            "steps": len(e.rewards),
+        }
+        | ({"outcome": e.outcome} if e.outcome else {})
+        for e in episodes
+    ]
+    return {
+        "n_episodes": n,
+        "success_rate": successes / n if is_told else None,
+        "success_interval": wilson_interval(successes, n) if is_told else None,
+        "mean_max_reward": sum(max(episode.rewards) for episode in episodes) / n,
+        "mean_final_reward": sum(episode.rewards[-1] for episode in episodes) / n,
+        "episodes": rows,
+    }
+
+
+def describe(scores: dict[str, Any]) -> str:
+    success = "success unknown (the environment gives no is_success)"
+    if scores["success_rate"] is not None:
+        low, high = scores["success_interval"]
+        success = f"success rate {scores['success_rate']:.1%} (95% interval {low:.1%} to {high:.1%})"
+    outcomes = Counter(episode["outcome"] for episode in scores["episodes"] if "outcome" in episode)
+    return (
+        f"{success} in {console.count(scores['n_episodes'], 'episode')}; "
+        f"mean max reward {scores['mean_max_reward']:.3f}, mean final reward {scores['mean_final_reward']:.3f}"
+        + "".join(f"; {outcome}: {times}" for outcome, times in outcomes.most_common(5))
+    )
+
+
+def write_results(folder: Path, results: dict[str, Any], episodes: list[Episode]) -> None:
+    videos = {f"{VIDEOS}/seed_{episode.seed}.mp4": episode.video for episode in episodes if episode.video}
+    for name, video in videos.items():
+        (folder / VIDEOS).mkdir(exist_ok=True)
+        replace_file(folder / name, video)
+    replace_file(folder / RESULTS, json_bytes(results | {"videos": list(videos)}))

@@ -1,0 +1,1 @@
+"""Handing a policy on: to LeRobot, to ONNX, to the Hub."""

@@ -1,0 +1,94 @@
+"""Uploading a finished policy, with a model card."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from vqtrain import console, hub
+from vqtrain.config.commands import TrainConfig
+from vqtrain.config.policy import PolicyConfig
+from vqtrain.errors import UsageError, first_line
+from vqtrain.files import read_json
+from vqtrain.formats.native import CONFIG, TRAIN_CONFIG, WEIGHTS
+
+
+def check_credentials(config: PolicyConfig) -> None:
+    from huggingface_hub import HfApi, get_token
+
+    repo_id, way_out = config.repo_id or "", "or drop --policy.push_to_hub"
+    if not hub.is_hub_id(repo_id) or "@" in repo_id:
+        raise UsageError(f"--policy.repo_id takes USER/NAME, not '{repo_id}'.")
+    if not get_token():
+        raise UsageError(f"Uploading needs a Hub token. Run `hf auth login` or set HF_TOKEN, {way_out}.")
+    try:
+        account = HfApi().whoami()
+    except Exception as error:
+        raise UsageError(
+            f"The Hub did not confirm the token ({first_line(error)}). "
+            f"Check the network and run `hf auth login`, {way_out}."
+        ) from error
+    if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
+        raise UsageError(f"The Hub token can only read. Run `hf auth login` with one that can write, {way_out}.")
+    owners = [account["name"], *(organization["name"] for organization in account.get("orgs", []))]
+    if repo_id.partition("/")[0].lower() not in map(str.lower, owners):
+        raise UsageError(
+            f"The Hub token cannot write to {repo_id}. --policy.repo_id must begin with {' or '.join(owners)}."
+        )
+
+
+def _code_block(language: str, text: str) -> str:
+    # Longer than any run of backticks inside, so that users' text cannot end the block.
+    fence = "`" * max(3, text.count("`") + 1)
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def model_card(folder: Path, config: TrainConfig, lines: list[dict[str, Any]]) -> str:
+    from huggingface_hub import ModelCardData
+
+    dataset, features = config.dataset, read_json(folder / CONFIG)["features"]
+    roots = dataset.root if isinstance(dataset.root, list) else [dataset.root] if dataset.root else []
+    ids = [] if roots else [dataset.repo_id] if isinstance(dataset.repo_id, str) else dataset.repo_id or []
+    header = ModelCardData(
+        library_name="vqtrain",
+        pipeline_tag="robotics",
+        license=config.policy.license,
+        datasets=[name for name in ids if hub.is_hub_id(name)] or None,
+        tags=["robotics", "vqbet", *(config.policy.tags or [])],
+    )
+    rows = [["data", ", ".join(ids + [root.name for root in roots])], ["fps", str(features["fps"])]]
+    rows += [["camera", f"{camera['key']}: {camera['recorded']}"] for camera in features["cameras"]]
+    rows += [
+        [kind[:-1], f"{v['key']}: {', '.join(v['names'])}"] for kind in ("states", "actions") for v in features[kind]
+    ]
+    last: dict[str, Any] = next((line for line in reversed(lines) if "loss" not in line), {})
+    scores = [[name, json.dumps(value)] for name, value in last.items() if name not in ("phase", "joints")]
+    usage = (
+        f"from vqtrain import Policy\n\npolicy = Policy.from_pretrained({config.policy.repo_id!r})\n"
+        "policy.reset()\naction = policy.select_action(observation)  # a dict of the cameras and states above"
+    )
+    sections = [
+        f"---\n{header.to_yaml()}\n---",
+        f"# VQ-BeT policy\n\nTrained with vqtrain for {config.steps:,} steps.",
+        f"## Data\n\n{_code_block('text', console.table(rows))}",
+        f"## Scores\n\n{_code_block('text', console.table(scores)) if scores else 'The policy was not evaluated.'}",
+        f"## Loading it\n\n{_code_block('python', usage)}",
+        f"## Config\n\n{_code_block('json', json.dumps(read_json(folder / CONFIG)['policy'], indent=2))}",
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def push(folder: Path, config: TrainConfig, lines: list[dict[str, Any]]) -> bool:
+    """Whether the upload succeeded. A failure is only a warning: the policy is safe on disk."""
+    from huggingface_hub import CommitOperationAdd, HfApi
+
+    repo_id = config.policy.repo_id or ""
+    try:
+        files = [CommitOperationAdd(name, folder / name) for name in (CONFIG, WEIGHTS, TRAIN_CONFIG)]
+        files.append(CommitOperationAdd("README.md", model_card(folder, config, lines).encode()))
+        HfApi().create_repo(repo_id, private=config.policy.private, exist_ok=True)
+        HfApi().create_commit(repo_id, files, commit_message=f"Upload the policy of step {config.steps}")
+    except Exception as error:
+        console.warn(f"The upload to {repo_id} failed ({first_line(error)}). Run again with --resume=true to retry it.")
+        return False
+    console.say(f"Uploaded to {repo_id}.")
+    return True

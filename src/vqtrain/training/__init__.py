@@ -1,0 +1,1 @@
+"""The loop, its two phases, checkpoints, signals and trackers."""

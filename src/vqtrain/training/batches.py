@@ -1,0 +1,123 @@
+"""Each update's micro-batches, as a function of the seed and the position in the run."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vqtrain.config.commands import TrainConfig
+from vqtrain.data.dataset import Dataset
+from vqtrain.data.order import SampleOrder, generator
+from vqtrain.policy.losses import Batch
+
+
+def map_tensors(batch: Batch, change: Callable[[Tensor], Any]) -> Batch:
+    def changed(field: Any) -> Any:
+        return list(map(change, field)) if isinstance(field, list) else None if field is None else change(field)
+
+    return Batch(*map(changed, batch))
+
+
+class Batches:
+    """Draws for the global batch and then takes this rank's slices, so that the number of ranks changes nothing."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        dataset: Dataset,
+        rows: NDArray[np.int64],
+        device: torch.device,
+        rank: int,
+        n_ranks: int,
+    ) -> None:
+        self.config, self.dataset, self.rows, self.device = config, dataset, rows, device
+        self.order = SampleOrder(rows, config.seed)
+        size, n_micro = config.batch_size, config.gradient_accumulation_steps
+        self.global_size = size * n_micro * n_ranks
+        self.slices = [slice(index * size, (index + 1) * size) for index in range(rank * n_micro, (rank + 1) * n_micro)]
+        self.noise_scale = (config.policy.state_noise * dataset.state[rows].std(axis=0, dtype="f8")).astype("f4")
+
+    def _draws(self, step: int) -> dict[str, NDArray[Any]]:
+        config, policy, size = self.config, self.config.policy, self.global_size
+        cameras, draws = self.dataset.cameras, {}
+
+        def source(purpose: str) -> np.random.Generator:
+            return generator(config.seed, purpose, step)
+
+        if policy.state_noise:
+            shape = (size, policy.n_obs_steps, len(self.noise_scale))
+            draws["state_noise"] = source("state").standard_normal(shape, np.float32) * self.noise_scale
+        if cameras and policy.crop_is_random:
+            margins = np.array([np.subtract(camera.resized, camera.cropped) for camera in cameras])
+            draws["crop_corners"] = source("crop").integers(margins + 1, size=(size, *margins.shape))
+        if cameras and config.dataset.image_transforms.enable:
+            draws["colour_draws"] = source("colour").random((size, len(cameras), 6), np.float32)
+        if not policy.teacher_forcing:
+            codes = (size, len(policy.query_steps), policy.vqvae_n_layers, policy.vqvae_n_embed)
+            draws["code_noise"] = source("codes").random(codes, np.float32)
+        return draws
+
+    def _batch(self, rows: NDArray[np.int64], with_frames: bool, draws: dict[str, NDArray[Any]]) -> Batch:
+        *numbers, frames = self.dataset.windows(rows, self.config.policy, with_frames)
+        state, actions, is_padding = map(torch.from_numpy, numbers)
+        drawn = {name: torch.from_numpy(values) for name, values in draws.items()}
+        return Batch(state, actions, is_padding, list(map(torch.from_numpy, frames)), **drawn)
+
+    def on_host(self, step: int, n_samples_before: int, observes: bool) -> list[Batch]:
+        """Without `observes`, no frame is read and nothing is augmented."""
+        rows = self.order.take(n_samples_before, self.global_size)
+        draws = self._draws(step) if observes else {}
+        return [
+            self._batch(rows[part], observes, {n: values[part] for n, values in draws.items()}) for part in self.slices
+        ]
+
+    def to_device(self, batch: Batch) -> Batch:
+        if self.device.type == "cuda":
+            return map_tensors(batch, lambda tensor: tensor.pin_memory().to(self.device, non_blocking=True))
+        return map_tensors(batch, lambda tensor: tensor.to(self.device))
+
+    def same_on_every_rank(self, step: int, size: int) -> Batch:
+        rows = generator(self.config.seed, "shared", step).choice(self.rows, size, replace=size > len(self.rows))
+        return self.to_device(self._batch(rows, False, {}))
+
+    def stream(self, steps: range, n_samples_before: int, observes: bool) -> Iterator[list[Batch]]:
+        """The micro-batches of each step, on the device. For a GPU, the next step's are gathered meanwhile."""
+
+        def gather(step: int) -> list[Batch]:
+            return self.on_host(step, n_samples_before + (step - steps.start) * self.global_size, observes)
+
+        if self.device.type == "cpu":
+            yield from map(gather, steps)
+        elif self.device.type == "cuda":
+            yield from self._copied_aside(gather, steps)
+        else:
+            yield from (list(map(self.to_device, batches)) for batches in one_ahead(gather, steps))
+
+    def _copied_aside(self, gather: Callable[[int], list[Batch]], steps: range) -> Iterator[list[Batch]]:
+        """Copies on a stream of their own, so that they overlap the previous step's kernels."""
+        copying = torch.cuda.Stream(self.device)
+
+        def copy(step: int) -> tuple[list[Batch], Any]:
+            with torch.cuda.device(self.device), torch.cuda.stream(copying):
+                return list(map(self.to_device, gather(step))), copying.record_event()
+
+        for batches, copied in one_ahead(copy, steps):
+            computing = torch.cuda.current_stream(self.device)
+            computing.wait_event(copied)
+            for batch in batches:
+                map_tensors(batch, lambda tensor: tensor.record_stream(computing))  # noqa: B023
+            yield batches
+
+
+def one_ahead(make: Callable[[int], Any], steps: range) -> Iterator[Any]:
+    with ThreadPoolExecutor(1) as worker:
+        upcoming = worker.submit(make, steps.start)
+        for step in steps:
+            current = upcoming.result()
+            if step + 1 in steps:
+                upcoming = worker.submit(make, step + 1)
+            yield current

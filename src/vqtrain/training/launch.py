@@ -1,0 +1,195 @@
+"""This process's place in the launch: its device, its precision, and how it agrees with the other ranks."""
+
+import contextlib
+import ctypes
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.state import AcceleratorState
+from accelerate.utils import patch_environment
+from torch import Tensor
+
+from vqtrain.config.commands import TrainConfig
+from vqtrain.device import choose_device, has_fast_bf16, world_size
+from vqtrain.errors import UsageError, VQTrainError
+
+T = TypeVar("T")
+
+# Ranks wait for each other's downloads, caches and evaluations on the host. A dead rank closes its connection.
+_HOST_TIMEOUT = timedelta(days=7)
+_UNSUPPORTED = ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG", "SAGEMAKER")
+_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
+
+
+@dataclass
+class Launch:
+    accelerator: Accelerator
+    device: torch.device
+    device_reason: str
+    is_compiled: bool
+    host_group: Any  # a gloo group, or None for a single process
+
+    @property
+    def rank(self) -> int:
+        return int(self.accelerator.process_index)
+
+    @property
+    def n_ranks(self) -> int:
+        return int(self.accelerator.num_processes)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        """Add over the ranks, in place and on the device."""
+        if self.host_group:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def share_buffers(self, module: torch.nn.Module) -> None:
+        """Give every rank the first one's buffers: BatchNorm's differ after each step."""
+        for buffer in module.buffers() if self.host_group else ():
+            if buffer.is_floating_point():
+                dist.broadcast(buffer, src=0)
+
+    def largest(self, *numbers: int) -> list[int]:
+        """Each number's maximum over the ranks. On the host, so that nothing waits for the device."""
+        if not self.host_group:
+            return list(numbers)
+        agreed = torch.tensor(numbers)
+        dist.all_reduce(agreed, dist.ReduceOp.MAX, group=self.host_group)
+        return agreed.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.n_ranks
+        if self.host_group:
+            dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """All ranks leave this block at once, and if one failed, all fail. It must hold no collective."""
+        own = None
+        try:
+            yield
+        except VQTrainError as error:
+            own = error
+        for rank, failure in enumerate(self.gather(own and (own.exit_status, str(own)))):
+            if failure:
+                shared = own if own and rank == self.rank else VQTrainError(f"On rank {rank}: {failure[1]}")
+                shared.exit_status, shared.is_told_elsewhere = failure[0], not self.is_main
+                raise shared
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes")
+
+
+def _refuse_unsupported() -> None:
+    for name in _UNSUPPORTED:
+        if _is_on(f"ACCELERATE_USE_{name}"):
+            raise UsageError(
+                f"The launcher asks for {name}, but vqtrain runs plain DDP. Turn it off in `accelerate config`."
+            )
+    if os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1") != "1":
+        raise UsageError(
+            "Unset ACCELERATE_GRADIENT_ACCUMULATION_STEPS, and pass vqtrain --gradient_accumulation_steps."
+        )
+    if os.environ.get("ACCELERATE_TORCH_DEVICE"):
+        raise UsageError("Unset ACCELERATE_TORCH_DEVICE, and choose with --policy.device.")
+    n_tasks = max(world_size(), *(int(os.environ.get(name) or 1) for name in _TASK_COUNTS))
+    lacking = [
+        name for name in ("WORLD_SIZE", "RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ
+    ]
+    if n_tasks > 1 and lacking:
+        raise UsageError(
+            f"{n_tasks} processes were started without {', '.join(lacking)}, so they would not be synchronised. "
+            "Start them with `torchrun` or `accelerate launch`."
+        )
+
+
+def _precision(config: TrainConfig, device: torch.device) -> str:
+    precision = config.mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+    if precision == "auto":
+        return "bf16" if has_fast_bf16(device) else "no"
+    if precision not in ("no", "bf16"):
+        raise UsageError(
+            f"The launcher asks for {precision}, which is not supported. Pass --mixed_precision=bf16 or no."
+        )
+    return precision
+
+
+def _tune(device: torch.device, deterministic: bool) -> None:
+    if device.type in ("cuda", "xpu"):
+        getattr(torch, device.type).set_device(device)
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = not deterministic
+        torch.set_float32_matmul_precision("high")
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands large blocks back to the kernel, and every step then faults their pages in again."""
+    trim_threshold, mmap_max = -1, -4
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_max, 0)
+
+
+@contextlib.contextmanager
+def launched(config: TrainConfig) -> Iterator[Launch]:
+    _refuse_unsupported()
+    request = config.policy.device or "auto"
+    if _is_on("ACCELERATE_USE_CPU") and not request.startswith(("auto", "cpu")):
+        raise UsageError(f"The launcher asks for the CPU, and --policy.device for {request}. Drop one of them.")
+    device, reason = choose_device("cpu" if _is_on("ACCELERATE_USE_CPU") else request, as_rank=True)
+    backend = os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower()
+    if config.compile is not None and config.compile == (backend == "no"):
+        backend = "inductor" if config.compile else "no"
+    was_deterministic, had_group = torch.are_deterministic_algorithms_enabled(), dist.is_initialized()
+    _tune(device, config.cudnn_deterministic)
+    # Accelerate keeps one state for the process, which would outlive an earlier run in it.
+    AcceleratorState._reset_state(reset_partial_state=True)
+    try:
+        with warnings.catch_warnings():
+            # Accelerate has no argument for the device.
+            with patch_environment(ACCELERATE_TORCH_DEVICE=str(device)):
+                accelerator = _accelerator(device, _precision(config, device), backend)
+            if accelerator.num_processes != world_size():
+                raise UsageError(
+                    f"The {world_size()} processes could not be joined on {device}. Pass --policy.device=cpu."
+                )
+            warnings.filterwarnings("ignore", ".*find_unused_parameters=True was specified")
+            group = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT) if accelerator.num_processes > 1 else None
+            yield Launch(accelerator, device, reason, backend != "no", group)
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+        if config.cudnn_deterministic:
+            torch.use_deterministic_algorithms(was_deterministic)
+        # After a failure the other ranks may be gone, and this would wait for them.
+        if dist.is_initialized() and not had_group and (sys.exception() is None or device.type == "cpu"):
+            dist.destroy_process_group()
+
+
+def _accelerator(device: torch.device, precision: str, dynamo_backend: str) -> Accelerator:
+    try:
+        return Accelerator(
+            cpu=device.type == "cpu",
+            mixed_precision=precision,
+            dynamo_backend=dynamo_backend,
+            # Otherwise DDP regroups its sums after the first step, and a resumed run rounds differently.
+            kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)],
+        )
+    except (ValueError, NotImplementedError) as error:
+        raise UsageError(f"Accelerate cannot start on {device} with --mixed_precision={precision}: {error}") from error

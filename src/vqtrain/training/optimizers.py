@@ -1,0 +1,65 @@
+"""Each phase's optimizers and learning rate, and their state as named tensors."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Adam, AdamW, Muon, Optimizer
+
+from vqtrain.config.commands import TrainConfig
+from vqtrain.policy.model import VQBeT
+
+
+def warmup_then_cosine(done: int, warmup: int, total: int) -> float:
+    """The share of the peak rate for the update that follows `done` of `total`. The cosine ends with the run."""
+    if done < warmup:
+        return (done + 1) / warmup
+    return 0.5 * (1 + math.cos(math.pi * (done - warmup) / (total - warmup)))
+
+
+def for_tokenizer(model: VQBeT, config: TrainConfig) -> list[Optimizer]:
+    policy = config.policy
+    rate, decay = policy.optimizer_vqvae_lr, policy.optimizer_vqvae_weight_decay
+    return [Adam(model.tokenizer.parameters(), rate, policy.optimizer_betas, policy.optimizer_eps, decay, fused=True)]
+
+
+def for_transformer(model: VQBeT, config: TrainConfig) -> list[Optimizer]:
+    policy, kind = config.policy, config.optimizer.type
+    decayed, undecayed, orthogonalized = [], [], []
+    for name, parameter in model.named_parameters():
+        if name.startswith("tokenizer."):
+            continue
+        if kind == "muon" and name.startswith("transformer.blocks.") and parameter.ndim == 2:
+            orthogonalized.append(parameter)
+        # LeRobot's Adam spares only the transformer's biases and norms.
+        elif name == "transformer.positions" or (
+            parameter.ndim == 1 and (kind != "adam" or name.startswith("transformer."))
+        ):
+            undecayed.append(parameter)
+        else:
+            decayed.append(parameter)
+    rate, decay = policy.optimizer_lr, policy.optimizer_weight_decay
+    groups: list[dict[str, Any]] = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
+    adam = (Adam if kind == "adam" else AdamW)(
+        groups, rate, policy.optimizer_betas, policy.optimizer_eps, decay, fused=True
+    )
+    return [adam, Muon(orthogonalized, rate, decay, adjust_lr_fn="match_rms_adamw")] if orthogonalized else [adam]
+
+
+def state_of(optimizers: list[Optimizer], model: nn.Module) -> dict[str, Tensor]:
+    """Keyed `<parameter>/<quantity>`. Rates and betas are left out: they follow from the config."""
+    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
+    states = [(names[parameter], state) for optimizer in optimizers for parameter, state in optimizer.state.items()]
+    return {f"{name}/{quantity}": value for name, state in states for quantity, value in state.items()}
+
+
+def load_state(optimizers: list[Optimizer], model: nn.Module, saved: dict[str, Tensor]) -> None:
+    parameters = dict(model.named_parameters())
+    owners = {p: optimizer for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+    for key, value in saved.items():
+        name, quantity = key.split("/")
+        if (parameter := parameters[name]) in owners:
+            # Fused kernels walk a parameter and its moments together, so the layouts in memory must match.
+            placed = torch.empty_like(parameter if value.ndim else value, device=parameter.device).copy_(value)
+            owners[parameter].state[parameter][quantity] = placed

@@ -1,0 +1,121 @@
+"""Finding the checkpoint to go on from, and deciding which changes it can take."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from vqtrain import console
+from vqtrain.config.commands import TrainConfig
+from vqtrain.config.parsing import SettingsReader, build
+from vqtrain.config.policy import ARCHITECTURE_FIELDS, PolicyConfig
+from vqtrain.config.schema import settings_of
+from vqtrain.errors import UsageError, first_line
+from vqtrain.files import inside, read_json
+from vqtrain.formats import checkpoints, native
+from vqtrain.formats.checkpoints import POLICY
+from vqtrain.formats.loading import read_folder
+from vqtrain.training.run_folder import Position, Snapshot, holds_run
+
+_OF_ONE_LAUNCH = ("resume", "checkpoint_path", "output_dir", "policy.device")
+
+
+def find_checkpoint(config: TrainConfig, run: Path) -> Path | None:
+    if not config.resume:
+        if holds_run(run):
+            raise UsageError(
+                f"{run} already holds a run. Continue it with --resume=true, or choose another --output_dir."
+            )
+        return None
+    source = checkpoints.follow_names(config.checkpoint_path) if config.checkpoint_path else None
+    folders = [checkpoints.checkpoint_folder(run, step) for step in checkpoints.saved_steps(run)]
+    for folder in [*folders[-1:], *filter(None, [source])]:
+        if (folder / POLICY / "policy_preprocessor.json").exists():
+            raise UsageError(
+                f"{folder} is LeRobot's, and cannot be resumed. Start from it with --policy.path={folder}."
+            )
+    if newest := checkpoints.newest_whole(run):
+        if source and source.resolve() != newest.resolve() and source.resolve().is_relative_to(run.resolve()):
+            console.say(f"Going on from the newest checkpoint. To branch from {source.name}, add a new --output_dir.")
+        return newest
+    if source and not source.resolve().is_relative_to(run.resolve()):
+        if problem := checkpoints.damage(source):
+            raise UsageError(f"Cannot branch from {source}: {problem}. Name another checkpoint.")
+        return source
+    console.say(f"There is no whole checkpoint in {run} yet, so the run starts from step 0.")
+    return None
+
+
+def read_position(checkpoint: Path) -> Position:
+    content = read_json(inside(checkpoint, checkpoints.POSITION))
+    native.check_version(content, checkpoint)
+    try:
+        return Position(**content)
+    except TypeError as error:
+        raise UsageError(f"{checkpoint} has an unreadable training state: {first_line(error)}.") from error
+
+
+def read_snapshot(checkpoint: Path) -> Snapshot:
+    raw = inside(checkpoint, checkpoints.RAW_WEIGHTS)
+    return Snapshot(
+        position=read_position(checkpoint),
+        policy=read_folder(checkpoint / POLICY),
+        raw_weights=native.read_tensors(raw) if raw.exists() else None,
+        optimizer_state=native.read_tensors(inside(checkpoint, checkpoints.OPTIMIZERS)),
+    )
+
+
+def _show(value: Any) -> str:
+    return json.dumps(value, default=str)
+
+
+def check_architecture(saved: PolicyConfig, asked: PolicyConfig, remedy: str) -> None:
+    before = settings_of(saved)
+    changes = [
+        f"--policy.{name} was {_show(before[name])} and is now {_show(value)}"
+        for name, value in settings_of(asked).items()
+        if ARCHITECTURE_FIELDS.fullmatch(name) and value != before[name]
+    ]
+    if changes:
+        raise UsageError(f"The saved weights have another architecture: {'; '.join(changes)}. {remedy}")
+
+
+def reconcile(config: TrainConfig, checkpoint: Path) -> list[str]:
+    """Fit `config` to the checkpoint's run, or refuse. Returns what to say about the changes."""
+    reader = SettingsReader(TrainConfig)
+    saved = build(TrainConfig, reader.read_file(inside(checkpoint, f"{POLICY}/{native.TRAIN_CONFIG}")))
+    remedy = "Drop those flags, or start a new run in another --output_dir."
+    check_architecture(saved.policy, config.policy, remedy)
+    if saved.optimizer.type != config.optimizer.type:
+        raise UsageError(f"--optimizer.type was {saved.optimizer.type} and is now {config.optimizer.type}. {remedy}")
+
+    notes = []
+    length = saved.policy.n_vqvae_training_steps
+    if config.policy.n_vqvae_training_steps not in (None, length):
+        notes.append(f"Phase 1 keeps its saved length of {length} steps, not {config.policy.n_vqvae_training_steps}.")
+    config.policy.n_vqvae_training_steps = length
+    if config.policy.scheduler_warmup_steps is None:
+        config.policy.scheduler_warmup_steps = saved.policy.scheduler_warmup_steps
+    if config.save_freq is None:
+        config.save_freq = saved.save_freq
+    config.fill_schedule()
+
+    before = settings_of(saved)
+    for name, value in settings_of(config).items():
+        if name not in _OF_ONE_LAUNCH and value != before[name]:
+            notes.append(f"Changed: --{name} from {_show(before[name])} to {_show(value)}.")
+    if config.steps != saved.steps:
+        direction = "higher" if config.steps > saved.steps else "lower"
+        notes.append(
+            f"The cosine now ends at step {config.steps}, so the learning rate goes on from a {direction} point."
+        )
+    return notes
+
+
+def check_data(saved: dict[str, Any], found: dict[str, Any]) -> None:
+    if changes := [
+        f"{name} was {saved.get(name)} and is now {now}" for name, now in found.items() if saved.get(name) != now
+    ]:
+        raise UsageError(
+            f"This is not the data that the run began with: {'; '.join(changes)}. "
+            "Point it at the same data, or fine-tune on this with --policy.path and a new --output_dir."
+        )

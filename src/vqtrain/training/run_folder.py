@@ -1,0 +1,200 @@
+"""The run's folder. Only the first rank writes to it, and only while it holds the lock."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from vqtrain.config.commands import TrainConfig
+from vqtrain.config.parsing import to_plain
+from vqtrain.errors import RunError, UsageError
+from vqtrain.files import PARTIAL, flush, json_bytes, read_json, replace_file
+from vqtrain.formats import checkpoints, native
+from vqtrain.formats.checkpoints import CHECKPOINTS, POLICY, checkpoint_folder, saved_steps
+from vqtrain.formats.native import TRAIN_CONFIG, SavedPolicy
+
+METRICS = "metrics.jsonl"
+_FINISHED, _LOCK = ".finished", ".lock"
+
+Line = dict[str, Any]
+
+
+@dataclass
+class Position:
+    """Where a run stands. With the weights and the optimizers, this is all that a resume needs."""
+
+    run_id: str
+    step: int
+    n_samples: int
+    global_batch_size: int
+    data: dict[str, Any]  # what identifies the data
+    format_version: int = native.FORMAT_VERSION
+
+
+@dataclass
+class Snapshot:
+    position: Position
+    policy: SavedPolicy
+    raw_weights: dict[str, Tensor] | None  # where the policy's are an average
+    optimizer_state: dict[str, Tensor]
+
+
+def holds_run(path: Path) -> bool:
+    return any(os.path.exists(path / name) for name in (TRAIN_CONFIG, METRICS)) or bool(saved_steps(path))
+
+
+def repeatable(config: TrainConfig) -> dict[str, Any]:
+    """The config without what belongs to one launch."""
+    plain: dict[str, Any] = to_plain(config) | {"resume": False, "checkpoint_path": None, "output_dir": None}
+    plain["policy"]["device"] = "auto"
+    return plain
+
+
+def read_metrics(run: Path, up_to_step: int) -> list[Line]:
+    lines = []
+    for text in (run / METRICS).read_bytes().splitlines() if (run / METRICS).exists() else []:
+        # A kill can cut the last line.
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            if (line := json.loads(text))["step"] <= up_to_step:
+                lines.append(line)
+    return lines
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lines: list[Line] = []
+        self.last_good: Path | None = None
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The operating system drops the lock with the process, so a dead run blocks nothing."""
+        lock = FileLock(self.path / _LOCK)
+        made = [folder for folder in (self.path, *self.path.parents) if not os.path.exists(folder)]
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=1)
+        except Timeout as error:
+            raise UsageError(
+                f"Another run is writing to {self.path}. Stop it, or choose another --output_dir."
+            ) from error
+        except (OSError, NotImplementedError) as error:
+            raise UsageError(f"Cannot write to {self.path}: {error}. Choose another --output_dir.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+            # A run that was refused leaves nothing behind.
+            if made and not holds_run(self.path):
+                with contextlib.suppress(OSError):
+                    (self.path / _LOCK).unlink(missing_ok=True)
+                    for folder in made:
+                        folder.rmdir()
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            kept = f"The last good checkpoint is {self.last_good}." if self.last_good else "There is no checkpoint yet."
+            raise RunError(
+                f"Cannot write to {self.path}: {error.strerror or error}. {kept} "
+                "Make room or restore write access, then run the command again with --resume=true."
+            ) from error
+
+    def begin(self, config: TrainConfig, step: int, checkpoint: Path | None) -> None:
+        """Put the folder back to how it stood at `step`. Any later checkpoint is damaged, and is set aside."""
+        self.last_good = checkpoint
+        with self.writing():
+            self.lines = read_metrics(checkpoint.parent.parent, step) if checkpoint else []
+            (self.path / _FINISHED).unlink(missing_ok=True)
+            for folder in (self.path, self.path / CHECKPOINTS, self.path / "videos"):
+                for leftover in folder.glob(f".*{PARTIAL}"):
+                    shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+            for later in (checkpoint_folder(self.path, s) for s in saved_steps(self.path) if s > step):
+                n_earlier = len(list(later.parent.glob(f"{later.name}.damaged*")))
+                later.rename(later.with_name(f"{later.name}.damaged{n_earlier or ''}"))
+            replace_file(self.path / TRAIN_CONFIG, json_bytes(repeatable(config)))
+            replace_file(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in self.lines).encode())
+
+    def log(self, line: Line) -> None:
+        self.lines.append(line)
+        with self.writing(), (self.path / METRICS).open("a") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def save(self, snapshot: Snapshot, config: TrainConfig) -> None:
+        """Write aside, flush, then rename, so that a checkpoint is either whole or absent."""
+        final = checkpoint_folder(self.path, snapshot.position.step)
+        aside = final.with_name(f".{final.name}{PARTIAL}")
+        try:
+            with self.writing():
+                (aside / checkpoints.STATE).mkdir(parents=True)
+                native.write_policy(aside / POLICY, snapshot.policy)
+                (aside / POLICY / TRAIN_CONFIG).write_bytes(json_bytes(repeatable(config)))
+                (aside / checkpoints.POSITION).write_bytes(json_bytes(dataclasses.asdict(snapshot.position)))
+                native.write_tensors(aside / checkpoints.OPTIMIZERS, snapshot.optimizer_state)
+                if snapshot.raw_weights:
+                    native.write_tensors(aside / checkpoints.RAW_WEIGHTS, snapshot.raw_weights)
+                checkpoints.write_checksums(aside)
+                for path in [self.path / METRICS, *aside.rglob("*"), aside]:
+                    flush(path)
+                aside.rename(final)
+                flush(final.parent)
+        finally:
+            shutil.rmtree(aside, ignore_errors=True)
+        self.last_good = final
+
+    def best(self) -> Line | None:
+        """The evaluation of the best checkpoint: by success, else by held-out error. The later one wins a tie."""
+        saved = set(saved_steps(self.path))
+        for measure, sign in (("success_rate", 1), ("held_out_relative_error", -1)):
+            if scored := [line for line in self.lines if line["step"] in saved and line.get(measure) is not None]:
+                best = max(scored, key=lambda line: (sign * line[measure], line["step"]))
+                return {"step": best["step"], measure: best[measure]}
+        return None
+
+    def tidy(self, keep: int, run_id: str) -> None:
+        """Mark the best and the last checkpoint, and prune the others."""
+        steps, best, marker = saved_steps(self.path), self.best(), self.path / CHECKPOINTS / checkpoints.BEST
+        with self.writing():
+            replace_file(marker, json_bytes(best)) if best else marker.unlink(missing_ok=True)
+            self._link("best", best["step"] if best else None)
+            self._link("last", max(steps, default=None))
+            for step in steps[:-keep] if keep else []:
+                folder = checkpoint_folder(self.path, step)
+                if not (best and step == best["step"]) and _is_ours_alone(folder, run_id):
+                    shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}{PARTIAL}")))
+
+    def _link(self, name: str, step: int | None) -> None:
+        link = self.path / CHECKPOINTS / name
+        with contextlib.suppress(OSError):
+            if link.is_symlink():
+                link.unlink()
+            if step is not None:
+                link.symlink_to(checkpoint_folder(self.path, step).name, target_is_directory=True)
+
+    def mark_finished(self, step: int) -> None:
+        with self.writing():
+            replace_file(self.path / _FINISHED, json_bytes(step))
+
+    def is_finished_at(self, step: int) -> bool:
+        return (self.path / _FINISHED).exists() and (self.path / _FINISHED).read_bytes() == json_bytes(step)
+
+
+def _is_ours_alone(checkpoint: Path, run_id: str) -> bool:
+    """Whether this run wrote the checkpoint, and all that is in it."""
+    try:
+        written = {*read_json(checkpoint / checkpoints.CHECKSUMS), checkpoints.CHECKSUMS}
+        is_ours = read_json(checkpoint / checkpoints.POSITION).get("run_id") == run_id
+    except UsageError:
+        return False
+    present = {path.relative_to(checkpoint).as_posix() for path in checkpoint.rglob("*") if not path.is_dir()}
+    return is_ours and present <= written and not checkpoint.is_symlink()

@@ -1,0 +1,88 @@
+"""TensorBoard and Weights & Biases. A tracker that fails is dropped, and the run goes on."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from vqtrain import console
+from vqtrain.config.commands import TrainConfig
+from vqtrain.errors import first_line, import_extra
+from vqtrain.training.run_folder import Line, Position, repeatable
+
+
+class TensorBoard:
+    def __init__(self, config: TrainConfig, run: Path, position: Position) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Hides what a killed run logged after its last checkpoint.
+        self.writer: Any = SummaryWriter(str(run / "tensorboard"), purge_step=position.step + 1)
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self.writer.add_scalar(name, value, step)
+        self.writer.flush()
+
+    def close(self) -> None:
+        self.writer.close()
+
+
+class WandB:
+    def __init__(self, config: TrainConfig, run: Path, position: Position) -> None:
+        flags = config.wandb
+        self.run = import_extra("wandb", "wandb").init(
+            id=flags.run_id or position.run_id,
+            resume="allow",
+            name=config.job_name,
+            project=flags.project,
+            entity=flags.entity,
+            notes=flags.notes,
+            mode=flags.mode,
+            dir=run,
+            config=repeatable(config),
+        )
+        # An axis of our own, because the client's must only rise, and a resume may repeat steps.
+        self.run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        self.run.log({"step": step} | values)
+
+    def close(self) -> None:
+        self.run.finish()
+
+
+class Trackers:
+    def __init__(self, config: TrainConfig) -> None:
+        kinds: dict[str, type[TensorBoard | WandB]] = {"tensorboard": TensorBoard, "wandb": WandB}
+        self._config = config
+        self._wanted = {name: kind for name, kind in kinds.items() if getattr(config, name).enable}
+        self._open: dict[str, TensorBoard | WandB] = {}
+        for name in self._wanted:
+            import_extra(name, name)
+
+    @contextlib.contextmanager
+    def _forgiving(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._open.pop(name, None)
+            console.warn(f"{name} failed ({first_line(error)}). The run goes on without it; metrics.jsonl has it all.")
+
+    @contextlib.contextmanager
+    def opened(self, run: Path, position: Position) -> Iterator[None]:
+        for name, kind in self._wanted.items():
+            with self._forgiving(name):
+                self._open[name] = kind(self._config, run, position)
+        try:
+            yield
+        finally:
+            for name, tracker in list(self._open.items()):
+                with self._forgiving(name):
+                    tracker.close()
+
+    def log(self, line: Line) -> None:
+        group = line["phase"] if "loss" in line else "eval"
+        values = {f"{group}/{name}": v for name, v in line.items() if isinstance(v, int | float) and name != "step"}
+        for name, tracker in list(self._open.items()):
+            with self._forgiving(name):
+                tracker.log(line["step"], values)

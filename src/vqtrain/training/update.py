@@ -1,0 +1,73 @@
+"""One update of a phase. It never waits for the device."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from vqtrain.data.order import generator
+from vqtrain.policy.losses import Batch, Losses
+from vqtrain.training.launch import Launch
+from vqtrain.training.phases import Phase
+
+_NEVER = 2**62
+
+
+class Updater:
+    def __init__(self, phase: Phase, launch: Launch, seed: int, max_grad_norm: float) -> None:
+        self.phase, self.launch, self.seed, self.max_grad_norm = phase, launch, seed, max_grad_norm
+        # `prepare` patches its argument for good, which is why a phase has a loss module of its own.
+        self.loss = launch.accelerator.prepare(phase.loss.train())
+        self.parameters = [parameter for parameter in phase.loss.parameters() if parameter.requires_grad]
+        self._first_bad_step = torch.full((), _NEVER, device=launch.device)
+        self._latest: list[Losses] = []
+        self._grad_norm = torch.zeros((), device=launch.device)
+
+    def update(self, step: int, batches: list[Batch]) -> None:
+        self.phase.before_update(step)
+        self._seed_dropout(step)
+        self._latest = [self._backward(batch, len(batches), is_last=batch is batches[-1]) for batch in batches]
+
+        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        self._grad_norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        if self.max_grad_norm:
+            torch.nn.utils.clip_grads_with_norm_(self.parameters, self.max_grad_norm, self._grad_norm, foreach=True)
+        for optimizer in self.phase.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = self.phase.rate(step)
+            optimizer.step()
+            optimizer.zero_grad()
+        totals = {
+            name: torch.stack([part.totals[name] for part in self._latest]).sum(0) for name in self._latest[0].totals
+        }
+        self.phase.after_update(step, {name: self.launch.sum_(total) for name, total in totals.items()})
+
+        is_finite = torch.stack([self._grad_norm, *(part.loss for part in self._latest)]).isfinite().all()
+        self._first_bad_step = torch.where(is_finite, self._first_bad_step, self._first_bad_step.clamp(max=step))
+
+    def _seed_dropout(self, step: int) -> None:
+        seed = int(generator(self.seed, "dropout", step, self.launch.rank).integers(2**63))
+        torch.default_generator.manual_seed(seed)
+        if self.launch.device.type in ("cuda", "mps", "xpu"):
+            getattr(torch, self.launch.device.type).manual_seed(seed)
+
+    def _backward(self, batch: Batch, n_batches: int, is_last: bool) -> Losses:
+        accelerator = self.launch.accelerator
+        with contextlib.nullcontext() if is_last else accelerator.no_sync(self.loss):
+            losses: Losses = self.loss(batch)
+            accelerator.backward(losses.loss / n_batches)
+        return losses._replace(loss=losses.loss.detach())
+
+    def first_bad_step(self) -> int | None:
+        """The first step with a non-finite loss or gradient on any rank. Waits for the device."""
+        step = -self.launch.largest(-int(self._first_bad_step))[0]
+        return None if step == _NEVER else step
+
+    def metrics(self) -> dict[str, float]:
+        """The latest update's terms, over its global batch. Waits for the device."""
+        parts = [{"loss": part.loss} | part.means for part in self._latest]
+        means = torch.stack([torch.stack(list(part.values())) for part in parts]).mean(dim=0)
+        terms: dict[str, Tensor] = dict(zip(parts[0], self.launch.sum_(means) / self.launch.n_ranks, strict=True))
+        return {
+            name: float(value) for name, value in (terms | self.phase.gauges() | {"grad_norm": self._grad_norm}).items()
+        }

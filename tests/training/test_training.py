@@ -1,0 +1,204 @@
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vqtrain import Policy, TrainConfig, train
+from vqtrain.cli.layers import train_config
+from vqtrain.data.order import SampleOrder
+from vqtrain.policy.runtime import load_model
+from vqtrain.policy.weights import load_weights
+from vqtrain.training import preparation
+
+from support import CAMERA, DEVICE, assert_same_weights, load, metrics, saved, tiny, weights, write_dataset
+
+
+def test_a_run_has_two_phases_and_the_documented_layout(cli, toy):
+    printed = cli(*tiny(toy, "run", steps=24), "--policy.n_vqvae_training_steps=4", "--save_freq=10")
+    assert all(word in printed for word in ("device", "5 episodes, 56 frames", "parameters", "global batch", "ETA"))
+    lines = metrics("run")
+    assert [(line["step"], line["phase"]) for line in lines] == [
+        (s, "vqvae" if s < 5 else "transformer") for s in range(1, 25)
+    ]
+    first, last = lines[0], lines[-1]
+    assert first["loss"] == pytest.approx(first["reconstruction_loss"] + 5 * first["commitment_loss"])
+    assert {"code_usage_1", "code_usage_2", "reconstruction_error"} < first.keys()
+    weight = TrainConfig().policy.offset_loss_weight
+    assert last["loss"] == pytest.approx(
+        5 * last["code_loss_1"] + 0.5 * last["code_loss_2"] + weight * last["offset_loss"]
+    )
+    assert last["lr"] == pytest.approx(lines[4]["lr"] * (1 + math.cos(math.pi * 18 / 19)) / 2)
+    assert saved("run") == [4, 10, 20, 24]
+    files = {path.name for path in Path("run/checkpoints/last/pretrained_model").iterdir()}
+    assert files == {"config.json", "model.safetensors", "train_config.json"}
+
+    boundary, end = weights("run", 4), weights("run", 24)
+    changed = {
+        name.split(":")[1].split(".")[0]
+        for name in boundary
+        if name in end and not torch.equal(boundary[name], end[name])
+    }
+    assert changed == {"cameras", "tokens", "transformer", "code_head", "offset_head"}
+    action = Policy.from_pretrained("run", DEVICE).select_action(
+        {"observation.state": [0, 0, 0], CAMERA: np.zeros((32, 48, 3), "u1")}
+    )
+    assert action.shape == (2,)
+
+
+def test_the_saved_config_repeats_the_run_and_logging_and_evaluating_change_nothing(cli, toy):
+    cli(*tiny(toy, "first"))
+    again = ["--config_path=first/train_config.json", "--output_dir=second", f"--policy.device={DEVICE}"]
+    cli(*again, "--log_freq=0", "--eval_steps=1", "--save_freq=1")
+    assert_same_weights("first", "second")
+    assert len(metrics("second", evaluations=True)) == 6
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--mixed_precision=bf16",
+        "--optimizer.grad_clip_norm=0.001",
+        "--gradient_accumulation_steps=2",
+        "--seed=5",
+        "--dataset.image_transforms.enable=false",
+        "--policy.crop_is_random=false",
+        "--policy.state_noise=0",
+        "--policy.teacher_forcing=false",
+        "--policy.dropout=0.4",
+        "--optimizer.type=adam",
+    ],
+)
+def test_a_flag_takes_effect(cli, toy, flag):
+    cli(*tiny(toy, "plain", steps=4))
+    cli(*tiny(toy, "changed", steps=4), flag)
+    assert metrics("plain")[-1]["loss"] != metrics("changed")[-1]["loss"]
+
+
+def test_the_launchers_settings_apply_unless_a_flag_says_otherwise(cli, toy, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(torch, "compile", lambda module, **options: compiled.append(options["backend"]) or module)
+    assert "float32, compiled" in cli(*tiny(toy, "a", steps=2), "--compile")
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "EAGER")
+    assert "bf16, compiled" in cli(*tiny(toy, "b", steps=2))
+    assert "float32\n" in cli(*tiny(toy, "c", steps=2), "--mixed_precision=no", "--compile=false")
+    assert compiled == ["inductor", "inductor", "eager", "eager"]
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [
+        ("ACCELERATE_MIXED_PRECISION", "fp16", "--mixed_precision=bf16"),
+        ("ACCELERATE_USE_FSDP", "true", "plain DDP"),
+        ("ACCELERATE_USE_DEEPSPEED", "true", "plain DDP"),
+        ("ACCELERATE_TORCH_DEVICE", "cpu", "--policy.device"),
+        ("WORLD_SIZE", "2", "would not be synchronised"),
+        ("SLURM_STEP_NUM_TASKS", "4", "would not be synchronised"),
+    ],
+)
+def test_an_unsupported_launch_is_refused(cli, toy, monkeypatch, variable, value, message):
+    monkeypatch.setenv(variable, value)
+    assert message in cli(*tiny(toy, "run"), status=2)
+
+
+def test_buffers_keep_their_identity_and_device_through_revival_the_phase_change_and_loading(cli, toy, monkeypatch):
+    seen, rehearse = [], preparation.rehearse
+
+    def watch(model, *arguments):
+        seen.extend([model, {name: (buffer, buffer.data_ptr()) for name, buffer in model.named_buffers()}])
+        rehearse(model, *arguments)
+
+    monkeypatch.setattr(preparation, "rehearse", watch)
+    cli(*tiny(toy, "run", steps=32), "--policy.n_vqvae_training_steps=30")
+    model, before = seen
+    load_weights(model, load_model("run").state_dict(), "The weights")
+    assert before.keys() == dict(model.named_buffers()).keys()
+    for name, buffer in model.named_buffers():
+        assert buffer is before[name][0], name
+        assert (buffer.data_ptr(), buffer.device.type) == (before[name][1], torch.device(DEVICE).type), name
+
+
+def test_phase_1_reads_no_frame(cli, toy, monkeypatch):
+    from vqtrain.data.dataset import Dataset
+
+    windows, with_frames = Dataset.windows, []
+    monkeypatch.setattr(Dataset, "windows", lambda *a: with_frames.append(bool((w := windows(*a)).frames)) or w)
+    cli(*tiny(toy, "run", steps=12), "--policy.n_vqvae_training_steps=10", "--dataset.eval_split=0")
+    assert sum(with_frames) == 3  # The rehearsal, and phase 2.
+
+
+def test_statistics_come_from_the_training_episodes(cli, toy):
+    cli(*tiny(toy, "run"), "--dataset.eval_split=0.4", "--policy.relative_actions=none")
+    model, dataset = load_model("run"), load(toy, episodes=[0, 1, 2])
+    np.testing.assert_allclose(model.state.scaler.origin, dataset.state.mean(axis=0), rtol=1e-5)
+    np.testing.assert_array_equal(model.targets.highest, dataset.actions.max(axis=0))
+
+
+def test_the_policy_is_the_average_and_the_training_state_has_the_raw_weights(cli, toy):
+    cli(*tiny(toy, "run"), "--save_freq=1", "--policy.ema_decay=0.25")
+    before, after, name = weights("run", 7), weights("run", 8), "offset_head.linear.weight"
+    torch.testing.assert_close(
+        after[f"model:{name}"], 0.25 * before[f"model:{name}"] + 0.75 * after[f"raw_model:{name}"]
+    )
+    assert not torch.equal(after[f"model:{name}"], after[f"raw_model:{name}"])
+
+
+def test_the_smallest_run_works_from_python_and_leaves_its_config_alone(tmp_path):
+    config = TrainConfig(steps=8, batch_size=1, job_name="../a b")
+    config.dataset.root = str(write_dataset(tmp_path / "[1] data", lengths=[1, 2]))
+    config.policy.action_chunk_size, config.policy.device = 1, DEVICE
+    run = train(config)
+    assert run.parent.parent == Path("outputs/train")
+    assert saved(run) == [2, 8]
+    assert config.policy.n_vqvae_training_steps is None
+
+
+def test_saving_can_be_rare_or_off(cli, toy):
+    cli(*tiny(toy, "rare"), "--save_freq=0")
+    cli(*tiny(toy, "off"), "--save_checkpoint=false")
+    assert (saved("rare"), saved("off")) == ([2, 8], [])
+
+
+@given(st.integers(1, 30), st.integers(0, 99), st.lists(st.integers(1, 40), min_size=1, max_size=5))
+def test_the_order_is_whole_epochs_however_it_is_cut(n_rows, seed, sizes):
+    order, ends = SampleOrder(np.arange(n_rows), seed), np.cumsum(sizes)
+    pieces = np.concatenate([order.take(end - size, size) for size, end in zip(sizes, ends, strict=True)])
+    assert pieces.tolist() == SampleOrder(np.arange(n_rows), seed).take(0, ends[-1]).tolist()
+    assert sorted(order.take(3 * n_rows, n_rows)) == list(range(n_rows))
+
+
+def test_a_target_in_a_corner_of_the_second_camera_is_learned(cli, tmp_path):
+    sides = np.random.default_rng(0).choice([-1.0, 1.0], 40).repeat(3)
+    sizes = {"observation.images.a": (24, 24), "observation.images.b": (120, 160)}
+
+    def draw(key, row):
+        frame = np.full((*sizes[key], 3), 90, np.uint8)
+        if key.endswith("b"):
+            frame[-22:, -26:, 0 if sides[row] > 0 else 2] = 250
+        return frame
+
+    numbers = {"action": sides[:, None], "observation.state": np.zeros((120, 1))}
+    root = write_dataset(tmp_path / "data", [3] * 40, cameras=sizes, draw=draw, numbers=numbers)
+    cli(
+        *tiny(root, "run", steps=220),
+        "--batch_size=8",
+        "--policy.image_size=48",
+        "--optimizer.type=adamw",
+        "--policy.optimizer_lr=5e-3",
+    )
+    assert metrics("run", evaluations=True)[-1]["held_out_relative_error"] < 0.2
+
+
+def test_the_lerobot_recipe_builds_the_published_model(real_data):
+    config = train_config(["--config_path=pusht_lerobot", f"--dataset.root={real_data / 'pusht'}"])
+    config.fill_schedule()
+    model = preparation.new_model(
+        config, preparation.Data.split(load(real_data / "pusht", config.policy), config), None
+    )
+    assert sum(parameter.numel() for parameter in model.parameters()) == pytest.approx(37.5e6, rel=0.005)
+    assert json.dumps(model.features.cameras[0].cropped) == "[84, 84]"
