@@ -1,13 +1,16 @@
 import os
+import sys
 from pathlib import Path
 
 # Before torch and the Hub's client read them. One thread makes results repeat between processes.
-os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", SDL_VIDEODRIVER="dummy", GLOO_SOCKET_IFNAME="lo")
+os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", SDL_VIDEODRIVER="dummy", HF_ENDPOINT="http://127.0.0.1:9")
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
 import pytest
 from hypothesis import settings
 
 from support import write_dataset
+from support.hub import serving
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -68,3 +71,24 @@ def _quick_report(request, monkeypatch):
 @pytest.fixture
 def report():
     pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, empty_cache):
+    """The real client, in this process, pointed at a server on loopback."""
+    from huggingface_hub import constants, hf_api
+
+    with serving() as server:
+        changes = {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_XET": True,
+            "HF_TOKEN_PATH": str(tmp_path / "token"),
+        }
+        for name, value in changes.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        yield server

@@ -7,8 +7,8 @@ from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.dataset import Dataset
 from vqtrain.errors import UsageError
 
-# A target is this much closer to its state column than to its own mean.
-_LARGEST_GAP = 0.5
+# A target is this much closer to its state column than to its own median.
+_LARGEST_GAP = 0.7
 _ROWS_COMPARED = 20_000
 
 
@@ -19,11 +19,12 @@ def find_targets(dataset: Dataset, rows: NDArray[np.int64]) -> list[int | None]:
     targets: list[int | None] = []
     for action in actions.T:
         gaps = np.abs(state - action[:, None]).mean(axis=0)
+        spread = np.abs(action - np.median(action)).mean()
         # A switch, such as a gripper that is open or shut, is best predicted as it is.
         follows = (
             gaps.size
             and len(np.unique(action)) > 3
-            and gaps.min() < _LARGEST_GAP * np.abs(action - action.mean()).mean()
+            and gaps.min() < _LARGEST_GAP * spread
         )
         targets.append(int(gaps.argmin()) if follows else None)
     return targets

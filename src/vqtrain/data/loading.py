@@ -210,7 +210,7 @@ def _assemble(
     first, rename = parts[0], request.rename_map
     used = [vector.key for vector in first.states + first.actions] + list(clips)
     if unknown := [key for key in rename if key not in used]:
-        raise UsageError(f"--rename_map names {', '.join(unknown)}, but the features used are: {', '.join(used)}.")
+        raise UsageError(f"--rename_map has {', '.join(unknown)}, but the features are: {', '.join(used)}.")
 
     def renamed(vectors: list[Vector]) -> list[Vector]:
         keys = [rename.get(vector.key, vector.key) for vector in vectors]

@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+
+from vqtrain.errors import UsageError
+
+from support import CAMERA, frame_numbers, load, tiny, write_dataset
+
+OTHER = "observation.images.side"
+
+
+@pytest.fixture
+def published(hub, tmp_path):
+    root = write_dataset(tmp_path / "data", version="v2.1", cameras={CAMERA: (32, 48), OTHER: (16, 16)})
+    hub.publish("lab/task", root)
+    hub.revisions = ["v2.1"]
+    return root
+
+
+def test_only_the_needed_files_are_fetched_from_the_formats_tag(hub, published):
+    dataset = load(None, repo_id="lab/task", episodes=[1], camera_keys=[CAMERA])
+    assert frame_numbers(dataset.frames[0]) == list(range(6, 14))
+    assert sorted(hub.downloaded) == [
+        "data/chunk-000/episode_000001.parquet",
+        "meta/episodes.jsonl",
+        "meta/info.json",
+        f"videos/chunk-000/{CAMERA}/episode_000001.mp4",
+    ]
+
+
+def test_offline_what_is_cached_works_and_nothing_else_is_silently_dropped(hub, published, monkeypatch):
+    online = load(None, repo_id="lab/task", camera_keys=[CAMERA])
+    hub.close()
+    np.testing.assert_array_equal(load(None, repo_id="lab/task", camera_keys=[CAMERA]).frames[0], online.frames[0])
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(UsageError, match=rf"unreachable.*{OTHER}"):
+        load(None, repo_id="lab/task")
+
+
+def test_lerobots_own_copy_or_a_folder_needs_no_network(cli, hub, published, tmp_path, monkeypatch):
+    hub.close()
+    cli(*tiny(published, "run"), "--dataset.repo_id=lab/task")
+    monkeypatch.setenv("HF_LEROBOT_HOME", str(tmp_path / "lerobot"))
+    write_dataset(tmp_path / "lerobot/lab/task", [5])
+    assert len(load(None, repo_id="lab/task").actions) == 5
+
+
+def test_each_failure_has_its_own_words(cli, hub, published):
+    assert "not found on the Hub" in cli("--dataset.repo_id=lab/other", status=2)
+    assert "no such revision" in cli("--dataset.repo_id=lab/task", "--dataset.revision=v9", status=2)
+    hub.gated.append("lab/task")
+    assert "is gated" in cli("--dataset.repo_id=lab/task", status=2)
+    hub.close()
+    assert "unreachable" in cli("--dataset.repo_id=lab/new", status=2)

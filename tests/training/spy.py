@@ -1,0 +1,40 @@
+"""`vqtrain`, with each rank writing down what it saw and held. With FAIL_AT, rank 1 raises at that step."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from vqtrain.cli.main import main
+from vqtrain.training.update import Updater
+
+RANK = os.environ.get("RANK", "0")
+RUN = next(flag for flag in sys.argv if flag.startswith("--output_dir=")).partition("=")[2]
+record = {"samples": [], "gradients": [], "weights": [], "wrote": []}
+update, total_norm = Updater.update, torch.nn.utils.get_total_norm
+
+
+def watch_update(self, step, batches):
+    if (RANK, str(step)) == ("1", os.environ.get("FAIL_AT")):
+        raise KeyError("a bug on one rank")
+    update(self, step, batches)
+    record["samples"].append(torch.cat([batch.state[:, -1] for batch in batches]))
+    record["weights"].append({name: value.clone() for name, value in self.phase.published.state_dict().items()})
+
+
+def watch_gradients(gradients, **options):
+    record["gradients"].append(torch.cat([gradient.flatten() for gradient in gradients]))
+    return total_norm(gradients, **options)
+
+
+def watch_writes(event, arguments):
+    if event == "open" and str(arguments[0]).startswith(f"{RUN}/") and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+        record["wrote"].append(str(arguments[0]))
+
+
+Updater.update, torch.nn.utils.get_total_norm = watch_update, watch_gradients
+sys.addaudithook(watch_writes)
+status = main(sys.argv[1:])
+torch.save(record, Path(f"{RUN}-{RANK}.pt"))
+sys.exit(status)

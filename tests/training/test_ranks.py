@@ -1,0 +1,94 @@
+"""Real CPU ranks."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import PROJECT, assert_same_weights, finish, free_port, metrics, outcomes, ranks, saved, tiny, torchrun
+
+SPY = Path(__file__).with_name("spy.py")
+
+
+def test_ranks_and_accumulation_do_not_change_the_result(toy):
+    def flags(run, *more):
+        exact = ["--policy.dropout=0", "--policy.use_group_norm=true", "--policy.teacher_forcing=false"]
+        # Adam turns rounding into a step of the full rate, so the rates are tiny, and gradients are compared.
+        rates = ["--policy.optimizer_lr=1e-7", "--policy.optimizer_vqvae_lr=1e-7", "--policy.n_vqvae_training_steps=3"]
+        return [SPY, *tiny(toy, run, steps=6, device="cpu"), *exact, *rates, *more]
+
+    finish([sys.executable, *flags("whole", "--batch_size=16")])
+    finish([sys.executable, *flags("accumulated", "--batch_size=8", "--gradient_accumulation_steps=2")])
+    printed = finish([*torchrun(2), *flags("ranks", "--batch_size=8", "--policy.device=auto")], env={"CUDA_VISIBLE_DEVICES": ""})
+    assert printed.count("16 = 8 x 2 ranks") == 1
+    whole, accumulated, first, second = (torch.load(f"{n}.pt") for n in ("whole-0", "accumulated-0", "ranks-0", "ranks-1"))
+
+    torch.testing.assert_close(first["weights"], second["weights"], atol=0, rtol=0)
+    assert first["wrote"]
+    assert second["wrote"] == []
+    assert all(torch.equal(torch.cat(parts), both) for *parts, both in zip(first["samples"], second["samples"], whole["samples"], strict=True))
+    assert len(torch.cat(first["samples"][:2] + second["samples"][:2]).unique(dim=0)) == 32
+    for run, record in (("accumulated", accumulated), ("ranks", first)):
+        for line, wanted in zip(metrics(run), metrics("whole"), strict=True):
+            assert (line.pop("phase"), line["lr"]) == (wanted.pop("phase"), wanted["lr"])
+            assert line == pytest.approx(wanted, rel=1e-3)
+        for gradient, wanted in zip(record["gradients"], whole["gradients"], strict=True):
+            assert (gradient - wanted).norm() < 1e-3 * wanted.norm()
+        torch.testing.assert_close(*(r["weights"][-1]["tokenizer.quantizer.codebooks"] for r in (record, whole)))
+
+
+def test_accelerate_launches_ranks_that_share_rollouts_without_changing_the_score(cli):
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2", "--mixed_precision=bf16"]
+    launcher += ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}", "-m", "vqtrain"]
+    printed = finish([*launcher, "--policy.device=cpu", "--steps=30", "--batch_size=4", "--eval.n_episodes=25", "--output_dir=run"])
+    assert "bf16" in printed
+    assert "x 2 ranks" in printed
+    cli("eval", "--policy.path=run", "--policy.device=cpu", "--env.type=demo", "--eval.n_episodes=25", "--output_dir=alone")
+    shared, alone = (json.loads(Path(folder, "eval.json").read_text()) for folder in ("run", "alone"))
+    assert shared["episodes"] == alone["episodes"]
+    assert "1 ranks" in cli("--resume=true", "--output_dir=run", "--steps=31", "--batch_size=8", "--policy.device=cpu")
+    assert metrics("run")[-1]["samples"] == 31 * 8
+
+
+def test_two_launchers_with_their_own_caches_train_and_resume(toy, tmp_path):
+    def on_two_machines(*flags):
+        launcher = [*torchrun(1), "--nnodes=2"]
+        processes = [
+            subprocess.Popen(
+                [*launcher, f"--node_rank={node}", PROJECT / "src/vqtrain/__main__.py", *flags],
+                env=os.environ | {"VQTRAIN_CACHE": str(tmp_path / f"cache{node}")},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+            for node in (0, 1)
+        ]
+        statuses, printed = outcomes(processes)
+        assert statuses == [0, 0], printed
+
+    on_two_machines(*tiny(toy, "run", device="cpu"), "--save_freq=1")
+    assert [len(list(tmp_path.glob(f"cache{node}/frames/*.rgb"))) for node in (0, 1)] == [1, 1]
+    on_two_machines("--resume=true", "--checkpoint_path=run/checkpoints/000001", "--output_dir=branch", "--policy.device=cpu")
+    assert saved("branch")[0] == 2
+    assert_same_weights("run", "branch")
+
+
+def test_when_one_rank_raises_the_other_exits(toy, monkeypatch):
+    monkeypatch.setenv("FAIL_AT", "4")
+    with ranks(2, tiny(toy, "run", device="cpu"), [sys.executable, SPY]) as processes:
+        statuses, printed = outcomes(processes)
+    assert statuses == [1, 1]
+    assert "a bug on one rank" in printed
+    assert "Lost contact with another rank" in printed
+
+
+def test_a_mistake_is_told_once_and_every_rank_exits_with_2():
+    with ranks(2, tiny("nowhere", "run", device="cpu")) as processes:
+        statuses, printed = outcomes(processes)
+    assert statuses == [2, 2]
+    assert printed.count("There is no folder") == 1
+    assert "Traceback" not in printed
