@@ -2,7 +2,11 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: train test lint format
+# LeRobot 0.6.1 needs Python 3.12, and its own versions of torch and the rest.
+LEROBOT_PYTHON ?= python3.12
+LEROBOT_VENV ?= .venv-lerobot
+
+.PHONY: train test test-lerobot lint format with-lerobot
 
 # Flags go in ARGS: make train ARGS="--dataset.root=my_dataset"
 train: $(VENV)/.installed
@@ -10,6 +14,9 @@ train: $(VENV)/.installed
 
 test: $(VENV)/.installed-all
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal $(ARGS)
+
+test-lerobot: with-lerobot
+	$(LEROBOT_VENV)/bin/pytest tests/with_lerobot $(ARGS)
 
 lint: $(VENV)/.installed-all
 	$(BIN)/ruff check .
@@ -30,3 +37,12 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 $(VENV)/.installed-all: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable '.[pusht,tensorboard,wandb,onnx,dev]'
 	touch $(VENV)/.installed $@
+
+# A wheel of this checkout, installed beside LeRobot.
+with-lerobot: $(LEROBOT_VENV)/.installed
+	$(LEROBOT_VENV)/bin/pip install --quiet --no-deps --force-reinstall .
+
+$(LEROBOT_VENV)/.installed: pyproject.toml
+	test -d $(LEROBOT_VENV) || $(LEROBOT_PYTHON) -m venv $(LEROBOT_VENV)
+	$(LEROBOT_VENV)/bin/pip install 'lerobot[training,pusht]==0.6.1' . pytest hypothesis
+	touch $@

@@ -8,7 +8,18 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from support import CAMERA, edit_json, edit_table, encoded, frame_numbers, load, numbered_frame, tiny, write_dataset, write_video
+from support import (
+    CAMERA,
+    edit_json,
+    edit_table,
+    encoded,
+    frame_numbers,
+    load,
+    numbered_frame,
+    tiny,
+    write_dataset,
+    write_video,
+)
 
 TABLE, VIDEO = "data/chunk-000/episode_000001.parquet", f"videos/chunk-000/{CAMERA}/episode_000001.mp4"
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
@@ -65,17 +76,23 @@ def test_a_bad_episode_is_named_with_the_flag_that_skips_it(cli, tmp_path, fault
     assert frame_numbers(load(root, exclude_episodes=[1]).frames[0]) == [*range(6), *range(14, 21)]
 
 
-@pytest.mark.parametrize("spoil", [lambda path: scramble(path, -1500, -1200), lambda path: path.write_bytes(path.read_bytes()[:-1400])])
+@pytest.mark.parametrize(
+    "spoil", [lambda path: scramble(path, -1500, -1200), lambda path: path.write_bytes(path.read_bytes()[:-1400])]
+)
 def test_damage_in_a_shared_video_costs_only_the_episodes_that_it_touches(cli, tmp_path, spoil):
     root = write_dataset(tmp_path / "data", [20] * 8, g="20", sc_threshold="0")
     spoil(root / f"videos/{CAMERA}/chunk-000/file-000.mp4")
     flag = re.search(r"exclude_episodes='\[(.*)\]'", cli(*tiny(root, "run"), "--num_workers=1", status=2))[1]
     excluded = list(map(int, flag.split(",")))
     assert 0 not in excluded
-    assert frame_numbers(load(root, exclude_episodes=excluded).frames[0]) == [n for n in range(160) if n // 20 not in excluded]
+    assert frame_numbers(load(root, exclude_episodes=excluded).frames[0]) == [
+        n for n in range(160) if n // 20 not in excluded
+    ]
 
 
-@pytest.mark.parametrize("cell", [None, b"not an image", encoded(numbered_frame(0))[:-40], encoded(numbered_frame(0, (8, 8)))], ids=range(4))
+@pytest.mark.parametrize(
+    "cell", [None, b"not an image", encoded(numbered_frame(0))[:-40], encoded(numbered_frame(0, (8, 8)))], ids=range(4)
+)
 def test_a_bad_image_is_named_by_row(cli, tmp_path, cell):
     root = write_dataset(tmp_path / "data", version="v2.1", cell=encoded)
     put(CAMERA, 2, cell)(root)
@@ -159,7 +176,16 @@ def test_check_tells_everything_at_once(cli, tmp_path):
     (root / VIDEO.replace("1.", "4.")).write_text(LFS_POINTER)
     info(video_path=None)(root)
     printed = cli("check", f"--dataset.root={root}", "--output_dir=out", status=2)
-    for told in ("NaN", "LFS", "'[3,4]'", "Assumed: video_path", "black in episode 0.", "frozen in episode 1.", "Constant action", "0.1 MB"):
+    for told in (
+        "NaN",
+        "LFS",
+        "'[3,4]'",
+        "Assumed: video_path",
+        "black in episode 0.",
+        "frozen in episode 1.",
+        "Constant action",
+        "0.1 MB",
+    ):
         assert told in printed
     with Image.open("out/contact_sheet.png") as sheet:
         np.testing.assert_array_equal(np.array(sheet)[-32:-4, 4:46], load(root, episodes=[2]).frames[0][0, 2:30, 3:45])

@@ -45,7 +45,10 @@ def test_a_build_that_is_killed_is_done_again_by_one_process_while_the_others_wa
         wait_until(lambda: list(empty_cache.glob("frames/*.partial")), process)
         process.send_signal(signal.SIGKILL)
     assert not list(empty_cache.rglob("*.rgb"))
-    with ranks(1, ["check", f"--dataset.root={root}"]) as first, ranks(1, ["check", f"--dataset.root={root}"]) as second:
+    with (
+        ranks(1, ["check", f"--dataset.root={root}"]) as first,
+        ranks(1, ["check", f"--dataset.root={root}"]) as second,
+    ):
         statuses, printed = outcomes(first + second)
     assert (statuses, printed.count("400/400")) == ([0, 0], 1)
     assert frame_numbers(load(root).frames[0]) == list(range(400))

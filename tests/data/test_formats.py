@@ -115,19 +115,27 @@ SLOPPY = {
     "no features": info(lambda i: i.pop("features")),
     "no templates": info(lambda i: i.update(data_path=None, video_path=None)),
     "wrong templates": info(lambda i: i.update(data_path="t/{0.__class__}.parquet", video_path="v/{x:99999999999d}")),
-    "other variables": info(lambda i: i.update({k: i[k].replace("_index", "_id").replace("video_key", "camera") for k in ("data_path", "video_path")})),
+    "other variables": info(
+        lambda i: i.update(
+            {k: i[k].replace("_index", "_id").replace("video_key", "camera") for k in ("data_path", "video_path")}
+        )
+    ),
     "no episode table": remove_episode_table,
     "another version's metadata": claim_other_version,
     "no frame_index": without("frame_index"),
     "no timestamps": without("timestamp"),
     "no episode_index": without("episode_index"),
     "no bookkeeping": without("episode_index", "frame_index", "timestamp"),
-    "floats and lists": tables(lambda c: c.update({k: [[float(v)] for v in c[k]] for k in ("episode_index", "frame_index")})),
+    "floats and lists": tables(
+        lambda c: c.update({k: [[float(v)] for v in c[k]] for k in ("episode_index", "frame_index")})
+    ),
     "wall clock": tables(lambda c: c.update(timestamp=[1.7e9 + 1.3 * t for t in c["timestamp"]])),
     "rows reversed": tables(lambda c: c.update({name: values[::-1] for name, values in c.items()})),
     "an unread column is bad": tables(lambda c: c.update(effort=[[np.nan]] * len(c["action"]))),
     "litter": lambda root: (root / "data/chunk-000/._episode_000000.parquet").write_bytes(b"\0"),
-    "byte-order mark": lambda root: (root / "meta/info.json").write_text((root / "meta/info.json").read_text(), "utf-8-sig"),
+    "byte-order mark": lambda root: (root / "meta/info.json").write_text(
+        (root / "meta/info.json").read_text(), "utf-8-sig"
+    ),
 }
 
 
@@ -174,7 +182,9 @@ def test_without_an_episode_table_frame_counts_place_episodes_in_shared_videos(t
 @pytest.mark.parametrize("spare", [0, 3])
 def test_rows_get_their_own_frames_late_in_a_long_shared_video(tmp_path, spare):
     root = write_dataset(tmp_path, [1500, 1403, 97], cameras={CAMERA: (16, 16)})
-    write_video(root / SHARED_VIDEO, [numbered_frame(n, (16, 16)) for n in range(3000 + spare)], fps="30000/1001", g="50")
+    write_video(
+        root / SHARED_VIDEO, [numbered_frame(n, (16, 16)) for n in range(3000 + spare)], fps="30000/1001", g="50"
+    )
 
     def in_float32(columns):
         for name in (f"videos/{CAMERA}/from_timestamp", f"videos/{CAMERA}/to_timestamp"):
@@ -187,7 +197,13 @@ def test_rows_get_their_own_frames_late_in_a_long_shared_video(tmp_path, spare):
 
 @pytest.mark.parametrize(
     ("fps", "n_frames", "start", "wanted"),
-    [(30, 24, 0, range(0, 24, 3)), (10, 11, 0, range(8)), (10, 11, 0.2, range(2, 10)), (10, 9, 1.7e9, range(8)), (4, 4, 0, [0, 0, 1, 1, 2, 2, 2, 3])],
+    [
+        (30, 24, 0, range(0, 24, 3)),
+        (10, 11, 0, range(8)),
+        (10, 11, 0.2, range(2, 10)),
+        (10, 9, 1.7e9, range(8)),
+        (4, 4, 0, [0, 0, 1, 1, 2, 2, 2, 3]),
+    ],
 )
 def test_other_videos_are_matched_by_time(tmp_path, fps, n_frames, start, wanted):
     root = write_dataset(tmp_path, version="v2.1")
@@ -214,7 +230,13 @@ def test_keys_are_joined_in_order_and_what_is_not_chosen_is_not_read(tmp_path, p
     root = write_dataset(tmp_path, version="v2.1", cameras={CAMERA: (32, 48), "observation.images.b": (16, 16)})
     (root / SECOND_TABLE).write_bytes(b"junk")
     (root / f"videos/chunk-000/{CAMERA}/episode_000000.mp4").write_bytes(b"junk")
-    dataset = load(root, episodes=[0], camera_keys=["observation.images.b"], state_keys=[], action_keys=["observation.state", "action"])
+    dataset = load(
+        root,
+        episodes=[0],
+        camera_keys=["observation.images.b"],
+        state_keys=[],
+        action_keys=["observation.state", "action"],
+    )
     np.testing.assert_array_equal(dataset.actions, np.hstack([plain.state, plain.actions])[:6])
     assert (dataset.state.shape, dataset.frames[0].shape) == ((6, 0), (6, 16, 16, 3))
 

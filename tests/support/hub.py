@@ -35,7 +35,9 @@ class Handler(BaseHTTPRequestHandler):
             if self.headers["Authorization"] != f"Bearer {WRITE_TOKEN}":
                 return self.refuse(401, "BadToken")
             return self.reply({"name": "lab", "orgs": [], "auth": {"accessToken": {"role": "write"}}})
-        match = re.fullmatch(r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/(revision|resolve|tree)/([^/]+)/?(.*))?", path)
+        match = re.fullmatch(
+            r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/(revision|resolve|tree)/([^/]+)/?(.*))?", path
+        )
         if not match or match[1] not in hub.repositories:
             return self.refuse(401, "RepoNotFound")
         repo, action, revision, name = match.groups()
@@ -43,7 +45,12 @@ class Handler(BaseHTTPRequestHandler):
         if revision not in (None, COMMIT, *hub.revisions):
             return self.refuse(404, "RevisionNotFound")
         if action == "tree":
-            return self.reply([{"type": "file", "path": n, "size": len(c), "oid": hashlib.sha1(c).hexdigest()} for n, c in files.items()])
+            return self.reply(
+                [
+                    {"type": "file", "path": n, "size": len(c), "oid": hashlib.sha1(c).hexdigest()}
+                    for n, c in files.items()
+                ]
+            )
         if action != "resolve":
             return self.reply({"id": repo, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]})
         if repo in hub.gated:
@@ -67,7 +74,13 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"url": f"{hub.url}/{repo}"})
         repo, action = re.match(r"/api/models/([^/]+/[^/]+)/(\w+)", self.path).groups()
         if action == "preupload":
-            return self.reply({"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in json.loads(body)["files"]]})
+            return self.reply(
+                {
+                    "files": [
+                        file | {"uploadMode": "regular", "shouldIgnore": False} for file in json.loads(body)["files"]
+                    ]
+                }
+            )
         added = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
         hub.repositories[repo] |= {file["path"]: base64.b64decode(file["content"]) for file in added}
         return self.reply({"commitUrl": f"{hub.url}/{repo}/commit/{COMMIT}", "commitOid": COMMIT})
@@ -81,7 +94,9 @@ class Hub(ThreadingHTTPServer):
         self.refuses_uploads = False
 
     def publish(self, repo, folder):
-        self.repositories[repo] = {p.relative_to(folder).as_posix(): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+        self.repositories[repo] = {
+            p.relative_to(folder).as_posix(): p.read_bytes() for p in folder.rglob("*") if p.is_file()
+        }
 
     def close(self):
         self.shutdown()

@@ -28,7 +28,12 @@ BOUNDARY, STEPS = 40, 90
 
 
 def flags(root, run, device=DEVICE):
-    return [*tiny(root, run, STEPS, device), f"--policy.n_vqvae_training_steps={BOUNDARY}", "--save_freq=8", "--resume=true"]
+    return [
+        *tiny(root, run, STEPS, device),
+        f"--policy.n_vqvae_training_steps={BOUNDARY}",
+        "--save_freq=8",
+        "--resume=true",
+    ]
 
 
 @pytest.mark.parametrize("n_ranks", [1, 3])
@@ -38,7 +43,11 @@ def test_whatever_stops_a_run_the_same_command_finishes_it_exactly(toy, n_ranks)
         assert outcomes(processes)[0] == [0] * n_ranks
 
     # Before, at and after the phase change; to the last rank alone, or to all.
-    blows = [(3, signal.SIGUSR1, slice(-1, None)), (BOUNDARY, signal.SIGKILL, slice(-1, None)), (55, signal.SIGTERM, slice(None))]
+    blows = [
+        (3, signal.SIGUSR1, slice(-1, None)),
+        (BOUNDARY, signal.SIGKILL, slice(-1, None)),
+        (55, signal.SIGTERM, slice(None)),
+    ]
     for step, number, victims in blows:
         with ranks(n_ranks, flags(toy, "run", device)) as processes:
             wait_until(has_logged("run", step), *processes)
@@ -59,7 +68,14 @@ def test_whatever_stops_a_run_the_same_command_finishes_it_exactly(toy, n_ranks)
 
 
 def test_seeded_random_kills(toy):
-    script = [sys.executable, PROJECT / "scripts/kill_test.py", "--kills=3", "--", *tiny(toy, "unused", 150), "--save_freq=2"]
+    script = [
+        sys.executable,
+        PROJECT / "scripts/kill_test.py",
+        "--kills=3",
+        "--",
+        *tiny(toy, "unused", 150),
+        "--save_freq=2",
+    ]
     assert "3 kills: the final weights are identical" in finish(script)
 
 
@@ -96,7 +112,9 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(cli, toy):
     cli(*flags(toy, "straight"))
     # Phase 1's files fit under this limit, and phase 2's optimizer state does not.
     limit = Path("straight/checkpoints/000090/training_state/optimizers.safetensors").stat().st_size - 1
-    printed = finish([*VQTRAIN, *flags(toy, "run")], 1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)))
+    printed = finish(
+        [*VQTRAIN, *flags(toy, "run")], 1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+    )
     assert "Cannot write to run" in printed
     assert "last good checkpoint is run/checkpoints/000040" in printed
     assert "Traceback" not in printed

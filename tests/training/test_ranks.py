@@ -23,14 +23,21 @@ def test_ranks_and_accumulation_do_not_change_the_result(toy):
 
     finish([sys.executable, *flags("whole", "--batch_size=16")])
     finish([sys.executable, *flags("accumulated", "--batch_size=8", "--gradient_accumulation_steps=2")])
-    printed = finish([*torchrun(2), *flags("ranks", "--batch_size=8", "--policy.device=auto")], env={"CUDA_VISIBLE_DEVICES": ""})
+    printed = finish(
+        [*torchrun(2), *flags("ranks", "--batch_size=8", "--policy.device=auto")], env={"CUDA_VISIBLE_DEVICES": ""}
+    )
     assert printed.count("16 = 8 x 2 ranks") == 1
-    whole, accumulated, first, second = (torch.load(f"{n}.pt") for n in ("whole-0", "accumulated-0", "ranks-0", "ranks-1"))
+    whole, accumulated, first, second = (
+        torch.load(f"{n}.pt") for n in ("whole-0", "accumulated-0", "ranks-0", "ranks-1")
+    )
 
     torch.testing.assert_close(first["weights"], second["weights"], atol=0, rtol=0)
     assert first["wrote"]
     assert second["wrote"] == []
-    assert all(torch.equal(torch.cat(parts), both) for *parts, both in zip(first["samples"], second["samples"], whole["samples"], strict=True))
+    assert all(
+        torch.equal(torch.cat(parts), both)
+        for *parts, both in zip(first["samples"], second["samples"], whole["samples"], strict=True)
+    )
     assert len(torch.cat(first["samples"][:2] + second["samples"][:2]).unique(dim=0)) == 32
     for run, record in (("accumulated", accumulated), ("ranks", first)):
         for line, wanted in zip(metrics(run), metrics("whole"), strict=True):
@@ -42,12 +49,28 @@ def test_ranks_and_accumulation_do_not_change_the_result(toy):
 
 
 def test_accelerate_launches_ranks_that_share_rollouts_without_changing_the_score(cli):
-    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2", "--mixed_precision=bf16"]
+    launcher = [
+        sys.executable,
+        "-m",
+        "accelerate.commands.launch",
+        "--multi_gpu",
+        "--num_processes=2",
+        "--mixed_precision=bf16",
+    ]
     launcher += ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}", "-m", "vqtrain"]
-    printed = finish([*launcher, "--policy.device=cpu", "--steps=30", "--batch_size=4", "--eval.n_episodes=25", "--output_dir=run"])
+    printed = finish(
+        [*launcher, "--policy.device=cpu", "--steps=30", "--batch_size=4", "--eval.n_episodes=25", "--output_dir=run"]
+    )
     assert "bf16" in printed
     assert "x 2 ranks" in printed
-    cli("eval", "--policy.path=run", "--policy.device=cpu", "--env.type=demo", "--eval.n_episodes=25", "--output_dir=alone")
+    cli(
+        "eval",
+        "--policy.path=run",
+        "--policy.device=cpu",
+        "--env.type=demo",
+        "--eval.n_episodes=25",
+        "--output_dir=alone",
+    )
     shared, alone = (json.loads(Path(folder, "eval.json").read_text()) for folder in ("run", "alone"))
     assert shared["episodes"] == alone["episodes"]
     assert "1 ranks" in cli("--resume=true", "--output_dir=run", "--steps=31", "--batch_size=8", "--policy.device=cpu")
@@ -72,7 +95,9 @@ def test_two_launchers_with_their_own_caches_train_and_resume(toy, tmp_path):
 
     on_two_machines(*tiny(toy, "run", device="cpu"), "--save_freq=1")
     assert [len(list(tmp_path.glob(f"cache{node}/frames/*.rgb"))) for node in (0, 1)] == [1, 1]
-    on_two_machines("--resume=true", "--checkpoint_path=run/checkpoints/000001", "--output_dir=branch", "--policy.device=cpu")
+    on_two_machines(
+        "--resume=true", "--checkpoint_path=run/checkpoints/000001", "--output_dir=branch", "--policy.device=cpu"
+    )
     assert saved("branch")[0] == 2
     assert_same_weights("run", "branch")
 

@@ -21,11 +21,7 @@ def find_targets(dataset: Dataset, rows: NDArray[np.int64]) -> list[int | None]:
         gaps = np.abs(state - action[:, None]).mean(axis=0)
         spread = np.abs(action - np.median(action)).mean()
         # A switch, such as a gripper that is open or shut, is best predicted as it is.
-        follows = (
-            gaps.size
-            and len(np.unique(action)) > 3
-            and gaps.min() < _LARGEST_GAP * spread
-        )
+        follows = gaps.size and len(np.unique(action)) > 3 and gaps.min() < _LARGEST_GAP * spread
         targets.append(int(gaps.argmin()) if follows else None)
     return targets
 

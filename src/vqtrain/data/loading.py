@@ -178,8 +178,8 @@ def _check_agreement(parts: list[_Part], findings: Findings) -> None:
             if (other := traits(second).get(name, value)) != value:
                 findings.raise_problems()
                 raise UsageError(
-                    f"The datasets disagree in {name}: {first.name} has {value}, and {second.name} has {other}. Train on "
-                    "them apart, or choose what they share with --dataset.camera_keys, state_keys and action_keys."
+                    f"The datasets disagree in {name}: {first.name} has {value}, and {second.name} has {other}. "
+                    "Train on them apart, or choose what they share with the --dataset.*_keys flags."
                 )
 
 

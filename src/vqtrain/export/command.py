@@ -1,0 +1,67 @@
+"""`vqtrain export`."""
+
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+from vqtrain import console
+from vqtrain.config.commands import ExportConfig
+from vqtrain.errors import UsageError
+from vqtrain.export import onnx
+from vqtrain.files import PARTIAL, writing_to
+from vqtrain.formats import lerobot_export
+from vqtrain.formats.native import SavedPolicy
+from vqtrain.policy.model import VQBeT
+from vqtrain.policy.runtime import load_model
+
+_PLUGIN_FLAG = "--policy.discover_packages_path=vqtrain.export.lerobot_plugin"
+
+
+def export(config: ExportConfig) -> None:
+    path, output = config.policy.required_path, config.output_dir
+    if not (config.format and output):
+        raise UsageError("Say what to write and where: --format=lerobot or --format=onnx, and --output_dir=OUT.")
+    if config.policy.device not in (None, "auto", "cpu"):
+        raise UsageError("An export belongs to no device, and is made on the CPU. Drop --policy.device.")
+    model = load_model(path, config.policy.n_action_steps, config.policy.bet_softmax_temperature)
+    # Written aside, so that a failed export leaves nothing that looks like a policy.
+    aside = output / f".export{PARTIAL}"
+    with writing_to(output):
+        if output.exists() and set(os.listdir(output)) - {aside.name}:
+            raise UsageError(f"{output} is not empty. Choose a new --output_dir.")
+        try:
+            aside.mkdir(parents=True, exist_ok=True)
+            write = _for_lerobot if config.format == "lerobot" else _for_onnx
+            message = write(aside, model, config.clip_actions, output)
+            for file in list(aside.iterdir()):
+                file.rename(output / file.name)
+        finally:
+            shutil.rmtree(aside, ignore_errors=True)
+    console.say(message)
+
+
+def _for_lerobot(folder: Path, model: VQBeT, clip_actions: bool, output: Path) -> str:
+    saved = SavedPolicy(model.config, model.features, model.state_dict())
+    flags = [f"--policy.path={output}"]
+    if traits := lerobot_export.beyond_stock(saved) + ["clipped actions"] * clip_actions:
+        lerobot_export.write_for_plugin(folder, saved, clip_actions)
+        flags.append(_PLUGIN_FLAG)
+        how = f"LeRobot's own VQ-BeT cannot express it ({', '.join(traits)}), so install vqtrain beside LeRobot."
+    else:
+        lerobot_export.write_stock(folder, saved)
+        how = "It is LeRobot's own VQ-BeT, and needs nothing of vqtrain."
+    is_keypoints = model.features.input_keys == ["observation.state", "observation.environment_state"]
+    env = ["--env.type=pusht", *["--env.obs_type=environment_state_agent_pos"] * is_keypoints]
+    return (
+        f"Wrote {output}. {how}\nGive LeRobot's robot commands: {shlex.join(flags)}\n"
+        f"Or in simulation, with your --env.type:\n  {shlex.join(['lerobot-eval', *flags, *env])}"
+    )
+
+
+def _for_onnx(folder: Path, model: VQBeT, clip_actions: bool, output: Path) -> str:
+    gap = onnx.write_onnx(folder, model, clip_actions)
+    return (
+        f"Wrote {output / onnx.GRAPH}, and {onnx.DESCRIPTION}, which describes its inputs. "
+        f"On the same inputs and noise, its actions are within {gap:.2g} of PyTorch's."
+    )

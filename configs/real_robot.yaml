@@ -1,0 +1,20 @@
+# For a real robot's cameras, on a GPU: an ImageNet ResNet-18 on larger frames, with colour augmentation.
+job_name: real_robot
+dataset:
+  image_transforms:
+    enable: true
+steps: 30000
+batch_size: 64
+mixed_precision: auto
+optimizer:
+  type: adamw
+policy:
+  vision_backbone: resnet18
+  image_size: 256
+  action_chunk_size: 16
+  gpt_n_layer: 4
+  gpt_input_dim: 256
+  gpt_hidden_dim: 256
+  gpt_output_dim: 256
+  # Low, so as not to wash out the pretrained weights.
+  optimizer_lr: 2e-4

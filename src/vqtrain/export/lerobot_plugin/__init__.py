@@ -1,0 +1,67 @@
+"""Lets LeRobot run any vqtrain policy: `--policy.discover_packages_path=vqtrain.export.lerobot_plugin`.
+
+LeRobot finds the policy class by the config class's name, in the same module.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from lerobot.configs.policies import PreTrainedConfig
+from lerobot.policies.pretrained import PreTrainedPolicy
+from torch import Tensor
+
+from vqtrain.formats.lerobot_export import PLUGIN_TYPE
+from vqtrain.policy.runtime import Policy
+
+
+def _only_runs(*arguments: Any, **options: Any) -> NoReturn:
+    raise NotImplementedError(
+        "vqtrain's plugin runs a policy tick by tick, through select_action. To train it, use vqtrain --policy.path."
+    )
+
+
+@dataclass
+class VQTrainConfig(PreTrainedConfig):  # type: ignore[misc]
+    clip_actions: bool = False
+
+    observation_delta_indices = action_delta_indices = reward_delta_indices = None
+    get_optimizer_preset = get_scheduler_preset = _only_runs
+
+    def validate_features(self) -> None:
+        """`Policy` checks each observation itself."""
+
+
+PreTrainedConfig.register_subclass(PLUGIN_TYPE, VQTrainConfig)
+
+
+class VQTrainPolicy(PreTrainedPolicy):  # type: ignore[misc]
+    config_class = VQTrainConfig
+    name = PLUGIN_TYPE
+
+    forward = get_optim_params = predict_action_chunk = _only_runs
+
+    def __init__(self, config: VQTrainConfig, policy: Policy | None = None, **unused: Any) -> None:
+        super().__init__(config)
+        self._policy = policy or _only_runs()
+        # LeRobot's tools find a policy's device through its parameters.
+        self.anchor = torch.nn.Parameter(torch.empty(0, device=config.device), requires_grad=False)
+        self.reset()
+
+    @classmethod
+    def from_pretrained(
+        cls, pretrained_name_or_path: str | Path, *, config: Any = None, revision: str | None = None, **unused: Any
+    ) -> "VQTrainPolicy":
+        name = str(pretrained_name_or_path)
+        config = config or PreTrainedConfig.from_pretrained(name, revision=revision)
+        name += f"@{revision}" if revision else ""
+        return cls(config, Policy.from_pretrained(name, config.device, clip_actions=config.clip_actions))
+
+    def reset(self) -> None:
+        # From torch's generator, so that LeRobot's --seed decides the codes.
+        self._policy.reset(seed=int(torch.randint(2**31, ())))
+
+    def select_action(self, batch: dict[str, Tensor], **unused: Any) -> Tensor:
+        action: Tensor = self._policy.select_action(batch)
+        return action

@@ -1,0 +1,104 @@
+"""One stateless ONNX graph, from raw observations to a chunk of actions."""
+
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vqtrain.errors import RunError, UsageError, import_extra
+from vqtrain.files import json_bytes
+from vqtrain.frames import resize
+from vqtrain.policy.model import VQBeT
+
+GRAPH, DESCRIPTION = "policy.onnx", "policy.json"
+_NOISE, _OUTPUT = "noise", "action_chunk"
+_TRIALS = 4
+# As a share of each action column's spread.
+_TOLERANCE = 2e-3
+
+
+class _Graph(nn.Module):
+    def __init__(self, model: VQBeT, clip_actions: bool) -> None:
+        super().__init__()
+        self.model, self.clip_actions = model, clip_actions
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        """Each state (N, S), each camera's frames (N, H, W, 3), then noise (G, K), to a chunk (C, A)."""
+        model, n_states = self.model, len(self.model.features.states)
+        states, stacks, noise = inputs[:n_states], inputs[n_states:-1], inputs[-1]
+        state = torch.cat(states, dim=-1) if states else noise.new_zeros(model.config.n_obs_steps, 0)
+        frames = [
+            resize(stack[-model.config.n_frames :], camera.resized)[None]
+            for stack, camera in zip(stacks, model.features.cameras, strict=True)
+        ]
+        chunk = model.plan(state[None], model.encode_frames(frames), noise[None])[0]
+        return model.targets.clip(chunk) if self.clip_actions else chunk
+
+
+def _example(model: VQBeT, seed: int) -> list[Tensor]:
+    """Inputs of a usual size: states within their statistics, and frames with shapes in them."""
+    config, features, generator = model.config, model.features, torch.Generator().manual_seed(seed)
+    state = model.state.scaler.undo(2 * torch.rand(config.n_obs_steps, model.state.width, generator=generator) - 1)
+    inputs = [state[:, list(features.state_columns(vector.key))] for vector in features.states]
+    for camera in features.cameras:
+        blobs = F.interpolate(
+            torch.rand(config.n_obs_steps, 3, 7, 9, generator=generator), camera.recorded, mode="bilinear"
+        )
+        inputs.append((255 * blobs).byte().permute(0, 2, 3, 1).contiguous())
+    return [*inputs, torch.rand(config.vqvae_n_layers, config.vqvae_n_embed, generator=generator)]
+
+
+def _describe(model: VQBeT, inputs: dict[str, Tensor]) -> dict[str, Any]:
+    config, features = model.config, model.features
+    columns = {vector.key: {"names": vector.names} for vector in features.states}
+    described = [
+        {"name": name, "dtype": str(value.numpy().dtype), "shape": list(value.shape)} | columns.get(name, {})
+        for name, value in inputs.items()
+    ]
+    shape = [config.action_chunk_size, len(features.action_names)]
+    return {
+        "format_version": 1,
+        "fps": features.fps,
+        "n_obs_steps": config.n_obs_steps,
+        "n_action_steps": config.n_executed_actions,
+        "observations": described[:-1],
+        "noise": described[-1],
+        "output": {"name": _OUTPUT, "dtype": "float32", "shape": shape, "names": features.action_names},
+    }
+
+
+def write_onnx(folder: Path, model: VQBeT, clip_actions: bool) -> float:
+    """Returns the largest difference from PyTorch, in the dataset's units."""
+    runtime = import_extra("onnxruntime", "onnx")
+    import_extra("onnxscript", "onnx")
+    if taken := {_NOISE, _OUTPUT} & set(model.features.input_keys):
+        raise UsageError(f"The graph needs the name {taken.pop()} for itself. Train with --rename_map to free it.")
+    graph, names = _Graph(model, clip_actions).eval(), [*model.features.input_keys, _NOISE]
+    example = _example(model, 0)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        options: dict[str, Any] = {"input_names": names, "output_names": [_OUTPUT], "external_data": False}
+        torch.onnx.export(
+            graph, tuple(example), folder / GRAPH, opset_version=18, dynamo=True, verbose=False, **options
+        )
+    (folder / DESCRIPTION).write_bytes(json_bytes(_describe(model, dict(zip(names, example, strict=True)))))
+
+    session = runtime.InferenceSession(folder / GRAPH, providers=["CPUExecutionProvider"])
+    largest = 0.0
+    for seed in range(1, 1 + _TRIALS):
+        inputs = _example(model, seed)
+        wanted = graph(*inputs).detach()
+        found = session.run(None, {name: value.numpy() for name, value in zip(names, inputs, strict=True)})[0]
+        gap = (torch.from_numpy(found) - wanted).abs()
+        if not (gap <= _TOLERANCE * model.targets.scaler.spread + 1e-6 * wanted.abs()).all():
+            raise RunError(
+                f"The ONNX graph's actions differ from PyTorch's by {gap.max():g}, so nothing was exported. "
+                "Try the onnx, onnxscript and onnxruntime versions of constraints.txt."
+            )
+        largest = max(largest, float(gap.max()))
+    return largest

@@ -1,0 +1,55 @@
+import json
+
+import pytest
+
+from vqtrain.cli.layers import train_config
+from vqtrain.policy.runtime import load_model
+
+from support import metrics
+
+PUBLISHED = """--policy.type=vqbet --dataset.repo_id=lerobot/pusht --env.type=pusht --seed=100000 --batch_size=64
+    --steps=250000 --eval_freq=25000 --save_freq=25000 --wandb.enable=true"""
+
+
+def test_the_published_command_line_takes_effect(capsys):
+    config = train_config(PUBLISHED.split())
+    assert (config.dataset.repo_id, config.env.type, config.wandb.enable) == ("lerobot/pusht", "pusht", True)
+    assert (config.seed, config.steps, config.env_eval_freq, config.save_freq) == (100_000, 250_000, 25_000, 25_000)
+    assert "--policy.type" in capsys.readouterr().out
+    assert train_config(PUBLISHED.replace("=", " ").split()) == config
+
+
+def test_flags_are_translated():
+    features = {"observation.images.a": {"type": "VISUAL", "shape": [3, 8, 8]}, "s": {"type": "STATE", "shape": [2]}}
+    flags = ["--policy.use_amp", "true", "--optimizer.lr=3e-4", f"--policy.input_features={json.dumps(features)}"]
+    config = train_config(["--dataset.root=x", *flags])
+    assert (config.mixed_precision, config.policy.optimizer_lr) == ("bf16", 3e-4)
+    assert (config.dataset.camera_keys, config.dataset.state_keys) == (["observation.images.a"], ["s"])
+
+
+@pytest.mark.parametrize(
+    ("flag", "advice"),
+    [
+        ("--policy.type=act", "VQ-BeT only"),
+        ("--dataset.streaming", "--dataset.episodes"),
+        ("--peft.r=8", "--policy.path"),
+    ],
+)
+def test_what_is_not_supported_is_refused_with_what_to_use(cli, flag, advice):
+    assert advice in cli("--dataset.root=x", flag, status=2)
+
+
+def test_a_config_that_lerobot_wrote_trains_lerobots_model(cli, real_data):
+    folder = real_data / "lerobot_checkpoints/groupnorm_sequential/pretrained_model"
+    flags = [
+        f"--config_path={folder}/train_config.json",
+        f"--dataset.root={real_data / 'pusht'}",
+        "--dataset.episodes=[0]",
+    ]
+    printed = cli(*flags, "--steps=3", "--policy.n_vqvae_training_steps=1", "--output_dir=run")
+    assert all(
+        f"--{name}" in printed for name in ("tolerance_s", "dataset.video_backend", "eval.batch_size", "output_dir")
+    )
+    shapes = [{name: value.shape for name, value in load_model(path).state_dict().items()} for path in ("run", folder)]
+    assert shapes[0] == shapes[1]
+    assert metrics("run")[-1]["loss"] > 10_000 * metrics("run")[-1]["offset_loss"]

@@ -1,0 +1,54 @@
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from vqtrain import Policy
+from vqtrain.formats.native import SavedPolicy, write_policy
+
+from support import PROJECT, make_model, raw_observation
+
+OnnxPolicy = runpy.run_path(str(PROJECT / "scripts/onnx_control_loop.py"))["OnnxPolicy"]
+EXPORT = ["export", "--policy.path=policy", "--format=onnx", "--output_dir=out"]
+
+
+def save(**settings):
+    model = make_model(bet_softmax_temperature=1, **settings)
+    model.targets.highest.fill_(0.3)
+    write_policy(Path("policy"), SavedPolicy(model.config, model.features, model.state_dict()))
+    return model
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"image_size": 40, "states": (2, 6), "relative_states": {"state1": "state0"}},
+        {"token_layout": "per_input", "states": (), "anchors": (None,), "use_group_norm": True, "n_cameras": 1},
+    ],
+)
+def test_the_control_loop_acts_as_the_policy_does(cli, settings):
+    model = save(**settings)
+    assert "of PyTorch's" in cli(*EXPORT, "--clip_actions")
+    assert sorted(path.name for path in Path("out").iterdir()) == ["policy.json", "policy.onnx"]
+    ours, exported = Policy.from_pretrained("policy", "cpu", clip_actions=True), OnnxPolicy("out")
+    ours.reset(seed=3)
+    exported.reset(seed=3)
+    for tick in range(9):
+        observation = raw_observation(model, tick)
+        np.testing.assert_allclose(exported.select_action(observation), ours.select_action(observation), atol=1e-4)
+    assert "not empty" in cli(*EXPORT, status=2)
+
+
+def test_a_graph_that_disagrees_is_not_left_behind(cli, monkeypatch):
+    save(n_cameras=0)
+    monkeypatch.setattr("onnxruntime.InferenceSession.run", lambda *arguments: [np.zeros((4, 3), "f4")])
+    assert "differ from PyTorch's" in cli(*EXPORT, status=1)
+    assert list(Path("out").iterdir()) == []
+
+
+def test_a_missing_extra_is_named_with_its_command(cli, monkeypatch):
+    save(n_cameras=0)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert "pip install '.[onnx]'" in cli(*EXPORT, status=2)

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+import yaml
+
+from vqtrain import Policy
+
+from support import CAMERA, saved, tiny
+from support.hub import WRITE_TOKEN
+
+PUSH = ["--policy.push_to_hub=true", "--policy.repo_id=lab/policy"]
+
+
+def test_an_uploaded_policy_has_a_card_and_loads_by_its_id(cli, hub, toy, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
+    cli(*tiny(toy, "private"), "--policy.repo_id=lab/policy")
+    assert hub.repositories == {}
+    cli(*tiny(toy, "run"), *PUSH, "--policy.license=mit", "--policy.tags=['a: b']")
+    _, header, card = hub.repositories["lab/policy"]["README.md"].decode().split("---\n", 2)
+    assert (yaml.safe_load(header)["license"], yaml.safe_load(header)["tags"][-1]) == ("mit", "a: b")
+    assert all(text in card for text in (CAMERA, "held_out_error", "gpt_n_layer", "from_pretrained('lab/policy')"))
+    observation = {"observation.state": np.ones(3), CAMERA: np.zeros((32, 48, 3), np.uint8)}
+    actions = [
+        Policy.from_pretrained(name, "cpu", temperature=0).select_action(observation) for name in ("run", "lab/policy")
+    ]
+    np.testing.assert_array_equal(*actions)
+
+
+@pytest.mark.parametrize(
+    ("token", "flag", "message"),
+    [
+        ("", "--seed=0", "needs a Hub token"),
+        ("wrong", "--seed=0", "did not confirm"),
+        (WRITE_TOKEN, "--policy.repo_id=other/x", "cannot write"),
+    ],
+)
+def test_credentials_are_checked_before_step_1(cli, hub, toy, monkeypatch, token, flag, message):
+    monkeypatch.setenv("HF_TOKEN", token)
+    assert message in cli(*tiny(toy, "run"), *PUSH, flag, status=2)
+    assert saved("run") == []
+
+
+def test_a_failed_upload_does_not_fail_the_run_and_a_resume_retries_it(cli, hub, toy, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
+    hub.refuses_uploads = True
+    assert "upload to lab/policy failed" in cli(*tiny(toy, "run"), *PUSH)
+    hub.refuses_uploads = False
+    cli("--resume=true", "--output_dir=run")
+    assert "model.safetensors" in hub.repositories["lab/policy"]

@@ -1,0 +1,117 @@
+"""Against the real LeRobot 0.6.1, in its own environment, where `make test-lerobot` installs our wheel."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from vqtrain import Policy
+from vqtrain.config.commands import DatasetConfig
+from vqtrain.demo.dataset import with_demo_written
+
+from support import CAMERA, PROJECT, edit_json, finish, load, tiny, write_dataset
+
+pytest.importorskip("lerobot", reason="`make test-lerobot` runs these")
+
+BIN = Path(sys.executable).parent
+STOCK = ["--config_path=pusht_lerobot", "--policy.crop_shape=auto", "--dataset.eval_split=0"]
+
+
+def run_in_lerobot(folder, observations):
+    from lerobot.configs.policies import PreTrainedConfig
+    from lerobot.policies.factory import get_policy_class, make_pre_post_processors
+
+    config = PreTrainedConfig.from_pretrained(folder)
+    policy = get_policy_class(config.type).from_pretrained(folder, strict=True)
+    before, after = make_pre_post_processors(config, pretrained_path=folder)
+    policy.reset()
+    for observation in observations:
+        tensors = {
+            k: torch.tensor(v).permute(2, 0, 1) / 255 if v.ndim == 3 else torch.tensor(v)
+            for k, v in observation.items()
+        }
+        with torch.inference_mode():
+            yield after(policy.select_action(before(tensors)))[0].numpy()
+
+
+@pytest.mark.parametrize(
+    ("flags", "kind"),
+    [
+        (STOCK, "vqbet"),
+        (
+            [
+                *STOCK,
+                "--policy.use_group_norm=false",
+                "--policy.sequentially_select=true",
+                "--policy.normalization_mapping={VISUAL: MEAN_STD, STATE: MEAN_STD, ACTION: MEAN_STD}",
+            ],
+            "vqbet",
+        ),
+        (["--policy.image_size=48"], "vqtrain_plugin"),
+        (["--dataset.camera_keys=[]"], "vqtrain_plugin"),
+    ],
+)
+def test_lerobot_gives_our_actions(cli, tmp_path, flags, kind):
+    state = np.random.default_rng(0).normal(size=(21, 3)) * [1, 0, 5] + 2
+    root = write_dataset(tmp_path / "data", cameras={CAMERA: (64, 112)}, numbers={"observation.state": state})
+    cli(*tiny(root, "run"), *flags, "--policy.optimizer_lr=1e-3")
+    cli("export", "--policy.path=run", "--format=lerobot", "--output_dir=out", "--policy.bet_softmax_temperature=0")
+    assert json.loads(Path("out/config.json").read_text())["type"] == kind
+    if kind != "vqbet":
+        import vqtrain.export.lerobot_plugin  # noqa: F401
+
+    dataset = load(root)
+    # The constant joint moves a little, as it would on a robot.
+    observations = [
+        {"observation.state": dataset.state[row] + 0.01, CAMERA: dataset.frames[0][row]} for row in range(12)
+    ]
+    ours = Policy.from_pretrained("run", "cpu", temperature=0)
+    np.testing.assert_allclose(
+        list(run_in_lerobot("out", observations)), list(map(ours.select_action, observations)), atol=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("pusht", STOCK), ("pusht", ["--config_path=pusht_cpu"]), ("pusht_keypoints", ["--config_path=pusht_keypoints"])],
+)
+def test_the_printed_lerobot_eval_command_runs(cli, real_data, name, flags):
+    short = ["--dataset.episodes=[0]", "--env_eval_freq=0", "--policy.n_vqvae_training_steps=2"]
+    cli(*tiny(real_data / name, "run"), *flags, *short)
+    program, *arguments = shlex.split(
+        cli("export", "--policy.path=run", "--format=lerobot", "--output_dir=out").splitlines()[-1]
+    )
+    small = ["--eval.n_episodes=2", "--eval.batch_size=2", "--eval.use_async_envs=false", "--env.episode_length=10"]
+    finish([BIN / program, *arguments, *small, "--output_dir=scores"])
+    assert json.loads(Path("scores/eval_info.json").read_text())["overall"]["n_episodes"] == 2
+
+
+def test_lerobot_trains_on_the_demos_dataset_and_we_take_what_it_wrote(cli):
+    root = with_demo_written(DatasetConfig(repo_id="demo")).root
+    flags = f"""--dataset.repo_id=local/demo --dataset.root={root} --dataset.video_backend=pyav --policy.type=vqbet
+        --policy.push_to_hub=false --policy.pretrained_backbone_weights=null --policy.crop_shape=[44,44] --steps=4
+        --policy.n_vqvae_training_steps=2 --policy.gpt_n_layer=1 --batch_size=2 --num_workers=0 --job_name=x""".split()
+    finish([BIN / "lerobot-train", *flags, "--output_dir=theirs"])
+    cli(*flags, "--output_dir=same_line")
+    cli("--config_path=theirs/checkpoints/last/pretrained_model/train_config.json", "--output_dir=same_config")
+    assert "--policy.path" in cli("--resume=true", "--output_dir=theirs", status=2)
+
+    folder, dataset = "theirs/checkpoints/last/pretrained_model", load(root)
+    edit_json(Path(folder, "config.json"), lambda config: config.update(bet_softmax_temperature=1e-8))
+    observations = [
+        {"observation.state": dataset.state[row], "observation.image": dataset.frames[0][row]} for row in range(7)
+    ]
+    ours = Policy.from_pretrained("theirs", "cpu")
+    np.testing.assert_allclose(
+        list(run_in_lerobot(folder, observations)), list(map(ours.select_action, observations)), atol=1e-4
+    )
+
+
+def test_the_installed_wheel_runs_the_demo_outside_the_checkout():
+    where = finish([sys.executable, "-c", "import vqtrain; print(vqtrain.__file__)"])
+    assert not Path(where.strip()).is_relative_to(PROJECT / "src")
+    assert "success rate" in finish([BIN / "vqtrain", "--steps=20", "--eval.n_episodes=2"])
