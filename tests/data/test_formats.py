@@ -282,3 +282,93 @@ def test_an_empty_episode_table_file_does_no_harm(tmp_path, plain):
     write_table(root / EPISODES, {"episode_index": []})
     (root / "meta/stats.json").write_text(json.dumps({"action": {"min": "wrong"}}))
     assert_reads_as(root, plain)
+
+
+def test_a_wrong_file_index_never_gives_an_episode_anothers_frames(tmp_path):
+    root = write_dataset(tmp_path, [6] * 4)
+    for file, first in (("000.mp4", 0), ("001.mp4", 12)):
+        write_video(root / SHARED_VIDEO.replace("000.mp4", file), [numbered_frame(first + n) for n in range(12)])
+    times = {f"videos/{CAMERA}/from_timestamp": [0, 0.6] * 2, f"videos/{CAMERA}/to_timestamp": [0.6, 1.2] * 2}
+    edit_table(root / EPISODES, lambda columns: columns.update(times))
+    assert frame_numbers(load(root, episodes=[2, 3]).frames[0]) == list(range(12, 24))
+    (root / SHARED_VIDEO.replace("000.mp4", "001.mp4")).unlink()
+    with pytest.raises(UsageError, match="does not tell where"):
+        load(root, episodes=[2, 3])
+
+
+def test_an_episode_is_read_to_its_end_in_a_table_that_is_not_listed_for_it(tmp_path, plain):
+    root = write_dataset(tmp_path)
+    shutil.copy(root / TABLE, second := root / TABLE.replace("000.p", "001.p"))
+    for path, rows in ((root / TABLE, slice(10)), (second, slice(10, None))):
+        edit_table(
+            path, lambda columns, rows=rows: columns.update({name: values[rows] for name, values in columns.items()})
+        )
+    edit_table(root / EPISODES, lambda columns: columns.update({"data/file_index": [0, 0, 1]}))
+    np.testing.assert_array_equal(load(root, exclude_episodes=[2]).actions, plain.actions[:14])
+
+
+def number_from_one(root):
+    for path in sorted(root.rglob("episode_0*"), reverse=True):
+        path.rename(path.with_stem(f"episode_{int(path.stem[-6:]) + 1:06d}"))
+
+
+def add_second_chunk(root):
+    info(lambda i: i.update(data_path=i["data_path"].replace("{episode_chunk:03d}", "000")))(root)
+    (root / "data/chunk-001").mkdir()
+    (root / SECOND_TABLE).rename(root / SECOND_TABLE.replace("chunk-000", "chunk-001"))
+
+
+def add_pose(root):
+    info(lambda i: i["features"].update({"observation.camera_pose": {"dtype": "float32", "shape": [2, 4, 4]}}))(root)
+    tables(lambda c: c.update({"observation.camera_pose": [np.full((2, 4, 4), -1.0).tolist()] * len(c["action"])}))(
+        root
+    )
+
+
+def add_placeholder_camera(root):
+    info(lambda i: i["features"].update({"observation.images.gone": {"dtype": "video"}}))(root)
+    tables(lambda c: c.update({"observation.images.gone": [None] * len(c["action"])}))(root)
+
+
+def add_backup(root):
+    shutil.copytree(root / "meta/episodes", root / "meta/episodes_backup")
+    edit_table(root / EPISODES.replace("episodes", "episodes_backup"), lambda c: c.update(episode_index=[2, 1, 0]))
+
+
+def reverse_without_frame_index(columns):
+    columns["index"] = columns.pop("frame_index")
+    columns.update({name: values[::-1] for name, values in columns.items()})
+
+
+@pytest.mark.parametrize(
+    ("version", "change"),
+    [
+        ("v2.1", number_from_one),
+        ("v2.1", add_second_chunk),
+        ("v2.1", add_pose),
+        ("v2.1", add_placeholder_camera),
+        ("v2.1", tables(reverse_without_frame_index)),
+        ("v2.1", tables(lambda c: c.update(timestamp=[[t, t] for t in c["timestamp"]]))),
+        ("v2.1", info(lambda i: i.update(codebase_version="1.0"))),
+        ("v2.1", lambda root: (root / "videos/chunk-000/alias").symlink_to(CAMERA)),
+        ("v2.1", lambda root: (root / "videos/circle").symlink_to("..")),
+        ("v2.1", lambda root: shutil.copy(root / SECOND_TABLE, root / SECOND_TABLE.replace("1.p", "0_old.p"))),
+        ("v3.0", add_backup),
+        ("v3.0", tables(lambda c: c.update(episode_index=[0] * 21))),
+    ],
+)
+def test_other_oddities_that_leave_no_doubt(tmp_path, plain, version, change):
+    change(root := write_dataset(tmp_path, version=version))
+    dataset = load(root)
+    np.testing.assert_array_equal(dataset.actions, plain.actions)
+    assert [frame_numbers(frames) for frames in dataset.frames] == [list(range(21))]
+    assert list(dataset.episodes.values()) == list(plain.episodes.values())
+
+
+def test_what_is_in_doubt_is_refused(tmp_path):
+    root = write_dataset(tmp_path, version="v2.1")
+    edit_table(root / SECOND_TABLE.replace("1.p", "0.p"), lambda columns: columns.pop("observation.state"))
+    info(lambda i: i.pop("video_path"))(root)
+    shutil.copy(root / SECOND_VIDEO, root / SECOND_VIDEO.replace(".mp4", "_old.mp4"))
+    with pytest.raises(UsageError, match=r"(?s)no numeric column observation\.state.*episode 1 has several videos"):
+        load(root)

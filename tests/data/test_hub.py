@@ -32,7 +32,7 @@ def test_offline_what_is_cached_works_and_nothing_else_is_silently_dropped(hub, 
     hub.close()
     np.testing.assert_array_equal(load(None, repo_id="lab/task", camera_keys=[CAMERA]).frames[0], online.frames[0])
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    with pytest.raises(UsageError, match=rf"unreachable.*{OTHER}"):
+    with pytest.raises(UsageError, match=rf"{OTHER}.*unreachable"):
         load(None, repo_id="lab/task")
 
 

@@ -11,10 +11,13 @@ from numpy.typing import NDArray
 from vqtrain.config.features import Camera, Vector
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.cache import FrameCache, open_caches
-from vqtrain.data.findings import Findings
+from vqtrain.data.findings import Findings, brief
 from vqtrain.errors import UsageError
 
 _FEWEST_EPISODES_TO_SPLIT = 5
+_FRAMES_SAMPLED = 6
+# In levels of 255.
+_BLACK_BELOW, _FROZEN_BELOW = 10, 6
 
 
 class Windows(NamedTuple):
@@ -40,6 +43,9 @@ class Dataset:
     def open_frames(self, n_workers: int, findings: Findings) -> None:
         """Map the frames, decoding them first if they are not cached."""
         self.frames = open_caches(self.caches, n_workers, findings)
+        for camera, frames in zip(self.cameras, self.frames, strict=False):
+            for fault, episodes in _dead_episodes(frames, self.episodes).items():
+                findings.warnings.append(f"{camera.key} is {fault} in {brief(episodes)}.")
 
     @functools.cached_property
     def _edges(self) -> NDArray[np.int64]:
@@ -78,3 +84,14 @@ class Dataset:
                 "Lower it, or pass 0."
             )
         return episodes[:n_training], episodes[n_training:]
+
+
+def _dead_episodes(frames: NDArray[np.uint8], episodes: dict[int, range]) -> dict[str, list[int]]:
+    faults: dict[str, list[int]] = {}
+    for episode, rows in episodes.items():
+        sample = frames[np.linspace(rows[0], rows[-1], _FRAMES_SAMPLED).astype(int)]
+        if np.count_nonzero(sample >= _BLACK_BELOW) < sample.size / 1000:
+            faults.setdefault("black", []).append(episode)
+        elif len(rows) > 1 and np.ptp(sample, axis=0).max() < _FROZEN_BELOW:
+            faults.setdefault("frozen", []).append(episode)
+    return faults

@@ -28,20 +28,30 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     bad_episodes: set[int] = field(default_factory=set)
+    cameras: list[str] = field(default_factory=list)
+    bad_cameras: set[str] = field(default_factory=set)
+    is_any_episode_sound: bool = True
 
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
 
-    def problem(self, text: str, episodes: Iterable[int] = ()) -> None:
+    def problem(self, text: str, episodes: Iterable[int] = (), camera: str | None = None) -> None:
         self.problems.append(text)
         self.bad_episodes.update(episodes)
+        self.bad_cameras.update([camera] if camera else [])
 
     def remedy(self) -> list[str]:
-        if not self.bad_episodes:
-            return []
-        skipped = as_flag("dataset.exclude_episodes", sorted({*self.already_excluded, *self.bad_episodes}))
-        return [f"Mend the files, or go on without those episodes: {skipped}"]
+        ways = []
+        if self.bad_episodes and self.is_any_episode_sound:
+            skipped = sorted({*self.already_excluded, *self.bad_episodes})
+            ways.append(f"To go on without those episodes: {as_flag('dataset.exclude_episodes', skipped)}")
+        if self.bad_cameras:
+            sound = [camera for camera in self.cameras if camera not in self.bad_cameras]
+            ways.append(f"To go on without those cameras: {as_flag('dataset.camera_keys', sound)}")
+        if self.bad_episodes and not ways:
+            ways.append("No episode is sound. Fetch or mend the files.")
+        return ways
 
     def raise_problems(self) -> None:
         if not self.problems:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 from vqtrain.data import memo, parquet
-from vqtrain.data.clips import Clip, Pixels, check_size
+from vqtrain.data.clips import LONGEST_SIDE, Clip, Pixels, check_size
 from vqtrain.data.source import Source
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import refuse_lfs_pointer
@@ -27,9 +27,16 @@ def is_image_struct(kind: pa.DataType) -> bool:
     return bool(pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0)
 
 
+def can_hold_images(kind: pa.DataType) -> bool:
+    is_text_or_bytes = str(kind).removeprefix("large_").removesuffix("_view") in ("string", "binary")
+    return is_text_or_bytes or is_image_struct(kind) or bool(parquet.nesting(kind))
+
+
 def _cells(table: Path, key: str) -> Iterator[Any]:
     """Each row's bytes, path or array, a few rows at a time."""
     with parquet.opened(table) as opened:
+        if parquet.count_values(opened, [key]) > opened.metadata.num_rows * 4 * LONGEST_SIDE**2:
+            raise ValueError(f"its frames are beyond the limit of {LONGEST_SIDE} pixels a side")
         for batch in opened.iter_batches(batch_size=8, columns=[key], use_threads=False):
             column = batch[key]
             if parquet.is_list(column.type):
@@ -87,7 +94,7 @@ class ImageClip(Clip):
             paths = [source.path(name) for name in names()]
             source.fetch(sorted(set(names()) & set(source.files)))
             files = [path for path in paths if path.is_file()]
-        clip.digest = key + memo.digest([clip.path, *files])
+        clip.digest = f"{key}{shape}" + memo.digest([clip.path, *files])
         failure = ValueError("it has no images")
         for _, pixels in clip.read(np.array(sorted(wanted)), 1):
             try:

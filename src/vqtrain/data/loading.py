@@ -15,11 +15,12 @@ from vqtrain.data.cache import FrameCache, count_cores
 from vqtrain.data.cameras import CameraFinder
 from vqtrain.data.clips import Clip
 from vqtrain.data.dataset import Dataset
+from vqtrain.data.episodes import Episode
 from vqtrain.data.findings import Findings, brief
 from vqtrain.data.metadata import number, read_metadata
-from vqtrain.data.selection import EpisodeChoice, MissingFeature, choose_columns
+from vqtrain.data.selection import EpisodeChoice, MissingFeature
 from vqtrain.data.source import Source, open_sources
-from vqtrain.data.tables import Episode, TableReader
+from vqtrain.data.tables import TableReader
 from vqtrain.errors import UsageError
 
 
@@ -56,11 +57,16 @@ def load_dataset(request: Request) -> Dataset:
     findings.raise_problems()
     for note in findings.notes:
         console.say(f"Note: {note}")
-    for warning in findings.warnings:
-        console.warn(warning)
+    _warn(findings)
     dataset.open_frames(request.threads, findings)
     findings.raise_problems()
+    _warn(findings)
     return dataset
+
+
+def _warn(findings: Findings) -> None:
+    while findings.warnings:
+        console.warn(findings.warnings.pop(0))
 
 
 def survey_dataset(request: Request, findings: Findings) -> Dataset:
@@ -83,6 +89,7 @@ def survey_dataset(request: Request, findings: Findings) -> Dataset:
     sizes = {key: _usual_size(key, clips[key], findings) for key in clips if clips[key]}
     episodes = {n: e for part in parts for n, e in part.episodes.items() if n not in findings.bad_episodes}
     if not episodes:
+        findings.is_any_episode_sound = False
         findings.raise_problems()
         raise UsageError("There is no episode to use: the dataset is empty, or the flags exclude all of it.")
     return _assemble(parts, episodes, clips, sizes, request, findings)
@@ -98,8 +105,8 @@ def _read_part(source: Source, tables: TableReader, request: Request) -> _Part |
         return Vector(key, names) if names else Vector.unnamed(key, width)
 
     try:
-        tables.read(lambda schema: choose_columns(schema, config, source.name, findings))
-        if not (tables.episodes and tables.columns):
+        tables.read(config)
+        if not tables.episodes:
             return None
         fps = _frame_rate(tables)
         finder = CameraFinder(tables, fps, request.threads)
@@ -157,7 +164,7 @@ def _frame_rate(tables: TableReader) -> float:
     declared = number(tables.metadata.info.get("fps"))
     if declared and declared > 0:
         return declared
-    gaps = [np.diff(episode.timestamps) for episode in tables.episodes.values() if episode.timestamps is not None]
+    gaps = [np.diff(episode.clocks.get("timestamp", [])) for episode in tables.episodes.values()]
     period = np.median(np.concatenate(gaps)) if sum(map(len, gaps)) else 0
     if not period > 0:
         raise UsageError(f"{tables.source.name} has neither a frame rate nor timestamps. Add fps to meta/info.json.")

@@ -86,13 +86,25 @@ class Metadata:
                 pattern += r".+?" if re.search("key|cam", piece) and ".+?" not in pattern else r"[^\W_]++"
         return re.compile(pattern)
 
+    def current_files(self, files: list[str], template_name: str, findings: Findings) -> list[str]:
+        """Those that the template describes, but for their numbers. Failing that, all: the template is wrong."""
+        template = self.template(template_name)
+        described = [file for file in files if template and template.fullmatch(file)]
+        forms = {re.sub(r"\d+", "0", file) for file in described}
+        current = [file for file in files if re.sub(r"\d+", "0", file) in forms] or files
+        if len(current) > len(described):
+            findings.note(f"{template_name} does not describe all the files, so those that are there are used.")
+        if ignored := sorted(set(files) - set(current)):
+            findings.note(f"{len(ignored)} file(s) such as {ignored[0]} are unlike {template_name}, and are ignored.")
+        return current
+
     def episode_in_name(self, file: str, template_name: str) -> int | None:
         """The episode that a file is named for. None for a file that episodes share."""
         template = self.template(template_name)
         match = template.fullmatch(file) if template else None
-        if match and "episode" in match.groupdict():
+        if match and len(match.groupdict().get("episode", "")) in range(1, 10):
             return int(match["episode"])
-        found = re.findall(r"(?<![a-z])ep(?:isode)?[_-]?(\d{1,9})", file)
+        found = re.findall(r"(?<![a-z])ep(?:isode)?[_-]?(\d{1,9})(?!\d)", file)
         return int(found[-1]) if found else None
 
 
@@ -108,7 +120,7 @@ def read_metadata(source: Source, findings: Findings) -> Metadata:
         if path.anchor or ".." in path.parts:
             raise UsageError(f"{source.name}: {name} in {INFO} leads outside the dataset ({info[name]}). Correct it.")
     version = re.match(r"v?(\d{1,9})", str(info.get("codebase_version")))
-    if version and int(version[1]) not in (2, 3):
+    if version and (int(version[1]) > 3 or (int(version[1]) < 2 and "features" not in info)):
         raise UsageError(
             f"{source.name} has LeRobot format {info['codebase_version']}; vqtrain reads v2.0, v2.1 and v3.0. "
             "Convert it with LeRobot, or upgrade vqtrain."
@@ -117,11 +129,11 @@ def read_metadata(source: Source, findings: Findings) -> Metadata:
     features = {k: v for k, v in declared.items() if isinstance(v, dict)} if isinstance(declared, dict) else {}
     metadata = Metadata(info, features, {})
 
-    tables = [file for file in source.files if file.startswith("meta/episodes") and file.endswith(".parquet")]
-    tables = [file for file in tables if not file.startswith("meta/episodes_stats")]
+    tables = [file for file in source.files if re.fullmatch(r"meta/episodes(/.+)?\.parquet", file)]
     lines = [file for file in source.files if file == _EPISODES_JSONL]
     # Where a conversion left both kinds behind, the data files tell which one is current.
-    is_shared = any(metadata.episode_in_name(file, "data_path") is None for file in table_files(source, metadata))
+    frame_tables = table_files(source, metadata, findings)
+    is_shared = any(metadata.episode_in_name(file, "data_path") is None for file in frame_tables)
     chosen = (tables or lines) if is_shared else (lines or tables)
     source.fetch(chosen)
     for file in chosen:
@@ -140,13 +152,11 @@ def read_metadata(source: Source, findings: Findings) -> Metadata:
     return metadata
 
 
-def table_files(source: Source, metadata: Metadata) -> list[str]:
-    """The frame tables: those that data_path describes, or failing that, whichever there are."""
+def table_files(source: Source, metadata: Metadata, findings: Findings) -> list[str]:
     candidates = [file for file in source.files if file.endswith(".parquet") and not file.startswith("meta/")]
     template = metadata.template("data_path")
-    described = [file for file in candidates if template and template.fullmatch(file)]
-    found = described or [file for file in candidates if file.startswith("data/")] or candidates
-    return sorted(found, key=numbers_in_name)
+    found = [file for file in candidates if file.startswith("data/") or (template and template.fullmatch(file))]
+    return sorted(metadata.current_files(found or candidates, "data_path", findings), key=numbers_in_name)
 
 
 def _records(source: Source, file: str) -> Iterator[dict[str, Any]]:

@@ -28,11 +28,17 @@ def opened(path: Path) -> Iterator[pq.ParquetFile]:
         yield table
 
 
-def read_columns(table: pq.ParquetFile, names: list[str]) -> pa.Table:
+def count_values(table: pq.ParquetFile, names: list[str]) -> int:
+    """From the file's footer, before anything is unpacked."""
     groups = [table.metadata.row_group(index) for index in range(table.metadata.num_row_groups)]
     chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
     prefixes = tuple(f"{name}.{'list.' if is_list(table.schema_arrow.field(name).type) else ''}" for name in names)
-    if sum(chunk.num_values for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)) > MOST_VALUES:
+    return sum(chunk.num_values for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes))
+
+
+def read_columns(table: pq.ParquetFile, names: list[str]) -> pa.Table:
+    names = list(dict.fromkeys(names))
+    if count_values(table, names) > MOST_VALUES:
         raise ValueError(f"it has more than the limit of {MOST_VALUES:,} values")
     return table.read(names, use_threads=False).select(names)
 

@@ -40,8 +40,10 @@ class Columns:
         return list(dict.fromkeys(self.states + self.actions))
 
 
-def choose_columns(schema: pa.Schema, config: DatasetConfig, name: str, findings: Findings) -> Columns:
-    numeric = [f.name for f in schema if parquet.nesting(f.type) in (0, 1, 2) and f.name not in BOOKKEEPING]
+def choose_columns(
+    types: dict[str, pa.DataType], declared: list[str], config: DatasetConfig, name: str, findings: Findings
+) -> Columns:
+    numeric = [key for key, kind in types.items() if parquet.nesting(kind) in (0, 1, 2) and key not in BOOKKEEPING]
 
     def candidates(word: str) -> list[str]:
         return [key for key in numeric if word in key.lower()] or numeric
@@ -54,7 +56,11 @@ def choose_columns(schema: pa.Schema, config: DatasetConfig, name: str, findings
             f"{', '.join(candidates('action')) or 'none'}."
         )
     if states is None:
-        states = [key for key in _USUAL_STATES if key in numeric]
+        states = [key for key in _USUAL_STATES if key in types]
+        if absent := [key for key in _USUAL_STATES if key in declared and key not in types]:
+            findings.warnings.append(
+                f"{name} declares {', '.join(absent)}, but has no such column. Going on without it."
+            )
         if not states and (others := [key for key in numeric if "state" in key or key.startswith("observation")]):
             findings.note(f"No state is used. --dataset.state_keys can choose from: {', '.join(others)}.")
     columns = Columns(states, actions or ["action"])
@@ -69,6 +75,6 @@ def check_keys(flag: str, keys: list[str], known: list[str], name: str) -> None:
     for key in keys:
         if key not in known:
             raise MissingFeature(
-                f"{name} has no '{key}' to use in --dataset.{flag}.{did_you_mean(key, known)} "
+                f"{name} has no usable '{key}' for --dataset.{flag}.{did_you_mean(key, known)} "
                 f"It has: {', '.join(known) or 'none'}."
             )

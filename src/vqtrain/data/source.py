@@ -62,20 +62,22 @@ def _open_folder(root: Path, config: DatasetConfig | None = None) -> Source:
         hint = f"Did you mean {near[0]}?" if near else "Point --dataset.root at the folder that does."
         raise UsageError(f"{root} is not a LeRobot dataset: it has no {INFO}. {hint}")
     files: list[str] = []
-    visited = set()
-    # Links are listed, so that one that leads outside is refused by name instead of being missed.
+    # Links are followed, so that a file beyond one is refused by name instead of being missed. Circles are not.
     for folder, subfolders, names in os.walk(root, followlinks=True):
-        real = os.path.realpath(folder)
-        if real in visited:
+        if os.path.islink(folder) and _leads_back(Path(folder), root):
             subfolders.clear()
             continue
-        visited.add(real)
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         prefix = Path(folder).relative_to(root)
         files += [(prefix / name).as_posix() for name in names if not name.startswith(".")]
         if len(files) > _MOST_FILES:
             raise UsageError(f"{root} holds more than the limit of {_MOST_FILES:,} files. Split the dataset.")
     return Source(str(root), root, sorted(files))
+
+
+def _leads_back(link: Path, root: Path) -> bool:
+    way = [parent for parent in link.parents if parent.is_relative_to(root)]
+    return any(parent.resolve().is_relative_to(link.resolve()) for parent in way)
 
 
 def _open_repository(repo_id: str, revision: str | None) -> Source:
@@ -86,7 +88,9 @@ def _open_repository(repo_id: str, revision: str | None) -> Source:
     if not hub.is_hub_id(repo_id) or "@" in repo_id:
         raise UsageError(f"--dataset.repo_id takes USER/NAME, not '{repo_id}'. For a folder, use --dataset.root.")
     lerobot_home = Path(os.environ.get("HF_LEROBOT_HOME") or Path(constants.HF_HOME, "lerobot")).expanduser()
-    if revision is None and (lerobot_home / repo_id / INFO).exists():
+    has_copy = (lerobot_home / repo_id / INFO).exists()
+    if has_copy and revision is None:
+        console.say(f"Using LeRobot's copy in {lerobot_home / repo_id}. For the Hub's, pass --dataset.revision.")
         return _open_folder(lerobot_home / repo_id)
 
     # The listing is kept, so that offline a file that was never fetched is not taken for one that does not exist.
@@ -100,6 +104,8 @@ def _open_repository(repo_id: str, revision: str | None) -> Source:
         if not kept.exists():
             if snapshot := _snapshot(repo_id, revision, [lerobot_home / "hub", Path(constants.HF_HUB_CACHE)]):
                 return _open_folder(snapshot)
+            if has_copy and read_json(lerobot_home / repo_id / INFO).get("codebase_version") == revision:
+                return _open_folder(lerobot_home / repo_id)
             raise
         listing = read_json(kept)
         commit, files = listing["commit"], listing["files"]
@@ -116,7 +122,7 @@ def _open_repository(repo_id: str, revision: str | None) -> Source:
 def _list_repository(repo_id: str, revision: str | None) -> tuple[str, list[str]]:
     from huggingface_hub import HfApi, errors
 
-    with hub.explained(f"The dataset {repo_id}"):
+    with hub.explained(f"Dataset {repo_id}"):
         *earlier, last = [revision] if revision else _FORMAT_TAGS
         for tag in earlier:
             with contextlib.suppress(errors.RevisionNotFoundError):
@@ -133,7 +139,7 @@ def _snapshot(repo_id: str, revision: str | None, caches: list[Path]) -> Path | 
 
     for cache in caches:
         for tag in [revision] if revision else _FORMAT_TAGS:
-            with hub.explained(f"The dataset {repo_id}"):
+            with hub.explained(f"Dataset {repo_id}"):
                 found = try_to_load_from_cache(repo_id, INFO, cache, tag, repo_type="dataset")
             if isinstance(found, str):
                 return Path(found).parent.parent

@@ -16,7 +16,25 @@ from vqtrain.data import memo
 from vqtrain.data.clips import Clip, Pixels, check_size
 from vqtrain.files import refuse_lfs_pointer
 
-SUFFIXES = (".mp4", ".mkv", ".webm", ".avi", ".mov", ".m4v", ".mpg", ".mpeg", ".ts", ".ogv", ".nut", ".flv", ".ivf")
+SUFFIXES = (
+    ".mp4",
+    ".mkv",
+    ".webm",
+    ".avi",
+    ".mov",
+    ".m4v",
+    ".mpg",
+    ".mpeg",
+    ".ts",
+    ".ogv",
+    ".nut",
+    ".flv",
+    ".ivf",
+    ".wmv",
+    ".gif",
+    ".h264",
+    ".hevc",
+)
 READ_ERRORS = (OSError, ValueError, av.FFmpegError)
 # No playlists, which would make FFmpeg open other files.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,ogg,nut,flv,ivf,asf,gif,h264,hevc,m4v"
@@ -43,7 +61,7 @@ class Index:
     is_key: NDArray[np.bool_]  # per frame
     is_cut: bool  # whether the file ends before the frames that it announces
 
-    @property
+    @functools.cached_property
     def period(self) -> float:
         return float(np.median(np.diff(self.times))) if len(self.times) > 1 else 0.0
 
@@ -70,6 +88,7 @@ def read_index(path: Path) -> Index:
             }
 
     facts = memo.remembered("video index", [path], work_out)
+    memo.digest([path])  # Now, while the file is in the page cache and this is a worker's thread.
     height, width = facts["size"].tolist()
     return Index((height, width), facts["times"], facts["packets"], facts["is_key"], bool(facts["is_cut"][0]))
 
@@ -78,7 +97,8 @@ def match_by_time(frame_times: NDArray[np.float64], row_times: NDArray[np.float6
     """The frame nearest to each row. Raises ValueError if the frames do not cover the rows."""
     if not len(frame_times):
         raise ValueError("it has no frames for this episode")
-    if not np.isfinite(row_times).all() or (np.diff(row_times) < 0).any():
+    gaps = np.diff(row_times)
+    if not np.isfinite(row_times).all() or (gaps < 0).any() or (len(gaps) and not gaps.any()):
         raise ValueError(f"it has {len(frame_times)} frames for {len(row_times)} rows, whose timestamps are unusable")
     nearest = np.searchsorted((frame_times[1:] + frame_times[:-1]) / 2, row_times)
     outside = (row_times < frame_times[0] - 0.99 * period) | (row_times > frame_times[-1] + 0.99 * period)

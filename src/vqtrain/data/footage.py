@@ -1,0 +1,166 @@
+"""One camera's videos: which holds each episode, and which frame each row shows."""
+
+import itertools
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import PurePosixPath
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vqtrain.data import memo, video
+from vqtrain.data.clips import Clip
+from vqtrain.data.episodes import Episode
+from vqtrain.data.findings import brief
+from vqtrain.data.metadata import numbers_in_name
+from vqtrain.data.tables import TableReader
+from vqtrain.errors import UsageError, first_line
+
+Holders = dict[str, list[int]]
+"""Each video with the episodes in it, chosen or not, in the order of their frames."""
+
+
+class Footage:
+    def __init__(self, tables: TableReader, key: str, files: list[str], fps: float) -> None:
+        self.tables, self.key, self.fps = tables, key, fps
+        self.source, self.metadata, self.findings = tables.source, tables.metadata, tables.findings
+        self.files = sorted(files, key=self._numbers)
+        self.named = {file: self.metadata.episode_in_name(file, "video_path") for file in self.files}
+
+    def _numbers(self, file: str) -> tuple[int, ...]:
+        return numbers_in_name(file.replace(self.key, ""))
+
+    def _declared(self, episode: int, end: str) -> float | None:
+        return self.metadata.about(episode, f"videos/{self.key}/{end}_timestamp")
+
+    def clips(self, n_workers: int) -> list[Clip]:
+        holders, places = self._holders(), defaultdict(list)
+        chosen = {file: [e for e in episodes if e in self.tables.episodes] for file, episodes in holders.items()}
+        for file, episodes in chosen.items():
+            for episode in episodes:
+                places[episode].append(file)
+        if lacking := [episode for episode in self.tables.episodes if episode not in places]:
+            text = f"{self.source.name}: the video of {self.key} is missing for {brief(lacking)}."
+            self.tables.problem(text, lacking, self.key)
+        for episode in (episode for episode in places if len(places[episode]) > 1):
+            text = f"{self.source.name}: episode {episode} has several videos ({', '.join(places[episode])}). Keep one."
+            self.tables.problem(text, [episode])
+
+        files = [file for file in chosen if chosen[file]]
+        self.source.fetch(files)
+        with ThreadPoolExecutor(n_workers) as pool:
+            indexes = list(pool.map(self._index, files))
+        clips = [self._clip(f, index, holders[f], chosen[f]) for f, index in zip(files, indexes, strict=True)]
+        return [clip for clip in clips if clip]
+
+    def _holders(self) -> Holders:
+        shared = [file for file, episode in self.named.items() if episode is None]
+        if not shared:
+            return {file: [episode] for file, episode in self.named.items() if episode is not None}
+        episodes = sorted(self.tables.lengths, key=lambda episode: (self._declared(episode, "from") or 0, episode))
+        said = {episode: self.metadata.file_numbers(episode, f"videos/{self.key}") for episode in episodes}
+        if any(said.values()):
+            by_numbers = {self._numbers(file): file for file in shared}
+            holders: Holders = defaultdict(list)
+            for episode, numbers in said.items():
+                if numbers in by_numbers:
+                    holders[by_numbers[numbers]].append(episode)
+            # A video that nothing is said to be in, beside one that too much is.
+            is_wrong = len(holders) < len(shared) and any(map(self._overlapping, holders.values()))
+            return self._holders_by_count(shared) if is_wrong else holders
+        if len(shared) == 1:
+            return {shared[0]: episodes}
+        if all(PurePosixPath(file).stem.isdecimal() for file in shared):
+            return {file: [int(PurePosixPath(file).stem)] for file in shared}
+        return self._holders_by_count(shared)
+
+    def _holders_by_count(self, files: list[str]) -> Holders:
+        self.source.fetch(files)
+        remaining, holders = sorted(self.tables.lengths), {}
+        for file in files:
+            index = self._index(file)
+            ends = np.cumsum([self.tables.lengths[episode] for episode in remaining]).tolist()
+            if isinstance(index, str) or len(index.times) not in ends:
+                break
+            count = ends.index(len(index.times)) + 1
+            holders[file], remaining = remaining[:count], remaining[count:]
+        if remaining or len(holders) < len(files):
+            raise UsageError(
+                f"{self.source.name}: nothing tells which video of {self.key} holds which episode, and their frames "
+                "do not add up to the rows. Restore meta/episodes, or leave the camera out with --dataset.camera_keys."
+            )
+        self.findings.note(f"The episodes were placed in the videos of {self.key} by counting frames.")
+        return holders
+
+    def _overlapping(self, episodes: list[int]) -> set[int]:
+        """The episodes whose declared times would give them each other's frames."""
+        overlapping: set[int] = set()
+        for earlier, later in itertools.pairwise(episodes):
+            start, stop, following = (
+                self._declared(*at) for at in ((earlier, "from"), (earlier, "to"), (later, "from"))
+            )
+            if following is not None and (start == following or (stop or 0) > following + 1 / self.fps):
+                overlapping |= {earlier, later}
+        return overlapping
+
+    def _index(self, file: str) -> video.Index | str:
+        """A video's index, or why it cannot be read."""
+        path = self.source.path(file)
+        try:
+            return video.read_index(path)
+        except video.READ_ERRORS as error:
+            reason = getattr(error, "strerror", None)
+            return f"it is cut short, damaged or missing ({reason})" if reason else first_line(error)
+
+    def _clip(self, file: str, index: video.Index | str, held: list[int], chosen: list[int]) -> Clip | None:
+        path = self.source.root / file
+        if isinstance(index, str):
+            self.tables.problem(f"{path} ({brief(chosen)}) cannot be read: {index}.", chosen, self.key)
+            return None
+        spans = self._spans(index, held) if self.named[file] is None else {held[0]: range(len(index.times))}
+        frames = {}
+        for episode in chosen:
+            try:
+                frames[episode] = self._match(index, spans.get(episode), self.tables.episodes[episode])
+            except ValueError as error:
+                cut = "it is cut short, and " if index.is_cut else ""
+                self.tables.problem(f"{path}, episode {episode}: {cut}{error}.", [episode], self.key)
+        return video.VideoClip(path, index.size, memo.digest([path]), frames, index) if frames else None
+
+    def _spans(self, index: video.Index, episodes: list[int]) -> dict[int, range]:
+        """The frames that belong to each episode of a shared video."""
+        starts = [self._declared(episode, "from") for episode in episodes]
+        starts[0] = starts[0] or 0
+        declared, overlapping = {}, self._overlapping(episodes)
+        for episode, start, following in zip(episodes, starts, [*starts[1:], np.inf], strict=True):
+            stop = self._declared(episode, "to") or following
+            if start is not None and stop is not None and episode not in overlapping:
+                declared[episode] = range(*np.searchsorted(index.times, np.array([start, stop]) - index.period / 2))
+        ends = np.cumsum([self.tables.lengths[episode] for episode in episodes]).tolist()
+        if ends[-1] != len(index.times):
+            return declared
+        counted = {e: range(end - self.tables.lengths[e], end) for e, end in zip(episodes, ends, strict=True)}
+        if counted != declared:
+            self.findings.note(f"{self.key} has one frame per row, which is trusted over the episodes' declared times.")
+        return counted
+
+    def _match(self, index: video.Index, span: range | None, episode: Episode) -> NDArray[np.int64]:
+        if span is None:
+            raise ValueError(
+                "its frames do not add up to the rows, and the metadata does not tell where the episode is"
+            )
+        on_the_beat = np.arange(len(episode)) / self.fps
+        times = episode.clocks.get("timestamp", episode.clocks.get("frame_index", np.arange(len(episode))) / self.fps)
+        if len(span) == len(episode):
+            if not np.abs(times - on_the_beat).max() < 0.5 / self.fps:
+                self.findings.note(
+                    "Timestamps stray from row / fps. Videos with one frame per row are matched by position."
+                )
+            return np.arange(span.start, span.stop)
+        frame_times = index.times[span.start : span.stop] - index.times[min(span.start, len(index.times) - 1)]
+        # A clock that starts after the video has ended counts from somewhere else.
+        if len(span) and times[0] > frame_times[-1] and np.isfinite(times[0]):
+            times = times - times[0]
+        matched = span.start + video.match_by_time(frame_times, times, index.period)
+        self.findings.note("Some videos do not have one frame per row, so their frames are matched by time.")
+        return matched
