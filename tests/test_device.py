@@ -66,7 +66,7 @@ def test_each_rank_takes_its_own_gpu(machine, monkeypatch):
         == choose_device("cuda", as_rank=True).device
         == torch.device("cuda:1")
     )
-    for asked, message in (("cuda:1", "every process on one GPU"), ("mps", "cannot train together")):
+    for asked, message in (("cuda:1", "every process of the launcher on one GPU"), ("mps", "cannot train together")):
         with pytest.raises(UsageError, match=message):
             choose_device(asked, as_rank=True)
     monkeypatch.setenv("LOCAL_RANK", "2")

@@ -69,13 +69,13 @@ def choose_device(request: str | None, as_rank: bool = False) -> Choice:
         )
 
     index = int(match[2] or 0)
-    if as_rank and world_size() > 1:
+    if as_rank and (world_size() > 1 or "LOCAL_RANK" in os.environ):
         if kind == "mps":
             raise UsageError("Several processes cannot train together on MPS. Start one, or pass --policy.device=cpu.")
         if match[2]:
             raise UsageError(
-                f"--policy.device={request} would put every process on one GPU. Pass --policy.device={kind}, "
-                "and choose the GPUs with the launcher or CUDA_VISIBLE_DEVICES."
+                f"--policy.device={request} would put every process of the launcher on one GPU. "
+                f"Pass --policy.device={kind}, and choose the GPUs with the launcher or CUDA_VISIBLE_DEVICES."
             )
         index = int(os.environ.get("LOCAL_RANK", "0"))
     if index >= present:

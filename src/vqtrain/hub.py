@@ -44,7 +44,7 @@ def explained(what: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.filename:
             raise UsageError(f"Cannot store {what}: {error}. Make room, or set HF_HOME to another disk.") from error
         raise HubUnreachable(
-            f"The Hub is unreachable ({first_line(error)}), and {what} is not cached. "
+            f"{what} is not cached, and the Hub is unreachable ({first_line(error)}). "
             "Check the network and HF_HUB_OFFLINE, or use a local copy."
         ) from error
 

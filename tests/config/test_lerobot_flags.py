@@ -53,3 +53,11 @@ def test_a_config_that_lerobot_wrote_trains_lerobots_model(cli, real_data):
     shapes = [{name: value.shape for name, value in load_model(path).state_dict().items()} for path in ("run", folder)]
     assert shapes[0] == shapes[1]
     assert metrics("run")[-1]["loss"] > 10_000 * metrics("run")[-1]["offset_loss"]
+
+
+def test_a_flag_without_its_switch_is_said_to_be_needless(capsys):
+    config = train_config(
+        ["--dataset.root=x", "--policy.repo_id=lab/x", "--policy.use_amp=true", "--policy.use_amp=false"]
+    )
+    assert "--policy.push_to_hub is not set: --policy.repo_id" in capsys.readouterr().out
+    assert config.mixed_precision == "no"

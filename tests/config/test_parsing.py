@@ -127,7 +127,7 @@ def test_any_text_is_either_read_or_refused_and_what_is_read_can_be_saved(tmp_pa
 
 @pytest.mark.parametrize("name", recipes())
 def test_recipes_are_valid_and_draccus_reads_their_saved_form(name):
-    config = train_config([f"--config_path={name}"])
+    config = train_config([f"--config_path={name}", "--dataset.root=data"])
     config.validate()
     assert draccus.decode(TrainConfig, json.loads(json.dumps(to_plain(config)))) == config
 

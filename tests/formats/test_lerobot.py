@@ -111,7 +111,7 @@ def test_fine_tuning_maps_features_and_can_learn_a_new_tokenizer(cli, toy, tmp_p
     flags.append(f'--rename_map={{"observation.images.wrist": "{CAMERA}"}}')
     assert "was 2 and is now 5" in cli(*flags, "--policy.gpt_n_layer=5", status=2)
     assert "observation.state (3), action (2)" in cli(*flags, "--dataset.action_keys=observation.state", status=2)
-    cli(*flags, "--output_dir=kept")
+    cli(*flags, "--output_dir=kept", "--config_path=base/train_config.json")
     cli(*flags, "--output_dir=new", "--policy.n_vqvae_training_steps=2")
     for name in ("model:tokenizer.decoder.0.weight", "model:targets.scaler.spread"):
         assert [torch.equal(weights(run)[name], weights("base")[name]) for run in ("kept", "new")] == [True, False]

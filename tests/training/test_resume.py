@@ -97,6 +97,13 @@ def test_a_flipped_bit_is_named_and_passed_over(cli, straight, cut, file):
     assert Path("run/checkpoints/000008.damaged", file).read_bytes() == content
 
 
+def test_a_finished_run_whose_last_checkpoint_is_damaged_is_finished_again(cli, straight):
+    shutil.copytree(straight, "run", symlinks=True)
+    Path("run/checkpoints/000009/pretrained_model/model.safetensors").write_bytes(b"cut")
+    assert "after step 8" in cli(*RESUME)
+    assert_same_weights("run", straight)
+
+
 def test_loading_passes_over_damaged_weights_or_refuses_them(cut, capsys):
     cut(9)
     with Path("run/checkpoints/000009/pretrained_model/model.safetensors").open("r+b") as file:
@@ -160,9 +167,11 @@ def test_another_architecture_or_other_data_is_refused_with_both_values(cli, cut
 
 def test_a_newer_format_is_refused_by_name(cli, cut):
     cut(6)
-    edit_json(
-        Path("run/checkpoints/000006/pretrained_model/config.json"), lambda config: config.update(format_version=7)
-    )
+    checkpoint = Path("run/checkpoints/000006")
+    edit_json(checkpoint / "pretrained_model/config.json", lambda config: config.update(format_version=7))
+    assert "checksum" in checkpoints.damage(checkpoint)
+    (checkpoint / checkpoints.CHECKSUMS).unlink()
+    checkpoints.write_checksums(checkpoint)
     assert "format version 7" in cli(*RESUME, status=2)
     assert "format version 7" in cli("eval", "--policy.path=run", "--env.type=demo", status=2)
 
@@ -231,3 +240,48 @@ def test_it_saves_by_the_clock_too(cli, toy):
 def test_an_unwritable_folder_is_refused_before_step_1(cli, toy):
     Path("file").touch()
     assert "Cannot write to file/run" in cli(*flags(toy, "file/run"), status=2)
+
+
+def test_what_would_throw_work_away_is_refused(cli, straight, cut):
+    cut(6)
+    config = Path("run/checkpoints/000006/pretrained_model/train_config.json")
+    edit_json(config, lambda content: content.update(steps=20))
+    before = contents("run")
+    assert "edited or damaged" in cli("--resume=true", f"--config_path={config}", status=2)
+    assert "did not branch from" in cli(*RESUME, f"--checkpoint_path={straight}/checkpoints/000002", status=2)
+    assert contents("run") == before
+    for state in Path("run").rglob("training_state"):
+        shutil.rmtree(state)
+    assert "No checkpoint in run is whole" in cli(*RESUME, status=2)
+    assert saved("run") == [2, 4, 6]
+
+
+def test_a_branch_can_be_requeued(cli, straight):
+    branch = [*RESUME, f"--config_path={straight}/checkpoints/000002/pretrained_model/train_config.json"]
+    cli(*branch, "--steps=6")
+    assert "after step 6" in cli(*branch, "--steps=7")
+
+
+def test_a_config_outside_a_run_does_not_make_its_folder_one(cli, straight):
+    shutil.copytree(straight / "checkpoints/000009/pretrained_model", "robot")
+    assert "pass --output_dir" in cli("--resume=true", "--config_path=robot/train_config.json", status=2)
+
+
+def test_the_launchers_precision_stays_with_the_run(cli, toy, monkeypatch):
+    with monkeypatch.context() as launcher:
+        launcher.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+        cli(*flags(toy, "run"))
+    assert "bf16" in cli(*RESUME, "--steps=10")
+
+
+def test_a_finished_run_without_checkpoints_is_not_trained_again(cli, toy):
+    command = [*flags(toy, "run"), "--resume=true", "--save_checkpoint=false"]
+    cli(*command)
+    assert "complete at step 9" in cli(*command)
+
+
+@pytest.mark.parametrize(
+    "flag", ["--policy.path=~nobody-at-all/x", "--policy.path=" + "x" * 300, "--output_dir=" + "x" * 300]
+)
+def test_an_impossible_path_is_a_mistake(cli, toy, flag):
+    assert "Error" in cli(*flags(toy, "run"), "--resume=true", flag, status=2)

@@ -1,5 +1,6 @@
 """A command's config, from its layers: defaults, a saved run or policy, a recipe or file, then flags."""
 
+import os
 import re
 from pathlib import Path
 from typing import TypeVar
@@ -14,6 +15,13 @@ from vqtrain.errors import UsageError
 Config = TypeVar("Config")
 
 _SAVED = "train_config.json"
+_PHASE_1 = "policy.n_vqvae_training_steps"
+# Flags that do nothing unless another is set.
+_DEPENDENTS = {
+    "policy.push_to_hub": ("policy.repo_id", "policy.private", "policy.tags", "policy.license"),
+    "env.type": ("env_eval_freq", "eval.", "env.episode_length", "env.features_map", "env.kwargs"),
+    "wandb.enable": ("wandb.project", "wandb.entity", "wandb.notes", "wandb.run_id", "wandb.mode"),
+}
 # A new run works these out from its own length.
 _OF_ONE_SCHEDULE = ("n_vqvae_training_steps", "scheduler_warmup_steps")
 
@@ -27,7 +35,7 @@ def _read(reader: SettingsReader, arguments: list[str]) -> tuple[Settings, Path 
     if named and re.search(r"checkpoints[/\\](last|best)\b", named):
         from vqtrain.formats.checkpoints import follow_names
 
-        named = str(follow_names(Path(named).expanduser()))
+        named = str(follow_names(Path(os.path.expanduser(named))))
     return flags, None if named is None else find_config(named)
 
 
@@ -46,7 +54,11 @@ def plain_config(config_class: type[Config], arguments: list[str]) -> Config:
 def train_config(arguments: list[str]) -> TrainConfig:
     reader = SettingsReader(TrainConfig)
     flags, file = _read(reader, arguments)
-    settings = _override(_read_file(reader, file, flags) if file else {}, flags)
+    from_file = _read_file(reader, file, flags) if file else {}
+    # A file for training from scratch does not ask for a trained tokenizer to be thrown away.
+    if flags.get("policy.path") and not from_file.get("policy.path") and from_file.pop(_PHASE_1, None):
+        reader.needless["fine-tuning keeps the tokenizer unless a flag says otherwise"] = [_PHASE_1]
+    settings = _override(from_file, flags)
     saved = None
     if settings.get("resume"):
         if file and file.name == _SAVED:
@@ -66,6 +78,9 @@ def train_config(arguments: list[str]) -> TrainConfig:
         settings = reader.read_file(find_config(DEMO)) | settings
     if settings.get("resume") and not settings.get("output_dir"):
         raise UsageError("--resume=true needs the run's folder: pass --output_dir=RUN.")
+    for switch, dependents in _DEPENDENTS.items():
+        if not settings.get(switch):
+            reader.needless[f"--{switch} is not set"] = [n for n in flags if n.startswith(dependents) and flags[n]]
     return _finish(TrainConfig, reader, settings)
 
 
@@ -96,16 +111,18 @@ def _where_to_resume(file: Path, settings: Settings, flags: Settings) -> Setting
         checkpoint = file.absolute().parents[1]
         return {"output_dir": checkpoint.parents[1], "checkpoint_path": checkpoint} | flags
     is_elsewhere = flags.get("output_dir") and flags["output_dir"].resolve() != file.parent.resolve()
-    return settings if is_elsewhere else {"output_dir": file.parent} | flags
+    is_in_a_run = any((file.parent / name).exists() for name in ("metrics.jsonl", "checkpoints"))
+    return {"output_dir": file.parent} | flags if is_in_a_run and not is_elsewhere else settings
 
 
 def _saved_config(settings: Settings) -> Path | None:
     run, checkpoint = settings.get("output_dir"), settings.get("checkpoint_path")
+    run = run if run and os.access(run, os.R_OK) else None
     candidates: list[Path] = (
         [run / _SAVED, *sorted(run.glob(f"checkpoints/[0-9]*/pretrained_model/{_SAVED}"))[::-1]] if run else []
     )
     candidates += [checkpoint / "pretrained_model" / _SAVED] if checkpoint else []
-    present = [file for file in candidates if file.is_file()]
+    present = [file for file in candidates if os.path.isfile(file)]
     for file in present:
         try:
             SettingsReader(TrainConfig).read_file(file)

@@ -71,8 +71,8 @@ RULES = [
     _renamed("scheduler.num_vqvae_training_steps", "policy.n_vqvae_training_steps"),
     Rule(
         ("policy.use_amp",),
-        "true becomes --mixed_precision=bf16; false leaves precision as it is",
-        lambda value: {"mixed_precision": "bf16"} if coerce(bool, value) else {},
+        "becomes --mixed_precision=bf16 or no",
+        lambda value: {"mixed_precision": "bf16" if coerce(bool, value) else "no"},
     ),
     Rule(
         ("policy.input_features",),

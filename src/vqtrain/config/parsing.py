@@ -1,6 +1,7 @@
 """From flags, files and recipes to a config, and back to JSON."""
 
 import json
+import os
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,7 +35,7 @@ def find_config(name: str) -> Path:
         path / "train_config.json",
         path / "pretrained_model/train_config.json",
     ):
-        if candidate and candidate.is_file():
+        if candidate and os.path.isfile(candidate):
             return Path(candidate)
     raise UsageError(
         f"--config_path={name} is neither a config file nor a recipe ({', '.join(recipes())})."
@@ -101,6 +102,8 @@ class SettingsReader:
         settings = self.read(tree.items(), path)
         if "use_policy_training_preset" not in tree:
             return settings
+        if settings.get("mixed_precision") == "no":
+            del settings["mixed_precision"]  # It writes use_amp: false even under a launcher's bf16.
         # LeRobot wrote this file. Its device, folder and state belong to that run; its model is LeRobot's.
         theirs = ("policy.device", "output_dir", "resume", "checkpoint_path", "wandb.run_id")
         self.needless["they belong to the run that LeRobot made"] = [

@@ -9,7 +9,7 @@ from typing import Any
 
 from vqtrain import console
 from vqtrain.data.dataset import Dataset
-from vqtrain.errors import UsageError, first_line
+from vqtrain.errors import first_line
 from vqtrain.evaluation import held_out, rollouts
 from vqtrain.files import inside, read_json, replace_file
 from vqtrain.policy.model import VQBeT
@@ -66,7 +66,7 @@ class Report:
         was_training = model.training
         try:
             replace_file(self.path, self._page(model.eval(), lines, step).encode(errors="replace"))
-        except (OSError, UsageError, ValueError, OverflowError) as error:
+        except Exception as error:
             console.warn(f"The report could not be written ({first_line(error)}). The run goes on.")
         finally:
             model.train(was_training)

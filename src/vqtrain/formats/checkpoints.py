@@ -13,6 +13,7 @@ POSITION = f"{STATE}/position.json"
 OPTIMIZERS = f"{STATE}/optimizers.safetensors"
 RAW_WEIGHTS = f"{STATE}/raw_model.safetensors"
 BEST = "best.json"
+_CONFIG = f"{POLICY}/{CONFIG}"
 
 
 def checkpoint_folder(run: Path, step: int) -> Path:
@@ -34,10 +35,14 @@ def write_checksums(checkpoint: Path) -> None:
 def damage(checkpoint: Path, part: str = "") -> str | None:
     """What is wrong with the files whose names start with `part`, if anything."""
     try:
-        check_version(read_json(inside(checkpoint, f"{POLICY}/{CONFIG}")), checkpoint)
-        if part and not (checkpoint / CHECKSUMS).exists():
-            return None  # The training state may be deleted, and LeRobot writes no checksums.
+        if not (checkpoint / CHECKSUMS).exists():
+            check_version(read_json(inside(checkpoint, _CONFIG)), checkpoint)
+            # A policy does without: its training state may have been deleted, and LeRobot writes no checksums.
+            return None if part else f"{CHECKSUMS} is missing"
         checksums = read_json(inside(checkpoint, CHECKSUMS))
+        # A version that its checksum does not vouch for may be a flipped bit.
+        if sha256(inside(checkpoint, _CONFIG)) == checksums.get(_CONFIG):
+            check_version(read_json(checkpoint / _CONFIG), checkpoint)
         required = [*(f"{POLICY}/{name}" for name in (CONFIG, WEIGHTS, TRAIN_CONFIG)), POSITION, OPTIMIZERS]
         for name in dict.fromkeys([*required, *checksums]):
             if not name.startswith(part):
@@ -53,14 +58,13 @@ def damage(checkpoint: Path, part: str = "") -> str | None:
     return None
 
 
-def newest_whole(run: Path, part: str = "", quiet: bool = False) -> Path | None:
+def newest_whole(run: Path, part: str = "") -> Path | None:
     """The newest checkpoint without damage. Damaged ones on the way are named."""
     for step in reversed(saved_steps(run)):
         checkpoint = checkpoint_folder(run, step)
         if not (problem := damage(checkpoint, part)):
             return checkpoint
-        if not quiet:
-            warn(f"Passing over the damaged checkpoint {checkpoint}: {problem}.")
+        warn(f"Passing over the damaged checkpoint {checkpoint}: {problem}.")
     return None
 
 

@@ -1,5 +1,6 @@
 """From whatever names a policy to the policy, in any format that can be read."""
 
+import os
 from pathlib import Path
 
 from vqtrain import hub
@@ -16,10 +17,11 @@ PLUGIN_POLICY = "vqtrain_policy"
 
 def find_policy(name: str | Path) -> Path:
     """The policy folder meant by a run, a checkpoint, a policy folder or a Hub id."""
-    path = checkpoints.follow_names(Path(name).expanduser())
-    if not path.exists():
+    path = Path(os.path.expanduser(name))
+    path = checkpoints.follow_names(path)
+    if not os.path.exists(path):
         # `outputs/typo` has the form of a Hub id, but is none where `outputs` is a folder.
-        if isinstance(name, str) and hub.is_hub_id(name) and not path.parent.exists():
+        if isinstance(name, str) and hub.is_hub_id(name) and not os.path.exists(path.parent):
             return hub.download_model(name, ["*.json", "*.safetensors"])
         raise UsageError(f"There is no policy at {name}. Name a run, a checkpoint, a policy folder or a Hub id.")
     if path.name == checkpoints.CHECKPOINTS:

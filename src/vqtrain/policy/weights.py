@@ -1,5 +1,6 @@
 """Putting stored weights into a model."""
 
+import os
 import re
 from pathlib import Path
 
@@ -40,10 +41,10 @@ def load_pretrained_backbones(model: VQBeT) -> None:
         second = match[2] == "2" or (not match[2] and match[1] == "50")
         source = f"timm/resnet{match[1]}.{'tv2' if second else 'tv'}_in1k"
     try:
-        path = Path(source).expanduser()
-        if not path.exists() and hub.is_hub_id(source) and path.suffix != ".safetensors":
+        path = Path(os.path.expanduser(source))
+        if not os.path.exists(path) and hub.is_hub_id(source) and path.suffix != ".safetensors":
             path = hub.download_model(source, [WEIGHTS])
-        weights = read_tensors(path / WEIGHTS if path.is_dir() else path)
+        weights = read_tensors(path / WEIGHTS if os.path.isdir(path) else path)
         for encoder in model.cameras:
             backbone = encoder.get_submodule("backbone")
             counters = {name: n for name, n in backbone.state_dict().items() if name.endswith("num_batches_tracked")}

@@ -1,26 +1,25 @@
 """`vqtrain check`: all that training would find out about the data, at once and without training."""
 
-import numpy as np
+from dataclasses import replace
+
 import torch
 
 from vqtrain import console
 from vqtrain.config.commands import TrainConfig
 from vqtrain.data.dataset import Dataset
-from vqtrain.data.findings import Findings, brief
+from vqtrain.data.findings import Findings
 from vqtrain.data.loading import survey_dataset
 from vqtrain.errors import UsageError
 from vqtrain.evaluation.environments import Environment
 from vqtrain.evaluation.pictures import contact_sheet
+from vqtrain.export import upload
 from vqtrain.files import cache_folder, dated_folder, replace_file, writing_to
 from vqtrain.policy.normalization import is_constant
-from vqtrain.training import preparation
+from vqtrain.training import preparation, resume
 from vqtrain.training.batches import Batches
 from vqtrain.training.launch import launched
 from vqtrain.training.preparation import Data
-
-_FRAMES_SAMPLED = 8
-# In levels of 255.
-_BLACK_BELOW, _FROZEN_BELOW = 10, 6
+from vqtrain.training.trackers import Trackers
 
 
 def check(config: TrainConfig) -> None:
@@ -46,8 +45,15 @@ def _inspect(config: TrainConfig, findings: Findings) -> None:
     start = preparation.starting_policy(config)
     request = preparation.data_request(config, start)
     dataset = survey_dataset(request, findings)
-    findings.warnings += _constant_joints(dataset)
     dataset.open_frames(request.threads, findings)
+    if dataset.caches and not dataset.frames:
+        # Some frames were damaged. Without their episodes, the rest can still be looked at.
+        rest = replace(request.dataset, exclude_episodes=sorted({*findings.already_excluded, *findings.bad_episodes}))
+        findings.is_any_episode_sound = not findings.bad_episodes.issuperset(dataset.episodes)
+        if findings.is_any_episode_sound:
+            dataset = survey_dataset(replace(request, dataset=rest), Findings())
+            dataset.open_frames(request.threads, findings)
+    findings.warnings += _constant_joints(dataset)
     data = Data.split(dataset, config)
     model = preparation.new_model(config, data, start)
 
@@ -59,7 +65,6 @@ def _inspect(config: TrainConfig, findings: Findings) -> None:
     if dataset.caches:
         rows.append(["cache", f"{console.size_in_words(sum(c.n_bytes for c in dataset.caches))} in {cache_folder()}"])
     if dataset.frames:
-        findings.warnings += _dead_cameras(dataset)
         sheet = (config.output_dir or dated_folder("check")) / "contact_sheet.png"
         with writing_to(sheet.parent):
             sheet.parent.mkdir(parents=True, exist_ok=True)
@@ -70,6 +75,12 @@ def _inspect(config: TrainConfig, findings: Findings) -> None:
         return
     if config.env.type and config.env_eval_freq:
         Environment(config.env, model.features).rehearse()
+    if config.output_dir and (checkpoint := resume.find_checkpoint(config, config.output_dir)):
+        resume.reconcile(config, checkpoint)
+        resume.check_data(resume.read_position(checkpoint).data, data.identity())
+    Trackers(config)
+    if config.policy.push_to_hub:
+        upload.check_credentials(config.policy)
     with launched(config) as launch:
         batches = Batches(config, dataset, data.rows, launch.device, launch.rank, launch.n_ranks)
         preparation.rehearse(model.to(launch.device), batches, launch.accelerator.mixed_precision)
@@ -85,18 +96,4 @@ def _constant_joints(dataset: Dataset) -> list[str]:
         flags = is_constant(torch.from_numpy(values.min(axis=0)), torch.from_numpy(values.max(axis=0))).tolist()
         if constant := [name for name, flag in zip(names, flags, strict=True) if flag]:
             found.append(f"{effect}: {', '.join(constant)}.")
-    return found
-
-
-def _dead_cameras(dataset: Dataset) -> list[str]:
-    found = []
-    for camera, frames in zip(dataset.cameras, dataset.frames, strict=True):
-        states: dict[str, list[int]] = {"black": [], "frozen": []}
-        for episode, rows in dataset.episodes.items():
-            sample = frames[np.linspace(rows[0], rows[-1], _FRAMES_SAMPLED).astype(int)]
-            if np.percentile(sample, 99.9) < _BLACK_BELOW:
-                states["black"].append(episode)
-            elif len(rows) > 1 and np.ptp(sample, axis=0).max() < _FROZEN_BELOW:
-                states["frozen"].append(episode)
-        found += [f"{camera.key} is {state} in {brief(episodes)}." for state, episodes in states.items() if episodes]
     return found

@@ -121,10 +121,10 @@ class Loop:
         self.tidy()
         self._saved_at = time.monotonic()
 
-    def tidy(self) -> None:
+    def tidy(self, prune: bool = True) -> None:
         with self.launch.together():
             if self.launch.is_main:
-                self.folder.tidy(self.config.keep_checkpoints, self.position.run_id)
+                self.folder.tidy(self.config.keep_checkpoints if prune else 0, self.position.run_id)
 
     def evaluate(self, model: VQBeT) -> int:
         """Returns the signal that cut the evaluation short, or 0. A resume makes up for one that was."""
@@ -143,8 +143,8 @@ class Loop:
             return self._told_once(Stopped(f"{what}. Nothing was saved, as --save_checkpoint=false.", number))
         command = ["vqtrain"] if n_ranks == 1 else ["torchrun", f"--nproc_per_node={n_ranks}", "-m", "vqtrain"]
         command += ["--resume=true", f"--output_dir={self.folder.path}"]
-        if self.launch.device.type == "cpu" and config.policy.device == "cpu":
-            command.append("--policy.device=cpu")
+        if self.launch.device_reason == "as asked":
+            command.append(f"--policy.device={'cpu' if self.launch.device.type == 'cpu' else config.policy.device}")
         if ":" in (config.env.type or ""):
             command.append(f"--env.type={config.env.type}")
         how = shlex.join(command)

@@ -33,16 +33,34 @@ def find_checkpoint(config: TrainConfig, run: Path) -> Path | None:
             raise UsageError(
                 f"{folder} is LeRobot's, and cannot be resumed. Start from it with --policy.path={folder}."
             )
-    if newest := checkpoints.newest_whole(run):
-        if source and source.resolve() != newest.resolve() and source.resolve().is_relative_to(run.resolve()):
-            console.say(f"Going on from the newest checkpoint. To branch from {source.name}, add a new --output_dir.")
-        return newest
+    newest = checkpoints.newest_whole(run)
+    if folders and not newest:
+        raise UsageError(
+            f"No checkpoint in {run} is whole. Restore one from a copy; fine-tune with --policy.path={run} and a new "
+            f"--output_dir; or move {run / checkpoints.CHECKPOINTS} away to start again from step 0."
+        )
     if source and not source.resolve().is_relative_to(run.resolve()):
-        if problem := checkpoints.damage(source):
-            raise UsageError(f"Cannot branch from {source}: {problem}. Name another checkpoint.")
-        return source
-    console.say(f"There is no whole checkpoint in {run} yet, so the run starts from step 0.")
-    return None
+        return _branch(source, run, newest)
+    if source and newest:
+        if "train_config.json" in (checkpoints.damage(source, f"{POLICY}/{native.TRAIN_CONFIG}") or ""):
+            raise UsageError(
+                f"The config in {source} was edited or damaged. Restore it and pass changes as flags; or resume with "
+                f"--output_dir={run} in place of --config_path, which passes over damaged checkpoints."
+            )
+        if source.name < newest.name:
+            console.say(f"Going on from the newest checkpoint. To branch from {source.name}, add a new --output_dir.")
+    if not newest:
+        console.say(f"There is no checkpoint in {run} yet, so the run starts from step 0.")
+    return newest
+
+
+def _branch(source: Path, run: Path, newest: Path | None) -> Path:
+    """`source`, or if the branch has already begun, its own newest checkpoint."""
+    if problem := checkpoints.damage(source):
+        raise UsageError(f"Cannot branch from {source}: {problem}. Name another checkpoint.")
+    if newest and read_position(newest).branched_from != read_position(source).name:
+        raise UsageError(f"{run} holds a run that did not branch from {source}. Choose another --output_dir.")
+    return newest or source
 
 
 def read_position(checkpoint: Path) -> Position:

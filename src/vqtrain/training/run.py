@@ -45,11 +45,16 @@ def train(config: TrainConfig) -> Path:
                 checkpoint = resume.find_checkpoint(config, folder.path)
         checkpoint = launch.gather(checkpoint)[0]
         with launch.together():
+            # Kept in the config, so that a resume or a repeat under another launcher computes alike.
+            config.mixed_precision, config.compile = launch.accelerator.mixed_precision, launch.is_compiled
             changes = resume.reconcile(config, checkpoint) if checkpoint else []
             config.fill_schedule()
             step = resume.read_position(checkpoint).step if checkpoint else 0
-        if step > config.steps or launch.gather(step == config.steps and folder.is_finished_at(step))[0]:
-            console.say(f"The run in {folder.path} is complete at step {step}. For more, raise --steps.")
+            has_its_policy = step == config.steps or not config.save_checkpoint
+        if step > config.steps or launch.gather(has_its_policy and folder.is_finished_at(config.steps))[0]:
+            console.say(
+                f"The run in {folder.path} is complete at step {max(step, config.steps)}. For more, raise --steps."
+            )
             return folder.path
         for change in changes:
             console.say(change)
@@ -131,8 +136,9 @@ class _Run:
                 f"The global batch was {saved.global_batch_size} and is now {size}. The samples go on in the same "
                 "order, at the same learning rate. --batch_size or --gradient_accumulation_steps can restore it."
             )
-        is_branch = self.checkpoint != checkpoint_folder(self.folder.path, saved.step)
-        return dataclasses.replace(saved, global_batch_size=size, run_id=run_id if is_branch else saved.run_id)
+        if self.checkpoint != checkpoint_folder(self.folder.path, saved.step):
+            saved = dataclasses.replace(saved, run_id=run_id, branched_from=saved.name)
+        return dataclasses.replace(saved, global_batch_size=size)
 
     def _summarize(self) -> None:
         config, launch, boundary = self.config, self.launch, self.config.policy.n_vqvae_training_steps or 0
@@ -172,7 +178,7 @@ class _Run:
                 if launch.is_main:
                     folder.begin(config, position.step, self.checkpoint)
                     held.enter_context(self.trackers.opened(folder.path, position))
-            loop.tidy()
+            loop.tidy(prune=False)
             self._run_phases(loop)
             with launch.together():
                 if launch.is_main:
@@ -200,7 +206,6 @@ class _Run:
         if step < config.steps:
             loop.run(phase)
         self._refresh_report(phase.published, is_urgent=True)
-        self.launch.share_buffers(model)
 
     def _hand_over(self, seconds: float) -> None:
         config, folder = self.config, self.folder

@@ -36,7 +36,12 @@ class Position:
     n_samples: int
     global_batch_size: int
     data: dict[str, Any]  # what identifies the data
+    branched_from: str | None = None
     format_version: int = native.FORMAT_VERSION
+
+    @property
+    def name(self) -> str:
+        return f"{self.run_id}@{self.step}"
 
 
 @dataclass
@@ -186,7 +191,7 @@ class RunFolder:
             replace_file(self.path / _FINISHED, json_bytes(step))
 
     def is_finished_at(self, step: int) -> bool:
-        return (self.path / _FINISHED).exists() and (self.path / _FINISHED).read_bytes() == json_bytes(step)
+        return os.path.exists(self.path / _FINISHED) and (self.path / _FINISHED).read_bytes() == json_bytes(step)
 
 
 def _is_ours_alone(checkpoint: Path, run_id: str) -> bool:

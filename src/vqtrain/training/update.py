@@ -29,9 +29,11 @@ class Updater:
         self._latest = [self._backward(batch, len(batches), is_last=batch is batches[-1]) for batch in batches]
 
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        self._grad_norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        # By default torch goes tensor by tensor on the CPU too; MPS has no other way.
+        foreach = self.launch.device.type != "mps"
+        self._grad_norm = torch.nn.utils.get_total_norm(gradients, foreach=foreach)
         if self.max_grad_norm:
-            torch.nn.utils.clip_grads_with_norm_(self.parameters, self.max_grad_norm, self._grad_norm, foreach=True)
+            torch.nn.utils.clip_grads_with_norm_(self.parameters, self.max_grad_norm, self._grad_norm, foreach)
         for optimizer in self.phase.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = self.phase.rate(step)

@@ -1,0 +1,51 @@
+"""Rewrite the tables of docs/flags.md and docs/from-lerobot.md from the code. A test checks that they are current."""
+
+from pathlib import Path
+
+from vqtrain.cli.help import grouped_flags, show_default
+from vqtrain.config.lerobot_flags import RULES, Rule
+from vqtrain.config.schema import Flag
+
+DOCS = Path(__file__).parent.parent / "docs"
+MARK = "<!-- scripts/write_flag_tables.py writes the rest of this page. -->\n"
+
+
+def flag_table(flags: list[Flag]) -> str:
+    rows = [
+        f"| `--{f.name}` | {'' if f.default is None else f'`{show_default(f.default)}`'} | {f.help} |" for f in flags
+    ]
+    return "\n".join(["| Flag | Default | Meaning |", "|---|---|---|", *rows]).replace("<", "\\<")
+
+
+def all_flags() -> str:
+    train = grouped_flags("train")
+    sections = [f"## train and check: {group}\n\n{flag_table(flags)}" for group, flags in train.items()]
+    for command, note in (("eval", "It also takes the `dataset`, `env` and `eval` flags above.\n\n"), ("export", "")):
+        groups = grouped_flags(command)
+        sections.append(f"## {command}\n\n{note}{flag_table(groups['policy'] + groups['general'])}")
+    return "\n\n".join(sections)
+
+
+def fate(rule: Rule) -> str:
+    if rule.becomes:
+        return "takes effect"
+    if rule.harmless is None:
+        return "needless"
+    allowed = [value for value in rule.harmless if value not in ("none", "null")]
+    return f"refused unless `{allowed[0]}`" if allowed else "refused"
+
+
+def lerobot_flags() -> str:
+    names = [", ".join(f"`--{pattern.replace('?*', '*')}`" for pattern in rule.patterns) for rule in RULES]
+    rows = [f"| {flags} | {fate(rule)} | {rule.advice} |" for flags, rule in zip(names, RULES, strict=True)]
+    return "\n".join(["| LeRobot's flag | Here | |", "|---|---|---|", *rows])
+
+
+def pages() -> dict[Path, str]:
+    tables = {DOCS / "flags.md": all_flags(), DOCS / "from-lerobot.md": lerobot_flags()}
+    return {path: f"{path.read_text().partition(MARK)[0]}{MARK}\n{table}\n" for path, table in tables.items()}
+
+
+if __name__ == "__main__":
+    for page, text in pages().items():
+        page.write_text(text)

@@ -1,0 +1,41 @@
+import re
+import runpy
+import shlex
+
+import pytest
+
+from vqtrain.cli.help import CONFIGS
+from vqtrain.config.parsing import SettingsReader, recipes, split_flags
+
+from support import PROJECT
+
+PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+
+
+def test_the_flag_tables_are_current():
+    pages = runpy.run_path(str(PROJECT / "scripts/write_flag_tables.py"))["pages"]()
+    assert [page.name for page, text in pages.items() if page.read_text() != text] == []
+
+
+def commands():
+    for page in [*PAGES, *(PROJECT / "scripts").glob("*.sh")]:
+        blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL) if page in PAGES else [page.read_text()]
+        for line in "\n".join(blocks).replace("\\\n", " ").splitlines():
+            words = [word for word in shlex.split(line, comments=True) if word not in ("$@", "&")]
+            if "vqtrain" in words and words[0] != "cd":
+                yield pytest.param(words[words.index("vqtrain") + 1 :], id=page.name)
+
+
+@pytest.mark.parametrize("arguments", list(commands()))
+def test_every_command_parses(arguments):
+    command = arguments.pop(0) if arguments and arguments[0] in CONFIGS else "train"
+    flags = dict(split_flags([argument for argument in arguments if argument != "--help"]))
+    config = flags.pop("config_path", "demo")
+    assert config in recipes() or config.endswith(".json")
+    SettingsReader(CONFIGS[command]).read(flags.items())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_to_a_file(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
