@@ -22,6 +22,7 @@ SMALL_MODEL = {
     "gpt_input_dim": 12,
     "gpt_hidden_dim": 16,
     "gpt_output_dim": 10,
+    "vqvae_n_layers": 2,
     "vqvae_n_embed": 5,
     "vqvae_embedding_dim": 6,
     "vqvae_enc_hidden_dim": 14,

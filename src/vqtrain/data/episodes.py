@@ -69,7 +69,7 @@ def read_episode(
             raise ValueError(f"row {again}, column frame_index: frame {order[again]:g} occurs twice")
     # A slice copies nothing, where `take` alone would join all of a large table's chunks for each episode.
     part = table.slice(rows.min(), rows.max() - rows.min() + 1).take(rows - rows.min())
-    kept = {name: clocks[name][rows] for name in ("frame_index", "timestamp") if name in clocks}
+    kept: Clocks = {name: clocks[name][rows] for name in ("frame_index", "timestamp") if name in clocks}
     return Episode([(file, rows)], {key: _vector(part[key], key) for key in keys}, kept)
 
 

@@ -68,7 +68,8 @@ def _write(root: Path) -> None:
     statistics = {key: _statistics(values.reshape(len(steps), -1)) for key, values in columns.items()}
     statistics[_CAMERA] = _statistics(frames[::25].reshape(-1, 3, 1, 1) / 255)
     # LeRobot reads the tasks with pandas, and expects their text as the index.
-    as_index = {"index_columns": ["task"], "columns": [], "column_indexes": []}
+    text = {"name": "task", "field_name": "task", "pandas_type": "unicode", "numpy_type": "object", "metadata": None}
+    as_index = {"index_columns": ["task"], "columns": [text], "column_indexes": []}
     files = {
         f"data/{_FIRST_FILE}.parquet": pa.table({key: list(v) if v.ndim > 1 else v for key, v in columns.items()}),
         f"videos/{_CAMERA}/{_FIRST_FILE}.mp4": film.finish(),

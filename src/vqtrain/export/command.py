@@ -15,7 +15,8 @@ from vqtrain.formats.native import SavedPolicy
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.runtime import load_model
 
-_PLUGIN_FLAG = "--policy.discover_packages_path=vqtrain.export.lerobot_plugin"
+# Not under `--policy.`: beside --policy.path, LeRobot 0.6.1 would take it for a setting of the policy.
+_PLUGIN_FLAG = "--discover_packages_path=vqtrain.export.lerobot_plugin"
 
 
 def export(config: ExportConfig) -> None:

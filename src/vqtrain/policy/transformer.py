@@ -42,8 +42,8 @@ class Block(nn.Module):
             q, k, v, visible, dropout_p=self.dropout.p if self.training else 0.0, is_causal=visible is None
         )
         x = x + self.dropout(self.attention_output(rearrange(attended, "b h t d -> b t (h d)")))
-        branch: Tensor = self.dropout(self.mlp_output(F.gelu(self.mlp_input(self.mlp_norm(x)))))
-        return x + branch
+        output: Tensor = x + self.dropout(self.mlp_output(F.gelu(self.mlp_input(self.mlp_norm(x)))))
+        return output
 
 
 class Transformer(nn.Module):

@@ -1,4 +1,4 @@
-"""Lets LeRobot run any vqtrain policy: `--policy.discover_packages_path=vqtrain.export.lerobot_plugin`.
+"""Lets LeRobot run any vqtrain policy: `--discover_packages_path=vqtrain.export.lerobot_plugin`.
 
 LeRobot finds the policy class by the config class's name, in the same module.
 """
