@@ -3,12 +3,9 @@ job_name: pusht_keypoints
 dataset:
   repo_id: lerobot/pusht_keypoints
   eval_split: 0
-steps: 4200
+steps: 4800
 batch_size: 256
 mixed_precision: auto
 policy:
-  n_obs_steps: 1
   relative_states:
     observation.environment_state: observation.state
-  vqvae_n_layers: 1
-  vqvae_n_embed: 24

@@ -184,13 +184,7 @@ def test_a_target_in_a_corner_of_the_second_camera_is_learned(cli, tmp_path):
 
     numbers = {"action": sides[:, None], "observation.state": np.zeros((120, 1))}
     root = write_dataset(tmp_path / "data", [3] * 40, cameras=sizes, draw=draw, numbers=numbers)
-    cli(
-        *tiny(root, "run", steps=220),
-        "--batch_size=8",
-        "--policy.image_size=48",
-        "--optimizer.type=adamw",
-        "--policy.optimizer_lr=5e-3",
-    )
+    cli(f"--dataset.root={root}", "--output_dir=run", "--steps=200", "--batch_size=16", "--policy.image_size=48")
     assert metrics("run", evaluations=True)[-1]["held_out_relative_error"] < 0.2
 
 

@@ -68,8 +68,8 @@ class PolicyConfig:
     crop_is_random: bool = flag(True, "Place the crop at random in training.")
 
     n_vqvae_training_steps: int | None = flag(None, "Length of phase 1. Unset: follows from --steps.", at_least=0)
-    vqvae_n_layers: int = flag(2, "Residual layers, so codes per chunk.", at_least=1, at_most=64)
-    vqvae_n_embed: int = flag(16, "Codes in each layer's codebook.", at_least=1)
+    vqvae_n_layers: int = flag(1, "Residual layers, so codes per chunk.", at_least=1, at_most=64)
+    vqvae_n_embed: int = flag(24, "Codes in each layer's codebook.", at_least=1)
     vqvae_embedding_dim: int = flag(32, "Width of a code's vector.", at_least=1)
     vqvae_enc_hidden_dim: int = flag(128, "Width of the tokenizer's hidden layers.", at_least=1)
 
@@ -88,7 +88,7 @@ class PolicyConfig:
     mask_padding: bool = flag(True, "Leave actions repeated past an episode's ends out of the transformer's loss.")
     primary_code_loss_weight: float = flag(5.0, "Weight of the first code's loss.", at_least=0)
     secondary_code_loss_weight: float = flag(0.5, "Weight of each later code's loss.", at_least=0)
-    offset_loss_weight: float = flag(100.0, "Weight of the predicted chunk's absolute error.", at_least=0)
+    offset_loss_weight: float = flag(50.0, "Weight of the predicted chunk's absolute error.", at_least=0)
     ema_decay: float = flag(
         0.998, "Decay of the weight average that is saved as the policy; 0: none.", at_least=0, below=1
     )

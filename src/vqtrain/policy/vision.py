@@ -11,6 +11,8 @@ from vqtrain.policy.backbones import make_backbone
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+# For the small encoder: maps peak sooner, and keypoints vary about as much as the scaled state beside them.
+_SHARPNESS, _KEYPOINT_GAIN = 2.0, 3.0
 
 
 def spatial_softmax(maps: Tensor) -> Tensor:
@@ -52,7 +54,8 @@ class CameraEncoder(nn.Module):
         self.register_buffer("pixel_std", torch.tensor(IMAGENET_STD) if standardized else torch.ones(3))
         self.backbone = make_backbone(config)
         self.keypoints = nn.Conv2d(self.backbone.n_channels, config.spatial_softmax_num_keypoints, kernel_size=1)
-        self.output = nn.Linear(self.width, self.width)
+        # LeRobot's encoder ends with a layer of its own; the small one gives its keypoints as they are.
+        self.output = None if config.vision_backbone == "small" else nn.Linear(self.width, self.width)
 
     def forward(self, frames: Tensor, corners: Tensor | None = None, colour_draws: Tensor | None = None) -> Tensor:
         """Resized uint8 frames (B, F, H, W, 3) to (B, F, D). Without `corners`, the crop is centred."""
@@ -67,4 +70,8 @@ class CameraEncoder(nn.Module):
         rows = pixels.flatten(3).sub_(mean).div_(std)
         # This view is channels-last in memory, the layout in which convolutions are fastest.
         maps = self.keypoints(self.backbone(rearrange(rows, "b f h (w rgb) -> (b f) rgb h w", rgb=3)))
-        return F.relu(self.output(spatial_softmax(maps))).reshape(-1, frames.shape[1], self.width)
+        if self.output is None:
+            features = _KEYPOINT_GAIN * spatial_softmax(_SHARPNESS * maps.float())
+        else:
+            features = F.relu(self.output(spatial_softmax(maps)))
+        return features.reshape(-1, frames.shape[1], self.width)
