@@ -49,6 +49,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UsageError(
-            f"This needs the '{extra}' extra ({first_line(error)}). "
-            f"Add it, from vqtrain's checkout, with: pip install '.[{extra}]'"
+            f"This needs the '{extra}' extra ({first_line(error)}). Add it with: pip install 'vqtrain[{extra}]'"
         ) from error

@@ -51,4 +51,4 @@ def test_a_graph_that_disagrees_is_not_left_behind(cli, monkeypatch):
 def test_a_missing_extra_is_named_with_its_command(cli, monkeypatch):
     save(n_cameras=0)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    assert "pip install '.[onnx]'" in cli(*EXPORT, status=2)
+    assert "pip install 'vqtrain[onnx]'" in cli(*EXPORT, status=2)

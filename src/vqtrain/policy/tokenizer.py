@@ -58,7 +58,10 @@ class ResidualQuantizer(nn.Module):
     def forward(self, latents: Tensor) -> Quantized:
         codes = self.encode(latents)
         picked = self.lookup(codes)
-        inputs = latents.float()[:, None] - (picked.cumsum(dim=1) - picked)
+        # Not cumsum, which has no deterministic CUDA kernel.
+        inputs = torch.stack(
+            [latents.float() - picked[:, :layer].sum(dim=1) for layer in range(picked.shape[1])], dim=1
+        )
         chosen = codes[..., None] == torch.arange(self.codebooks.shape[1], device=codes.device)
         return Quantized(
             vectors=(inputs + (picked - inputs).detach()).sum(dim=1),

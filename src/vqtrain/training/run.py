@@ -45,8 +45,7 @@ def train(config: TrainConfig) -> Path:
                 checkpoint = resume.find_checkpoint(config, folder.path)
         checkpoint = launch.gather(checkpoint)[0]
         with launch.together():
-            # Kept in the config, so that a resume or a repeat under another launcher computes alike.
-            config.mixed_precision, config.compile = launch.accelerator.mixed_precision, launch.is_compiled
+            _adopt_launcher_settings(config, launch)
             changes = resume.reconcile(config, checkpoint) if checkpoint else []
             config.fill_schedule()
             step = resume.read_position(checkpoint).step if checkpoint else 0
@@ -66,6 +65,14 @@ def _make_paths_absolute(config: TrainConfig) -> None:
     """So that a resume works from any directory."""
     root = config.dataset.root
     config.dataset.root = [path.absolute() for path in root] if isinstance(root, list) else root and root.absolute()
+
+
+def _adopt_launcher_settings(config: TrainConfig, launch: Launch) -> None:
+    """So that a resume or a repeat without that launcher computes alike."""
+    if launch.accelerator.mixed_precision == "bf16":
+        config.mixed_precision = config.mixed_precision or "bf16"
+    if launch.is_compiled:
+        config.compile = True
 
 
 @contextlib.contextmanager
