@@ -121,3 +121,14 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(cli, toy):
     assert list(Path("run").rglob("*.partial")) == []
     assert "after step 40" in cli(*flags(toy, "run"))
     assert_same_weights("run", "straight")
+
+
+def test_a_signal_to_one_rank_ends_the_others_evaluation_too():
+    arguments = ["--steps=4", "--batch_size=2", "--eval.n_episodes=1000000", "--policy.device=cpu", "--output_dir=run"]
+    with ranks(3, arguments) as processes:
+        wait_until(lambda: 4 in saved("run"), *processes)
+        processes[1].send_signal(signal.SIGTERM)
+        statuses, printed = outcomes(processes)
+    assert statuses == [143] * 3, printed
+    assert "-m vqtrain --resume=true --output_dir=run --policy.device=cpu" in printed
+    assert metrics("run", evaluations=True) == []

@@ -69,6 +69,15 @@ class Launch:
         dist.all_reduce(agreed, dist.ReduceOp.MAX, group=self.host_group)
         return agreed.tolist()
 
+    def is_stopping(self, wants_to: bool) -> bool:
+        """Whether any rank has wanted to stop. It waits for none, so ranks that are out of step can ask."""
+        if not self.host_group:
+            return wants_to
+        store = self.host_group.get_group_store()
+        if wants_to:
+            store.set("stopping", "1")
+        return bool(store.check(["stopping"]))
+
     def gather(self, value: T) -> list[T]:
         values = [value] * self.n_ranks
         if self.host_group:

@@ -129,7 +129,7 @@ class Loop:
     def evaluate(self, model: VQBeT) -> int:
         """Returns the signal that cut the evaluation short, or 0. A resume makes up for one that was."""
         step = self.position.step
-        figures = self.evaluator.evaluate(step, model, lambda: bool(self.stop.number))
+        figures = self.evaluator.evaluate(step, model, lambda: self.launch.is_stopping(bool(self.stop.number)))
         if figures is None:
             return self.launch.largest(self.stop.number)[0]
         self._record({"step": step, "phase": "transformer"} | figures)
