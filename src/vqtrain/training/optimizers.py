@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Adam, AdamW, Muon, Optimizer
+from torch.optim import Adam, AdamW, Optimizer
 
 from vqtrain.config.commands import TrainConfig
 from vqtrain.policy.model import VQBeT
+from vqtrain.training.muon import Muon
 
 
 def warmup_then_cosine(done: int, warmup: int, total: int) -> float:
@@ -44,7 +45,7 @@ def for_transformer(model: VQBeT, config: TrainConfig) -> list[Optimizer]:
     adam = (Adam if kind == "adam" else AdamW)(
         groups, rate, policy.optimizer_betas, policy.optimizer_eps, decay, fused=True
     )
-    return [adam, Muon(orthogonalized, rate, decay, adjust_lr_fn="match_rms_adamw")] if orthogonalized else [adam]
+    return [adam, Muon(orthogonalized, rate, decay)] if orthogonalized else [adam]
 
 
 def state_of(optimizers: list[Optimizer], model: nn.Module) -> dict[str, Tensor]:

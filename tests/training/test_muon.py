@@ -1,0 +1,20 @@
+import torch
+
+from vqtrain.training.muon import Muon
+
+
+def test_it_moves_matrices_as_torchs_muon_does():
+    torch.manual_seed(0)
+    start = [torch.randn(shape) for shape in [(16, 48), (48, 16), (16, 16), (16, 48)]]
+    ours, theirs = ([matrix.clone().requires_grad_() for matrix in start] for _ in range(2))
+    optimizers = [Muon(ours, 0.01, 0.1), torch.optim.Muon(theirs, 0.01, 0.1, adjust_lr_fn="match_rms_adamw")]
+    for _ in range(5):
+        for mine, other in zip(ours, theirs, strict=True):
+            mine.grad = torch.randn_like(mine)
+            other.grad = mine.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+
+    for mine, other, first in zip(ours, theirs, start, strict=True):
+        # Torch's rounds to bfloat16.
+        assert (mine - other).norm() < 0.04 * (other - first).norm()
