@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 LEROBOT_PYTHON ?= python3.12
 LEROBOT_VENV ?= .venv-lerobot
 
-.PHONY: train test test-lerobot lint format with-lerobot
+.PHONY: train test test-lerobot bench lint format with-lerobot
 
 # Flags go in ARGS: make train ARGS="--dataset.root=my_dataset"
 train: $(VENV)/.installed
@@ -17,6 +17,9 @@ test: $(VENV)/.installed-all
 
 test-lerobot: with-lerobot
 	$(LEROBOT_VENV)/bin/pytest tests/with_lerobot $(ARGS)
+
+bench: with-lerobot
+	$(LEROBOT_VENV)/bin/python scripts/bench/run.py $(ARGS)
 
 lint: $(VENV)/.installed-all
 	$(BIN)/ruff check .

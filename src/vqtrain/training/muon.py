@@ -1,6 +1,6 @@
 """Muon: momentum whose singular values are all brought near 1.
 
-Not torch's, which always multiplies in bfloat16. On a CPU without those instructions, that alone takes twenty times as
+Not torch's, which always multiplies in bfloat16. On a CPU without those instructions, that alone takes fifteen times as
 long as the rest of a step.
 """
 
