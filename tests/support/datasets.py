@@ -2,6 +2,7 @@
 
 import io
 import json
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -30,7 +31,13 @@ def frame_numbers(frames):
     return ((centres > 128) << np.arange(16)).sum(axis=1).tolist()
 
 
-def write_video(path, frames, codec="libx264", fps=FPS, **options):
+def write_video(*arguments, **options):
+    # As root, SVT-AV1 gives its thread real-time priority. Ranks started from that thread would starve one another.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(_encode, *arguments, **options).result()
+
+
+def _encode(path, frames, codec="libx264", fps=FPS, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     muxing = {"movflags": "faststart"} if path.suffix == ".mp4" else {}
     with av.open(str(path), "w", options=muxing) as container:
