@@ -3,9 +3,11 @@ job_name: pusht_cpu
 dataset:
   repo_id: lerobot/pusht
   eval_split: 0
-steps: 15000
+steps: 13000
 batch_size: 128
 mixed_precision: auto
 policy:
   crop_shape: [88, 88]
-  state_noise: 0.02
+  fixed_cameras: true
+  gpt_n_layer: 2
+  offset_loss_weight: 100

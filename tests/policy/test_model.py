@@ -157,3 +157,15 @@ def test_a_loss_compiles_as_one_graph(loss):
     batch = make_batch(model)
     compiled = torch.compile(loss(model), fullgraph=True, backend="eager")
     torch.testing.assert_close(compiled(batch).loss, loss(model)(batch).loss)
+
+
+@pytest.mark.parametrize("is_fixed", [True, False])
+def test_a_fixed_cameras_keypoints_stay_where_they_are_in_the_frame(is_fixed):
+    encoder = make_model(fixed_cameras=is_fixed, crop_shape=(24, 32)).cameras[0].eval()
+    # Each keypoint finds the one bright cell.
+    encoder.backbone.forward = lambda pixels: torch.nn.functional.avg_pool2d(pixels, 8).mean(1, keepdim=True)
+    encoder.keypoints.forward = lambda maps: 10 * maps.expand(-1, 4, -1, -1)
+    frames = torch.zeros(3, 1, 40, 56, 3, dtype=torch.uint8)
+    frames[:, :, 16:24, 20:28] = 255
+    shifted = encoder(frames, torch.tensor([[0, 12], [8, 4], [16, 20]]))
+    assert [torch.allclose(points, encoder(frames)[0], atol=1e-4) for points in shifted] == [is_fixed] * 3

@@ -33,6 +33,7 @@ def make_batch(model, size=6):
         state_noise=0.1 * torch.randn_like(state),
         crop_corners=torch.randint(4, (size, len(features.cameras), 2)),
         colour_draws=torch.rand(size, len(features.cameras), 6),
+        keypoint_noise=0.1 * torch.randn(size, len(features.cameras), config.n_frames, 8),
         code_noise=torch.rand(size, len(config.query_steps), config.vqvae_n_layers, config.vqvae_n_embed),
     )
 

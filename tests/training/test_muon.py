@@ -18,3 +18,13 @@ def test_it_moves_matrices_as_torchs_muon_does():
     for mine, other, first in zip(ours, theirs, start, strict=True):
         # Torch's rounds to bfloat16.
         assert (mine - other).norm() < 0.04 * (other - first).norm()
+
+
+def test_a_convolution_moves_as_the_matrix_of_its_filters():
+    torch.manual_seed(0)
+    filters = torch.randn(8, 4, 3, 3).to(memory_format=torch.channels_last).requires_grad_()
+    matrix = filters.detach().flatten(1).clone().requires_grad_()
+    filters.grad = torch.randn_like(filters)
+    matrix.grad = filters.grad.flatten(1)
+    Muon([filters, matrix], 0.01, 0.1).step()
+    torch.testing.assert_close(filters.flatten(1), matrix)

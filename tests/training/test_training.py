@@ -67,6 +67,7 @@ def test_the_saved_config_repeats_the_run_and_logging_and_evaluating_change_noth
         "--seed=5",
         "--dataset.image_transforms.enable=false",
         "--policy.crop_is_random=false",
+        "--policy.fixed_cameras=true",
         "--policy.state_noise=0",
         "--policy.teacher_forcing=false",
         "--policy.dropout=0.4",

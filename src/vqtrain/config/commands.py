@@ -57,7 +57,7 @@ class RolloutConfig:
 
 @dataclass
 class OptimizerConfig:
-    type: Literal["adam", "adamw", "muon"] = flag("muon", "For phase 2. muon: Muon for the blocks, AdamW for the rest.")
+    type: Literal["adam", "adamw", "muon"] = flag("muon", "For phase 2. muon: Muon for hidden layers, else AdamW.")
     grad_clip_norm: float = flag(10.0, "Largest gradient norm; 0 turns clipping off.", at_least=0)
 
 

@@ -66,6 +66,9 @@ class PolicyConfig:
         "auto", "[height, width] cut from the resized frame. auto: 7/8 of each side. null: no crop.", at_least=1
     )
     crop_is_random: bool = flag(True, "Place the crop at random in training.")
+    fixed_cameras: bool = flag(
+        False, "No camera ever shifts on its mount: in training, keypoints ignore the crop and take state_noise."
+    )
 
     n_vqvae_training_steps: int | None = flag(None, "Length of phase 1. Unset: follows from --steps.", at_least=0)
     vqvae_n_layers: int = flag(1, "Residual layers, so codes per chunk.", at_least=1, at_most=64)

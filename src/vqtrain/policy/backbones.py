@@ -53,6 +53,8 @@ class Bottleneck(nn.Module):
 class ResNet(nn.Module):
     """A ResNet without its last pooling and classifier."""
 
+    stride = 32
+
     def __init__(self, block: type[BasicBlock | Bottleneck], depths: tuple[int, ...], norm: Norm) -> None:
         super().__init__()
         self.conv1, self.bn1 = _conv(3, 64, 7, stride=2), norm(64)
@@ -80,11 +82,11 @@ class ResNet(nn.Module):
 class SmallBackbone(nn.Sequential):
     """Four convolutions that leave a map an eighth of the frame's size, where a ResNet leaves a 32nd."""
 
-    n_channels = 32
+    n_channels, stride = 32, 8
 
     def __init__(self, norm: Norm) -> None:
         super().__init__()
-        for n_in, n_out, size, stride in [(3, 16, 5, 2), (16, 32, 3, 2), (32, 32, 3, 2), (32, 32, 3, 1)]:
+        for n_in, n_out, size, stride in [(3, 16, 3, 2), (16, 32, 3, 2), (32, 32, 3, 2), (32, 32, 3, 1)]:
             self.extend([_conv(n_in, n_out, size, stride), norm(n_out), nn.ReLU(inplace=True)])
 
 

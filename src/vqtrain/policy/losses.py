@@ -21,6 +21,7 @@ class Batch(NamedTuple):
     state_noise: Tensor | None = None  # (B, N, S)
     crop_corners: Tensor | None = None  # (B, cameras, 2)
     colour_draws: Tensor | None = None  # (B, cameras, 6), uniform
+    keypoint_noise: Tensor | None = None  # (B, cameras, F, D)
     code_noise: Tensor | None = None  # (B, Q, G, K), uniform; without it the true codes are used
 
 
@@ -55,11 +56,9 @@ class TransformerLoss(nn.Module):
         self.model = model
 
     def _tokens(self, batch: Batch) -> Tensor:
-        def of_camera(draws: Tensor | None, index: int) -> Tensor | None:
-            return None if draws is None else draws[:, index]
-
+        draws = (batch.crop_corners, batch.colour_draws, batch.keypoint_noise)
         cameras = [
-            encoder(batch.frames[index], of_camera(batch.crop_corners, index), of_camera(batch.colour_draws, index))
+            encoder(batch.frames[index], *(None if drawn is None else drawn[:, index] for drawn in draws))
             for index, encoder in enumerate(self.model.cameras)
         ]
         state = batch.state if batch.state_noise is None else batch.state + batch.state_noise

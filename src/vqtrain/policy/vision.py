@@ -47,7 +47,7 @@ class CameraEncoder(nn.Module):
 
     def __init__(self, config: PolicyConfig, camera: Camera) -> None:
         super().__init__()
-        self.camera = camera
+        self.camera, self.is_fixed = camera, config.fixed_cameras
         self.width = 2 * config.spatial_softmax_num_keypoints
         standardized = config.normalization_mapping.VISUAL == "MEAN_STD"
         self.register_buffer("pixel_mean", torch.tensor(IMAGENET_MEAN) if standardized else torch.zeros(3))
@@ -57,7 +57,21 @@ class CameraEncoder(nn.Module):
         # LeRobot's encoder ends with a layer of its own; the small one gives its keypoints as they are.
         self.output = None if config.vision_backbone == "small" else nn.Linear(self.width, self.width)
 
-    def forward(self, frames: Tensor, corners: Tensor | None = None, colour_draws: Tensor | None = None) -> Tensor:
+    def _crop_shift(self, corners: Tensor, maps: Tensor) -> Tensor:
+        """How far each crop lies from the centred one, in the keypoints' units, as (B, 1, D)."""
+        y, x = (
+            (corners[:, axis] - centred.start) * 2 / (self.backbone.stride * max(1, maps.shape[2 + axis] - 1))
+            for axis, centred in enumerate(self.camera.centre_crop)
+        )
+        return torch.stack([x, y], dim=-1).repeat(1, self.width // 2)[:, None]
+
+    def forward(
+        self,
+        frames: Tensor,
+        corners: Tensor | None = None,
+        colour_draws: Tensor | None = None,
+        keypoint_noise: Tensor | None = None,
+    ) -> Tensor:
         """Resized uint8 frames (B, F, H, W, 3) to (B, F, D). Without `corners`, the crop is centred."""
         if corners is None:
             pixels = frames[:, :, *self.camera.centre_crop].float()
@@ -70,8 +84,10 @@ class CameraEncoder(nn.Module):
         rows = pixels.flatten(3).sub_(mean).div_(std)
         # This view is channels-last in memory, the layout in which convolutions are fastest.
         maps = self.keypoints(self.backbone(rearrange(rows, "b f h (w rgb) -> (b f) rgb h w", rgb=3)))
-        if self.output is None:
-            features = _KEYPOINT_GAIN * spatial_softmax(_SHARPNESS * maps.float())
-        else:
-            features = F.relu(self.output(spatial_softmax(maps)))
-        return features.reshape(-1, frames.shape[1], self.width)
+        points = spatial_softmax(_SHARPNESS * maps.float() if self.output is None else maps)
+        points = points.reshape(-1, frames.shape[1], self.width)
+        if self.is_fixed and corners is not None:
+            points = points + self._crop_shift(corners, maps)
+        if keypoint_noise is not None:
+            points = points + keypoint_noise / _KEYPOINT_GAIN
+        return _KEYPOINT_GAIN * points if self.output is None else F.relu(self.output(points))

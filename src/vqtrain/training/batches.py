@@ -56,6 +56,9 @@ class Batches:
             draws["crop_corners"] = source("crop").integers(margins + 1, size=(size, *margins.shape))
         if cameras and config.dataset.image_transforms.enable:
             draws["colour_draws"] = source("colour").random((size, len(cameras), 6), np.float32)
+        if cameras and policy.fixed_cameras:
+            points = (size, len(cameras), policy.n_frames, 2 * policy.spatial_softmax_num_keypoints)
+            draws["keypoint_noise"] = source("keypoints").standard_normal(points, np.float32) * policy.state_noise
         if not policy.teacher_forcing:
             codes = (size, len(policy.query_steps), policy.vqvae_n_layers, policy.vqvae_n_embed)
             draws["code_noise"] = source("codes").random(codes, np.float32)

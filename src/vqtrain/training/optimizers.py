@@ -25,13 +25,20 @@ def for_tokenizer(model: VQBeT, config: TrainConfig) -> list[Optimizer]:
     return [Adam(model.tokenizer.parameters(), rate, policy.optimizer_betas, policy.optimizer_eps, decay, fused=True)]
 
 
+def _is_hidden_weight(name: str, parameter: Tensor) -> bool:
+    """The transformer's blocks and the backbones' filters, but for those that read the three colours."""
+    if parameter.ndim == 4:
+        return ".backbone." in name and parameter.shape[1] > 3
+    return parameter.ndim == 2 and name.startswith("transformer.blocks.")
+
+
 def for_transformer(model: VQBeT, config: TrainConfig) -> list[Optimizer]:
     policy, kind = config.policy, config.optimizer.type
     decayed, undecayed, orthogonalized = [], [], []
     for name, parameter in model.named_parameters():
         if name.startswith("tokenizer."):
             continue
-        if kind == "muon" and name.startswith("transformer.blocks.") and parameter.ndim == 2:
+        if kind == "muon" and _is_hidden_weight(name, parameter):
             orthogonalized.append(parameter)
         # LeRobot's Adam spares only the transformer's biases and norms.
         elif name == "transformer.positions" or (
