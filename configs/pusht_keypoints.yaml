@@ -7,5 +7,6 @@ steps: 4800
 batch_size: 256
 mixed_precision: auto
 policy:
+  offset_loss_weight: 100
   relative_states:
     observation.environment_state: observation.state

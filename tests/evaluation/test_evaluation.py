@@ -147,9 +147,10 @@ def test_the_report_is_one_file_and_users_text_stays_text(cli, tmp_path, report)
     root = write_dataset(tmp_path / "data", [6] * 5, numbers={"action": np.repeat([[0.0], [1.0]], 15, axis=0)})
     edit_json(root / "meta/info.json", lambda info: info["features"]["action"].update(names=["<b>$\\nope$"]))
     cli(
-        *tiny(root, "run", steps=30),
+        *tiny(root, "run", steps=210),
         "--job_name=<script>alert(1)</script>",
-        "--policy.n_vqvae_training_steps=20",
+        # Long enough for the codes that were revived last to fall out of use.
+        "--policy.n_vqvae_training_steps=200",
         "--policy.vqvae_n_embed=40",
     )
     page = Path("run/report.html").read_text()
