@@ -19,5 +19,3 @@ policy:
   crop_shape: [46, 46]
   dropout: 0.0
   optimizer_lr: 3e-3
-  # Warm enough that two equally good routes are both taken.
-  bet_softmax_temperature: 0.5

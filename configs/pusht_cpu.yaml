@@ -11,3 +11,5 @@ policy:
   fixed_cameras: true
   gpt_n_layer: 2
   offset_loss_weight: 100
+  state_movement: false
+  state_noise: 0.03

@@ -7,6 +7,9 @@ steps: 4800
 batch_size: 256
 mixed_precision: auto
 policy:
+  bet_softmax_temperature: 0.1
   offset_loss_weight: 100
+  state_movement: false
+  state_noise: 0.03
   relative_states:
     observation.environment_state: observation.state

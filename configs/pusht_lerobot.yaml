@@ -18,6 +18,7 @@ policy:
   action_chunk_size: 5
   token_layout: per_input
   relative_actions: none
+  state_movement: false
   normalization_mapping: {VISUAL: IDENTITY, STATE: MIN_MAX, ACTION: MIN_MAX}
   vision_backbone: resnet18
   pretrained_backbone_weights: null

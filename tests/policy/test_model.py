@@ -41,7 +41,9 @@ def test_planning_equals_the_newest_query_of_training(layout):
     batch, newest = make_batch(model), model.config.n_frames - 1
     cameras = model.encode_frames(batch.frames)
     tokens = model.tokens(model.state(batch.state), cameras)
-    chunks = model.predict(tokens, model.tokens.query_positions, drawn_codes(batch.code_noise, 0.1))[2]
+    chunks = model.predict(
+        tokens, model.tokens.query_positions, drawn_codes(batch.code_noise, model.config.bet_softmax_temperature)
+    )[2]
     planned = model.plan(batch.state, cameras, batch.code_noise[:, newest])
     torch.testing.assert_close(planned, model.targets.to_actions(chunks[:, newest], batch.state[:, -1]))
 
@@ -103,7 +105,8 @@ def test_scaling_round_trips_and_a_still_joint_is_ignored(scaling, rest, amplitu
 def test_a_joint_that_barely_moved_cannot_blow_up():
     model = make_model(n_cameras=0, states=(1,), anchors=(None,))
     model.state.scaler.fit(torch.tensor([[0.0], [1e-4]]))
-    assert model.state(torch.tensor([[1.0]])).item() == 10
+    model.state.movement_scaler.fit(torch.tensor([[0.0], [1e-4]]))
+    assert model.state(torch.tensor([[[0.0], [1.0]]]))[0, -1].tolist() == [10, 10]
 
 
 def test_unused_codes_alone_are_revived_from_the_data():
@@ -169,3 +172,11 @@ def test_a_fixed_cameras_keypoints_stay_where_they_are_in_the_frame(is_fixed):
     frames[:, :, 16:24, 20:28] = 255
     shifted = encoder(frames, torch.tensor([[0, 12], [8, 4], [16, 20]]))
     assert [torch.allclose(points, encoder(frames)[0], atol=1e-4) for points in shifted] == [is_fixed] * 3
+
+
+def test_movement_is_scaled_by_its_own_size_wherever_the_joint_is():
+    state_input = make_model(n_cameras=0, states=(1,), anchors=(0,)).state
+    state_input.movement_scaler.fit(torch.tensor([[0.01], [-0.01]]))
+    windows = torch.tensor([[[0.0], [0.02]], [[3.0], [2.99]], [[0.0], [5.0]]])
+    expected = torch.tensor([[0.0, 2], [0, -1], [0, 10]])
+    torch.testing.assert_close(state_input(windows)[..., -1], expected, atol=1e-3, rtol=0)

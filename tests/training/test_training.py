@@ -68,6 +68,7 @@ def test_the_saved_config_repeats_the_run_and_logging_and_evaluating_change_noth
         "--dataset.image_transforms.enable=false",
         "--policy.crop_is_random=false",
         "--policy.fixed_cameras=true",
+        "--policy.state_movement=false",
         "--policy.state_noise=0",
         "--policy.teacher_forcing=false",
         "--policy.dropout=0.4",

@@ -12,6 +12,7 @@ from vqtrain.errors import UsageError
 LEROBOT_MODEL: Settings = {
     "policy.token_layout": "per_input",
     "policy.relative_actions": "none",
+    "policy.state_movement": False,
     "policy.vqvae_n_layers": 2,
     "policy.state_noise": 0.0,
     "policy.teacher_forcing": False,

@@ -15,7 +15,7 @@ LAUNCH_FIELDS = ("device", "path", "push_to_hub", "repo_id", "private", "tags", 
 ARCHITECTURE_FIELDS = re.compile(
     r"n_obs_steps|n_action_pred_token|action_chunk_size|token_layout|relative_.*|normalization_mapping\..*"
     r"|vision_backbone|use_group_norm|spatial_softmax_num_keypoints|image_size|crop_shape|vqvae_.*|gpt_.*"
-    r"|sequentially_select"
+    r"|sequentially_select|state_movement"
 )
 
 
@@ -51,6 +51,7 @@ class PolicyConfig:
         "auto", "Per action column, the state column that it is a target for, or null. auto finds them.", at_least=0
     )
     relative_states: dict[str, str] = flag({}, "Also give each state vector named as a key relative to its value's.")
+    state_movement: bool = flag(True, "Also give each state column's change since the step before.")
     normalization_mapping: NormalizationConfig = field(default_factory=NormalizationConfig)
 
     vision_backbone: Literal["small", "resnet18", "resnet34", "resnet50"] = flag("small", "The camera encoder.")
@@ -83,10 +84,10 @@ class PolicyConfig:
     gpt_n_layer: int = flag(3, "Transformer blocks.", at_least=1, at_most=256)
     gpt_n_head: int = flag(4, "Attention heads.", at_least=1)
     sequentially_select: bool = flag(True, "Choose each code knowing the earlier ones.")
-    bet_softmax_temperature: float = flag(0.1, "Temperature at which codes are drawn; 0 is greedy.", at_least=0)
+    bet_softmax_temperature: float = flag(0.5, "Temperature at which codes are drawn; 0 is greedy.", at_least=0)
 
     dropout: float = flag(0.1, "Dropout in the transformer.", at_least=0, below=1)
-    state_noise: float = flag(0.03, "Noise on states in training, as a share of each column's deviation.", at_least=0)
+    state_noise: float = flag(0.01, "Noise on states in training, as a share of each column's deviation.", at_least=0)
     teacher_forcing: bool = flag(True, "Train offsets and later codes on the true codes, not on drawn ones.")
     mask_padding: bool = flag(True, "Leave actions repeated past an episode's ends out of the transformer's loss.")
     primary_code_loss_weight: float = flag(5.0, "Weight of the first code's loss.", at_least=0)

@@ -42,7 +42,8 @@ class _Graph(nn.Module):
 def _example(model: VQBeT, seed: int) -> list[Tensor]:
     """Inputs of a usual size: states within their statistics, and frames with shapes in them."""
     config, features, generator = model.config, model.features, torch.Generator().manual_seed(seed)
-    state = model.state.scaler.undo(2 * torch.rand(config.n_obs_steps, model.state.width, generator=generator) - 1)
+    scaler = model.state.scaler
+    state = scaler.undo(2 * torch.rand(config.n_obs_steps, len(scaler.spread), generator=generator) - 1)
     inputs = [state[:, list(features.state_columns(vector.key))] for vector in features.states]
     for camera in features.cameras:
         blobs = F.interpolate(

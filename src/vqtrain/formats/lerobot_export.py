@@ -45,6 +45,7 @@ def beyond_stock(saved: SavedPolicy) -> list[str]:
         "one token a step": config.token_layout != "per_input",
         "relative actions": any(anchor is not None for anchor in features.anchors),
         "relative states": bool(config.relative_states),
+        "the state's movement": config.state_movement,
         f"{config.vqvae_n_layers} residual layers": config.vqvae_n_layers != 2,
         "partly executed chunks": config.n_executed_actions != config.action_chunk_size,
     }

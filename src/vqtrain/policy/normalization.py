@@ -51,7 +51,7 @@ class Scaler(nn.Module):
 
 
 class StateInput(nn.Module):
-    """The joined state, followed by the differences that `relative_states` asks for, all scaled."""
+    """The joined state, then the differences that `relative_states` asks for, then its movement, all scaled."""
 
     columns: Tensor
     references: Tensor
@@ -71,9 +71,12 @@ class StateInput(nn.Module):
             references += list(origin) * (len(points) // len(origin))
         self.register_buffer("columns", torch.tensor(columns, dtype=torch.long), persistent=False)
         self.register_buffer("references", torch.tensor(references, dtype=torch.long), persistent=False)
-        self.width = len(features.state_names) + len(columns)
-        self.scaler = Scaler(self.width, config.normalization_mapping.STATE)
+        n_columns = len(features.state_names)
+        self.scaler = Scaler(n_columns + len(columns), config.normalization_mapping.STATE)
         self.has_differences = bool(columns)
+        # Scaled apart, since one step's movement is tiny beside a joint's range.
+        self.movement_scaler = Scaler(n_columns, "MEAN_STD") if config.state_movement else None
+        self.width = n_columns + len(columns) + n_columns * config.state_movement
 
     def with_differences(self, state: Tensor) -> Tensor:
         if not self.has_differences:
@@ -81,8 +84,14 @@ class StateInput(nn.Module):
         return torch.cat([state, state[..., self.columns] - state[..., self.references]], dim=-1)
 
     def forward(self, state: Tensor) -> Tensor:
+        """(B, N, S) to (B, N, width). The oldest step counts as at rest."""
         scaled: Tensor = self.scaler(self.with_differences(state))
-        return scaled if self.scaler.scaling == "IDENTITY" else scaled.clamp(-_INPUT_LIMIT, _INPUT_LIMIT)
+        if self.scaler.scaling != "IDENTITY":
+            scaled = scaled.clamp(-_INPUT_LIMIT, _INPUT_LIMIT)
+        if self.movement_scaler is None:
+            return scaled
+        movement = self.movement_scaler(state - torch.cat([state[:, :1], state[:, :-1]], dim=1))
+        return torch.cat([scaled, movement.clamp(-_INPUT_LIMIT, _INPUT_LIMIT)], dim=-1)
 
 
 class ActionTargets(nn.Module):

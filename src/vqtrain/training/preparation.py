@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from vqtrain import console
 from vqtrain.config.commands import TrainConfig
 from vqtrain.config.features import Features
+from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.anchors import choose_anchors
-from vqtrain.data.dataset import Dataset
+from vqtrain.data.dataset import Dataset, Windows
 from vqtrain.data.findings import brief
 from vqtrain.data.loading import Request
 from vqtrain.demo.dataset import with_demo_written
@@ -90,20 +91,23 @@ def new_model(config: TrainConfig, data: Data, start: SavedPolicy | None) -> VQB
     actions = torch.from_numpy(dataset.actions[rows])
     model.targets.lowest.copy_(actions.amin(dim=0))
     model.targets.highest.copy_(actions.amax(dim=0))
+    windows = _sampled_windows(dataset, rows, config.policy)
+    window_state, window_actions = torch.from_numpy(windows.state), torch.from_numpy(windows.actions)
     if not start:
         load_pretrained_backbones(model)
         model.state.scaler.fit(model.state.with_differences(torch.from_numpy(dataset.state[rows])))
+        if model.state.movement_scaler:
+            model.state.movement_scaler.fit(window_state.diff(dim=1))
     if config.policy.n_vqvae_training_steps:
         model.tokenizer.load_state_dict(fresh.tokenizer.state_dict())
-        model.targets.scaler.fit(_relative_chunks(model, dataset, rows) if model.targets.any_relative else actions)
+        targets = model.targets
+        targets.scaler.fit(targets.unscaled(window_actions, window_state) if targets.any_relative else actions)
     return model
 
 
-def _relative_chunks(model: VQBeT, dataset: Dataset, rows: NDArray[np.int64]) -> torch.Tensor:
-    config = model.config
+def _sampled_windows(dataset: Dataset, rows: NDArray[np.int64], config: PolicyConfig) -> Windows:
     values_per_row = len(config.query_steps) * config.action_chunk_size * dataset.actions.shape[1]
-    windows = dataset.windows(rows[:: len(rows) * values_per_row // _MOST_VALUES_FOR_STATISTICS + 1], config, False)
-    return model.targets.unscaled(torch.from_numpy(windows.actions), torch.from_numpy(windows.state))
+    return dataset.windows(rows[:: len(rows) * values_per_row // _MOST_VALUES_FOR_STATISTICS + 1], config, False)
 
 
 def rehearse(model: VQBeT, batches: Batches, precision: str) -> None:
