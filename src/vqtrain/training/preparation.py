@@ -27,7 +27,7 @@ from vqtrain.policy.weights import load_pretrained_backbones, restore
 from vqtrain.training.batches import Batches, map_tensors
 from vqtrain.training.resume import check_architecture
 
-_MOST_VALUES_FOR_STATISTICS = 20_000_000
+_MOST_VALUES_FOR_STATISTICS = 2_000_000
 
 
 @dataclass
@@ -107,6 +107,7 @@ def new_model(config: TrainConfig, data: Data, start: SavedPolicy | None) -> VQB
 
 def _sampled_windows(dataset: Dataset, rows: NDArray[np.int64], config: PolicyConfig) -> Windows:
     values_per_row = len(config.query_steps) * config.action_chunk_size * dataset.actions.shape[1]
+    values_per_row += config.n_obs_steps * dataset.state.shape[1]
     return dataset.windows(rows[:: len(rows) * values_per_row // _MOST_VALUES_FOR_STATISTICS + 1], config, False)
 
 
