@@ -46,6 +46,7 @@ with-lerobot: $(LEROBOT_VENV)/.installed
 	$(LEROBOT_VENV)/bin/pip install --quiet --no-deps --force-reinstall .
 
 $(LEROBOT_VENV)/.installed: pyproject.toml
-	test -d $(LEROBOT_VENV) || $(LEROBOT_PYTHON) -m venv $(LEROBOT_VENV)
+	test -d $(LEROBOT_VENV) || $(LEROBOT_PYTHON) -m venv $(LEROBOT_VENV) \
+		|| { echo "LeRobot needs Python 3.12. Name one with LEROBOT_PYTHON=PATH." >&2; exit 1; }
 	$(LEROBOT_VENV)/bin/pip install 'lerobot[training,pusht]==0.6.1' . pytest hypothesis
 	touch $@
