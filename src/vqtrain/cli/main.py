@@ -1,5 +1,6 @@
 """The `vqtrain` command. Each subcommand imports its own machinery, so that `--help` and mistakes answer at once."""
 
+import gc
 import importlib.metadata
 import signal
 import sys
@@ -75,4 +76,6 @@ def main(arguments: list[str]) -> int:
 
 
 def run() -> None:
+    # Importing torch makes a million lasting objects, which the collector would scan again and again.
+    gc.set_threshold(50_000)
     sys.exit(main(sys.argv[1:]))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vqtrain.device import choose_device
 from vqtrain.errors import RunError, UsageError
@@ -28,6 +28,13 @@ def load_model(name: str | Path, n_action_steps: int | None = None, temperature:
         saved.config = replace(saved.config, bet_softmax_temperature=temperature)
     saved.config.validate()
     return restore(saved).eval()
+
+
+def _store_by_columns(module: nn.Module) -> None:
+    """The same weights, in the order in which a CPU multiplies them fastest with only a few tokens."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear):
+            layer.weight.data = layer.weight.data.T.contiguous().T
 
 
 class Policy:
@@ -52,7 +59,10 @@ class Policy:
         `temperature=0` makes the policy greedy, and `clip_actions` holds actions to the range seen in training.
         """
         chosen = choose_device(str(device or "auto")).device
-        return cls(load_model(path_or_hub_id, n_action_steps, temperature).to(chosen), clip_actions)
+        model = load_model(path_or_hub_id, n_action_steps, temperature).to(chosen)
+        if chosen.type == "cpu":
+            _store_by_columns(model.transformer)
+        return cls(model, clip_actions)
 
     def reset(self, seed: int | None = None) -> None:
         """Start an episode. With a seed the actions repeat; a batch's element i takes `seed + i`."""
