@@ -23,8 +23,12 @@ class Quantized(NamedTuple):
 
 
 def _nearest(inputs: Tensor, codebook: Tensor) -> Tensor:
-    # Differences, not a matrix product, which autocast or TF32 would round.
-    return torch.cdist(inputs, codebook, compute_mode="donot_use_mm_for_euclid_dist").argmin(dim=-1)
+    if not inputs.is_cpu:
+        # Differences, not a matrix product, which a GPU would round to TF32.
+        return torch.cdist(inputs, codebook, compute_mode="donot_use_mm_for_euclid_dist").argmin(dim=-1)
+    # The squared distances, less the inputs' own squares.
+    with torch.autocast("cpu", enabled=False):
+        return torch.addmm(codebook.square().sum(dim=-1), inputs, codebook.T, alpha=-2).argmin(dim=-1)
 
 
 class ResidualQuantizer(nn.Module):
@@ -48,7 +52,7 @@ class ResidualQuantizer(nn.Module):
         residual, codes = latents.detach().float(), []
         for codebook in self.codebooks:
             codes.append(_nearest(residual, codebook))
-            residual = residual - codebook[codes[-1]]
+            residual = residual - codebook.index_select(0, codes[-1])
         return torch.stack(codes, dim=-1)
 
     def lookup(self, codes: Tensor) -> Tensor:
@@ -56,18 +60,24 @@ class ResidualQuantizer(nn.Module):
         return self.codebooks[torch.arange(len(self.codebooks), device=codes.device), codes]
 
     def forward(self, latents: Tensor) -> Quantized:
-        codes = self.encode(latents)
-        picked = self.lookup(codes)
-        # Not cumsum, which has no deterministic CUDA kernel.
-        inputs = torch.stack(
-            [latents.float() - picked[:, :layer].sum(dim=1) for layer in range(picked.shape[1])], dim=1
-        )
-        chosen = codes[..., None] == torch.arange(self.codebooks.shape[1], device=codes.device)
+        latents = latents.float()
+        so_far: Tensor | None = None
+        errors, counts, sums = [], [], []
+        for codebook in self.codebooks:
+            residual = latents.detach() if so_far is None else latents.detach() - so_far
+            codes = _nearest(residual, codebook)
+            counts.append(torch.zeros_like(codebook[:, 0]).index_add_(0, codes, torch.ones_like(residual[:, 0])))
+            sums.append(torch.zeros_like(codebook).index_add_(0, codes, residual))
+            picked = codebook.index_select(0, codes)
+            so_far = picked if so_far is None else picked.add_(so_far)
+            errors.append(F.mse_loss(latents, so_far))
+        assert so_far is not None
         return Quantized(
-            vectors=(inputs + (picked - inputs).detach()).sum(dim=1),
-            commitment=F.mse_loss(inputs, picked) * len(self.codebooks),
-            counts=chosen.sum(dim=0, dtype=torch.float32),
-            sums=(chosen[..., None] * inputs.detach()[:, :, None]).sum(dim=0),
+            # Each layer passes the whole gradient through.
+            vectors=so_far.add(latents - latents.detach(), alpha=len(self.codebooks)),
+            commitment=torch.stack(errors).sum(),
+            counts=torch.stack(counts),
+            sums=torch.stack(sums),
         )
 
     def update(self, counts: Tensor, sums: Tensor) -> None:
@@ -95,7 +105,11 @@ class ResidualQuantizer(nn.Module):
 
 def _mlp(n_inputs: int, hidden: int, n_outputs: int) -> nn.Sequential:
     return nn.Sequential(
-        nn.Linear(n_inputs, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), nn.Linear(hidden, n_outputs)
+        nn.Linear(n_inputs, hidden),
+        nn.ReLU(inplace=True),
+        nn.Linear(hidden, hidden),
+        nn.ReLU(inplace=True),
+        nn.Linear(hidden, n_outputs),
     )
 
 
