@@ -13,7 +13,8 @@ from vqtrain.cli.layers import train_config
 from vqtrain.data.order import SampleOrder
 from vqtrain.policy.runtime import load_model
 from vqtrain.policy.weights import load_weights
-from vqtrain.training import preparation
+from vqtrain.training import batches, preparation
+from vqtrain.training.update import Updater
 
 from support import CAMERA, DEVICE, assert_same_weights, load, metrics, saved, tiny, weights, write_dataset
 
@@ -132,6 +133,19 @@ def test_phase_1_reads_no_frame(cli, toy, monkeypatch):
     monkeypatch.setattr(Dataset, "windows", lambda *a: with_frames.append(bool((w := windows(*a)).frames)) or w)
     cli(*tiny(toy, "run", steps=12), "--policy.n_vqvae_training_steps=10", "--dataset.eval_split=0")
     assert sum(with_frames) == 3  # The rehearsal, and phase 2.
+
+
+@pytest.mark.parametrize(("group_norm", "sizes"), [(True, [4, 4, 3]), (False, [11])])
+def test_a_cpu_takes_many_frames_in_parts_where_that_changes_nothing(cli, toy, monkeypatch, group_norm, sizes):
+    flags = ["--batch_size=11", "--policy.dropout=0", f"--policy.use_group_norm={group_norm}"]
+    cli(*tiny(toy, "whole", steps=2, device="cpu"), *flags)
+    update, seen = Updater.update, []
+    monkeypatch.setattr(Updater, "update", lambda *a: seen.append([len(part.state) for part in a[2]]) or update(*a))
+    monkeypatch.setattr(batches, "_MOST_PIXELS_ON_A_CPU", 4 * 32 * 48)
+    cli(*tiny(toy, "parts", steps=2, device="cpu"), *flags)
+    assert seen == [[11], sizes]
+    for name in ("loss", "grad_norm"):
+        assert metrics("parts")[-1][name] == pytest.approx(metrics("whole")[-1][name], rel=1e-4)
 
 
 def test_statistics_come_from_the_training_episodes(cli, toy):

@@ -1,5 +1,6 @@
 """Each update's micro-batches, as a function of the seed and the position in the run."""
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -13,6 +14,9 @@ from vqtrain.config.commands import TrainConfig
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.order import SampleOrder, generator
 from vqtrain.policy.losses import Batch
+
+# A ResNet-18 keeps about half a gigabyte of activations for this many pixels.
+_MOST_PIXELS_ON_A_CPU = 800_000
 
 
 def map_tensors(batch: Batch, change: Callable[[Tensor], Any]) -> Batch:
@@ -36,9 +40,8 @@ class Batches:
     ) -> None:
         self.config, self.dataset, self.rows, self.device = config, dataset, rows, device
         self.order = SampleOrder(rows, config.seed)
-        size, n_micro = config.batch_size, config.gradient_accumulation_steps
-        self.global_size = size * n_micro * n_ranks
-        self.slices = [slice(index * size, (index + 1) * size) for index in range(rank * n_micro, (rank + 1) * n_micro)]
+        share = config.batch_size * config.gradient_accumulation_steps
+        self.global_size, self.own = share * n_ranks, rank * share + np.arange(share)
         self.noise_scale = (config.policy.state_noise * dataset.state[rows].std(axis=0, dtype="f8")).astype("f4")
 
     def _draws(self, step: int) -> dict[str, NDArray[Any]]:
@@ -70,13 +73,20 @@ class Batches:
         drawn = {name: torch.from_numpy(values) for name, values in draws.items()}
         return Batch(state, actions, is_padding, list(map(torch.from_numpy, frames)), **drawn)
 
+    def _parts_of_a_batch(self, observes: bool) -> int:
+        """A CPU gains little from many frames at once, so it saves the memory, unless BatchNorm would notice."""
+        size, policy = self.config.batch_size, self.config.policy
+        if not (observes and self.device.type == "cpu" and policy.use_group_norm):
+            return 1
+        pixels = size * policy.n_frames * sum(math.prod(camera.cropped) for camera in self.dataset.cameras)
+        return min(size, pixels // _MOST_PIXELS_ON_A_CPU + 1)
+
     def on_host(self, step: int, n_samples_before: int, observes: bool) -> list[Batch]:
         """Without `observes`, no frame is read and nothing is augmented."""
         rows = self.order.take(n_samples_before, self.global_size)
         draws = self._draws(step) if observes else {}
-        return [
-            self._batch(rows[part], observes, {n: values[part] for n, values in draws.items()}) for part in self.slices
-        ]
+        parts = np.array_split(self.own, self.config.gradient_accumulation_steps * self._parts_of_a_batch(observes))
+        return [self._batch(rows[part], observes, {n: values[part] for n, values in draws.items()}) for part in parts]
 
     def to_device(self, batch: Batch) -> Batch:
         if self.device.type == "cuda":

@@ -21,12 +21,18 @@ class Updater:
         self.parameters = [parameter for parameter in phase.loss.parameters() if parameter.requires_grad]
         self._first_bad_step = torch.full((), _NEVER, device=launch.device)
         self._latest: list[Losses] = []
+        self._shares: list[float] = []
         self._grad_norm = torch.zeros((), device=launch.device)
 
     def update(self, step: int, batches: list[Batch]) -> None:
         self.phase.before_update(step)
         self._seed_dropout(step)
-        self._latest = [self._backward(batch, len(batches), is_last=batch is batches[-1]) for batch in batches]
+        n_samples = sum(len(batch.actions) for batch in batches)
+        self._shares = [len(batch.actions) / n_samples for batch in batches]
+        self._latest = [
+            self._backward(batch, share, is_last=batch is batches[-1])
+            for batch, share in zip(batches, self._shares, strict=True)
+        ]
 
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         # By default torch goes tensor by tensor on the CPU too; MPS has no other way.
@@ -53,11 +59,11 @@ class Updater:
         if self.launch.device.type in ("cuda", "mps", "xpu"):
             getattr(torch, self.launch.device.type).manual_seed(seed)
 
-    def _backward(self, batch: Batch, n_batches: int, is_last: bool) -> Losses:
+    def _backward(self, batch: Batch, share: float, is_last: bool) -> Losses:
         accelerator = self.launch.accelerator
         with contextlib.nullcontext() if is_last else accelerator.no_sync(self.loss):
             losses: Losses = self.loss(batch)
-            accelerator.backward(losses.loss / n_batches)
+            accelerator.backward(losses.loss * share)
         return losses._replace(loss=losses.loss.detach())
 
     def first_bad_step(self) -> int | None:
@@ -68,7 +74,8 @@ class Updater:
     def metrics(self) -> dict[str, float]:
         """The latest update's terms, over its global batch. Waits for the device."""
         parts = [{"loss": part.loss} | part.means for part in self._latest]
-        means = torch.stack([torch.stack(list(part.values())) for part in parts]).mean(dim=0)
+        weighted = [torch.stack(list(part.values())) * share for part, share in zip(parts, self._shares, strict=True)]
+        means = torch.stack(weighted).sum(dim=0)
         terms: dict[str, Tensor] = dict(zip(parts[0], self.launch.sum_(means) / self.launch.n_ranks, strict=True))
         return {
             name: float(value) for name, value in (terms | self.phase.gauges() | {"grad_norm": self._grad_norm}).items()
