@@ -175,3 +175,14 @@ def test_the_report_is_kept_current_during_the_run(cli, toy, monkeypatch):
     )
     cli(*tiny(toy, "run"))
     assert (steps[0], steps[-1]) == (1, 8)
+
+
+def test_other_episodes_than_the_runs_are_not_passed_off_as_held_out(cli, stateful):
+    flags = ["eval", f"--policy.path={stateful[1]}", f"--dataset.root={stateful[0]}"]
+    assert "flatters" not in cli(*flags)
+    assert "flatters" in cli(*flags, "--dataset.exclude_episodes=[0]")
+
+
+def test_each_of_several_datasets_gives_its_share_of_the_held_out_episodes(tmp_path):
+    roots = [write_dataset(tmp_path / str(n), [2] * n, cameras={}) for n in (20, 5, 1)]
+    assert load(roots).split(0.19)[1] == [16, 17, 18, 19, 24]

@@ -212,3 +212,17 @@ def test_the_lerobot_recipe_builds_the_published_model(real_data):
     )
     assert sum(parameter.numel() for parameter in model.parameters()) == pytest.approx(37.5e6, rel=0.005)
     assert json.dumps(model.features.cameras[0].cropped) == "[84, 84]"
+
+
+def test_a_still_joint_is_ignored_and_a_rare_action_is_not(cli, tmp_path, monkeypatch):
+    rows = np.arange(40)
+    state = np.stack([np.sin(rows / 5), 90 + 7.6e-6 * (rows % 2)], axis=1)
+    actions = np.stack([state[:, 0] + 0.01, rows == 39], axis=1)
+    root = write_dataset(tmp_path / "data", [40], cameras={}, numbers={"observation.state": state, "action": actions})
+    monkeypatch.setattr(preparation, "_MOST_VALUES_FOR_STATISTICS", 30)
+    cli(*tiny(root, "run", steps=2))
+    model = load_model("run")
+    assert model.targets.any_relative
+    assert model.targets.scaler.spread[1] > 0
+    still, moved = (model.state(torch.tensor([[[0, 90], [0, now]]])) for now in (90.0, 91.0))
+    assert torch.equal(still, moved)

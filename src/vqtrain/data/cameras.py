@@ -72,7 +72,7 @@ class CameraFinder:
         if absent := [key for key in keys if key not in present]:
             what = f"{self.source.name} has no files for {', '.join(absent)}"
             if asked is None and present:
-                self.findings.warnings.append(f"{what}. Going on with {', '.join(present)}.")
+                self.findings.warn(f"{what}. Going on with {', '.join(present)}.")
             else:
                 self.findings.problem(
                     f"{what}. Fetch the videos (`git lfs pull`, in a clone), or go on without them: "

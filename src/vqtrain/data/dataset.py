@@ -35,6 +35,7 @@ class Dataset:
     action_vectors: list[Vector]
     cameras: list[Camera]
     episodes: dict[int, range]  # each episode's rows
+    sources: list[list[int]]  # the episodes of each dataset that was joined
     state: NDArray[np.float32]  # (rows, S)
     actions: NDArray[np.float32]  # (rows, A)
     caches: list[FrameCache] = field(default_factory=list)
@@ -45,7 +46,7 @@ class Dataset:
         self.frames = open_caches(self.caches, n_workers, findings)
         for camera, frames in zip(self.cameras, self.frames, strict=False):
             for fault, episodes in _dead_episodes(frames, self.episodes).items():
-                findings.warnings.append(f"{camera.key} is {fault} in {brief(episodes)}.")
+                findings.warn(f"{camera.key} is {fault} in {brief(episodes)}.")
 
     @functools.cached_property
     def _edges(self) -> NDArray[np.int64]:
@@ -73,8 +74,9 @@ class Dataset:
         return Windows(self.state.take(observed, axis=0), self.actions.take(taken, axis=0), taken != wanted, frames)
 
     def split(self, share: float | None) -> tuple[list[int], list[int]]:
-        """The episodes to train on, and those held out: the last ones, as in LeRobot."""
-        episodes = list(self.episodes)
+        """The episodes to train on, and those held out: the last ones of each source, as in LeRobot."""
+        lateness = {episode: n / len(source) for source in self.sources for n, episode in enumerate(source)}
+        episodes = sorted(self.episodes, key=lateness.__getitem__)
         if share is None:
             share = 0.1 if len(episodes) >= _FEWEST_EPISODES_TO_SPLIT else 0
         n_training = len(episodes) - int(np.ceil(round(share * len(episodes), 6)))
@@ -83,7 +85,7 @@ class Dataset:
                 f"--dataset.eval_split={share} leaves none of {len(episodes)} episode(s) to train on. "
                 "Lower it, or pass 0."
             )
-        return episodes[:n_training], episodes[n_training:]
+        return sorted(episodes[:n_training]), sorted(episodes[n_training:])
 
 
 def _dead_episodes(frames: NDArray[np.uint8], episodes: dict[int, range]) -> dict[str, list[int]]:

@@ -36,6 +36,10 @@ class Findings:
         if text not in self.notes:
             self.notes.append(text)
 
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+
     def problem(self, text: str, episodes: Iterable[int] = (), camera: str | None = None) -> None:
         self.problems.append(text)
         self.bad_episodes.update(episodes)

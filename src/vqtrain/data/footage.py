@@ -163,4 +163,10 @@ class Footage:
             times = times - times[0]
         matched = span.start + video.match_by_time(frame_times, times, index.period)
         self.findings.note("Some videos do not have one frame per row, so their frames are matched by time.")
+        # If the video's own clock is wrong, time leaves many more frames over than the counts explain.
+        if span.stop - 1 - matched[-1] > 5 * abs(len(span) - len(episode)) + self.fps / 2:
+            self.findings.warn(
+                f"Some videos of {self.key} have nearly one frame per row, yet last longer than their rows. Matched by "
+                "time, the frames may lag: look at their frame rate, or cut them to one frame per row."
+            )
         return matched

@@ -17,10 +17,11 @@ from vqtrain.data.clips import Clip
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.episodes import Episode
 from vqtrain.data.findings import Findings, brief
-from vqtrain.data.metadata import number, read_metadata
+from vqtrain.data.metadata import read_metadata
 from vqtrain.data.selection import EpisodeChoice, MissingFeature
 from vqtrain.data.source import Source, open_sources
 from vqtrain.data.tables import TableReader
+from vqtrain.data.timing import frame_rate, warn_of_gaps
 from vqtrain.errors import UsageError
 
 
@@ -108,7 +109,8 @@ def _read_part(source: Source, tables: TableReader, request: Request) -> _Part |
         tables.read(config)
         if not tables.episodes:
             return None
-        fps = _frame_rate(tables)
+        fps = frame_rate(tables)
+        warn_of_gaps(tables)
         finder = CameraFinder(tables, fps, request.threads)
         cameras = finder.choose(config.camera_keys)
     except MissingFeature as error:
@@ -158,19 +160,6 @@ def _with_required_keys(request: Request) -> DatasetConfig:
         action_keys=keys(config.action_keys, required.actions),
         camera_keys=keys(config.camera_keys, required.cameras),
     )
-
-
-def _frame_rate(tables: TableReader) -> float:
-    declared = number(tables.metadata.info.get("fps"))
-    if declared and declared > 0:
-        return declared
-    gaps = [np.diff(episode.clocks.get("timestamp", [])) for episode in tables.episodes.values()]
-    period = np.median(np.concatenate(gaps)) if sum(map(len, gaps)) else 0
-    if not period > 0:
-        raise UsageError(f"{tables.source.name} has neither a frame rate nor timestamps. Add fps to meta/info.json.")
-    fps = float(f"{1 / period:.3g}")
-    tables.findings.note(f"The metadata gives no fps. The timestamps say {fps:g}.")
-    return fps
 
 
 def _check_agreement(parts: list[_Part], findings: Findings) -> None:
@@ -239,6 +228,7 @@ def _assemble(
         action_vectors=renamed(first.actions),
         cameras=cameras,
         episodes=rows,
+        sources=[[episode for episode in part.episodes if episode in rows] for part in parts],
         state=joined(first.states),
         actions=joined(first.actions),
     )
@@ -246,7 +236,7 @@ def _assemble(
         _check_fit(dataset, request.required, findings)
     for camera in dataset.cameras:
         if camera.visible_share < 0.5:
-            findings.warnings.append(
+            findings.warn(
                 f"The crop of {camera.cropped[0]}x{camera.cropped[1]} keeps only {camera.visible_share:.0%} of "
                 f"{camera.key}'s frame. To see the whole scene, pass --policy.crop_shape=auto."
             )
@@ -267,9 +257,8 @@ def _check_fit(dataset: Dataset, required: Features, findings: Findings) -> None
         raise UsageError(f"The data does not fit the policy. The data has {_describe(dataset)}.\n{_needs(required)}")
     for found, needed in zip(ours, theirs, strict=True):
         if found.is_named and needed.is_named and found.names != needed.names:
-            findings.warnings.append(
-                f"{found.key} is {found.names} here, but the policy was trained on {needed.names}."
-            )
+            findings.warn(f"{found.key} is {found.names} here, but the policy was trained on {needed.names}.")
     if required.fps and required.fps != dataset.fps:
-        findings.warnings.append(f"The data has {dataset.fps:g} fps, but the policy was trained at {required.fps:g}.")
-    dataset.cameras = required.cameras
+        findings.warn(f"The data has {dataset.fps:g} fps, but the policy was trained at {required.fps:g}.")
+    pairs = zip(required.cameras, dataset.cameras, strict=True)
+    dataset.cameras = [dataclasses.replace(needed, recorded=found.recorded) for needed, found in pairs]

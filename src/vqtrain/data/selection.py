@@ -58,9 +58,7 @@ def choose_columns(
     if states is None:
         states = [key for key in _USUAL_STATES if key in types]
         if absent := [key for key in _USUAL_STATES if key in declared and key not in types]:
-            findings.warnings.append(
-                f"{name} declares {', '.join(absent)}, but has no such column. Going on without it."
-            )
+            findings.warn(f"{name} declares {', '.join(absent)}, but has no such column. Going on without it.")
         if not states and (others := [key for key in numeric if "state" in key or key.startswith("observation")]):
             findings.note(f"No state is used. --dataset.state_keys can choose from: {', '.join(others)}.")
     columns = Columns(states, actions or ["action"])

@@ -66,6 +66,10 @@ def _share_held_out(dataset: Dataset, folder: Path) -> float:
     position = folder.parent / POSITION
     trained_on = read_json(position).get("data", {}) if position.exists() else {}
     if trained_on.get("fingerprint") != dataset.fingerprint():
+        console.say(
+            "Note: This is not known as the run's own data, so every episode is measured, and any that the policy was "
+            "trained on flatters it. To measure the held-out ones, name the run and repeat its --dataset flags."
+        )
         return 0
     if not trained_on["held_out_episodes"]:
         console.warn("The policy was trained on all of these episodes, so the error flatters it.")

@@ -78,6 +78,14 @@ class StateInput(nn.Module):
         self.movement_scaler = Scaler(n_columns, "MEAN_STD") if config.state_movement else None
         self.width = n_columns + len(columns) + n_columns * config.state_movement
 
+    def fit(self, states: Tensor, windows: Tensor) -> None:
+        """Take the statistics of `states` (rows, S), and of the movement in `windows` (B, N, S)."""
+        self.scaler.fit(self.with_differences(states))
+        if self.movement_scaler:
+            self.movement_scaler.fit(windows.diff(dim=1))
+            # A still joint's rounding error would count as movement.
+            self.movement_scaler.spread.masked_fill_(is_constant(*states.aminmax(dim=0)), 0)
+
     def with_differences(self, state: Tensor) -> Tensor:
         if not self.has_differences:
             return state

@@ -68,7 +68,8 @@ def _frames(value: Any, camera: Camera) -> Tensor:
     def shows_the_scene(size: tuple[int, ...]) -> bool:
         """Any resolution of the recorded aspect ratio will do."""
         height, width = camera.recorded
-        return size == camera.resized or (size[0] >= camera.resized[0] and abs(size[0] * width / height - size[1]) <= 1)
+        has_the_aspect = size[0] >= camera.resized[0] and abs(size[0] * width / height - size[1]) <= 1
+        return has_the_aspect or size in (camera.recorded, camera.resized)
 
     if frames.ndim in (3, 4) and shape[-1] in _CHANNELS and shows_the_scene(shape[-3:-1]):
         pass

@@ -79,15 +79,12 @@ def data_request(config: TrainConfig, start: SavedPolicy | None) -> Request:
 def new_model(config: TrainConfig, data: Data, start: SavedPolicy | None) -> VQBeT:
     """A model for step 0, on the CPU, so that its weights do not depend on the device."""
     dataset, rows = data.dataset, data.rows
+    anchors = start.features.anchors if start else choose_anchors(config.policy, dataset, rows)
+    features = Features(dataset.state_vectors, dataset.cameras, dataset.action_vectors, anchors, dataset.fps)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        if start:
-            features = start.features
-        else:
-            anchors = choose_anchors(config.policy, dataset, rows)
-            features = Features(dataset.state_vectors, dataset.cameras, dataset.action_vectors, anchors, dataset.fps)
         fresh = VQBeT(config.policy, features)
-    model = restore(dataclasses.replace(start, config=config.policy)) if start else fresh
+    model = restore(dataclasses.replace(start, config=config.policy, features=features)) if start else fresh
     actions = torch.from_numpy(dataset.actions[rows])
     model.targets.lowest.copy_(actions.amin(dim=0))
     model.targets.highest.copy_(actions.amax(dim=0))
@@ -95,9 +92,7 @@ def new_model(config: TrainConfig, data: Data, start: SavedPolicy | None) -> VQB
     window_state, window_actions = torch.from_numpy(windows.state), torch.from_numpy(windows.actions)
     if not start:
         load_pretrained_backbones(model)
-        model.state.scaler.fit(model.state.with_differences(torch.from_numpy(dataset.state[rows])))
-        if model.state.movement_scaler:
-            model.state.movement_scaler.fit(window_state.diff(dim=1))
+        model.state.fit(torch.from_numpy(dataset.state[rows]), window_state)
     if config.policy.n_vqvae_training_steps:
         model.tokenizer.load_state_dict(fresh.tokenizer.state_dict())
         targets = model.targets
@@ -108,7 +103,11 @@ def new_model(config: TrainConfig, data: Data, start: SavedPolicy | None) -> VQB
 def _sampled_windows(dataset: Dataset, rows: NDArray[np.int64], config: PolicyConfig) -> Windows:
     values_per_row = len(config.query_steps) * config.action_chunk_size * dataset.actions.shape[1]
     values_per_row += config.n_obs_steps * dataset.state.shape[1]
-    return dataset.windows(rows[:: len(rows) * values_per_row // _MOST_VALUES_FOR_STATISTICS + 1], config, False)
+    sampled = rows[:: len(rows) * values_per_row // _MOST_VALUES_FOR_STATISTICS + 1]
+    # With each column's extremes, or one that rarely changes could pass for constant.
+    tables = (dataset.actions[rows], dataset.state[rows])
+    extremes = rows[np.concatenate([find(table, axis=0) for table in tables for find in (np.argmin, np.argmax)])]
+    return dataset.windows(np.union1d(sampled, extremes), config, False)
 
 
 def rehearse(model: VQBeT, batches: Batches, precision: str) -> None:
