@@ -4,6 +4,4 @@
 set -euo pipefail
 
 # --batch_size is per GPU. CUDA_VISIBLE_DEVICES chooses among the GPUs.
-n_gpus=$(python -c 'import torch; print(torch.cuda.device_count())')
-exec accelerate launch --multi_gpu --num_processes="$n_gpus" --num_machines=1 --mixed_precision=bf16 \
-  -m vqtrain --config_path=real_robot --resume=true "$@"
+exec torchrun --standalone --nproc_per_node=gpu -m vqtrain --config_path=real_robot --resume=true "$@"

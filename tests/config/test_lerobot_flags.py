@@ -2,7 +2,9 @@ import json
 
 import pytest
 
+from vqtrain import TrainConfig
 from vqtrain.cli.layers import train_config
+from vqtrain.config.parsing import SettingsReader
 from vqtrain.policy.runtime import load_model
 
 from support import metrics
@@ -61,3 +63,16 @@ def test_a_flag_without_its_switch_is_said_to_be_needless(capsys):
     )
     assert "--policy.push_to_hub is not set: --policy.repo_id" in capsys.readouterr().out
     assert config.mixed_precision == "no"
+
+
+def test_an_overruled_or_misplaced_flag_is_named_as_it_was_typed(cli, capsys):
+    train_config(["--dataset.root=x", "--dataset.revision=v2.1"])
+    assert "--dataset.root is set: --dataset.revision" in capsys.readouterr().out
+    assert "--policy.use_amp applies to training only" in cli("eval", "--policy.use_amp=false", status=2)
+
+
+@pytest.mark.parametrize(("was_resumed", "path"), [(True, None), (False, "base")])
+def test_the_config_of_a_resumed_lerobot_run_is_no_fine_tune(tmp_path, was_resumed, path):
+    content = {"use_policy_training_preset": True, "resume": was_resumed, "policy": {"pretrained_path": "base"}}
+    (file := tmp_path / "train_config.json").write_text(json.dumps(content))
+    assert SettingsReader(TrainConfig).read_file(file).get("policy.path") == path

@@ -285,3 +285,27 @@ def test_a_finished_run_without_checkpoints_is_not_trained_again(cli, toy):
 )
 def test_an_impossible_path_is_a_mistake(cli, toy, flag):
     assert "Error" in cli(*flags(toy, "run"), "--resume=true", flag, status=2)
+
+
+def test_a_checkpoint_copied_out_of_its_run_resumes(cli, straight):
+    shutil.copytree(straight / "checkpoints/000006", "run/downloaded")
+    assert "after step 6" in cli(*RESUME, "--config_path=run/downloaded/pretrained_model/train_config.json")
+    assert_same_weights("run", straight)
+
+
+def test_a_linked_policy_folder_loads(cli, toy, straight):
+    Path("pretrained_model").symlink_to(straight / "checkpoints/000006/pretrained_model")
+    assert "000006" in cli("eval", "--policy.path=pretrained_model", f"--dataset.root={toy}")
+
+
+def test_starting_over_at_another_length_derives_the_schedule_afresh(cli, cut):
+    cut(0)
+    cli(*RESUME, "--steps=4")
+    assert saved("run") == [1, 4]
+
+
+def test_only_a_finished_run_is_called_complete(cli, cut):
+    cut(8)
+    assert "unfinished, but at step 8" in cli(*RESUME, "--steps=7", status=2)
+    cli(*RESUME)
+    assert "complete at step 9" in cli(*RESUME, "--steps=7")

@@ -22,6 +22,8 @@ _DEPENDENTS = {
     "env.type": ("env_eval_freq", "eval.", "env.episode_length", "env.features_map", "env.kwargs"),
     "wandb.enable": ("wandb.project", "wandb.entity", "wandb.notes", "wandb.run_id", "wandb.mode"),
 }
+# Flags that do nothing when another is set.
+_OVERRULED = {"dataset.root": "dataset.revision", "policy.path": "policy.pretrained_backbone_weights"}
 # A new run works these out from its own length.
 _OF_ONE_SCHEDULE = ("n_vqvae_training_steps", "scheduler_warmup_steps")
 
@@ -39,7 +41,10 @@ def _read(reader: SettingsReader, arguments: list[str]) -> tuple[Settings, Path 
     return flags, None if named is None else find_config(named)
 
 
-def _finish(config_class: type[Config], reader: SettingsReader, settings: Settings) -> Config:
+def _finish(config_class: type[Config], reader: SettingsReader, settings: Settings, flags: Settings) -> Config:
+    for winner, name in _OVERRULED.items():
+        if settings.get(winner) and flags.get(name):
+            reader.needless[f"--{winner} is set"] = [name]
     for note in reader.notes():
         console.say(f"Note: {note}")
     return build(config_class, settings)
@@ -48,7 +53,7 @@ def _finish(config_class: type[Config], reader: SettingsReader, settings: Settin
 def plain_config(config_class: type[Config], arguments: list[str]) -> Config:
     reader = SettingsReader(config_class)
     flags, file = _read(reader, arguments)
-    return _finish(config_class, reader, (reader.read_file(file) if file else {}) | flags)
+    return _finish(config_class, reader, (reader.read_file(file) if file else {}) | flags, flags)
 
 
 def train_config(arguments: list[str]) -> TrainConfig:
@@ -65,8 +70,7 @@ def train_config(arguments: list[str]) -> TrainConfig:
             settings = _where_to_resume(file, settings, flags)
         saved = _saved_config(settings)
     if saved:
-        # The device belongs to this launch, whatever the file says.
-        settings = _override(_read_file(reader, saved, settings) | {"policy.device": "auto"}, settings)
+        settings = _override(_still_valid(_read_file(reader, saved, settings), settings), settings)
     elif settings.get("resume") and not (file or _names_data(settings)):
         raise UsageError(
             f"There is no run to resume in {settings.get('output_dir') or 'an unnamed folder'}. Check --output_dir; "
@@ -81,7 +85,16 @@ def train_config(arguments: list[str]) -> TrainConfig:
     for switch, dependents in _DEPENDENTS.items():
         if not settings.get(switch):
             reader.needless[f"--{switch} is not set"] = [n for n in flags if n.startswith(dependents) and flags[n]]
-    return _finish(TrainConfig, reader, settings)
+    return _finish(TrainConfig, reader, settings, flags)
+
+
+def _still_valid(saved: Settings, given: Settings) -> Settings:
+    """The device belongs to this launch. So does the schedule, if a run starts over at another length."""
+    run = given.get("output_dir")
+    starts_over = run and not (given.get("checkpoint_path") or any(run.glob("checkpoints/[0-9]*")))
+    if starts_over and given.get("steps") not in (None, saved.get("steps")):
+        saved = saved | dict.fromkeys([*(f"policy.{name}" for name in _OF_ONE_SCHEDULE), "save_freq"])
+    return saved | {"policy.device": "auto"}
 
 
 def _names_data(settings: Settings) -> bool:
@@ -107,9 +120,12 @@ def _read_file(reader: SettingsReader, file: Path, overrides: Settings) -> Setti
 
 def _where_to_resume(file: Path, settings: Settings, flags: Settings) -> Settings:
     """LeRobot's spelling: the config's own place names the run, wherever that has moved to."""
-    if file.parent.name == "pretrained_model" and file.absolute().parents[2].name == "checkpoints":
+    if file.parent.name == "pretrained_model":
         checkpoint = file.absolute().parents[1]
-        return {"output_dir": checkpoint.parents[1], "checkpoint_path": checkpoint} | flags
+        if checkpoint.parent.name == "checkpoints":
+            return {"output_dir": checkpoint.parents[1], "checkpoint_path": checkpoint} | flags
+        if (checkpoint / "training_state").exists():
+            return {"checkpoint_path": checkpoint} | flags
     is_elsewhere = flags.get("output_dir") and flags["output_dir"].resolve() != file.parent.resolve()
     is_in_a_run = any((file.parent / name).exists() for name in ("metrics.jsonl", "checkpoints"))
     return {"output_dir": file.parent} | flags if is_in_a_run and not is_elsewhere else settings

@@ -105,7 +105,9 @@ class SettingsReader:
         if settings.get("mixed_precision") == "no":
             del settings["mixed_precision"]  # It writes use_amp: false even under a launcher's bf16.
         # LeRobot wrote this file. Its device, folder and state belong to that run; its model is LeRobot's.
-        theirs = ("policy.device", "output_dir", "resume", "checkpoint_path", "wandb.run_id")
+        theirs: tuple[str, ...] = ("policy.device", "output_dir", "resume", "checkpoint_path", "wandb.run_id")
+        # On a resume, it records its own checkpoint as the policy to start from.
+        theirs += ("policy.path",) * bool(settings.get("resume"))
         self.needless["they belong to the run that LeRobot made"] = [
             name for name in theirs if settings.pop(name, None)
         ]
@@ -133,6 +135,8 @@ class SettingsReader:
                 translated = lerobot_flags.translate(rule, name, True if value == BARE else value)
                 if not rule.becomes and value is not None:
                     self.needless.setdefault(rule.advice, []).append(name)
+                if not translated.keys() <= self.flags.keys():
+                    raise UsageError(f"--{name} applies to training only. Drop it.")
                 for pair in translated.items():
                     yield from self._settings(*pair)
             else:

@@ -29,6 +29,7 @@ def find_policy(name: str | Path) -> Path:
     if checkpoints.saved_steps(path):
         path = checkpoints.newest_whole(path, POLICY) or path
     folder = path / POLICY if (path / POLICY).is_dir() else path
+    folder = folder.resolve() if folder.is_symlink() else folder
     if not (folder / CONFIG).exists():
         raise UsageError(f"{name} holds neither a policy's {CONFIG} nor a whole checkpoint. Name a folder that does.")
     if folder.name == POLICY and (problem := checkpoints.damage(folder.parent, f"{POLICY}/{WEIGHTS}")):

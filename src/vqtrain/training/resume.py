@@ -39,7 +39,7 @@ def find_checkpoint(config: TrainConfig, run: Path) -> Path | None:
             f"No checkpoint in {run} is whole. Restore one from a copy; fine-tune with --policy.path={run} and a new "
             f"--output_dir; or move {run / checkpoints.CHECKPOINTS} away to start again from step 0."
         )
-    if source and not source.resolve().is_relative_to(run.resolve()):
+    if source and source.resolve().parent != (run / checkpoints.CHECKPOINTS).resolve():
         return _branch(source, run, newest)
     if source and newest:
         if "train_config.json" in (checkpoints.damage(source, f"{POLICY}/{native.TRAIN_CONFIG}") or ""):

@@ -49,12 +49,14 @@ def train(config: TrainConfig) -> Path:
             changes = resume.reconcile(config, checkpoint) if checkpoint else []
             config.fill_schedule()
             step = resume.read_position(checkpoint).step if checkpoint else 0
-            has_its_policy = step == config.steps or not config.save_checkpoint
-        if step > config.steps or launch.gather(has_its_policy and folder.is_finished_at(config.steps))[0]:
-            console.say(
-                f"The run in {folder.path} is complete at step {max(step, config.steps)}. For more, raise --steps."
-            )
+        end = max(step, config.steps)
+        has_its_policy = step == end or not config.save_checkpoint
+        if launch.gather(has_its_policy and folder.is_finished_at(end))[0]:
+            console.say(f"The run in {folder.path} is complete at step {end}. For more, raise --steps.")
             return folder.path
+        with launch.together():
+            if step > config.steps:
+                raise UsageError(f"The run is unfinished, but at step {step}, past --steps={config.steps}. Raise that.")
         for change in changes:
             console.say(change)
         _Run(config, launch, folder, checkpoint).finish()

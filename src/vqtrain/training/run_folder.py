@@ -119,7 +119,8 @@ class RunFolder:
         """Put the folder back to how it stood at `step`. Any later checkpoint is damaged, and is set aside."""
         self.last_good = checkpoint
         with self.writing():
-            self.lines = read_metrics(checkpoint.parent.parent, step) if checkpoint else []
+            if checkpoint and checkpoint.parent.name == CHECKPOINTS:
+                self.lines = read_metrics(checkpoint.parent.parent, step)
             (self.path / _FINISHED).unlink(missing_ok=True)
             for folder in (self.path, self.path / CHECKPOINTS, self.path / "videos"):
                 for leftover in folder.glob(f".*{PARTIAL}"):
