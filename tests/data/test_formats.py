@@ -372,3 +372,10 @@ def test_what_is_in_doubt_is_refused(tmp_path):
     shutil.copy(root / SECOND_VIDEO, root / SECOND_VIDEO.replace(".mp4", "_old.mp4"))
     with pytest.raises(UsageError, match=r"(?s)no numeric column observation\.state.*episode 1 has several videos"):
         load(root)
+
+
+def test_a_videos_tags_need_not_be_utf_8(tmp_path):
+    video = (root := write_dataset(tmp_path / "data", [4])) / SHARED_VIDEO
+    assert b"VideoHandler" in video.read_bytes()
+    video.write_bytes(video.read_bytes().replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    assert frame_numbers(load(root).frames[0]) == [0, 1, 2, 3]

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -39,13 +40,15 @@ READ_ERRORS = (OSError, ValueError, av.FFmpegError)
 # No playlists, which would make FFmpeg open other files.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,ogg,nut,flv,ivf,asf,gif,h264,hevc,m4v"
 _LONGEST_GAP_SECONDS = 0.25
+# PyAV 19 dropped this argument. Without it, earlier ones refuse a file whose tags are not UTF-8.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[InputContainer]:
     refuse_lfs_pointer(path)
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
-    with av.open(str(path.absolute()), options=options, metadata_errors="ignore") as container:
+    with av.open(str(path.absolute()), options=options, **_ANY_TAGS) as container:
         if not container.streams.video or container.streams.video[0].codec_context is None:
             raise ValueError("it has no video stream that PyAV can decode")
         yield container
