@@ -21,7 +21,8 @@ class Film:
 
     def add(self, frame: NDArray[np.uint8]) -> None:
         if self._is_empty:
-            self._stream.height, self._stream.width = (side + side % 2 for side in frame.shape[:2])
+            codec = self._stream.codec_context
+            codec.height, codec.width = (side + side % 2 for side in frame.shape[:2])
             self._is_empty = False
         self._container.mux(
             self._stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24"))
