@@ -40,7 +40,9 @@ def lerobot_samples(root: Path, device: str) -> float:
     steps = {"action": range(-4, 7)} | dict.fromkeys(["observation.state", *meta.camera_keys], range(-4, 1))
     times = {key: [step / meta.fps for step in wanted] for key, wanted in steps.items()}
     dataset = LeRobotDataset("local/x", root, delta_timestamps=times, tolerance_s=1, return_uint8=True)
-    loader = torch.utils.data.DataLoader(dataset, BATCH_SIZE, shuffle=True, drop_last=True)
+    # LeRobot fails on cr5_v30's last rows, whose timestamps lie past the video's end.
+    readable = torch.utils.data.Subset(dataset, range(len(dataset) - 30))
+    loader = torch.utils.data.DataLoader(readable, BATCH_SIZE, shuffle=True, drop_last=True)
     return samples_a_second(itertools.chain.from_iterable(itertools.repeat(loader)))
 
 
