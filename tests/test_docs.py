@@ -39,3 +39,10 @@ def test_every_command_parses(arguments):
 def test_every_link_leads_to_a_file(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_make_target_and_script_in_the_docs_exists():
+    text = "".join(page.read_text() for page in PAGES)
+    targets = set(re.findall(r"(?:`|^|=\S+ )make ([a-z-]+)", text, re.MULTILINE))
+    assert {"train", "bench"} < targets <= set(re.findall(r"^([a-z-]+):", (PROJECT / "Makefile").read_text(), re.M))
+    assert [name for name in re.findall(r"scripts/[\w/]+\.\w+", text) if not (PROJECT / name).exists()] == []
