@@ -43,6 +43,7 @@ def test_every_link_leads_to_a_file(page):
 
 def test_every_make_target_and_script_in_the_docs_exists():
     text = "".join(page.read_text() for page in PAGES)
-    targets = set(re.findall(r"(?:`|^|=\S+ )make ([a-z-]+)", text, re.MULTILINE))
+    code = "\n".join(re.findall(r"```.*?```|`.*?`", text, re.DOTALL))
+    targets = set(re.findall(r"\bmake ([a-z-]+)", code))
     assert {"train", "bench"} < targets <= set(re.findall(r"^([a-z-]+):", (PROJECT / "Makefile").read_text(), re.M))
     assert [name for name in re.findall(r"scripts/[\w/]+\.\w+", text) if not (PROJECT / name).exists()] == []
