@@ -1,5 +1,6 @@
 """`vqtrain`, with each rank writing down what it saw and held. With FAIL_AT, rank 1 raises at that step."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -33,8 +34,20 @@ def watch_writes(event, arguments):
         record["wrote"].append(str(arguments[0]))
 
 
+def thread_names():
+    """Native threads too, where the system lists them."""
+    names = []
+    for task in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):  # It has just ended.
+            names.append((task / "comm").read_text().strip())
+    return names
+
+
 Updater.update, torch.nn.utils.get_total_norm = watch_update, watch_gradients
 sys.addaudithook(watch_writes)
-status = main(sys.argv[1:])
+try:
+    status = main(sys.argv[1:])
+finally:
+    print(f"Threads left: {thread_names()}")
 torch.save(record, Path(f"{RUN}-{RANK}.pt"))
 sys.exit(status)

@@ -14,6 +14,13 @@ from support import PROJECT, assert_same_weights, finish, free_port, metrics, ou
 SPY = Path(__file__).with_name("spy.py")
 
 
+def assert_no_gloo_threads_left(printed):
+    """One that outlives the run hangs or aborts the process's exit, but too rarely for a test to wait for."""
+    left = [line for line in printed.splitlines() if "Threads left:" in line]
+    assert left
+    assert [line for line in left if "gloo" in line] == []
+
+
 def test_ranks_and_accumulation_do_not_change_the_result(toy):
     def flags(run, *more):
         exact = ["--policy.dropout=0", "--policy.use_group_norm=true", "--policy.teacher_forcing=false"]
@@ -27,6 +34,7 @@ def test_ranks_and_accumulation_do_not_change_the_result(toy):
         [*torchrun(2), *flags("ranks", "--batch_size=8", "--policy.device=auto")], env={"CUDA_VISIBLE_DEVICES": ""}
     )
     assert printed.count("16 = 8 x 2 ranks") == 1
+    assert_no_gloo_threads_left(printed)
     whole, accumulated, first, second = (
         torch.load(f"{n}.pt") for n in ("whole-0", "accumulated-0", "ranks-0", "ranks-1")
     )
@@ -106,9 +114,10 @@ def test_when_one_rank_raises_the_other_exits(toy, monkeypatch):
     monkeypatch.setenv("FAIL_AT", "4")
     with ranks(2, tiny(toy, "run", device="cpu"), [sys.executable, SPY]) as processes:
         statuses, printed = outcomes(processes)
-    assert statuses == [1, 1]
+    assert statuses == [1, 1], printed
     assert "a bug on one rank" in printed
     assert "Lost contact with another rank" in printed
+    assert_no_gloo_threads_left(printed)
 
 
 def test_a_mistake_is_told_once_and_every_rank_exits_with_2():

@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import importlib
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -166,29 +168,59 @@ def launched(config: TrainConfig) -> Iterator[Launch]:
     backend = os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower()
     if config.compile is not None and config.compile == (backend == "no"):
         backend = "inductor" if config.compile else "no"
-    was_deterministic, had_group = torch.are_deterministic_algorithms_enabled(), dist.is_initialized()
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
     _tune(device, config.cudnn_deterministic)
     # Accelerate keeps one state for the process, which would outlive an earlier run in it.
     AcceleratorState._reset_state(reset_partial_state=True)
     try:
-        with warnings.catch_warnings():
-            # Accelerate has no argument for the device.
-            with patch_environment(ACCELERATE_TORCH_DEVICE=str(device)):
-                accelerator = _accelerator(device, _precision(config, device), backend)
-            if accelerator.num_processes != world_size():
-                raise UsageError(
-                    f"The {world_size()} processes could not be joined on {device}. Pass --policy.device=cpu."
-                )
+        with warnings.catch_warnings(), _joined(device, reason, _precision(config, device), backend) as launch:
             warnings.filterwarnings("ignore", ".*find_unused_parameters=True was specified")
-            group = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT) if accelerator.num_processes > 1 else None
-            yield Launch(accelerator, device, reason, backend != "no", group)
+            yield launch
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
         if config.cudnn_deterministic:
             torch.use_deterministic_algorithms(was_deterministic)
-        # After a failure the other ranks may be gone, and this would wait for them.
-        if dist.is_initialized() and not had_group and (sys.exception() is None or device.type == "cpu"):
-            dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _joined(device: torch.device, reason: str, precision: str, dynamo_backend: str) -> Iterator[Launch]:
+    had_group = dist.is_initialized()
+    if world_size() > 1:
+        # Optimizers import this later, and its default arguments would then hold the process group for good.
+        importlib.import_module("torch.distributed.nn")
+    # Accelerate has no argument for the device.
+    with patch_environment(ACCELERATE_TORCH_DEVICE=str(device)):
+        accelerator = _accelerator(device, precision, dynamo_backend)
+    launch = Launch(accelerator, device, reason, dynamo_backend != "no", host_group=None)
+    try:
+        if launch.n_ranks != world_size():
+            raise UsageError(f"The {world_size()} processes could not be joined on {device}. Pass --policy.device=cpu.")
+        if launch.n_ranks > 1:
+            launch.host_group = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+        yield launch
+    finally:
+        if dist.is_initialized():
+            _leave(launch, owns_world=not had_group)
+
+
+def _leave(launch: Launch, owns_world: bool) -> None:
+    """End the process groups' threads here, by dropping every other reference to the groups first.
+
+    A gloo thread takes the GIL to free its last tensors. That aborts the process if Python is already exiting, and
+    deadlocks if the group's last owner is DDP, which joins the thread while holding the GIL.
+    """
+    error = sys.exception()
+    # After a failure the other ranks may be gone, and NCCL would wait for them.
+    ends_world = owns_world and (error is None or launch.device.type == "cpu")
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+    launch.accelerator.free_memory()
+    if launch.host_group:
+        dist.destroy_process_group(launch.host_group)
+        launch.host_group = None
+    if ends_world:
+        dist.destroy_process_group()
 
 
 def _accelerator(device: torch.device, precision: str, dynamo_backend: str) -> Accelerator:
