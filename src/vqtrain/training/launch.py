@@ -6,7 +6,6 @@ import importlib
 import os
 import sys
 import traceback
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -173,8 +172,7 @@ def launched(config: TrainConfig) -> Iterator[Launch]:
     # Accelerate keeps one state for the process, which would outlive an earlier run in it.
     AcceleratorState._reset_state(reset_partial_state=True)
     try:
-        with warnings.catch_warnings(), _joined(device, reason, _precision(config, device), backend) as launch:
-            warnings.filterwarnings("ignore", ".*find_unused_parameters=True was specified")
+        with _joined(device, reason, _precision(config, device), backend) as launch:
             yield launch
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
