@@ -30,15 +30,21 @@ def save(**settings):
 )
 def test_the_control_loop_acts_as_the_policy_does(cli, settings):
     model = save(**settings)
-    assert "of PyTorch's" in cli(*EXPORT, "--clip_actions")
+    assert "of PyTorch's" in cli(*EXPORT, "--clip_actions", "--policy.n_skipped_actions=1")
     assert sorted(path.name for path in Path("out").iterdir()) == ["policy.json", "policy.onnx"]
-    ours, exported = Policy.from_pretrained("policy", "cpu", clip_actions=True), OnnxPolicy("out")
+    ours, exported = Policy.from_pretrained("policy", "cpu", clip_actions=True, n_skipped_actions=1), OnnxPolicy("out")
+    assert exported.spec["output"]["shape"] == exported.session.get_outputs()[0].shape
     ours.reset(seed=3)
     exported.reset(seed=3)
     for tick in range(9):
         observation = raw_observation(model, tick)
         np.testing.assert_allclose(exported.select_action(observation), ours.select_action(observation), atol=1e-4)
     assert "not empty" in cli(*EXPORT, status=2)
+
+
+def test_skipping_past_the_end_of_the_chunk_is_refused(cli):
+    save(n_cameras=0)
+    assert "(3) cannot exceed --policy.action_chunk_size (4)" in cli(*EXPORT, "--policy.n_skipped_actions=3", status=2)
 
 
 def test_a_graph_that_disagrees_is_not_left_behind(cli, monkeypatch):

@@ -88,6 +88,12 @@ def test_any_other_policy_goes_through_the_plugin(cli, toy):
     torch.testing.assert_close(load_model("my export").state_dict(), load_model("run").state_dict(), atol=0, rtol=0)
 
 
+def test_lerobots_own_model_needs_the_plugin_to_skip_actions(cli, theirs):
+    flags = [f"--policy.path={theirs}", "--policy.n_skipped_actions=1", "--format=lerobot", "--output_dir=out"]
+    assert "(partly executed chunks)" in cli("export", *flags)
+    assert load_model("out").config.n_skipped_actions == 1
+
+
 def test_fine_tuning_a_lerobot_policy_keeps_its_tokenizer(cli, real_data, theirs):
     flags = [f"--policy.path={theirs}", f"--dataset.root={real_data / 'pusht'}", "--dataset.episodes=[0]"]
     cli(*flags, "--steps=2", "--batch_size=2", "--output_dir=run", "--policy.dropout=0")

@@ -21,9 +21,10 @@ def act(model, observations, seed=0, **options):
 
 
 @pytest.mark.parametrize("layout", ["per_step", "per_input"])
-@pytest.mark.parametrize("n_action_steps", [1, 4])
-def test_it_replans_from_the_last_n_observations(layout, n_action_steps):
-    model = make_model(token_layout=layout, n_obs_steps=3, n_action_steps=n_action_steps, bet_softmax_temperature=0)
+@pytest.mark.parametrize(("n_skipped", "n_action_steps"), [(0, 1), (0, 4), (1, 2)])
+def test_it_replans_from_the_last_n_observations(layout, n_skipped, n_action_steps):
+    execution = {"n_skipped_actions": n_skipped, "n_action_steps": n_action_steps, "bet_softmax_temperature": 0}
+    model = make_model(token_layout=layout, n_obs_steps=3, **execution)
     seen = [raw_observation(model, seed) for seed in range(9)]
     actions = act(model, seen)
     for tick in range(0, 9, n_action_steps):
@@ -34,7 +35,7 @@ def test_it_replans_from_the_last_n_observations(layout, n_action_steps):
         cameras = model.encode_frames([window[key][:, -model.config.n_frames :] for key in ("camera0", "camera1")])
         chunk = model.plan(torch.cat([window["state0"], window["state1"]], -1), cameras, torch.rand(1, 3, 5))[0]
         executed = actions[tick : tick + n_action_steps]
-        np.testing.assert_allclose(executed, chunk[: len(executed)].detach(), atol=1e-5)
+        np.testing.assert_allclose(executed, chunk[n_skipped:][: len(executed)].detach(), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ Train VQ-BeT robot policies from LeRobot datasets.
   vqtrain eval --policy.path=P --env.type=pusht | --dataset.root=DIR
   vqtrain export --policy.path=P --format=lerobot|onnx --output_dir=OUT
 """
+_EXECUTION = "policy.n_action_steps policy.n_skipped_actions policy.bet_softmax_temperature"
 _DATA = (
     "dataset.root dataset.repo_id dataset.exclude_episodes dataset.camera_keys dataset.state_keys dataset.action_keys"
 )
@@ -32,13 +33,11 @@ _COMMON = {
     },
     "check": {"Data": f"{_DATA} policy.image_size"},
     "eval": {
-        "Policy": "policy.path policy.device policy.n_action_steps policy.bet_softmax_temperature output_dir",
+        "Policy": f"policy.path policy.device {_EXECUTION} output_dir",
         "Rollouts": "env.type env.features_map eval.n_episodes eval.n_videos seed",
         "Recorded episodes": "dataset.root dataset.repo_id dataset.episodes",
     },
-    "export": {
-        "Export": "policy.path format output_dir clip_actions policy.n_action_steps policy.bet_softmax_temperature"
-    },
+    "export": {"Export": f"policy.path format output_dir clip_actions {_EXECUTION}"},
 }
 
 

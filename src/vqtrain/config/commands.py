@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from vqtrain.config.policy import PolicyConfig
+from vqtrain.config.policy import LAUNCH_FIELDS, PolicyConfig
 from vqtrain.config.schema import check_bounds, flag
 from vqtrain.errors import UsageError
 
@@ -151,7 +151,13 @@ class SavedPolicyConfig:
     path: str | None = flag(None, "A run, a checkpoint, a policy folder or a Hub id.")
     device: str | None = flag("auto", "auto, cpu, cuda, cuda:1, mps or xpu.")
     n_action_steps: int | None = flag(None, "Actions executed from each chunk. Unset: as saved.", at_least=1)
+    n_skipped_actions: int | None = flag(None, "Actions passed over before those. Unset: as saved.", at_least=0)
     bet_softmax_temperature: float | None = flag(None, "0 is greedy. Unset: as saved.", at_least=0)
+
+    @property
+    def changes(self) -> dict[str, float | None]:
+        """The settings that may change after training."""
+        return {name: value for name, value in vars(self).items() if name not in LAUNCH_FIELDS}
 
     @property
     def required_path(self) -> str:

@@ -44,6 +44,9 @@ class PolicyConfig:
     n_action_steps: int | None = flag(
         None, "Actions executed from each chunk. Unset: all with per_input tokens, else half.", at_least=1
     )
+    n_skipped_actions: int = flag(
+        0, "Actions passed over at the start of each chunk, so that the robot runs ahead.", at_least=0
+    )
     token_layout: Literal["per_step", "per_input"] = flag(
         "per_step", "One token a step, with the newest frames only; or LeRobot's token per camera, state and query."
     )
@@ -125,7 +128,9 @@ class PolicyConfig:
     def n_executed_actions(self) -> int:
         if self.n_action_steps is not None:
             return self.n_action_steps
-        return self.action_chunk_size if self.token_layout == "per_input" else max(1, self.action_chunk_size // 2)
+        if self.token_layout == "per_input":
+            return max(1, self.action_chunk_size - self.n_skipped_actions)
+        return max(1, self.action_chunk_size // 2)
 
     def validate(self) -> None:
         check_bounds(self, "policy.")
@@ -134,10 +139,11 @@ class PolicyConfig:
                 f"--policy.gpt_hidden_dim ({self.gpt_hidden_dim}) must be a multiple of "
                 f"--policy.gpt_n_head ({self.gpt_n_head})."
             )
-        if self.n_executed_actions > self.action_chunk_size:
+        if self.n_skipped_actions + self.n_executed_actions > self.action_chunk_size:
             raise UsageError(
-                f"--policy.n_action_steps ({self.n_action_steps}) cannot exceed "
-                f"--policy.action_chunk_size ({self.action_chunk_size}). Lower the one or raise the other."
+                f"--policy.n_action_steps ({self.n_executed_actions}) plus --policy.n_skipped_actions "
+                f"({self.n_skipped_actions}) cannot exceed --policy.action_chunk_size ({self.action_chunk_size}). "
+                "Lower one of the first two, or train with a longer chunk."
             )
         if self.pretrained_backbone_weights not in ("auto", None) and not self.takes_pretrained_weights:
             raise UsageError(

@@ -27,7 +27,7 @@ def evaluate(config: EvalConfig) -> None:
         raise UsageError("`vqtrain eval` runs as one process. Start it without a launcher.")
     device, reason = choose_device(config.policy.device)
     folder = find_policy(config.policy.required_path)
-    model = load_model(folder, config.policy.n_action_steps, config.policy.bet_softmax_temperature).to(device)
+    model = load_model(folder, **config.policy.changes).to(device)
     environment = Environment(config.env, model.features) if config.env.type else None
     if environment:
         environment.rehearse()

@@ -17,7 +17,7 @@ _BATCH_SIZE = 32
 
 @torch.no_grad()
 def predict(model: VQBeT, windows: Windows) -> NDArray[np.float32]:
-    """The actions (B, executed, A) that the policy would execute, taking the likeliest codes."""
+    """The actions (B, executed, A) from the newest step on, taking the likeliest codes and skipping none."""
     config, device = model.config, model.device
     cameras = model.encode_frames([torch.from_numpy(frames).to(device) for frames in windows.frames])
     even_noise = torch.full((len(windows.state), config.vqvae_n_layers, config.vqvae_n_embed), 0.5, device=device)

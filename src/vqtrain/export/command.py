@@ -25,7 +25,7 @@ def export(config: ExportConfig) -> None:
         raise UsageError("Say what to write and where: --format=lerobot or --format=onnx, and --output_dir=OUT.")
     if config.policy.device not in (None, "auto", "cpu"):
         raise UsageError("An export belongs to no device, and is made on the CPU. Drop --policy.device.")
-    model = load_model(path, config.policy.n_action_steps, config.policy.bet_softmax_temperature)
+    model = load_model(path, **config.policy.changes)
     # Written aside, so that a failed export leaves nothing that looks like a policy.
     aside = output / f".export{PARTIAL}"
     with writing_to(output):

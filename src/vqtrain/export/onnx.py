@@ -27,7 +27,7 @@ class _Graph(nn.Module):
         self.model, self.clip_actions = model, clip_actions
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        """Each state (N, S), each camera's frames (N, H, W, 3), then noise (G, K), to a chunk (C, A)."""
+        """Each state (N, S), each camera's frames (N, H, W, 3), then noise (G, K), to a chunk's unskipped rest."""
         model, n_states = self.model, len(self.model.features.states)
         states, stacks, noise = inputs[:n_states], inputs[n_states:-1], inputs[-1]
         state = torch.cat(states, dim=-1) if states else noise.new_zeros(model.config.n_obs_steps, 0)
@@ -35,7 +35,7 @@ class _Graph(nn.Module):
             resize(stack[-model.config.n_frames :], camera.resized)[None]
             for stack, camera in zip(stacks, model.features.cameras, strict=True)
         ]
-        chunk = model.plan(state[None], model.encode_frames(frames), noise[None])[0]
+        chunk = model.plan(state[None], model.encode_frames(frames), noise[None])[0, model.config.n_skipped_actions :]
         return model.targets.clip(chunk) if self.clip_actions else chunk
 
 
@@ -60,7 +60,7 @@ def _describe(model: VQBeT, inputs: dict[str, Tensor]) -> dict[str, Any]:
         {"name": name, "dtype": str(value.numpy().dtype), "shape": list(value.shape)} | columns.get(name, {})
         for name, value in inputs.items()
     ]
-    shape = [config.action_chunk_size, len(features.action_names)]
+    shape = [config.action_chunk_size - config.n_skipped_actions, len(features.action_names)]
     return {
         "format_version": 1,
         "fps": features.fps,

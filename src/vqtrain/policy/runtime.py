@@ -19,13 +19,10 @@ from vqtrain.policy.observations import Observation, read_observation
 from vqtrain.policy.weights import restore
 
 
-def load_model(name: str | Path, n_action_steps: int | None = None, temperature: float | None = None) -> VQBeT:
-    """A saved policy's model in evaluation mode, with the settings that may change after training."""
+def load_model(name: str | Path, **changes: Any) -> VQBeT:
+    """A saved policy's model in evaluation mode, with those of `changes` to its settings that are not None."""
     saved = load_policy(name)
-    if n_action_steps is not None:
-        saved.config = replace(saved.config, n_action_steps=n_action_steps)
-    if temperature is not None:
-        saved.config = replace(saved.config, bet_softmax_temperature=temperature)
+    saved.config = replace(saved.config, **{setting: value for setting, value in changes.items() if value is not None})
     saved.config.validate()
     return restore(saved).eval()
 
@@ -52,6 +49,7 @@ class Policy:
         *,
         temperature: float | None = None,
         n_action_steps: int | None = None,
+        n_skipped_actions: int | None = None,
         clip_actions: bool = False,
     ) -> "Policy":
         """Load a run, a checkpoint, a policy folder or a Hub id, of vqtrain's or LeRobot's making.
@@ -59,7 +57,12 @@ class Policy:
         `temperature=0` makes the policy greedy, and `clip_actions` holds actions to the range seen in training.
         """
         chosen = choose_device(str(device or "auto")).device
-        model = load_model(path_or_hub_id, n_action_steps, temperature).to(chosen)
+        model = load_model(
+            path_or_hub_id,
+            bet_softmax_temperature=temperature,
+            n_action_steps=n_action_steps,
+            n_skipped_actions=n_skipped_actions,
+        ).to(chosen)
         if chosen.type == "cpu":
             _store_by_columns(model.transformer)
         return cls(model, clip_actions)
@@ -120,4 +123,4 @@ class Policy:
             raise RunError("The policy computed a non-finite action. Its weights are damaged: use another checkpoint.")
         if self._clip_actions:
             chunk = model.targets.clip(chunk)
-        return chunk[:, : config.n_executed_actions].cpu()
+        return chunk.narrow(1, config.n_skipped_actions, config.n_executed_actions).cpu()
