@@ -10,6 +10,7 @@ policy:
   crop_shape: [88, 88]
   fixed_cameras: true
   gpt_n_layer: 2
+  n_skipped_actions: 1
   offset_loss_weight: 100
   state_movement: false
   state_noise: 0.03

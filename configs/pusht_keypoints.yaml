@@ -8,6 +8,7 @@ batch_size: 256
 mixed_precision: auto
 policy:
   bet_softmax_temperature: 0.1
+  n_skipped_actions: 1
   offset_loss_weight: 100
   state_movement: false
   state_noise: 0.03
