@@ -16,9 +16,11 @@ from vqtrain.formats.native import FORMAT_VERSION
 from support import load, metrics
 
 RELEASES = Path(__file__).with_name("releases")
+# Commit 22c5172 saved `defaults`. The others are older, and lack `n_skipped_actions`.
+RUNS = ("defaults", "camera", "averaged")
 
 
-@pytest.fixture(params=[f"format_{n}/{run}" for n in range(1, FORMAT_VERSION + 1) for run in ("camera", "averaged")])
+@pytest.fixture(params=[f"format_{n}/{run}" for n in range(1, FORMAT_VERSION + 1) for run in RUNS])
 def expected(request):
     run = RELEASES / request.param
     shutil.copytree(run, "run")
