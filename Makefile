@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 LEROBOT_PYTHON ?= python3.12
 LEROBOT_VENV ?= .venv-lerobot
 
-.PHONY: train test test-lerobot bench lint format with-lerobot
+.PHONY: train test test-lerobot bench gpu-check lint format with-lerobot
 
 # Flags go in ARGS: make train ARGS="--dataset.root=my_dataset"
 train: $(VENV)/.installed
@@ -20,6 +20,11 @@ test-lerobot: with-lerobot
 
 bench: with-lerobot
 	$(LEROBOT_VENV)/bin/python scripts/bench/run.py $(ARGS)
+
+# Installs nothing, so that it works without a network: it takes .venv if there is one, else PYTHON.
+DEVICE ?= auto
+gpu-check:
+	PYTHONPATH=src $(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/gpu_check.py --device=$(DEVICE) $(ARGS)
 
 lint: $(VENV)/.installed-all
 	$(BIN)/ruff check .

@@ -13,16 +13,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from vqtrain.film import Film
+from vqtrain.video_writer import VideoWriter
 
 EPISODE_LENGTH, SIDE, JOINTS = 500, 48, 6
 
 
 def write_dataset(root: Path, n_videos: int, episodes_per_video: int) -> None:
-    film, n_frames = Film(30), episodes_per_video * EPISODE_LENGTH
+    writer, n_frames = VideoWriter(30), episodes_per_video * EPISODE_LENGTH
     for number in range(n_frames):
-        film.add(np.full((SIDE, SIDE, 3), number % 200 + 20, np.uint8))
-    video = film.finish()
+        writer.add(np.full((SIDE, SIDE, 3), number % 200 + 20, np.uint8))
+    video = writer.finish()
     for folder in ("meta", "data", "videos/observation.image"):
         (root / folder).mkdir(parents=True)
     (root / "meta/info.json").write_text(json.dumps({"fps": 30}))

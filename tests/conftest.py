@@ -63,9 +63,18 @@ def cli(capsys):
 
 @pytest.fixture(autouse=True)
 def _quick_report(request, monkeypatch):
-    """Drawing takes longer than a tiny run does, so in-process runs skip it unless a test asks for `report`."""
-    if "report" not in request.fixturenames:
-        monkeypatch.setattr("vqtrain.evaluation.report.Report._page", lambda *arguments: "")
+    """A run only warns of a broken report, but a test fails. Plots are slow, so they need the `report` fixture."""
+    from vqtrain.evaluation.report import Report
+
+    def strictly(*arguments, page=Report._page):
+        try:
+            return page(*arguments)
+        except Exception as error:
+            pytest.fail(f"The report failed: {error!r}")
+
+    monkeypatch.setattr(Report, "_page", strictly)
+    for plot in () if "report" in request.fixturenames else ("curves", "codes", "predictions"):
+        monkeypatch.setattr(f"vqtrain.evaluation.pictures.{plot}", lambda *arguments: b"")
 
 
 @pytest.fixture

@@ -5,15 +5,18 @@ Each has a dataset, runs of it that stopped in phase 2, and what that release we
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from vqtrain import Policy
-from vqtrain.formats.native import FORMAT_VERSION
+from vqtrain import Policy, TrainConfig, checkpoints
+from vqtrain.checkpoints import FORMAT_VERSION
+from vqtrain.config.parsing import SettingsReader, released_defaults
+from vqtrain.config.schema import flags_of
 
-from support import load, metrics
+from support import edit_json, finish, frames_of, load, metrics
 
 RELEASES = Path(__file__).with_name("releases")
 # Commit 22c5172 saved `defaults`. The others are older, and lack `n_skipped_actions`.
@@ -32,7 +35,7 @@ def actions_of(run):
     dataset, policy = load(Path("data")), Policy.from_pretrained(run, "cpu")
     policy.reset(seed=0)
     keys = ["observation.state", dataset.cameras[0].key]
-    rows = zip(dataset.state[:10], dataset.frames[0], strict=False)
+    rows = zip(dataset.state[:10], frames_of(dataset)[0], strict=False)
     return [policy.select_action(dict(zip(keys, row, strict=True))).tolist() for row in rows]
 
 
@@ -50,3 +53,37 @@ def test_it_resumes_to_the_same_end(expected, cli):
 def test_its_config_repeats_the_run(expected, cli):
     cli("--config_path=run/train_config.json", "--dataset.root=data", "--output_dir=again")
     assert len(metrics("again")) == len(expected["losses"])
+
+
+def test_every_setting_has_a_meaning_for_files_that_lack_it():
+    assert SettingsReader(TrainConfig).read(released_defaults().items()).keys() == flags_of(TrainConfig).keys()
+
+
+def test_a_missing_field_means_what_the_release_did_whatever_todays_default():
+    """The run was trained with its release's defaults, so without those fields it must still be the same run."""
+    shutil.copytree(RELEASES / "format_1/defaults", "run")
+    shutil.copytree(RELEASES / "format_1/data", "data")
+    expected = json.loads((RELEASES / "format_1/defaults.json").read_text())
+
+    def drop_defaults(content):
+        defaults = released_defaults()["policy"]
+        content["policy"] = {name: value for name, value in content["policy"].items() if value != defaults[name]}
+
+    for file in Path("run").rglob("*config.json"):
+        edit_json(file, drop_defaults)
+        assert "state_movement" not in file.read_text()
+    Path("run/checkpoints/000010", checkpoints.CHECKSUMS).unlink()
+    checkpoints.write_checksums(Path("run/checkpoints/000010"))
+    shutil.copy("run/train_config.json", "renamed.json")
+
+    later_vqtrain = (
+        "import vqtrain.config.schema as schema; field = schema._field;"
+        "changed = lambda default: not default if isinstance(default, bool) "
+        "else default / 2 if isinstance(default, float) else default;"
+        "schema._field = lambda default, **rest: field(changed(default), **rest);"
+        "import vqtrain.cli.main as main; main.run()"
+    )
+    for flags in (["--config_path=renamed.json", "--output_dir=again"], ["--resume=true", "--output_dir=run"]):
+        finish([sys.executable, "-c", later_vqtrain, *flags, "--policy.device=cpu"])
+    for run in ("run", "again"):
+        np.testing.assert_allclose([line["loss"] for line in metrics(run)], expected["losses"], rtol=1e-3)

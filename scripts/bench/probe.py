@@ -49,7 +49,7 @@ def lerobot_samples(root: Path, device: str) -> float:
 def _our_data(root: Path):
     from vqtrain.config.commands import DatasetConfig, TrainConfig
     from vqtrain.config.policy import PolicyConfig
-    from vqtrain.data.loading import Request, load_dataset
+    from vqtrain.data.assembly import Request, load_dataset
 
     lerobots_window = PolicyConfig(n_obs_steps=5, n_action_pred_token=3, action_chunk_size=5, token_layout="per_input")
     config = TrainConfig(DatasetConfig(root), lerobots_window, batch_size=BATCH_SIZE)
@@ -63,13 +63,16 @@ def vqtrain_cache(root: Path, device: str) -> float:
 
 
 def vqtrain_samples(root: Path, device: str) -> float:
+    from vqtrain.cli.main import keep_freed_memory
     from vqtrain.training.batches import Batches
-    from vqtrain.training.launch import keep_freed_memory
+    from vqtrain.training.launch import launched
+    from vqtrain.training.plan import resolve
 
     config, dataset, _ = _our_data(root)
     keep_freed_memory()
-    batches = Batches(config, dataset, np.arange(len(dataset.actions)), torch.device("cpu"), rank=0, n_ranks=1)
-    return samples_a_second(batches.stream(range(1, 10**9), 0, observes=True))
+    with launched(config) as launch:
+        batches = Batches(resolve(config, None, None, dataset.split(0), launch), torch.device("cpu"), rank=0, n_ranks=1)
+        return samples_a_second(batches.stream(range(1, 10**9), 0, observes=True))
 
 
 def lerobot_tick(folder: Path, device: str) -> float:

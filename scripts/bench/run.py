@@ -14,7 +14,7 @@ import torch
 from commands import output_of, seconds_of, time_steps
 from scaling import print_scaling
 
-from vqtrain.data.cache import count_cores
+from vqtrain.data.frames.cache import count_cores
 from vqtrain.device import choose_device
 
 BIN, PROBE = Path(sys.executable).parent, Path(__file__).with_name("probe.py")
@@ -102,10 +102,10 @@ class Bench:
 
 
 def summary(values: list[float]) -> str:
-    def brief(value: float) -> str:
+    def name_episodes(value: float) -> str:
         return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
-    return f"{brief(statistics.median(values))} ({brief(min(values))} to {brief(max(values))})"
+    return f"{name_episodes(statistics.median(values))} ({name_episodes(min(values))} to {name_episodes(max(values))})"
 
 
 def compare(measure: Callable[[str], Figures], repeats: int) -> Figures:

@@ -5,12 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vqtrain.config.commands import TrainConfig
-    from vqtrain.policy.runtime import Policy
+    from vqtrain.control.policy import Policy
+    from vqtrain.evaluation.command import evaluate
+    from vqtrain.export.command import export_policy
+    from vqtrain.training.check import check_dataset
     from vqtrain.training.run import train
 
-__all__ = ["Policy", "TrainConfig", "train"]
+__all__ = ["Policy", "TrainConfig", "check_dataset", "evaluate", "export_policy", "train"]
 
-_HOMES = {"Policy": "policy.runtime", "TrainConfig": "config.commands", "train": "training.run"}
+_HOMES = {
+    "Policy": "control.policy",
+    "TrainConfig": "config.commands",
+    "check_dataset": "training.check",
+    "evaluate": "evaluation.command",
+    "export_policy": "export.command",
+    "train": "training.run",
+}
 
 
 def __getattr__(name: str) -> Any:

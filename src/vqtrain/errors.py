@@ -10,7 +10,7 @@ class VQTrainError(Exception):
     """An error whose message says all that the user needs, so the command prints no traceback."""
 
     exit_status = 1
-    # On a rank that shares the error with the first, which tells it for all.
+    # True on the other ranks when all fail alike, so that only the first prints the message.
     is_told_elsewhere = False
 
 
@@ -18,6 +18,10 @@ class UsageError(VQTrainError, ValueError):
     """A mistake in flags, files or data."""
 
     exit_status = 2
+
+
+class UnknownSetting(UsageError, AttributeError):
+    """An assignment to a field that a config does not have."""
 
 
 class RunError(VQTrainError, RuntimeError):
@@ -34,8 +38,15 @@ class Stopped(VQTrainError):
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word, or nothing if none is near."""
-    nearest = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+    def likeness(other: str) -> float:
+        # Without a shared prefix such as `--policy.`, which would make any two names look alike.
+        group = word[: word.rfind(".") + 1]
+        shared = len(group) if other.startswith(group) else 0
+        return difflib.SequenceMatcher(None, word[shared:].lstrip(".-"), other[shared:].lstrip(".-")).ratio()
+
+    nearest = max(known, key=likeness, default=None)
+    return f" Did you mean {nearest}?" if nearest and likeness(nearest) > 0.65 else ""
 
 
 def first_line(error: BaseException) -> str:

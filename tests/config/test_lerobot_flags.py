@@ -3,9 +3,9 @@ import json
 import pytest
 
 from vqtrain import TrainConfig
-from vqtrain.cli.layers import train_config
+from vqtrain.cli.main import train_config
 from vqtrain.config.parsing import SettingsReader
-from vqtrain.policy.runtime import load_model
+from vqtrain.policy.weights import load_model
 
 from support import metrics
 

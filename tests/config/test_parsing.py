@@ -1,16 +1,19 @@
+import contextlib
 import json
 from pathlib import Path
 
 import draccus
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from vqtrain import TrainConfig
-from vqtrain.cli.layers import train_config
+from vqtrain.cli.main import train_config
 from vqtrain.config.parsing import recipes, to_plain
 from vqtrain.config.schema import flags_of, settings_of
 from vqtrain.errors import UsageError
+from vqtrain.training.plan import with_schedule
 
 
 def parsed(*flags):
@@ -99,6 +102,8 @@ def test_files_from_windows_are_read_alike(name, text, encoding):
         ("c.yaml", "steps: [", "Cannot read"),
         ("c.yaml", "steps: 1\nsteps: 2", "given twice"),
         ("c.json", '{"steps": 1, "steps": 2}', "given twice"),
+        ("c.toml", "steps = 1\nsteps = 2", "Cannot read"),
+        ("c.toml", "[policy]\ndropuot = 0", "In c.toml: Unknown flag --policy.dropuot."),
         ("c.json", "[" * 100_000, "Cannot read"),
         ("c.yaml", "job_name: !include other.yaml", "YAML tag"),
         ("c.yaml", "job_name: !!python/object/apply:os.getcwd []", "YAML tag"),
@@ -135,7 +140,7 @@ def test_recipes_are_valid_and_draccus_reads_their_saved_form(name):
 def test_the_lerobot_recipe_has_the_published_settings(real_data):
     published = json.loads((real_data / "lerobot_configs/2025_pusht.json").read_text())
     config = train_config(["--config_path=pusht_lerobot"])
-    config.fill_schedule()
+    config = with_schedule(config)
     ours = json.loads(json.dumps(to_plain(config.policy)))
     assert {name for name in published if ours.get(name, ...) != published[name]} == {
         *("type", "device", "use_amp", "input_features", "output_features", "mlp_hidden_dim")
@@ -145,6 +150,34 @@ def test_the_lerobot_recipe_has_the_published_settings(real_data):
 @given(st.integers(2, 10**7))
 def test_derived_lengths_fit_any_run(steps):
     config = TrainConfig(steps=steps)
-    config.fill_schedule()
+    config = with_schedule(config)
     assert 1 <= config.policy.n_vqvae_training_steps <= steps / 2
     assert config.policy.scheduler_warmup_steps < steps - config.policy.n_vqvae_training_steps
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_toml_is_read_as_the_same_flags(encoding):
+    text = 'job_name = "007"\r\nsteps = 1e3\r\n[policy]\r\ncrop_shape = [8, 9]\r\n[env.kwargs]\r\na = 1\r\n'
+    Path("c.toml").write_bytes(text.encode(encoding))
+    flags = ["--job_name=007", "--steps=1000", "--policy.crop_shape=8,9", "--env.kwargs={a: 1}"]
+    assert parsed("--config_path=c.toml") == parsed(*flags) != parsed()
+
+
+@pytest.mark.parametrize("text", ["3", "0.25", "1e-3", "true", "null", "auto", "MIN_MAX", "[4, 5]", "[a, b]", "{a: b}"])
+def test_draccus_agrees_on_what_both_accept(text):
+    accepted = {}
+    for name, flag in flags_of(TrainConfig).items():
+        with contextlib.suppress(Exception):  # draccus refuses some values with a bare Exception.
+            ours = settings_of(TrainConfig.load(**{name: text}))[name]
+            draccus.decode(flag.type, yaml.safe_load(text))
+            # draccus reads text as YAML first, and so respells some. Where a flag takes text, we keep it as typed.
+            if text not in str(ours) or str(yaml.safe_load(text)) == text:
+                accepted[name] = text
+    assert accepted
+    theirs = draccus.parse(TrainConfig, args=[f"--{name}={text}" for name in accepted])
+    assert settings_of(TrainConfig.load(**accepted)) == settings_of(theirs)
+
+
+@pytest.mark.parametrize("flag", ["--policy.banana=1", "--dataset.zzz=1", "--wandb.colour=1", "--frobnicate=1"])
+def test_nothing_is_suggested_when_nothing_is_near(cli, flag):
+    assert "Did you mean" not in cli("--dataset.root=data", flag, status=2)

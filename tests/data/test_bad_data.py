@@ -14,6 +14,7 @@ from support import (
     edit_table,
     encoded,
     frame_numbers,
+    frames_of,
     load,
     numbered_frame,
     tiny,
@@ -73,7 +74,7 @@ def test_a_bad_episode_is_named_with_the_flag_that_skips_it(cli, tmp_path, fault
         assert message in printed
         assert "--dataset.exclude_episodes='[1]'" in printed
     assert not Path("run").exists()
-    assert frame_numbers(load(root, exclude_episodes=[1]).frames[0]) == [*range(6), *range(14, 21)]
+    assert frame_numbers(frames_of(load(root, exclude_episodes=[1]))[0]) == [*range(6), *range(14, 21)]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,7 @@ def test_damage_in_a_shared_video_costs_only_the_episodes_that_it_touches(cli, t
     flag = re.search(r"exclude_episodes='\[(.*)\]'", cli(*tiny(root, "run"), "--num_workers=1", status=2))[1]
     excluded = list(map(int, flag.split(",")))
     assert 0 not in excluded
-    assert frame_numbers(load(root, exclude_episodes=excluded).frames[0]) == [
+    assert frame_numbers(frames_of(load(root, exclude_episodes=excluded))[0]) == [
         n for n in range(160) if n // 20 not in excluded
     ]
 
@@ -188,4 +189,6 @@ def test_check_tells_everything_at_once(cli, tmp_path):
     ):
         assert told in printed
     with Image.open("out/contact_sheet.png") as sheet:
-        np.testing.assert_array_equal(np.array(sheet)[-32:-4, 4:46], load(root, episodes=[2]).frames[0][0, 2:30, 3:45])
+        np.testing.assert_array_equal(
+            np.array(sheet)[-32:-4, 4:46], frames_of(load(root, episodes=[2]))[0][0, 2:30, 3:45]
+        )

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from vqtrain.data.video import VideoClip
+from vqtrain.data.frames.video import VideoFile
 from vqtrain.errors import UsageError
 
-from support import CAMERA, encoded, frame_numbers, load, outcomes, ranks, tiny, wait_until, write_dataset
+from support import CAMERA, encoded, frame_numbers, frames_of, load, outcomes, ranks, tiny, wait_until, write_dataset
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -18,8 +18,8 @@ def test_frames_are_decoded_once_wherever_the_dataset_moves_and_it_is_never_writ
     before = {path: path.stat().st_mtime_ns for path in root.rglob("*")}
     load(root)
     assert {path: path.stat().st_mtime_ns for path in root.rglob("*")} == before
-    monkeypatch.setattr(VideoClip, "read", None)
-    assert frame_numbers(load(shutil.move(root, tmp_path / "moved")).frames[0]) == list(range(21))
+    monkeypatch.setattr(VideoFile, "read", None)
+    assert frame_numbers(frames_of(load(shutil.move(root, tmp_path / "moved")))[0]) == list(range(21))
 
 
 def test_a_change_that_keeps_size_and_time_is_noticed(tmp_path):
@@ -30,13 +30,13 @@ def test_a_change_that_keeps_size_and_time_is_noticed(tmp_path):
         for path, content in zip(videos, contents[::order], strict=True):
             path.write_bytes(content)
             os.utime(path, (0, 0))
-        assert frame_numbers(load(root).frames[0]) == wanted
+        assert frame_numbers(frames_of(load(root))[0]) == wanted
 
 
 def test_a_cut_cache_is_rebuilt(toy, empty_cache):
     load(toy)
     os.truncate(next(empty_cache.rglob("*.rgb")), 1000)
-    assert frame_numbers(load(toy).frames[0]) == list(range(56))
+    assert frame_numbers(frames_of(load(toy))[0]) == list(range(56))
 
 
 def test_a_build_that_is_killed_is_done_again_by_one_process_while_the_others_wait(tmp_path, empty_cache):
@@ -51,7 +51,7 @@ def test_a_build_that_is_killed_is_done_again_by_one_process_while_the_others_wa
     ):
         statuses, printed = outcomes(first + second)
     assert (statuses, printed.count("400/400")) == ([0, 0], 1)
-    assert frame_numbers(load(root).frames[0]) == list(range(400))
+    assert frame_numbers(frames_of(load(root))[0]) == list(range(400))
     assert not list(empty_cache.glob("frames/*.partial"))
 
 

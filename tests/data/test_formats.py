@@ -19,6 +19,7 @@ from support import (
     edit_table,
     encoded,
     frame_numbers,
+    frames_of,
     load,
     numbered_frame,
     write_dataset,
@@ -41,7 +42,7 @@ def assert_reads_as(root, plain):
     assert (dataset.episodes, dataset.fps) == (plain.episodes, plain.fps)
     np.testing.assert_array_equal(dataset.state, plain.state)
     np.testing.assert_array_equal(dataset.actions, plain.actions)
-    assert frame_numbers(dataset.frames[0]) == list(range(21))
+    assert frame_numbers(frames_of(dataset)[0]) == list(range(21))
 
 
 LAYOUTS = {
@@ -79,7 +80,7 @@ def test_images_may_be_paths_and_a_changed_one_is_noticed(tmp_path, plain, as_st
 
     assert_reads_as(write_dataset(tmp_path, cell=cell), plain)
     Image.fromarray(numbered_frame(99)).save(tmp_path / "3.png")
-    assert frame_numbers(load(tmp_path).frames[0])[3] == 99
+    assert frame_numbers(frames_of(load(tmp_path))[0])[3] == 99
 
 
 def info(change):
@@ -191,8 +192,8 @@ def test_rows_get_their_own_frames_late_in_a_long_shared_video(tmp_path, spare):
             columns[name] = np.float32(np.array(columns[name]) * 10 * 1001 / 30000)
 
     edit_table(root / EPISODES, in_float32)
-    assert frame_numbers(load(root, episodes=[2]).frames[0]) == list(range(2903, 3000))
-    assert frame_numbers(load(root, exclude_episodes=[1]).frames[0]) == [*range(1500), *range(2903, 3000)]
+    assert frame_numbers(frames_of(load(root, episodes=[2]))[0]) == list(range(2903, 3000))
+    assert frame_numbers(frames_of(load(root, exclude_episodes=[1]))[0]) == [*range(1500), *range(2903, 3000)]
 
 
 @pytest.mark.parametrize(
@@ -209,7 +210,7 @@ def test_other_videos_are_matched_by_time(tmp_path, fps, n_frames, start, wanted
     root = write_dataset(tmp_path, version="v2.1")
     write_video(root / SECOND_VIDEO, [numbered_frame(n) for n in range(n_frames)], fps=fps)
     edit_table(root / SECOND_TABLE, lambda columns: columns.update(timestamp=start + np.arange(8) / 10))
-    assert frame_numbers(load(root, episodes=[1]).frames[0]) == list(wanted)
+    assert frame_numbers(frames_of(load(root, episodes=[1]))[0]) == list(wanted)
 
 
 @given(st.integers(1, 9), st.integers(1, 3), st.integers(1, 9), st.sampled_from(["per_step", "per_input"]))
@@ -222,8 +223,8 @@ def test_a_window_never_leaves_its_episode(plain, n_obs, n_pred, chunk, layout):
             nearest = [min(max(step, rows[0]), rows[-1]) for step in steps]
             assert windows.is_padding[row].tolist() == [step not in rows for step in steps]
             assert np.array_equal(windows.actions[row], plain.actions[nearest])
-            assert np.array_equal(windows.state[row], plain.state[nearest[:n_obs]])
-            assert frame_numbers(windows.frames[0][row]) == nearest[:n_obs][-config.n_frames :]
+            assert np.array_equal(windows.observation.state[row], plain.state[nearest[:n_obs]])
+            assert frame_numbers(windows.observation.frames[0][row].numpy()) == nearest[:n_obs][-config.n_frames :]
 
 
 def test_keys_are_joined_in_order_and_what_is_not_chosen_is_not_read(tmp_path, plain):
@@ -238,14 +239,14 @@ def test_keys_are_joined_in_order_and_what_is_not_chosen_is_not_read(tmp_path, p
         action_keys=["observation.state", "action"],
     )
     np.testing.assert_array_equal(dataset.actions, np.hstack([plain.state, plain.actions])[:6])
-    assert (dataset.state.shape, dataset.frames[0].shape) == ((6, 0), (6, 16, 16, 3))
+    assert (dataset.state.shape, frames_of(dataset)[0].shape) == ((6, 0), (6, 16, 16, 3))
 
 
 def test_several_datasets_train_together_if_they_agree(tmp_path):
     first, second = write_dataset(tmp_path / "a"), write_dataset(tmp_path / "b", [4, 5], "v2.1", {CAMERA: (64, 96)})
     dataset = load([first, second], exclude_episodes=[3])
     assert list(dataset.episodes) == [0, 1, 2, 4]
-    assert frame_numbers(dataset.frames[0]) == [*range(21), *range(4, 9)]
+    assert frame_numbers(frames_of(dataset)[0]) == [*range(21), *range(4, 9)]
     for root, names in ((first, ["x", "y"]), (second, {"motors": ["y", "x"]})):
         info(lambda i, names=names: i["features"]["action"].update(names=names))(root)
     with pytest.raises(UsageError, match=r"joint names of action.*\['x', 'y'\].*\['y', 'x'\]"):
@@ -290,7 +291,7 @@ def test_a_wrong_file_index_never_gives_an_episode_anothers_frames(tmp_path):
         write_video(root / SHARED_VIDEO.replace("000.mp4", file), [numbered_frame(first + n) for n in range(12)])
     times = {f"videos/{CAMERA}/from_timestamp": [0, 0.6] * 2, f"videos/{CAMERA}/to_timestamp": [0.6, 1.2] * 2}
     edit_table(root / EPISODES, lambda columns: columns.update(times))
-    assert frame_numbers(load(root, episodes=[2, 3]).frames[0]) == list(range(12, 24))
+    assert frame_numbers(frames_of(load(root, episodes=[2, 3]))[0]) == list(range(12, 24))
     (root / SHARED_VIDEO.replace("000.mp4", "001.mp4")).unlink()
     with pytest.raises(UsageError, match="does not tell where"):
         load(root, episodes=[2, 3])
@@ -361,7 +362,7 @@ def test_other_oddities_that_leave_no_doubt(tmp_path, plain, version, change):
     change(root := write_dataset(tmp_path, version=version))
     dataset = load(root)
     np.testing.assert_array_equal(dataset.actions, plain.actions)
-    assert [frame_numbers(frames) for frames in dataset.frames] == [list(range(21))]
+    assert [frame_numbers(frames) for frames in frames_of(dataset)] == [list(range(21))]
     assert list(dataset.episodes.values()) == list(plain.episodes.values())
 
 
@@ -378,4 +379,4 @@ def test_a_videos_tags_need_not_be_utf_8(tmp_path):
     video = (root := write_dataset(tmp_path / "data", [4])) / SHARED_VIDEO
     assert b"VideoHandler" in video.read_bytes()
     video.write_bytes(video.read_bytes().replace(b"VideoHandler", b"Vid\xe9oHandler"))
-    assert frame_numbers(load(root).frames[0]) == [0, 1, 2, 3]
+    assert frame_numbers(frames_of(load(root))[0]) == [0, 1, 2, 3]

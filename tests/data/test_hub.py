@@ -3,7 +3,7 @@ import pytest
 
 from vqtrain.errors import UsageError
 
-from support import CAMERA, frame_numbers, load, tiny, write_dataset
+from support import CAMERA, frame_numbers, frames_of, load, tiny, write_dataset
 
 OTHER = "observation.images.side"
 
@@ -18,7 +18,7 @@ def published(hub, tmp_path):
 
 def test_only_the_needed_files_are_fetched_from_the_formats_tag(hub, published):
     dataset = load(None, repo_id="lab/task", episodes=[1], camera_keys=[CAMERA])
-    assert frame_numbers(dataset.frames[0]) == list(range(6, 14))
+    assert frame_numbers(frames_of(dataset)[0]) == list(range(6, 14))
     assert sorted(hub.downloaded) == [
         "data/chunk-000/episode_000001.parquet",
         "meta/episodes.jsonl",
@@ -30,7 +30,9 @@ def test_only_the_needed_files_are_fetched_from_the_formats_tag(hub, published):
 def test_offline_what_is_cached_works_and_nothing_else_is_silently_dropped(hub, published, monkeypatch):
     online = load(None, repo_id="lab/task", camera_keys=[CAMERA])
     hub.close()
-    np.testing.assert_array_equal(load(None, repo_id="lab/task", camera_keys=[CAMERA]).frames[0], online.frames[0])
+    np.testing.assert_array_equal(
+        frames_of(load(None, repo_id="lab/task", camera_keys=[CAMERA]))[0], frames_of(online)[0]
+    )
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(UsageError, match=rf"{OTHER}.*unreachable"):
         load(None, repo_id="lab/task")

@@ -185,4 +185,4 @@ def test_other_episodes_than_the_runs_are_not_passed_off_as_held_out(cli, statef
 
 def test_each_of_several_datasets_gives_its_share_of_the_held_out_episodes(tmp_path):
     roots = [write_dataset(tmp_path / str(n), [2] * n, cameras={}) for n in (20, 5, 1)]
-    assert load(roots).split(0.19)[1] == [16, 17, 18, 19, 24]
+    assert load(roots).split(0.19).held_out == [16, 17, 18, 19, 24]

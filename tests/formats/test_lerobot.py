@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from vqtrain import Policy
-from vqtrain.policy.runtime import load_model
+from vqtrain.policy.weights import load_model
 
 from support import CAMERA, edit_json, metrics, tiny, weights, write_dataset
 

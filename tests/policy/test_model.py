@@ -39,21 +39,21 @@ def test_every_input_reaches_the_loss_and_nothing_changes_in_forward(layout, inp
 def test_planning_equals_the_newest_query_of_training(layout):
     model = make_model(token_layout=layout, n_obs_steps=3).eval()
     batch, newest = make_batch(model), model.config.n_frames - 1
-    cameras = model.encode_frames(batch.frames)
-    tokens = model.tokens(model.state(batch.state), cameras)
+    cameras = model.encode_frames(batch.observation.frames)
+    tokens = model.tokens(model.state(batch.observation.state), cameras)
     chunks = model.predict(
         tokens, model.tokens.query_positions, drawn_codes(batch.code_noise, model.config.bet_softmax_temperature)
     )[2]
-    planned = model.plan(batch.state, cameras, batch.code_noise[:, newest])
-    torch.testing.assert_close(planned, model.targets.to_actions(chunks[:, newest], batch.state[:, -1]))
+    planned = model.predict_chunk(batch.observation, batch.code_noise[:, newest])
+    torch.testing.assert_close(planned, model.targets.to_actions(chunks[:, newest], batch.observation.state[:, -1]))
 
 
 def test_each_chunk_is_relative_to_the_state_at_its_start_or_the_newest():
     model = make_model(token_layout="per_input", n_obs_steps=3, n_action_pred_token=3)
     batch = make_batch(model)
-    chunks = model.targets.unscaled(batch.actions, batch.state)
+    chunks = model.targets.unscaled(batch.actions, batch.observation.state)
     for query in range(5):
-        state = batch.state[:, min(query, 2)]
+        state = batch.observation.state[:, min(query, 2)]
         anchor = torch.stack([state[:, 5], 0 * state[:, 0], state[:, 0]], dim=-1)
         assert torch.equal(chunks[:, query], batch.actions[:, query : query + 4] - anchor[:, None])
 
@@ -148,7 +148,7 @@ def test_no_tensor_strays_to_the_cpu(layout):
         losses.loss.backward()
         quantizer.update(**losses.totals)
         TransformerLoss(model)(batch).loss.backward()
-        model.plan(batch.state, model.encode_frames(batch.frames), batch.code_noise[:, 0])
+        model.predict_chunk(batch.observation, batch.code_noise[:, 0])
         with pytest.raises(AssertionError, match="mixes"):
             quantizer.running_counts * torch.tensor(True)
     assert {buffer.device.type for buffer in model.buffers()} == {"meta"}

@@ -1,14 +1,14 @@
 """Every output that LeRobot 0.6.1 computed from two checkpoints, within the reference's tolerances."""
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from vqtrain import Policy
+from vqtrain.observation import Observation
 from vqtrain.policy.heads import drawn_codes
 from vqtrain.policy.losses import Batch, TokenizerLoss, TransformerLoss
-from vqtrain.policy.runtime import load_model
+from vqtrain.policy.weights import load_model
 
 from support import load
 
@@ -32,8 +32,8 @@ def model(folder):
 def batch(expected):
     frames = expected["input/observation.image"].movedim(2, -1).contiguous()
     likeliest = torch.full_like(expected["code_logits"], 0.5)
-    numbers = (expected[f"input/{name}"] for name in ("observation.state", "action", "action_is_pad"))
-    return Batch(*numbers, [frames], code_noise=likeliest)
+    state, *actions = (expected[f"input/{name}"] for name in ("observation.state", "action", "action_is_pad"))
+    return Batch(Observation(state, [frames]), *actions, code_noise=likeliest)
 
 
 def assert_near(found, wanted, absolute=0.0, relative=0.0):
@@ -42,20 +42,23 @@ def assert_near(found, wanted, absolute=0.0, relative=0.0):
 
 def test_samples_are_read_as_lerobot_reads_them(real_data, model, expected, batch):
     windows = load(real_data / "pusht").windows(expected["rows"].numpy(), model.config)
-    for found, wanted in zip([*windows[:3], *windows.frames], [*batch[:3], *batch.frames], strict=True):
-        np.testing.assert_array_equal(found, wanted.numpy())
+    torch.testing.assert_close(
+        [windows.observation[:2], *windows[1:]], [batch.observation[:2], *batch[1:3]], atol=0, rtol=0
+    )
 
 
 def test_forward_pass(model, expected, batch):
-    cameras = model.encode_frames(batch.frames)
+    cameras = model.encode_frames(batch.observation.frames)
     assert_near(cameras[0], expected["camera_features"], 2e-4)
-    tokens = model.tokens(model.state(batch.state), cameras)
+    tokens = model.tokens(model.state(batch.observation.state), cameras)
     logits, codes, chunks = model.predict(tokens, model.tokens.query_positions, drawn_codes(batch.code_noise, 0.1))
     assert_near(logits, expected["code_logits"], 2e-4)
     assert torch.equal(codes, expected["chosen_codes"])
-    assert torch.equal(model.tokenizer.encode(model.targets(batch.actions, batch.state)), expected["target_codes"])
+    assert torch.equal(
+        model.tokenizer.encode(model.targets(batch.actions, batch.observation.state)), expected["target_codes"]
+    )
     assert_near(chunks, expected["predicted_chunks"], 5e-5)
-    assert_near(model.plan(batch.state, cameras, batch.code_noise[:, 0]), expected["action_chunk"], 1e-2)
+    assert_near(model.predict_chunk(batch.observation, batch.code_noise[:, 0]), expected["action_chunk"], 1e-2)
 
 
 def test_transformer_loss_and_gradients(model, expected, batch):

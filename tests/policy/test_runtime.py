@@ -8,10 +8,23 @@ from safetensors.torch import save_file
 from vqtrain import Policy
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.errors import RunError, UsageError
+from vqtrain.observation import Observation
 from vqtrain.policy.backbones import make_backbone
-from vqtrain.policy.runtime import load_model
+from vqtrain.policy.weights import load_model
 
-from support import CAMERA, DEVICE, encoded, finish, load, make_model, raw_observation, tiny, weights, write_dataset
+from support import (
+    CAMERA,
+    DEVICE,
+    encoded,
+    finish,
+    frames_of,
+    load,
+    make_model,
+    raw_observation,
+    tiny,
+    weights,
+    write_dataset,
+)
 
 
 def act(model, observations, seed=0, **options):
@@ -32,8 +45,10 @@ def test_it_replans_from_the_last_n_observations(layout, n_skipped, n_action_ste
             key: torch.tensor(np.stack([seen[max(0, t)][key] for t in range(tick - 2, tick + 1)]))[None]
             for key in seen[0]
         }
-        cameras = model.encode_frames([window[key][:, -model.config.n_frames :] for key in ("camera0", "camera1")])
-        chunk = model.plan(torch.cat([window["state0"], window["state1"]], -1), cameras, torch.rand(1, 3, 5))[0]
+        frames = [window[key][:, -model.config.n_frames :] for key in ("camera0", "camera1")]
+        chunk = model.predict_chunk(
+            Observation(torch.cat([window["state0"], window["state1"]], -1), frames), torch.rand(1, 3, 5)
+        )[0]
         executed = actions[tick : tick + n_action_steps]
         np.testing.assert_allclose(executed, chunk[n_skipped:][: len(executed)].detach(), atol=1e-5)
 
@@ -107,7 +122,7 @@ def test_a_frame_takes_the_same_path_on_the_robot_as_into_the_cache(cli, tmp_pat
     model.cameras[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0, 0].cpu()))
     act(model, [{"observation.state": np.zeros(3), CAMERA: frames[4]}])
     assert seen[0].shape == (96, 128, 3)
-    np.testing.assert_array_equal(seen[0], load(root).frames[0][4])
+    np.testing.assert_array_equal(seen[0], frames_of(load(root))[0][4])
 
 
 def test_a_robot_imports_no_trainer():

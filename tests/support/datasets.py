@@ -13,7 +13,7 @@ from PIL import Image
 
 from vqtrain.config.commands import DatasetConfig
 from vqtrain.config.policy import PolicyConfig
-from vqtrain.data.loading import Request, load_dataset
+from vqtrain.data.assembly import Request, load_dataset
 
 CAMERA = "observation.images.top"
 FPS = 10
@@ -145,3 +145,8 @@ def edit_table(path, change):
 
 def load(root, policy=None, **flags):
     return load_dataset(Request(DatasetConfig(root=root, **flags), policy or PolicyConfig(), {}))
+
+
+def frames_of(dataset):
+    """Every row's frames, by camera."""
+    return dataset.frames.take(np.arange(len(dataset.actions)))

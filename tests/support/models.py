@@ -4,6 +4,7 @@ import torch
 
 from vqtrain.config.features import Camera, Features, Vector
 from vqtrain.config.policy import PolicyConfig
+from vqtrain.observation import Observation
 from vqtrain.policy.losses import Batch
 from vqtrain.policy.model import VQBeT
 
@@ -23,13 +24,11 @@ def make_model(n_cameras=2, states=(7, 4), anchors=(5, None, 0), **settings):
 def make_batch(model, size=6):
     config, features = model.config, model.features
     state = torch.randn(size, config.n_obs_steps, len(features.state_names))
+    frames = [torch.randint(256, (size, config.n_frames, *c.resized, 3), dtype=torch.uint8) for c in features.cameras]
     return Batch(
-        state=state,
+        observation=Observation(state, frames),
         actions=torch.randn(size, config.n_window_actions, len(features.anchors)),
         is_padding=torch.zeros(size, config.n_window_actions, dtype=torch.bool),
-        frames=[
-            torch.randint(256, (size, config.n_frames, *c.resized, 3), dtype=torch.uint8) for c in features.cameras
-        ],
         state_noise=0.1 * torch.randn_like(state),
         crop_corners=torch.randint(4, (size, len(features.cameras), 2)),
         colour_draws=torch.rand(size, len(features.cameras), 6),

@@ -20,8 +20,8 @@ def watch_update(self, step, batches):
     if (RANK, str(step)) == ("1", os.environ.get("FAIL_AT")):
         raise KeyError("a bug on one rank")
     update(self, step, batches)
-    record["samples"].append(torch.cat([batch.state[:, -1] for batch in batches]))
-    record["weights"].append({name: value.clone() for name, value in self.phase.published.state_dict().items()})
+    record["samples"].append(torch.cat([batch.observation.state[:, -1] for batch in batches]))
+    record["weights"].append({name: value.clone() for name, value in self.phase.policy_model.state_dict().items()})
 
 
 def watch_gradients(gradients, **options):

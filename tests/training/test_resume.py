@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from vqtrain import Policy
+from vqtrain import Policy, checkpoints
 from vqtrain.cli.main import main
-from vqtrain.formats import checkpoints
 
 from support import DEVICE, assert_same_weights, edit_json, metrics, saved, tiny, weights, write_dataset
 
@@ -145,7 +144,7 @@ def test_harmless_changes_are_said(cli, toy, cut):
         "--steps from 9 to 12",
         "--log_freq",
         "--dataset.root",
-        "rate goes on from a higher",
+        "it jumps up here",
         "saved length of 4",
         "was 4 and is now 6",
     ):

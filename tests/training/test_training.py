@@ -9,11 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vqtrain import Policy, TrainConfig, train
-from vqtrain.cli.layers import train_config
+from vqtrain.cli.main import main, train_config
 from vqtrain.data.order import SampleOrder
-from vqtrain.policy.runtime import load_model
-from vqtrain.policy.weights import load_weights
+from vqtrain.policy.model import VQBeT
+from vqtrain.policy.weights import load_model, load_weights
 from vqtrain.training import batches, preparation
+from vqtrain.training.launch import launched
+from vqtrain.training.plan import resolve
 from vqtrain.training.update import Updater
 
 from support import CAMERA, DEVICE, assert_same_weights, load, metrics, saved, tiny, weights, write_dataset
@@ -59,38 +61,62 @@ def test_the_saved_config_repeats_the_run_and_logging_and_evaluating_change_noth
     assert len(metrics("second", evaluations=True)) == 6
 
 
+@pytest.fixture(scope="module")
+def plain_losses(toy, tmp_path_factory):
+    run = tmp_path_factory.mktemp("plain") / "run"
+    assert main(tiny(toy, run, steps=4)) == 0
+    return [line["loss"] for line in metrics(run)]
+
+
 @pytest.mark.parametrize(
-    "flag",
+    ("flag", "first_changed_step"),
     [
-        "--mixed_precision=bf16",
-        "--optimizer.grad_clip_norm=0.001",
-        "--gradient_accumulation_steps=2",
-        "--seed=5",
-        "--dataset.image_transforms.enable=false",
-        "--policy.crop_is_random=false",
-        "--policy.fixed_cameras=true",
-        "--policy.state_movement=false",
-        "--policy.state_noise=0",
-        "--policy.teacher_forcing=false",
-        "--policy.dropout=0.4",
-        "--optimizer.type=adam",
+        ("--job_name=other", None),
+        ("--mixed_precision=bf16", 1),
+        ("--gradient_accumulation_steps=2", 1),
+        ("--seed=5", 1),
+        # Step 1 is the tokenizer's, so its update shows in step 2, and that of phase 2's first in step 3.
+        ("--optimizer.grad_clip_norm=1e-9", 2),
+        ("--dataset.image_transforms.enable=false", 2),
+        ("--policy.crop_is_random=false", 2),
+        ("--policy.fixed_cameras=true", 2),
+        ("--policy.state_movement=false", 2),
+        ("--policy.state_noise=0", 2),
+        ("--policy.teacher_forcing=false", 2),
+        ("--policy.dropout=0.4", 2),
+        ("--optimizer.type=adam", 3),
     ],
 )
-def test_a_flag_takes_effect(cli, toy, flag):
-    cli(*tiny(toy, "plain", steps=4))
+def test_a_flag_takes_effect_at_its_step_and_no_sooner(cli, toy, plain_losses, flag, first_changed_step):
     cli(*tiny(toy, "changed", steps=4), flag)
-    assert metrics("plain")[-1]["loss"] != metrics("changed")[-1]["loss"]
+    pairs = zip(metrics("changed"), plain_losses, strict=True)
+    assert next((line["step"] for line, plain in pairs if line["loss"] != plain), None) == first_changed_step
 
 
 def test_the_launchers_settings_apply_unless_a_flag_says_otherwise(cli, toy, monkeypatch):
-    compiled = []
-    monkeypatch.setattr(torch, "compile", lambda module, **options: compiled.append(options["backend"]) or module)
-    assert "float32, compiled" in cli(*tiny(toy, "a", steps=2), "--compile")
+    steps, compile_with = [], torch.compile
+
+    def compile_quickly(module, backend, **options):
+        """Really traces, and notes each step that runs the result."""
+        compiled = compile_with(module, backend="eager")
+        compiled.register_forward_pre_hook(lambda *_: steps.append(backend))
+        return compiled
+
+    def run(name, *flags):
+        steps.clear()
+        printed = cli(*tiny(toy, name, steps=2), "--dataset.camera_keys=[]", *flags)
+        return printed, steps.copy(), metrics(name)[0]["loss"]
+
+    monkeypatch.setattr(torch, "compile", compile_quickly)
+    printed, backends, in_float32 = run("a", "--compile")
+    assert ("float32, compiled" in printed, backends) == (True, ["inductor"] * 2)
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
     monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "EAGER")
-    assert "bf16, compiled" in cli(*tiny(toy, "b", steps=2))
-    assert "float32\n" in cli(*tiny(toy, "c", steps=2), "--mixed_precision=no", "--compile=false")
-    assert compiled == ["inductor", "inductor", "eager", "eager"]
+    printed, backends, loss = run("b")
+    assert ("bf16, compiled" in printed, backends) == (True, ["eager"] * 2)
+    assert loss != pytest.approx(in_float32, rel=1e-6)
+    printed, backends, loss = run("c", "--mixed_precision=no", "--compile=false")
+    assert ("float32\n" in printed, backends, loss) == (True, [], pytest.approx(in_float32, rel=1e-6))
 
 
 @pytest.mark.parametrize(
@@ -130,7 +156,9 @@ def test_phase_1_reads_no_frame(cli, toy, monkeypatch):
     from vqtrain.data.dataset import Dataset
 
     windows, with_frames = Dataset.windows, []
-    monkeypatch.setattr(Dataset, "windows", lambda *a: with_frames.append(bool((w := windows(*a)).frames)) or w)
+    monkeypatch.setattr(
+        Dataset, "windows", lambda *a: with_frames.append(bool((w := windows(*a)).observation.frames)) or w
+    )
     cli(*tiny(toy, "run", steps=12), "--policy.n_vqvae_training_steps=10", "--dataset.eval_split=0")
     assert sum(with_frames) == 3  # The rehearsal, and phase 2.
 
@@ -140,7 +168,7 @@ def test_a_cpu_takes_many_frames_in_parts_where_that_changes_nothing(cli, toy, m
     flags = ["--batch_size=11", "--policy.dropout=0", f"--policy.use_group_norm={group_norm}"]
     cli(*tiny(toy, "whole", steps=2, device="cpu"), *flags)
     update, seen = Updater.update, []
-    monkeypatch.setattr(Updater, "update", lambda *a: seen.append([len(part.state) for part in a[2]]) or update(*a))
+    monkeypatch.setattr(Updater, "update", lambda *a: seen.append([len(part.actions) for part in a[2]]) or update(*a))
     monkeypatch.setattr(batches, "_MOST_PIXELS_ON_A_CPU", 4 * 32 * 48)
     cli(*tiny(toy, "parts", steps=2, device="cpu"), *flags)
     assert seen == [[11], sizes]
@@ -206,10 +234,9 @@ def test_a_target_in_a_corner_of_the_second_camera_is_learned(cli, tmp_path):
 
 def test_the_lerobot_recipe_builds_the_published_model(real_data):
     config = train_config(["--config_path=pusht_lerobot", f"--dataset.root={real_data / 'pusht'}"])
-    config.fill_schedule()
-    model = preparation.new_model(
-        config, preparation.Data.split(load(real_data / "pusht", config.policy), config), None
-    )
+    with launched(config) as launch:
+        plan = resolve(config, None, None, load(real_data / "pusht", config.policy).split(0), launch)
+    model = VQBeT(plan.config.policy, plan.features)
     assert sum(parameter.numel() for parameter in model.parameters()) == pytest.approx(37.5e6, rel=0.005)
     assert json.dumps(model.features.cameras[0].cropped) == "[84, 84]"
 

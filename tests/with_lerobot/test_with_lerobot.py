@@ -13,7 +13,7 @@ from vqtrain import Policy
 from vqtrain.config.commands import DatasetConfig
 from vqtrain.demo.dataset import with_demo_written
 
-from support import CAMERA, PROJECT, edit_json, finish, load, tiny, write_dataset
+from support import CAMERA, PROJECT, edit_json, finish, frames_of, load, tiny, write_dataset
 
 pytest.importorskip("lerobot", reason="`make test-lerobot` runs these")
 
@@ -67,7 +67,7 @@ def test_lerobot_gives_our_actions(cli, tmp_path, flags, kind):
     dataset = load(root)
     # The constant joint moves a little, as it would on a robot.
     observations = [
-        {"observation.state": dataset.state[row] + 0.01, CAMERA: dataset.frames[0][row]} for row in range(12)
+        {"observation.state": dataset.state[row] + 0.01, CAMERA: frames_of(dataset)[0][row]} for row in range(12)
     ]
     ours = Policy.from_pretrained("run", "cpu", temperature=0)
     np.testing.assert_allclose(
@@ -103,7 +103,7 @@ def test_lerobot_trains_on_the_demos_dataset_and_we_take_what_it_wrote(cli):
     folder, dataset = "theirs/checkpoints/last/pretrained_model", load(root)
     edit_json(Path(folder, "config.json"), lambda config: config.update(bet_softmax_temperature=1e-8))
     observations = [
-        {"observation.state": dataset.state[row], "observation.image": dataset.frames[0][row]} for row in range(7)
+        {"observation.state": dataset.state[row], "observation.image": frames_of(dataset)[0][row]} for row in range(7)
     ]
     ours = Policy.from_pretrained("theirs", "cpu")
     np.testing.assert_allclose(

@@ -1,25 +1,47 @@
 """The `vqtrain` command. Each subcommand imports its own machinery, so that `--help` and mistakes answer at once."""
 
+import ctypes
 import gc
 import importlib.metadata
 import signal
 import sys
 
+import vqtrain
 from vqtrain import console
 from vqtrain.cli.help import CONFIGS, help_text
-from vqtrain.cli.layers import plain_config, train_config
-from vqtrain.config.commands import EvalConfig, ExportConfig
+from vqtrain.config import layers
+from vqtrain.config.commands import DEMO, EvalConfig, ExportConfig, TrainConfig
+from vqtrain.config.parsing import BARE, SettingsReader, split_flags
 from vqtrain.errors import UsageError, VQTrainError, did_you_mean
+
+_STARTING_POINTS = ("dataset.root", "dataset.repo_id", "resume", "policy.path")
+
+
+def _split(arguments: list[str]) -> tuple[str | None, list[tuple[str, str]]]:
+    """The value of --config_path, and the other flags."""
+    pairs = split_flags(arguments)
+    source = dict(pairs).get("config_path")
+    if source is BARE:
+        raise UsageError("--config_path needs a value: a file, or a recipe's name.")
+    return source, [pair for pair in pairs if pair[0] != "config_path"]
+
+
+def train_config(arguments: list[str]) -> TrainConfig:
+    """With nothing to train on or from, that is the demo."""
+    source, flags = _split(arguments)
+    given = SettingsReader(TrainConfig).read(flags)
+    if source is None and all(given.get(name) in (None, False) for name in _STARTING_POINTS):
+        source = DEMO
+    return layers.load_for_training(TrainConfig, source, flags)
 
 
 def _train(arguments: list[str]) -> None:
     config = train_config(arguments)
-    config.validate()
-    from vqtrain.training.run import train
-
+    if not (config.resume or config.policy.path):
+        config.validate()  # No saved layer is to come, so a mistake need not wait for torch to load.
     if config.dataset.is_demo:
         console.say("This is the demo: learning from scripted demonstrations to pass an obstacle on either side.")
-    train(config)
+    vqtrain.train(config)
     if config.dataset.is_demo:
         console.say("That was the demo. To train on your own data: vqtrain --dataset.root=PATH/TO/DATASET")
 
@@ -28,23 +50,24 @@ def _check(arguments: list[str]) -> None:
     config = train_config(arguments)
     if config.dataset.is_demo and not any("demo" in argument for argument in arguments):
         raise UsageError("Name the dataset to check: --dataset.root=DIR or --dataset.repo_id=USER/NAME.")
-    from vqtrain.training.check import check
-
-    check(config)
+    findings = vqtrain.check_dataset(config)
+    if problems := [f"Problem: {text}" for text in findings["problems"]]:
+        raise UsageError("\n".join(["Training would not start.", *problems, *findings["remedies"]]))
+    console.say("No problems: training will start.")
 
 
 def _eval(arguments: list[str]) -> None:
-    config = plain_config(EvalConfig, arguments)
-    from vqtrain.evaluation.command import evaluate
+    config = layers.load(EvalConfig, *_split(arguments))
+    from vqtrain.evaluation.command import run_evaluation
 
-    evaluate(config)
+    run_evaluation(config)
 
 
 def _export(arguments: list[str]) -> None:
-    config = plain_config(ExportConfig, arguments)
-    from vqtrain.export.command import export
+    config = layers.load(ExportConfig, *_split(arguments))
+    from vqtrain.export.command import run_export
 
-    export(config)
+    run_export(config)
 
 
 def _dispatch(arguments: list[str]) -> None:
@@ -75,7 +98,16 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
+def keep_freed_memory() -> None:
+    """By default glibc hands large blocks back to the kernel, and every step then faults their pages in again."""
+    trim_threshold, mmap_max = -1, -4
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_max, 0)
+
+
 def run() -> None:
     # Importing torch makes a million lasting objects, which the collector would scan again and again.
     gc.set_threshold(50_000)
+    keep_freed_memory()
     sys.exit(main(sys.argv[1:]))

@@ -1,11 +1,13 @@
 """The config of each command."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
+from vqtrain.config import layers
 from vqtrain.config.policy import LAUNCH_FIELDS, PolicyConfig
-from vqtrain.config.schema import check_bounds, flag
+from vqtrain.config.schema import Group, check_bounds, flag
 from vqtrain.errors import UsageError
 
 DEMO = "demo"
@@ -13,12 +15,12 @@ DEMO = "demo"
 
 
 @dataclass
-class ImageTransformsConfig:
+class ImageTransformsConfig(Group):
     enable: bool = flag(False, "Vary brightness, contrast, saturation and tint in training.")
 
 
 @dataclass
-class DatasetConfig:
+class DatasetConfig(Group):
     root: list[Path] | Path | None = flag(None, "A dataset's folder, or a list of them. Wins over repo_id.")
     repo_id: list[str] | str | None = flag(None, "A dataset on the Hub, or a list of them.")
     revision: str | None = flag(None, "Its tag, branch or commit. Unset: the newest format's tag, else main.")
@@ -42,7 +44,7 @@ class DatasetConfig:
 
 
 @dataclass
-class EnvConfig:
+class EnvConfig(Group):
     type: str | None = flag(None, "Roll out in: pusht, demo, or a Gymnasium id (module:Id imports the module first).")
     episode_length: int | None = flag(None, "The most steps in an episode. Unset: the environment's.", at_least=1)
     features_map: dict[str, str] = flag({}, "From the environment's observation names to the policy's features.")
@@ -50,24 +52,24 @@ class EnvConfig:
 
 
 @dataclass
-class RolloutConfig:
+class RolloutConfig(Group):
     n_episodes: int = flag(50, "Episodes to roll out.", at_least=1)
     n_videos: int = flag(3, "How many of them to film.", at_least=0)
 
 
 @dataclass
-class OptimizerConfig:
+class OptimizerConfig(Group):
     type: Literal["adam", "adamw", "muon"] = flag("muon", "For phase 2. muon: Muon for hidden layers, else AdamW.")
     grad_clip_norm: float = flag(10.0, "Largest gradient norm; 0 turns clipping off.", at_least=0)
 
 
 @dataclass
-class TensorBoardConfig:
+class TensorBoardConfig(Group):
     enable: bool = flag(False, "Also log to <output_dir>/tensorboard.")
 
 
 @dataclass
-class WandBConfig:
+class WandBConfig(Group):
     enable: bool = flag(False, "Also log to Weights & Biases.")
     project: str = flag("vqtrain", "Its project.")
     entity: str | None = flag(None, "Its user or team.")
@@ -77,7 +79,7 @@ class WandBConfig:
 
 
 @dataclass
-class TrainConfig:
+class TrainConfig(Group):
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
     policy: PolicyConfig = field(default_factory=PolicyConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
@@ -115,6 +117,11 @@ class TrainConfig:
     )
     env_eval_freq: int = flag(20_000, "Roll out every this many steps and at the end; 0: never.", at_least=0)
 
+    @classmethod
+    def load(cls, source: str | Path | Mapping[str, Any] | None = None, /, **overrides: Any) -> Self:
+        """Read a recipe's name, a file or a dict, then `overrides`: the command's flags, with a dict for a group."""
+        return layers.load_for_training(cls, source, overrides.items())
+
     def validate(self) -> None:
         check_bounds(self)
         self.policy.validate()
@@ -125,29 +132,9 @@ class TrainConfig:
         if self.policy.push_to_hub and not self.save_checkpoint:
             raise UsageError("--policy.push_to_hub=true uploads the last checkpoint: drop --save_checkpoint=false.")
 
-    def fill_schedule(self) -> None:
-        """Derive the lengths that were left unset."""
-        policy = self.policy
-        if policy.n_vqvae_training_steps is None:
-            # 8% of the run, as in LeRobot's PushT recipe; short runs give up to a quarter.
-            derived = min(20_000, max(1, self.steps * 2 // 25, min(self.steps // 4, 1200)))
-            policy.n_vqvae_training_steps = 0 if policy.path else derived
-        if policy.n_vqvae_training_steps == 0 and not policy.path:
-            raise UsageError("--policy.n_vqvae_training_steps=0 needs a trained tokenizer, from --policy.path.")
-        if policy.n_vqvae_training_steps >= self.steps:
-            raise UsageError(
-                f"This run would never train the transformer: --steps={self.steps} counts both phases, and the "
-                f"tokenizer takes {policy.n_vqvae_training_steps}. Raise --steps, or in a new run lower "
-                "--policy.n_vqvae_training_steps."
-            )
-        if policy.scheduler_warmup_steps is None:
-            policy.scheduler_warmup_steps = min(500, (self.steps - policy.n_vqvae_training_steps) // 20)
-        if self.save_freq is None:
-            self.save_freq = max(1000, self.steps // 5)
-
 
 @dataclass
-class SavedPolicyConfig:
+class SavedPolicyConfig(Group):
     path: str | None = flag(None, "A run, a checkpoint, a policy folder or a Hub id.")
     device: str | None = flag("auto", "auto, cpu, cuda, cuda:1, mps or xpu.")
     n_action_steps: int | None = flag(None, "Actions executed from each chunk. Unset: as saved.", at_least=1)
@@ -167,7 +154,7 @@ class SavedPolicyConfig:
 
 
 @dataclass
-class EvalConfig:
+class EvalConfig(Group):
     policy: SavedPolicyConfig = field(default_factory=SavedPolicyConfig)
     env: EnvConfig = field(default_factory=EnvConfig)
     eval: RolloutConfig = field(default_factory=RolloutConfig)
@@ -180,7 +167,7 @@ class EvalConfig:
 
 
 @dataclass
-class ExportConfig:
+class ExportConfig(Group):
     policy: SavedPolicyConfig = field(default_factory=SavedPolicyConfig)
 
     format: Literal["lerobot", "onnx"] | None = flag(None, "What to write.")

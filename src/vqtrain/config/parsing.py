@@ -9,14 +9,18 @@ from typing import Any, TypeVar
 
 import draccus
 
+from vqtrain.checkpoints import TRAIN_CONFIG
 from vqtrain.config import lerobot_flags
-from vqtrain.config.schema import Settings, check_bounds, flags_of, nest, settings_of
+from vqtrain.config.policy import PolicyConfig
+from vqtrain.config.schema import Group, Settings, check_bounds, flags_of, given_settings, nest
 from vqtrain.config.values import coerce, load_yaml, without_repeats
 from vqtrain.errors import UsageError, did_you_mean
 
 Config = TypeVar("Config")
 
 _LARGEST_FILE = 2**24
+# By these a saved config is known under another name.
+_ONLY_IN_SAVED_RUNS = {"resume", "checkpoint_path", "output_dir"}
 _PACKAGE = Path(__file__).parent.parent
 
 
@@ -24,6 +28,14 @@ def recipes() -> dict[str, Path]:
     # A wheel carries the checkout's configs/ inside the package.
     folder = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent.parent / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def released_defaults() -> dict[str, Any]:
+    """What a field means where a saved run or policy lacks it: what the release that saved it did.
+
+    The file has format 1's defaults. A new field joins it with the value that behaves as format 1 did.
+    """
+    return read_config_file(Path(__file__).with_name("released_defaults.json"))
 
 
 def find_config(name: str) -> Path:
@@ -100,10 +112,13 @@ class SettingsReader:
     def read_file(self, path: Path) -> Settings:
         tree = read_config_file(path)
         settings = self.read(tree.items(), path)
+        if path.name == TRAIN_CONFIG or tree.keys() >= _ONLY_IN_SAVED_RUNS:
+            model = lerobot_flags.LEROBOT_MODEL if "use_policy_training_preset" in tree else {}
+            settings = self.read(released_defaults().items()) | model | settings
         if "use_policy_training_preset" not in tree:
             return settings
         if settings.get("mixed_precision") == "no":
-            del settings["mixed_precision"]  # It writes use_amp: false even under a launcher's bf16.
+            del settings["mixed_precision"]  # LeRobot writes use_amp: false even under a launcher's bf16.
         # LeRobot wrote this file. Its device, folder and state belong to that run; its model is LeRobot's.
         theirs: tuple[str, ...] = ("policy.device", "output_dir", "resume", "checkpoint_path", "wandb.run_id")
         # On a resume, it records its own checkpoint as the policy to start from.
@@ -126,13 +141,13 @@ class SettingsReader:
         try:
             if name in self.flags:
                 hint = self.flags[name].type
-                if value == BARE and hint not in (bool, bool | None):
+                if value is BARE and hint not in (bool, bool | None):
                     raise UsageError(f"--{name} needs a value, as in --{name}=VALUE.")
-                yield name, coerce(hint, True if value == BARE else value)
+                yield name, coerce(hint, True if value is BARE else value)
             elif is_group or (isinstance(value, dict) and name in ("scheduler", "job")):
                 yield from self._group(name, value)
             elif rule:
-                translated = lerobot_flags.translate(rule, name, True if value == BARE else value)
+                translated = lerobot_flags.translate(rule, name, True if value is BARE else value)
                 if not rule.becomes and value is not None:
                     self.needless.setdefault(rule.advice, []).append(name)
                 if not translated.keys() <= self.flags.keys():
@@ -149,6 +164,7 @@ class SettingsReader:
     def _group(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
         if value in (None, "", "null"):
             return
+        value = given_settings(value) if isinstance(value, Group) else value
         members = load_yaml(value) if isinstance(value, str) and value.startswith("{") else value
         if not isinstance(members, dict):
             example = next(known for known in self.flags if known.startswith(f"{name}."))
@@ -170,9 +186,9 @@ def build(config_class: type[Config], settings: Settings) -> Config:
     return config
 
 
-def checked_copy(config: Config) -> Config:
-    """A copy of a config that was built in Python, its values read as flags would be."""
-    return build(type(config), SettingsReader(type(config)).read(settings_of(config).items()))
+def saved_policy_config(saved: dict[str, Any], origin: Path | None = None) -> PolicyConfig:
+    reader = SettingsReader(PolicyConfig)
+    return build(PolicyConfig, reader.read(released_defaults()["policy"].items()) | reader.read(saved.items(), origin))
 
 
 def to_plain(config: Any) -> dict[str, Any]:

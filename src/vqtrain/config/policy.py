@@ -1,33 +1,28 @@
 """The flags under `--policy.`."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from vqtrain.config.schema import check_bounds, flag
+from vqtrain.config.schema import Group, architecture, check_bounds, flag
 from vqtrain.errors import UsageError
 
 Scaling = Literal["MIN_MAX", "MEAN_STD", "IDENTITY"]
 
 # These describe a launch, so a saved policy leaves them out.
 LAUNCH_FIELDS = ("device", "path", "push_to_hub", "repo_id", "private", "tags", "license")
-# Weights trained with one value of these cannot be used with another.
-ARCHITECTURE_FIELDS = re.compile(
-    r"n_obs_steps|n_action_pred_token|action_chunk_size|token_layout|relative_.*|normalization_mapping\..*"
-    r"|vision_backbone|use_group_norm|spatial_softmax_num_keypoints|image_size|crop_shape|vqvae_.*|gpt_.*"
-    r"|sequentially_select|state_movement"
-)
 
 
 @dataclass
-class NormalizationConfig:
-    VISUAL: Literal["MEAN_STD", "IDENTITY"] = flag("MEAN_STD", "Pixels: ImageNet's mean and deviation, or 0 to 1.")
-    STATE: Scaling = flag("MEAN_STD", "How state columns are scaled.")
-    ACTION: Scaling = flag("MIN_MAX", "How action columns are scaled.")
+class NormalizationConfig(Group):
+    VISUAL: Literal["MEAN_STD", "IDENTITY"] = architecture(
+        "MEAN_STD", "Pixels: ImageNet's mean and deviation, or 0 to 1."
+    )
+    STATE: Scaling = architecture("MEAN_STD", "How state columns are scaled.")
+    ACTION: Scaling = architecture("MIN_MAX", "How action columns are scaled.")
 
 
 @dataclass
-class PolicyConfig:
+class PolicyConfig(Group):
     device: str | None = flag("auto", "auto (CUDA, else MPS, else XPU, else the CPU), cpu, cuda, cuda:1, mps or xpu.")
     path: str | None = flag(None, "Fine-tune this policy: a run, a checkpoint, a policy folder or a Hub id.")
     push_to_hub: bool = flag(False, "Upload the finished policy to --policy.repo_id.")
@@ -36,57 +31,67 @@ class PolicyConfig:
     tags: list[str] | None = flag(None, "More tags for the model card.")
     license: str | None = flag(None, "The licence that the model card names.")
 
-    n_obs_steps: int = flag(2, "Observed steps that the policy sees.", at_least=1, at_most=1000)
-    n_action_pred_token: int = flag(
+    n_obs_steps: int = architecture(2, "Observed steps that the policy sees.", at_least=1, at_most=1000)
+    n_action_pred_token: int = architecture(
         1, "Chunks predicted in training, from the newest step on.", at_least=1, at_most=1000
     )
-    action_chunk_size: int = flag(8, "Actions in a chunk.", at_least=1, at_most=1000)
+    action_chunk_size: int = architecture(8, "Actions in a chunk.", at_least=1, at_most=1000)
     n_action_steps: int | None = flag(
         None, "Actions executed from each chunk. Unset: all with per_input tokens, else half.", at_least=1
     )
     n_skipped_actions: int = flag(
         0, "Actions passed over at the start of each chunk, so that the robot runs ahead.", at_least=0
     )
-    token_layout: Literal["per_step", "per_input"] = flag(
+    token_layout: Literal["per_step", "per_input"] = architecture(
         "per_step", "One token a step, with the newest frames only; or LeRobot's token per camera, state and query."
     )
-    relative_actions: list[int | None] | Literal["auto", "none"] = flag(
-        "auto", "Per action column, the state column that it is a target for, or null. auto finds them.", at_least=0
+    relative_actions: list[int | None] | Literal["auto", "none"] = architecture(
+        "auto",
+        "Predict an action as its distance from the joint that it commands. auto pairs each action with the state "
+        "column that follows it; a list gives each action's state column, or null.",
+        at_least=0,
     )
-    relative_states: dict[str, str] = flag({}, "Also give each state vector named as a key relative to its value's.")
-    state_movement: bool = flag(True, "Also give each state column's change since the step before.")
+    relative_states: dict[str, str] = architecture(
+        {}, "Also give each state vector named as a key relative to its value's."
+    )
+    state_movement: bool = architecture(True, "Also give each state column's change since the step before.")
     normalization_mapping: NormalizationConfig = field(default_factory=NormalizationConfig)
 
-    vision_backbone: Literal["small", "resnet18", "resnet34", "resnet50"] = flag("small", "The camera encoder.")
+    vision_backbone: Literal["small", "resnet18", "resnet34", "resnet50"] = architecture("small", "The camera encoder.")
     pretrained_backbone_weights: str | None = flag(
         "auto", "A Hub id, a safetensors file or null. auto: ImageNet weights for a ResNet with BatchNorm."
     )
-    use_group_norm: bool = flag(False, "GroupNorm in place of BatchNorm. Excludes pretrained weights.")
-    spatial_softmax_num_keypoints: int = flag(32, "Keypoints found in each frame.", at_least=1)
-    image_size: int | None = flag(
+    use_group_norm: bool = architecture(False, "GroupNorm in place of BatchNorm. Excludes pretrained weights.")
+    spatial_softmax_num_keypoints: int = architecture(32, "Keypoints found in each frame.", at_least=1)
+    image_size: int | None = architecture(
         None, "Shrink frames to this longer side. Unset: 128, or no resizing when crop_shape is given.", at_least=8
     )
-    crop_shape: tuple[int, int] | Literal["auto"] | None = flag(
+    crop_shape: tuple[int, int] | Literal["auto"] | None = architecture(
         "auto", "[height, width] cut from the resized frame. auto: 7/8 of each side. null: no crop.", at_least=1
     )
     crop_is_random: bool = flag(True, "Place the crop at random in training.")
     fixed_cameras: bool = flag(
-        False, "No camera ever shifts on its mount: in training, keypoints ignore the crop and take state_noise."
+        False,
+        "Set if no camera is ever bumped or remounted: the policy then locates things in the frame more precisely.",
     )
 
-    n_vqvae_training_steps: int | None = flag(None, "Length of phase 1. Unset: follows from --steps.", at_least=0)
-    vqvae_n_layers: int = flag(1, "Residual layers, so codes per chunk.", at_least=1, at_most=64)
-    vqvae_n_embed: int = flag(24, "Codes in each layer's codebook.", at_least=1)
-    vqvae_embedding_dim: int = flag(32, "Width of a code's vector.", at_least=1)
-    vqvae_enc_hidden_dim: int = flag(128, "Width of the tokenizer's hidden layers.", at_least=1)
+    n_vqvae_training_steps: int | None = flag(
+        None,
+        "Updates that train the tokenizer (phase 1), out of --steps. Unset: 8% of them, more in a short run.",
+        at_least=0,
+    )
+    vqvae_n_layers: int = architecture(1, "Residual layers, so codes per chunk.", at_least=1, at_most=64)
+    vqvae_n_embed: int = architecture(24, "Codes in each layer's codebook.", at_least=1)
+    vqvae_embedding_dim: int = architecture(32, "Width of a code's vector.", at_least=1)
+    vqvae_enc_hidden_dim: int = architecture(128, "Width of the tokenizer's hidden layers.", at_least=1)
 
-    gpt_block_size: int = flag(64, "The most tokens that the transformer takes.", at_least=1)
-    gpt_input_dim: int = flag(128, "Width of a token.", at_least=1)
-    gpt_hidden_dim: int = flag(128, "Width of the transformer.", at_least=1)
-    gpt_output_dim: int = flag(128, "Width of what the heads read.", at_least=1)
-    gpt_n_layer: int = flag(3, "Transformer blocks.", at_least=1, at_most=256)
-    gpt_n_head: int = flag(4, "Attention heads.", at_least=1)
-    sequentially_select: bool = flag(True, "Choose each code knowing the earlier ones.")
+    gpt_block_size: int = architecture(64, "The most tokens that the transformer takes.", at_least=1)
+    gpt_input_dim: int = architecture(128, "Width of a token.", at_least=1)
+    gpt_hidden_dim: int = architecture(128, "Width of the transformer.", at_least=1)
+    gpt_output_dim: int = architecture(128, "Width of what the heads read.", at_least=1)
+    gpt_n_layer: int = architecture(3, "Transformer blocks.", at_least=1, at_most=256)
+    gpt_n_head: int = architecture(4, "Attention heads.", at_least=1)
+    sequentially_select: bool = architecture(True, "Choose each code knowing the earlier ones.")
     bet_softmax_temperature: float = flag(0.5, "Temperature at which codes are drawn; 0 is greedy.", at_least=0)
 
     dropout: float = flag(0.1, "Dropout in the transformer.", at_least=0, below=1)

@@ -5,11 +5,10 @@ import dataclasses
 import functools
 import math
 import operator
-import typing
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar, cast
 
-from vqtrain.errors import UsageError
+from vqtrain.errors import UnknownSetting, UsageError, did_you_mean
 
 T = TypeVar("T")
 
@@ -22,7 +21,56 @@ _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "below": operator.lt, 
 
 def flag(default: T, help: str, **bounds: float) -> T:
     """Declare a field with its help text. `bounds` are `at_least`, `above`, `below` and `at_most`."""
-    return dataclasses.field(default_factory=lambda: copy.copy(default), metadata={"help": help, "bounds": bounds})
+    return _field(default, help=help, bounds=bounds, is_architecture=False)
+
+
+def architecture(default: T, help: str, **bounds: float) -> T:
+    """Declare a field that trained weights depend on, so that a resume or a fine-tune cannot change it."""
+    return _field(default, help=help, bounds=bounds, is_architecture=True)
+
+
+def _field(default: T, **metadata: Any) -> T:
+    return dataclasses.field(default_factory=lambda: copy.copy(default), metadata=metadata)
+
+
+class Group:
+    """The base of every config dataclass. It refuses unknown fields, and remembers which ones were given.
+
+    Only those override a saved run or policy, so `steps=10_000` differs from leaving `steps` at that default.
+    """
+
+    __slots__ = ("_given",)  # A slot, so that `vars` shows settings alone.
+    _given: frozenset[str]
+
+    def __new__(cls, *values: Any, **named: Any) -> Self:
+        group = super().__new__(cls)
+        group._given = frozenset([*list(_hints(cls))[: len(values)], *named])
+        return group
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_given":
+            return super().__setattr__(name, value)
+        hints = _hints(type(self))
+        if name not in hints:
+            raise UnknownSetting(f"{type(self).__name__} has no setting '{name}'.{did_you_mean(name, hints)}")
+        if _is_group(hints[name]) and not isinstance(value, hints[name]):
+            if not isinstance(value, dict):
+                raise UsageError(f"{name} is a group of settings. Give it a dict or a {hints[name].__name__}.")
+            members, value = value, hints[name]()
+            for member in members.items():
+                setattr(value, *member)
+        # The first assignment is the constructor's, which also assigns the defaults.
+        if name in vars(self):
+            self._given |= {name}
+        super().__setattr__(name, value)
+
+
+def _is_group(hint: Any) -> bool:
+    return isinstance(hint, type) and issubclass(hint, Group)
+
+
+def _hints(config_class: type) -> dict[str, Any]:
+    return {field.name: field.type for field in dataclasses.fields(config_class)}
 
 
 @dataclass(frozen=True)
@@ -32,23 +80,36 @@ class Flag:
     default: Any
     help: str
     bounds: dict[str, float]
+    is_architecture: bool
 
 
 @functools.cache
 def flags_of(config_class: type, prefix: str = "") -> dict[str, Flag]:
     flags: dict[str, Flag] = {}
-    hints = typing.get_type_hints(config_class)
     for field in dataclasses.fields(config_class):
-        name, hint = prefix + field.name, hints[field.name]
-        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        name, hint = prefix + field.name, cast(Any, field.type)
+        if _is_group(hint):
             flags |= flags_of(hint, f"{name}.")
         elif callable(field.default_factory):
-            flags[name] = Flag(name, hint, field.default_factory(), field.metadata["help"], field.metadata["bounds"])
+            flags[name] = Flag(name, hint, field.default_factory(), **field.metadata)
     return flags
 
 
 def settings_of(config: Any, prefix: str = "") -> Settings:
     return {prefix + name: operator.attrgetter(name)(config) for name in flags_of(config.__class__)}
+
+
+def given_settings(config: Any) -> Settings:
+    """The settings that were assigned, and any list or mapping that was changed in place."""
+
+    def was_assigned(name: str) -> bool:
+        *groups, leaf = name.split(".")
+        return leaf in functools.reduce(getattr, groups, config)._given
+
+    flags = flags_of(config.__class__)
+    return {
+        name: value for name, value in settings_of(config).items() if was_assigned(name) or value != flags[name].default
+    }
 
 
 def nest(settings: Settings) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """What reading a dataset turned up: assumptions to mention, and problems that stop training."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from vqtrain.errors import UsageError
@@ -13,7 +13,7 @@ def as_flag(name: str, values: Iterable[object]) -> str:
     return f"--{name}='[" + ",".join(map(str, values)).replace("'", "'\\''") + "]'"
 
 
-def brief(numbers: Iterable[int]) -> str:
+def name_episodes(numbers: Iterable[int]) -> str:
     ordered = sorted(numbers)
     listed = ", ".join(map(str, ordered[:8])) + (f" and {len(ordered) - 8} more" if len(ordered) > 8 else "")
     return f"episode{'s' if len(ordered) > 1 else ''} {listed}"
@@ -28,6 +28,7 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     bad_episodes: set[int] = field(default_factory=set)
+    reasons: dict[int, list[str]] = field(default_factory=dict)  # by episode, the warnings and problems that name it
     cameras: list[str] = field(default_factory=list)
     bad_cameras: set[str] = field(default_factory=set)
     is_any_episode_sound: bool = True
@@ -36,14 +37,20 @@ class Findings:
         if text not in self.notes:
             self.notes.append(text)
 
-    def warn(self, text: str) -> None:
+    def warn(self, text: str, episodes: Collection[int] = ()) -> None:
         if text not in self.warnings:
             self.warnings.append(text)
+            self._suspect(episodes, text)
 
-    def problem(self, text: str, episodes: Iterable[int] = (), camera: str | None = None) -> None:
+    def problem(self, text: str, episodes: Collection[int] = (), camera: str | None = None) -> None:
         self.problems.append(text)
         self.bad_episodes.update(episodes)
+        self._suspect(episodes, text)
         self.bad_cameras.update([camera] if camera else [])
+
+    def _suspect(self, episodes: Iterable[int], reason: str) -> None:
+        for episode in episodes:
+            self.reasons.setdefault(episode, []).append(reason)
 
     def remedy(self) -> list[str]:
         ways = []

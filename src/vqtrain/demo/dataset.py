@@ -15,7 +15,7 @@ from vqtrain.config.commands import DatasetConfig
 from vqtrain.demo.task import FPS, FRAME_SIDE, demonstrate
 from vqtrain.errors import UsageError
 from vqtrain.files import PARTIAL, cache_folder, flush, json_bytes
-from vqtrain.film import Film
+from vqtrain.video_writer import VideoWriter
 
 _N_EPISODES = 100
 # Far from the seeds that rollouts use.
@@ -62,9 +62,9 @@ def _write(root: Path) -> None:
         "task_index": np.zeros(len(steps), np.int64),
     }
     frames = np.stack([observation["pixels"] for observation, _ in steps])
-    film = Film(FPS, quality=12)
+    video = VideoWriter(FPS, quality=12)
     for frame in frames:
-        film.add(frame)
+        video.add(frame)
     statistics = {key: _statistics(values.reshape(len(steps), -1)) for key, values in columns.items()}
     statistics[_CAMERA] = _statistics(frames[::25].reshape(-1, 3, 1, 1) / 255)
     # LeRobot reads the tasks with pandas, and expects their text as the index.
@@ -72,7 +72,7 @@ def _write(root: Path) -> None:
     as_index = {"index_columns": ["task"], "columns": [text], "column_indexes": []}
     files = {
         f"data/{_FIRST_FILE}.parquet": pa.table({key: list(v) if v.ndim > 1 else v for key, v in columns.items()}),
-        f"videos/{_CAMERA}/{_FIRST_FILE}.mp4": film.finish(),
+        f"videos/{_CAMERA}/{_FIRST_FILE}.mp4": video.finish(),
         f"meta/episodes/{_FIRST_FILE}.parquet": _episode_table(lengths),
         "meta/tasks.parquet": pa.table({"task_index": [0], "task": [_TASK]}, metadata={"pandas": json.dumps(as_index)}),
         "meta/stats.json": json_bytes(statistics),

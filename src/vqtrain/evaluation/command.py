@@ -4,23 +4,29 @@ from pathlib import Path
 from typing import Any
 
 from vqtrain import console
+from vqtrain.checkpoints import POSITION
+from vqtrain.config import layers
 from vqtrain.config.commands import EvalConfig
+from vqtrain.data.assembly import Request, load_dataset
 from vqtrain.data.dataset import Dataset
-from vqtrain.data.findings import brief
-from vqtrain.data.loading import Request, load_dataset
+from vqtrain.data.findings import name_episodes
 from vqtrain.demo.dataset import with_demo_written
 from vqtrain.device import choose_device, world_size
 from vqtrain.errors import UsageError
 from vqtrain.evaluation import held_out, rollouts
 from vqtrain.evaluation.environments import Environment
 from vqtrain.files import dated_folder, read_json, writing_to
-from vqtrain.formats.checkpoints import POSITION
-from vqtrain.formats.loading import find_policy
+from vqtrain.formats.lookup import find_policy
 from vqtrain.policy.model import VQBeT
-from vqtrain.policy.runtime import load_model
+from vqtrain.policy.weights import load_model
 
 
-def evaluate(config: EvalConfig) -> None:
+def evaluate(path_or_hub_id: str | Path, /, **flags: Any) -> dict[str, Any]:
+    """Do what `vqtrain eval` does, and return eval.json's content. `flags` are the command's; a group is a dict."""
+    return run_evaluation(layers.load(EvalConfig, None, [*flags.items(), ("policy.path", path_or_hub_id)]))
+
+
+def run_evaluation(config: EvalConfig) -> dict[str, Any]:
     if not (config.env.type or config.dataset.is_given):
         raise UsageError("Say what to evaluate on: --env.type=pusht (or another environment), or --dataset.root=DIR.")
     if world_size() > 1:
@@ -48,16 +54,17 @@ def evaluate(config: EvalConfig) -> None:
     with writing_to(output):
         rollouts.write_results(output, results, episodes)
     console.say(f"Wrote {output / rollouts.RESULTS}")
+    return read_json(output / rollouts.RESULTS)
 
 
 def _on_recordings(config: EvalConfig, model: VQBeT, folder: Path) -> dict[str, Any]:
     chosen = with_demo_written(config.dataset)
     dataset = load_dataset(Request(chosen, model.config, config.rename_map, config.num_workers, model.features))
     share = config.dataset.eval_split
-    others, episodes = dataset.split(_share_held_out(dataset, folder) if share is None else share)
-    episodes = episodes or others
-    errors = held_out.measure(model, dataset, dataset.rows_of(episodes), dataset.rows_of(others)) or {}
-    console.say(f"On {brief(episodes)}: {held_out.describe(errors, per_joint=True)}")
+    split = dataset.split(_share_held_out(dataset, folder) if share is None else share)
+    episodes = split.held_out or split.training
+    errors = held_out.measure(model, dataset, dataset.rows_of(episodes), split.training_rows) or {}
+    console.say(f"On {name_episodes(episodes)}: {held_out.describe(errors, per_joint=True)}")
     return {"n_episodes": len(episodes), "held_out_episodes": episodes} | errors
 
 

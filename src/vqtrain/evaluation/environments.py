@@ -10,9 +10,9 @@ import numpy as np
 
 from vqtrain.config.commands import DEMO, EnvConfig
 from vqtrain.config.features import Features
+from vqtrain.control.inputs import read_observation
 from vqtrain.demo.task import ENV_ID as DEMO_ENV_ID
 from vqtrain.errors import UsageError, first_line, import_extra
-from vqtrain.policy.observations import read_observation
 
 _VIDEO_SIDE = 256
 

@@ -18,10 +18,9 @@ _BATCH_SIZE = 32
 @torch.no_grad()
 def predict(model: VQBeT, windows: Windows) -> NDArray[np.float32]:
     """The actions (B, executed, A) from the newest step on, taking the likeliest codes and skipping none."""
-    config, device = model.config, model.device
-    cameras = model.encode_frames([torch.from_numpy(frames).to(device) for frames in windows.frames])
-    even_noise = torch.full((len(windows.state), config.vqvae_n_layers, config.vqvae_n_embed), 0.5, device=device)
-    chunks = model.plan(torch.from_numpy(windows.state).to(device), cameras, even_noise)
+    config = model.config
+    even_noise = torch.full((len(windows.actions), config.vqvae_n_layers, config.vqvae_n_embed), 0.5)
+    chunks = model.predict_chunk(windows.observation, even_noise)
     return chunks[:, : config.n_executed_actions].cpu().numpy()
 
 
@@ -45,8 +44,9 @@ def measure(
         if should_stop():
             return None
         windows = dataset.windows(rows[start : start + _BATCH_SIZE], config)
-        recorded, is_real = windows.actions[:, executed], ~windows.is_padding[:, executed]
-        staying = np.stack([recorded[:, 0, 0] if c is None else windows.state[:, -1, c] for c in targets], axis=-1)
+        recorded, is_real = windows.actions[:, executed].numpy(), ~windows.is_padding[:, executed].numpy()
+        state = windows.observation.state.numpy()
+        staying = np.stack([recorded[:, 0, 0] if c is None else state[:, -1, c] for c in targets], axis=-1)
         for total, guess in zip(totals, (predict(model, windows), mean_action, staying[:, None]), strict=True):
             total += np.abs(guess - recorded)[is_real].sum(axis=0)
         count += int(is_real.sum())

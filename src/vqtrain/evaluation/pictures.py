@@ -101,13 +101,14 @@ def contact_sheet(dataset: Dataset) -> bytes:
         "RGB", (width, len(episodes) * sum(c.cropped[0] + caption + gap for c in dataset.cameras)), "white"
     )
     top = 0
-    for camera, frames in zip(dataset.cameras, dataset.frames, strict=True):
+    for index, camera in enumerate(dataset.cameras):
         for episode in episodes:
             ImageDraw.Draw(sheet).text((gap, top + 2), f"{camera.key}, episode {episode}", fill="black")
             rows = dataset.episodes[episode]
-            for place, row in enumerate(np.linspace(rows[0], rows[-1], _SHEET_FRAMES).astype(int)):
+            frames = dataset.frames.take(np.linspace(rows[0], rows[-1], _SHEET_FRAMES).astype(int))[index]
+            for place, frame in enumerate(frames):
                 corner = (gap + place * (camera.cropped[1] + gap), top + caption)
-                sheet.paste(Image.fromarray(frames[row][camera.centre_crop]), corner)
+                sheet.paste(Image.fromarray(frame[camera.centre_crop]), corner)
             top += camera.cropped[0] + caption + gap
     content = io.BytesIO()
     sheet.save(content, "PNG")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vqtrain import console
-from vqtrain.data.dataset import Dataset
+from vqtrain.data.dataset import Split
 from vqtrain.errors import first_line
 from vqtrain.evaluation import held_out, rollouts
 from vqtrain.files import inside, read_json, replace_file
@@ -54,9 +54,9 @@ def _warnings(model: VQBeT, errors: Line | None) -> list[str]:
 
 
 class Report:
-    def __init__(self, run: Path, config: dict[str, Any], dataset: Dataset, held_out_episodes: list[int]) -> None:
+    def __init__(self, run: Path, config: dict[str, Any], split: Split) -> None:
         self.path = run / "report.html"
-        self._config, self._dataset, self._held_out = config, dataset, held_out_episodes
+        self._config, self._dataset, self._held_out = config, split.dataset, split.held_out
         self._due_at = time.monotonic() + _SECONDS_BEFORE_FIRST_REFRESH
 
     def refresh(self, model: VQBeT, lines: list[Line], step: int, is_urgent: bool) -> None:

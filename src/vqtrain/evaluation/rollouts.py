@@ -12,11 +12,11 @@ import gymnasium
 import numpy as np
 
 from vqtrain import console
+from vqtrain.control.policy import Policy
 from vqtrain.evaluation.environments import Environment
 from vqtrain.files import json_bytes, replace_file
-from vqtrain.film import Film
 from vqtrain.policy.model import VQBeT
-from vqtrain.policy.runtime import Policy
+from vqtrain.video_writer import VideoWriter
 
 RESULTS, VIDEOS = "eval.json", "videos"
 # Rounding depends on a batch's size, and contact physics magnifies it. So a seed always runs at the same place in a
@@ -25,7 +25,7 @@ _LANES = 10
 
 
 @dataclass
-class Episode:
+class Rollout:
     seed: int
     success: bool | None = None  # None where the environment does not say
     rewards: list[float] = field(default_factory=list)
@@ -44,18 +44,18 @@ class _Lane:
     """One episode in progress."""
 
     def __init__(self, environment: Environment, env: gymnasium.Env[Any, Any], seed: int, fps: float | None) -> None:
-        self.environment, self.env, self.episode, self.is_over = environment, env, Episode(seed), False
+        self.environment, self.env, self.episode, self.is_over = environment, env, Rollout(seed), False
         self.observation = environment.observe(env.reset(seed=seed)[0])
-        self.film = Film(fps) if fps and env.render_mode == "rgb_array" else None
-        self._shoot()
+        self.video = VideoWriter(fps) if fps and env.render_mode == "rgb_array" else None
+        self._record_frame()
 
-    def _shoot(self) -> None:
+    def _record_frame(self) -> None:
         try:
-            if self.film:
-                self.film.add(np.asarray(self.env.render()))
+            if self.video:
+                self.video.add(np.asarray(self.env.render()))
         except gymnasium.error.Error as error:
             console.warn(f"Rollouts are not filmed: {error}")
-            self.film = None
+            self.video = None
 
     def step(self, action: np.ndarray) -> None:
         space: Any = self.env.action_space
@@ -65,10 +65,10 @@ class _Lane:
         self.episode.rewards.append(float(reward))
         if (success := info.get("is_success", info.get("success"))) is not None:
             self.episode.success = bool(self.episode.success or success)
-        self._shoot()
+        self._record_frame()
         if self.is_over:
             self.episode.outcome = info["outcome"] if isinstance(info.get("outcome"), str) else None
-            self.episode.video = self.film.finish() if self.film else None
+            self.episode.video = self.video.finish() if self.video else None
 
 
 def roll_out(
@@ -78,8 +78,8 @@ def roll_out(
     filmed: range,
     should_stop: Callable[[], bool] = lambda: False,
     show: Callable[[int], None] = lambda done: None,
-) -> list[Episode]:
-    policy, episodes = Policy(model), list[Episode]()
+) -> list[Rollout]:
+    policy, episodes = Policy(model), list[Rollout]()
     for seeds in groups:
         with contextlib.ExitStack() as open_envs:
             lanes = {}
@@ -112,7 +112,7 @@ def wilson_interval(successes: int, trials: int) -> list[float]:
     return [centre - half if successes else 0.0, centre + half if successes < trials else 1.0]
 
 
-def score(episodes: list[Episode]) -> dict[str, Any]:
+def score(episodes: list[Rollout]) -> dict[str, Any]:
     episodes = sorted(episodes, key=lambda episode: episode.seed)
     successes, n = sum(bool(episode.success) for episode in episodes), len(episodes)
     is_told = any(episode.success is not None for episode in episodes)
@@ -150,7 +150,7 @@ def describe(scores: dict[str, Any]) -> str:
     )
 
 
-def write_results(folder: Path, results: dict[str, Any], episodes: list[Episode]) -> None:
+def write_results(folder: Path, results: dict[str, Any], episodes: list[Rollout]) -> None:
     videos = {f"{VIDEOS}/seed_{episode.seed}.mp4": episode.video for episode in episodes if episode.video}
     for name, video in videos.items():
         (folder / VIDEOS).mkdir(exist_ok=True)

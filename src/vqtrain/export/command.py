@@ -4,8 +4,10 @@ import os
 import shlex
 import shutil
 from pathlib import Path
+from typing import Any
 
 from vqtrain import console
+from vqtrain.config import layers
 from vqtrain.config.commands import ExportConfig
 from vqtrain.errors import UsageError
 from vqtrain.export import onnx
@@ -13,13 +15,18 @@ from vqtrain.files import PARTIAL, writing_to
 from vqtrain.formats import lerobot_export
 from vqtrain.formats.native import SavedPolicy
 from vqtrain.policy.model import VQBeT
-from vqtrain.policy.runtime import load_model
+from vqtrain.policy.weights import load_model
 
 # Not under `--policy.`: beside --policy.path, LeRobot 0.6.1 would take it for a setting of the policy.
 _PLUGIN_FLAG = "--discover_packages_path=vqtrain.export.lerobot_plugin"
 
 
-def export(config: ExportConfig) -> None:
+def export_policy(path_or_hub_id: str | Path, /, **flags: Any) -> Path:
+    """Do what `vqtrain export` does, and return the folder. `flags` are the command's, with a dict for a group."""
+    return run_export(layers.load(ExportConfig, None, [*flags.items(), ("policy.path", path_or_hub_id)]))
+
+
+def run_export(config: ExportConfig) -> Path:
     path, output = config.policy.required_path, config.output_dir
     if not (config.format and output):
         raise UsageError("Say what to write and where: --format=lerobot or --format=onnx, and --output_dir=OUT.")
@@ -40,6 +47,7 @@ def export(config: ExportConfig) -> None:
         finally:
             shutil.rmtree(aside, ignore_errors=True)
     console.say(message)
+    return output
 
 
 def _for_lerobot(folder: Path, model: VQBeT, clip_actions: bool, output: Path) -> str:

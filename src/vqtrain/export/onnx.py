@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from vqtrain.errors import RunError, UsageError, import_extra
 from vqtrain.files import json_bytes
-from vqtrain.frames import resize
+from vqtrain.observation import Observation
 from vqtrain.policy.model import VQBeT
 
 GRAPH, DESCRIPTION = "policy.onnx", "policy.json"
@@ -31,11 +31,8 @@ class _Graph(nn.Module):
         model, n_states = self.model, len(self.model.features.states)
         states, stacks, noise = inputs[:n_states], inputs[n_states:-1], inputs[-1]
         state = torch.cat(states, dim=-1) if states else noise.new_zeros(model.config.n_obs_steps, 0)
-        frames = [
-            resize(stack[-model.config.n_frames :], camera.resized)[None]
-            for stack, camera in zip(stacks, model.features.cameras, strict=True)
-        ]
-        chunk = model.plan(state[None], model.encode_frames(frames), noise[None])[0, model.config.n_skipped_actions :]
+        observation = Observation(state[None], [stack[None, -model.config.n_frames :] for stack in stacks])
+        chunk = model.predict_chunk(observation, noise[None])[0, model.config.n_skipped_actions :]
         return model.targets.clip(chunk) if self.clip_actions else chunk
 
 

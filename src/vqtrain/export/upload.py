@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from vqtrain import console, hub
-from vqtrain.config.commands import TrainConfig
+from vqtrain.checkpoints import CONFIG, TRAIN_CONFIG, WEIGHTS
+from vqtrain.config.commands import DatasetConfig
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import read_json
-from vqtrain.formats.native import CONFIG, TRAIN_CONFIG, WEIGHTS
 
 
 def check_credentials(config: PolicyConfig) -> None:
@@ -42,18 +42,20 @@ def _code_block(language: str, text: str) -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
-def model_card(folder: Path, config: TrainConfig, lines: list[dict[str, Any]]) -> str:
+def model_card(
+    folder: Path, config: PolicyConfig, dataset: DatasetConfig, step: int, lines: list[dict[str, Any]]
+) -> str:
     from huggingface_hub import ModelCardData
 
-    dataset, features = config.dataset, read_json(folder / CONFIG)["features"]
+    features = read_json(folder / CONFIG)["features"]
     roots = dataset.root if isinstance(dataset.root, list) else [dataset.root] if dataset.root else []
     ids = [] if roots else [dataset.repo_id] if isinstance(dataset.repo_id, str) else dataset.repo_id or []
     header = ModelCardData(
         library_name="vqtrain",
         pipeline_tag="robotics",
-        license=config.policy.license,
+        license=config.license,
         datasets=[name for name in ids if hub.is_hub_id(name)] or None,
-        tags=["robotics", "vqbet", *(config.policy.tags or [])],
+        tags=["robotics", "vqbet", *(config.tags or [])],
     )
     rows = [["data", ", ".join(ids + [root.name for root in roots])], ["fps", str(features["fps"])]]
     rows += [["camera", f"{camera['key']}: {camera['recorded']}"] for camera in features["cameras"]]
@@ -63,12 +65,12 @@ def model_card(folder: Path, config: TrainConfig, lines: list[dict[str, Any]]) -
     last: dict[str, Any] = next((line for line in reversed(lines) if "loss" not in line), {})
     scores = [[name, json.dumps(value)] for name, value in last.items() if name not in ("phase", "joints")]
     usage = (
-        f"from vqtrain import Policy\n\npolicy = Policy.from_pretrained({config.policy.repo_id!r})\n"
+        f"from vqtrain import Policy\n\npolicy = Policy.from_pretrained({config.repo_id!r})\n"
         "policy.reset()\naction = policy.select_action(observation)  # a dict of the cameras and states above"
     )
     sections = [
         f"---\n{header.to_yaml()}\n---",
-        f"# VQ-BeT policy\n\nTrained with vqtrain for {config.steps:,} steps.",
+        f"# VQ-BeT policy\n\nTrained with vqtrain for {step:,} steps.",
         f"## Data\n\n{_code_block('text', console.table(rows))}",
         f"## Scores\n\n{_code_block('text', console.table(scores)) if scores else 'The policy was not evaluated.'}",
         f"## Loading it\n\n{_code_block('python', usage)}",
@@ -77,16 +79,16 @@ def model_card(folder: Path, config: TrainConfig, lines: list[dict[str, Any]]) -
     return "\n\n".join(sections) + "\n"
 
 
-def push(folder: Path, config: TrainConfig, lines: list[dict[str, Any]]) -> bool:
+def push(folder: Path, config: PolicyConfig, dataset: DatasetConfig, step: int, lines: list[dict[str, Any]]) -> bool:
     """Whether the upload succeeded. A failure is only a warning: the policy is safe on disk."""
     from huggingface_hub import CommitOperationAdd, HfApi
 
-    repo_id = config.policy.repo_id or ""
+    repo_id = config.repo_id or ""
     try:
         files = [CommitOperationAdd(name, folder / name) for name in (CONFIG, WEIGHTS, TRAIN_CONFIG)]
-        files.append(CommitOperationAdd("README.md", model_card(folder, config, lines).encode()))
-        HfApi().create_repo(repo_id, private=config.policy.private, exist_ok=True)
-        HfApi().create_commit(repo_id, files, commit_message=f"Upload the policy of step {config.steps}")
+        files.append(CommitOperationAdd("README.md", model_card(folder, config, dataset, step, lines).encode()))
+        HfApi().create_repo(repo_id, private=config.private, exist_ok=True)
+        HfApi().create_commit(repo_id, files, commit_message=f"Upload the policy of step {step}")
     except Exception as error:
         console.warn(f"The upload to {repo_id} failed ({first_line(error)}). Run again with --resume=true to retry it.")
         return False

@@ -1,1 +1,1 @@
-"""Policy folders and checkpoints, ours and LeRobot's, to and from plain values. Imports no model."""
+"""Policy folders, ours and LeRobot's. Imports no model."""

@@ -1,20 +1,22 @@
 """LeRobot's VQ-BeT folders, in the forms of 2024, 2025 and today. The only place that knows its weight names."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from vqtrain.checkpoints import CONFIG, WEIGHTS
 from vqtrain.config.features import Camera, Features, Vector
 from vqtrain.config.lerobot_flags import LEROBOT_MODEL
-from vqtrain.config.parsing import SettingsReader, build
+from vqtrain.config.parsing import saved_policy_config
 from vqtrain.config.policy import LAUNCH_FIELDS, PolicyConfig
 from vqtrain.config.schema import flags_of
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import inside, read_json
-from vqtrain.formats.native import CONFIG, WEIGHTS, SavedPolicy, read_tensors
+from vqtrain.formats.native import SavedPolicy, read_tensors
 
 Weights = dict[str, Tensor]
 
@@ -73,10 +75,10 @@ def read_policy(folder: Path, content: dict[str, Any]) -> SavedPolicy:
         settings = {name.removeprefix("policy."): value for name, value in LEROBOT_MODEL.items()} | _OPTIMIZER_DEFAULTS
         settings |= {n: v for n, v in content.items() if n in flags_of(PolicyConfig) and n not in LAUNCH_FIELDS}
         settings |= {"normalization_mapping": scalings}
-        config = build(PolicyConfig, SettingsReader(PolicyConfig).read(settings.items(), folder / CONFIG))
+        config = saved_policy_config(settings, folder / CONFIG)
         (camera, (_, height, width)), (state, (state_width,)) = shapes["VISUAL"], shapes["STATE"]
         action, (action_width,) = shapes["ACTION"]
-        config.image_size = max(height, width)  # LeRobot never resizes.
+        config = replace(config, image_size=max(height, width))  # LeRobot never resizes.
         features = Features(
             states=[Vector.unnamed(state, state_width)],
             cameras=[Camera.plan(camera, (height, width), config)],

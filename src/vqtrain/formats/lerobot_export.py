@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vqtrain.checkpoints import CONFIG, WEIGHTS
 from vqtrain.config.features import Features
 from vqtrain.config.parsing import to_plain
 from vqtrain.files import json_bytes
@@ -19,8 +20,8 @@ from vqtrain.formats.lerobot import (
     Weights,
     renamed,
 )
-from vqtrain.formats.loading import PLUGIN_POLICY
-from vqtrain.formats.native import CONFIG, WEIGHTS, SavedPolicy
+from vqtrain.formats.lookup import PLUGIN_POLICY
+from vqtrain.formats.native import SavedPolicy
 
 PLUGIN_TYPE = "vqtrain_plugin"
 

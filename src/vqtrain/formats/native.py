@@ -9,20 +9,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from vqtrain.checkpoints import CONFIG, FORMAT_VERSION, WEIGHTS, check_version
 from vqtrain.config.features import Features
-from vqtrain.config.parsing import SettingsReader, build, to_plain
+from vqtrain.config.parsing import saved_policy_config, to_plain
 from vqtrain.config.policy import LAUNCH_FIELDS, PolicyConfig
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import inside, json_bytes, refuse_lfs_pointer
 
-FORMAT_VERSION = 1
-CONFIG, WEIGHTS, TRAIN_CONFIG = "config.json", "model.safetensors", "train_config.json"
-
 Trained = Literal["nothing", "tokenizer", "policy"]
-
-
-class NewerFormat(UsageError):
-    pass
 
 
 @dataclass
@@ -31,14 +25,6 @@ class SavedPolicy:
     features: Features
     weights: dict[str, Tensor]
     trained: Trained = "policy"
-
-
-def check_version(content: dict[str, Any], path: Path) -> None:
-    version = content.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise NewerFormat(
-            f"{path} has format version {version}, and this vqtrain reads up to {FORMAT_VERSION}. Upgrade vqtrain."
-        )
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -79,7 +65,7 @@ def read_policy(folder: Path, content: dict[str, Any]) -> SavedPolicy:
     """Read the folder whose config.json holds `content`."""
     check_version(content, folder / CONFIG)
     try:
-        config = build(PolicyConfig, SettingsReader(PolicyConfig).read(content["policy"].items()))
+        config = saved_policy_config(content["policy"])
         config.validate()
         features, trained = draccus.decode(Features, content["features"]), content["trained"]
     except (KeyError, AttributeError, ValueError, draccus.utils.DraccusException) as error:

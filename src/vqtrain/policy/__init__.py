@@ -1,4 +1,4 @@
-"""The network, and the `Policy` that runs it on a robot.
+"""The network and its losses.
 
 Shapes, here and in the rest of the package, use these letters:
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from vqtrain.observation import Observation
 from vqtrain.policy.heads import drawn_codes, given_codes
 from vqtrain.policy.model import VQBeT
 
@@ -14,10 +15,9 @@ _COMMITMENT_WEIGHT = 5.0
 class Batch(NamedTuple):
     """Raw samples, and every random draw but dropout's. A draw that is None is not applied."""
 
-    state: Tensor  # (B, N, S)
+    observation: Observation
     actions: Tensor  # (B, L, A)
     is_padding: Tensor  # (B, L), true outside the episode
-    frames: list[Tensor]  # per camera, uint8 (B, F, H, W, 3)
     state_noise: Tensor | None = None  # (B, N, S)
     crop_corners: Tensor | None = None  # (B, cameras, 2)
     colour_draws: Tensor | None = None  # (B, cameras, 6), uniform
@@ -37,7 +37,7 @@ class TokenizerLoss(nn.Module):
         self.targets, self.tokenizer = model.targets, model.tokenizer
 
     def forward(self, batch: Batch) -> Losses:
-        chunks = self.targets(batch.actions, batch.state)
+        chunks = self.targets(batch.actions, batch.observation.state)
         reconstructed, quantized = self.tokenizer(chunks)
         errors = (reconstructed - chunks).abs()
         reconstruction = errors.mean()
@@ -58,17 +58,18 @@ class TransformerLoss(nn.Module):
     def _tokens(self, batch: Batch) -> Tensor:
         draws = (batch.crop_corners, batch.colour_draws, batch.keypoint_noise)
         cameras = [
-            encoder(batch.frames[index], *(None if drawn is None else drawn[:, index] for drawn in draws))
+            encoder(batch.observation.frames[index], *(None if drawn is None else drawn[:, index] for drawn in draws))
             for index, encoder in enumerate(self.model.cameras)
         ]
-        state = batch.state if batch.state_noise is None else batch.state + batch.state_noise
+        state = batch.observation.state
+        state = state if batch.state_noise is None else state + batch.state_noise
         tokens: Tensor = self.model.tokens(self.model.state(state), cameras)
         return tokens
 
     def forward(self, batch: Batch) -> Losses:
         model, config = self.model, self.model.config
         with torch.no_grad():
-            targets = model.targets(batch.actions, batch.state)
+            targets = model.targets(batch.actions, batch.observation.state)
             true_codes = model.tokenizer.encode(targets)
         if batch.code_noise is None:
             choose = given_codes(true_codes)

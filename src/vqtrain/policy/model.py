@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 from vqtrain.config.features import Features
 from vqtrain.config.policy import PolicyConfig
+from vqtrain.observation import Observation
+from vqtrain.pixels import resize
 from vqtrain.policy.heads import Chooser, CodeHead, OffsetHead, drawn_codes
 from vqtrain.policy.normalization import ActionTargets, StateInput
 from vqtrain.policy.tokenizer import Tokenizer
@@ -34,8 +36,11 @@ class VQBeT(nn.Module):
         return self.tokens.query.device
 
     def encode_frames(self, frames: list[Tensor]) -> list[Tensor]:
-        """Each camera's resized uint8 frames (B, F, H, W, 3) to its features (B, F, D)."""
-        return [encoder(stack) for encoder, stack in zip(self.cameras, frames, strict=True)]
+        """Each camera's uint8 frames (B, F, H, W, 3), of any resolution, to its features (B, F, D)."""
+        return [
+            encoder(resize(stack.flatten(0, 1), camera.resized).unflatten(0, stack.shape[:2]).to(self.device))
+            for encoder, camera, stack in zip(self.cameras, self.features.cameras, frames, strict=True)
+        ]
 
     def predict(self, tokens: Tensor, queries: Tensor, choose: Chooser) -> tuple[Tensor, Tensor, Tensor]:
         """Logits (B, Q, G, K), codes (B, Q, G) and scaled chunks (B, Q, C, A) at the `queries` positions."""
@@ -43,11 +48,10 @@ class VQBeT(nn.Module):
         logits, codes = self.code_head(outputs, choose)
         return logits, codes, self.tokenizer.decode(codes).detach() + self.offset_head(outputs, codes)
 
-    def plan(self, state: Tensor, cameras: list[Tensor], noise: Tensor) -> Tensor:
-        """The chunk (B, C, A) that starts at the newest step, in the dataset's units.
-
-        Takes the raw state (B, N, S), each camera's features (B, F, D) and uniform noise (B, G, K).
-        """
+    def predict_chunk(self, observation: Observation, noise: Tensor) -> Tensor:
+        """The chunk (B, C, A) from the newest step on, in the dataset's units. Uniform noise (B, G, K) draws codes."""
+        state, noise = observation.state.to(self.device), noise.to(self.device)
+        cameras = observation.encoded or self.encode_frames(observation.frames)
         tokens = self.tokens.observed(self.state(state), cameras)
         newest = self.tokens.query_positions[self.config.n_frames - 1, None]
         _, _, chunks = self.predict(tokens, newest, drawn_codes(noise[:, None], self.config.bet_softmax_temperature))

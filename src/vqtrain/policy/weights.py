@@ -2,14 +2,18 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from vqtrain import hub
+from vqtrain.checkpoints import WEIGHTS
 from vqtrain.errors import UsageError
-from vqtrain.formats.native import WEIGHTS, SavedPolicy, read_tensors
+from vqtrain.formats.lookup import load_policy
+from vqtrain.formats.native import SavedPolicy, read_tensors
 from vqtrain.policy.model import VQBeT
 
 
@@ -29,6 +33,14 @@ def restore(saved: SavedPolicy) -> VQBeT:
         model = VQBeT(saved.config, saved.features)
     load_weights(model, saved.weights, "The saved weights")
     return model
+
+
+def load_model(name: str | Path, **changes: Any) -> VQBeT:
+    """A saved policy's model in evaluation mode, with those of `changes` to its settings that are not None."""
+    saved = load_policy(name)
+    saved.config = replace(saved.config, **{setting: value for setting, value in changes.items() if value is not None})
+    saved.config.validate()
+    return restore(saved).eval()
 
 
 def load_pretrained_backbones(model: VQBeT) -> None:

@@ -10,34 +10,27 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vqtrain.config.commands import TrainConfig
-from vqtrain.data.dataset import Dataset
 from vqtrain.data.order import SampleOrder, generator
 from vqtrain.policy.losses import Batch
+from vqtrain.training.plan import RunPlan
 
 # A ResNet-18 keeps about half a gigabyte of activations for this many pixels.
 _MOST_PIXELS_ON_A_CPU = 800_000
 
 
-def map_tensors(batch: Batch, change: Callable[[Tensor], Any]) -> Batch:
-    def changed(field: Any) -> Any:
-        return list(map(change, field)) if isinstance(field, list) else None if field is None else change(field)
-
-    return Batch(*map(changed, batch))
+def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    """A batch, or any part of one, with `change` applied to each of its tensors."""
+    if isinstance(value, tuple | list):
+        parts = [map_tensors(part, change) for part in value]
+        return parts if isinstance(value, list) else type(value)(*parts)
+    return None if value is None else change(value)
 
 
 class Batches:
     """Draws for the global batch and then takes this rank's slices, so that the number of ranks changes nothing."""
 
-    def __init__(
-        self,
-        config: TrainConfig,
-        dataset: Dataset,
-        rows: NDArray[np.int64],
-        device: torch.device,
-        rank: int,
-        n_ranks: int,
-    ) -> None:
+    def __init__(self, plan: RunPlan, device: torch.device, rank: int, n_ranks: int) -> None:
+        config, dataset, rows = plan.config, plan.split.dataset, plan.split.training_rows
         self.config, self.dataset, self.rows, self.device = config, dataset, rows, device
         self.order = SampleOrder(rows, config.seed)
         share = config.batch_size * config.gradient_accumulation_steps
@@ -68,13 +61,12 @@ class Batches:
         return draws
 
     def _batch(self, rows: NDArray[np.int64], with_frames: bool, draws: dict[str, NDArray[Any]]) -> Batch:
-        *numbers, frames = self.dataset.windows(rows, self.config.policy, with_frames)
-        state, actions, is_padding = map(torch.from_numpy, numbers)
         drawn = {name: torch.from_numpy(values) for name, values in draws.items()}
-        return Batch(state, actions, is_padding, list(map(torch.from_numpy, frames)), **drawn)
+        observation, actions, is_padding = self.dataset.windows(rows, self.config.policy, with_frames)
+        return Batch(observation, actions, is_padding, **drawn)
 
     def _parts_of_a_batch(self, observes: bool) -> int:
-        """A CPU gains little from many frames at once, so it saves the memory, unless BatchNorm would notice."""
+        """Splitting a large batch saves memory, and costs a CPU no time. Under BatchNorm it would change the result."""
         size, policy = self.config.batch_size, self.config.policy
         if not (observes and self.device.type == "cpu" and policy.use_group_norm):
             return 1
@@ -89,9 +81,11 @@ class Batches:
         return [self._batch(rows[part], observes, {n: values[part] for n, values in draws.items()}) for part in parts]
 
     def to_device(self, batch: Batch) -> Batch:
-        if self.device.type == "cuda":
-            return map_tensors(batch, lambda tensor: tensor.pin_memory().to(self.device, non_blocking=True))
-        return map_tensors(batch, lambda tensor: tensor.to(self.device))
+        is_cuda = self.device.type == "cuda"
+        moved: Batch = map_tensors(
+            batch, lambda t: (t.pin_memory() if is_cuda else t).to(self.device, non_blocking=is_cuda)
+        )
+        return moved
 
     def same_on_every_rank(self, step: int, size: int) -> Batch:
         rows = generator(self.config.seed, "shared", step).choice(self.rows, size, replace=size > len(self.rows))
@@ -103,7 +97,7 @@ class Batches:
         def gather(step: int) -> list[Batch]:
             return self.on_host(step, n_samples_before + (step - steps.start) * self.global_size, observes)
 
-        if self.device.type == "cpu":
+        if self.device.type == "cpu" or not steps:
             yield from map(gather, steps)
         elif self.device.type == "cuda":
             yield from self._copied_aside(gather, steps)

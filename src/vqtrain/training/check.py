@@ -1,89 +1,105 @@
 """`vqtrain check`: all that training would find out about the data, at once and without training."""
 
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from vqtrain import console
 from vqtrain.config.commands import TrainConfig
+from vqtrain.data.assembly import Request, survey_dataset
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.findings import Findings
-from vqtrain.data.loading import survey_dataset
 from vqtrain.errors import UsageError
-from vqtrain.evaluation.environments import Environment
 from vqtrain.evaluation.pictures import contact_sheet
 from vqtrain.export import upload
-from vqtrain.files import cache_folder, dated_folder, replace_file, writing_to
+from vqtrain.files import cache_folder, dated_folder, json_bytes, replace_file, writing_to
 from vqtrain.policy.normalization import is_constant
 from vqtrain.training import preparation, resume
 from vqtrain.training.batches import Batches
+from vqtrain.training.evaluator import Evaluator
 from vqtrain.training.launch import launched
-from vqtrain.training.preparation import Data
+from vqtrain.training.plan import RunPlan, layered
 from vqtrain.training.trackers import Trackers
 
 
-def check(config: TrainConfig) -> None:
-    config.validate()
-    config.fill_schedule()
-    findings = Findings()
+def check_dataset(config: TrainConfig) -> dict[str, Any]:
+    """Do what `vqtrain check` does, and return check.json's content. Training will start if it has no `problems`."""
+    config, findings = layered(config), Findings()
     try:
         _inspect(config, findings)
     except UsageError as error:
-        # Past some problems nothing more can be learned; the ones before still count.
+        # This one ended the inspection. It may only be a list of those that are already recorded.
         if not (findings.problems and findings.problems[0] in str(error)):
             findings.problem(str(error))
     for label, texts in (("Assumed", findings.notes), ("Warning", findings.warnings)):
         for text in texts:
             console.say(f"{label}: {text}")
-    if findings.problems:
-        problems = [f"Problem: {text}" for text in findings.problems]
-        raise UsageError("\n".join(["Training would not start.", *problems, *findings.remedy()]))
-    console.say("No problems: training will start.")
+    worst_first = sorted(findings.reasons, key=lambda e: (e not in findings.bad_episodes, -len(findings.reasons[e]), e))
+    content = {
+        "problems": findings.problems,
+        "remedies": findings.remedy(),
+        "warnings": findings.warnings,
+        "assumptions": findings.notes,
+        "suspects": [{"episode": int(episode), "reasons": findings.reasons[episode]} for episode in worst_first],
+    }
+    if config.output_dir:
+        _write(config.output_dir / "check.json", json_bytes(content))
+    return content
+
+
+def _write(path: Path, content: bytes) -> None:
+    with writing_to(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path, content)
 
 
 def _inspect(config: TrainConfig, findings: Findings) -> None:
-    start = preparation.starting_policy(config)
-    request = preparation.data_request(config, start)
+    run = config.output_dir
+    checkpoint = resume.find_checkpoint(run, config.resume, config.checkpoint_path) if run else None
+    if checkpoint:
+        resume.check_resumable(resume.read_config(checkpoint), config)
+    start = preparation.Start.read(config, checkpoint)
+    dataset = _sound_part(preparation.data_request(config, start), findings)
+    findings.warnings += _constant_joints(dataset)
+    with launched(config) as launch:
+        plan = preparation.plan_run(config, start, dataset, launch)
+        _describe(plan)
+        if findings.problems:
+            return
+        Evaluator(plan, launch)
+        Trackers(plan)
+        if config.policy.push_to_hub:
+            upload.check_credentials(config.policy)
+        model = preparation.make_models(plan, start)[0].to(launch.device)
+        preparation.rehearse(model, Batches(plan, launch.device, launch.rank, launch.n_ranks), launch.is_bf16)
+
+
+def _sound_part(request: Request, findings: Findings) -> Dataset:
     dataset = survey_dataset(request, findings)
-    dataset.open_frames(request.threads, findings)
-    if dataset.caches and not dataset.frames:
+    dataset.frames.open(request.threads, findings)
+    if not dataset.frames.is_open:
         # Some frames were damaged. Without their episodes, the rest can still be looked at.
         rest = replace(request.dataset, exclude_episodes=sorted({*findings.already_excluded, *findings.bad_episodes}))
         findings.is_any_episode_sound = not findings.bad_episodes.issuperset(dataset.episodes)
         if findings.is_any_episode_sound:
             dataset = survey_dataset(replace(request, dataset=rest), Findings())
-            dataset.open_frames(request.threads, findings)
-    findings.warnings += _constant_joints(dataset)
-    data = Data.split(dataset, config)
-    model = preparation.new_model(config, data, start)
+            dataset.frames.open(request.threads, findings)
+    return dataset
 
+
+def _describe(plan: RunPlan) -> None:
+    dataset = plan.split.dataset
     lengths = [len(rows) for rows in dataset.episodes.values()]
-    rows = [
-        *preparation.describe(data, model.features),
-        ["lengths", f"{min(lengths)} to {max(lengths)} frames an episode"],
-    ]
-    if dataset.caches:
-        rows.append(["cache", f"{console.size_in_words(sum(c.n_bytes for c in dataset.caches))} in {cache_folder()}"])
-    if dataset.frames:
-        sheet = (config.output_dir or dated_folder("check")) / "contact_sheet.png"
-        with writing_to(sheet.parent):
-            sheet.parent.mkdir(parents=True, exist_ok=True)
-            replace_file(sheet, contact_sheet(dataset))
+    rows = [*preparation.describe(plan), ["lengths", f"{min(lengths)} to {max(lengths)} frames an episode"]]
+    if dataset.cameras:
+        rows.append(["cache", f"{console.size_in_words(dataset.frames.n_bytes)} in {cache_folder()}"])
+    if dataset.cameras and dataset.frames.is_open:
+        sheet = (plan.config.output_dir or dated_folder("check")) / "contact_sheet.png"
+        _write(sheet, contact_sheet(dataset))
         rows.append(["contact sheet", str(sheet)])
     console.say(console.table(rows))
-    if findings.problems:
-        return
-    if config.env.type and config.env_eval_freq:
-        Environment(config.env, model.features).rehearse()
-    if config.output_dir and (checkpoint := resume.find_checkpoint(config, config.output_dir)):
-        resume.reconcile(config, checkpoint)
-        resume.check_data(resume.read_position(checkpoint).data, data.identity())
-    Trackers(config)
-    if config.policy.push_to_hub:
-        upload.check_credentials(config.policy)
-    with launched(config) as launch:
-        batches = Batches(config, dataset, data.rows, launch.device, launch.rank, launch.n_ranks)
-        preparation.rehearse(model.to(launch.device), batches, launch.accelerator.mixed_precision)
 
 
 def _constant_joints(dataset: Dataset) -> list[str]:

@@ -1,7 +1,6 @@
 """This process's place in the launch: its device, its precision, and how it agrees with the other ranks."""
 
 import contextlib
-import ctypes
 import importlib
 import os
 import sys
@@ -20,7 +19,7 @@ from torch import Tensor
 
 from vqtrain.config.commands import TrainConfig
 from vqtrain.device import choose_device, has_fast_bf16, world_size
-from vqtrain.errors import UsageError, VQTrainError
+from vqtrain.errors import RunError, UsageError, VQTrainError, first_line
 
 T = TypeVar("T")
 
@@ -50,6 +49,10 @@ class Launch:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def is_bf16(self) -> bool:
+        return bool(self.accelerator.mixed_precision == "bf16")
+
     def sum_(self, tensor: Tensor) -> Tensor:
         """Add over the ranks, in place and on the device."""
         if self.host_group:
@@ -62,7 +65,7 @@ class Launch:
             if buffer.is_floating_point():
                 dist.broadcast(buffer, src=0)
 
-    def largest(self, *numbers: int) -> list[int]:
+    def max_over_ranks(self, *numbers: int) -> list[int]:
         """Each number's maximum over the ranks. On the host, so that nothing waits for the device."""
         if not self.host_group:
             return list(numbers)
@@ -99,6 +102,11 @@ class Launch:
                 shared.exit_status, shared.is_told_elsewhere = failure[0], not self.is_main
                 raise shared
 
+    def told_once(self, error: VQTrainError) -> VQTrainError:
+        """Mark an error that every rank raises, so that only the first prints it."""
+        error.is_told_elsewhere = not self.is_main
+        return error
+
 
 def _is_on(variable: str) -> bool:
     return os.environ.get(variable, "").lower() in ("1", "true", "yes")
@@ -127,8 +135,8 @@ def _refuse_unsupported() -> None:
         )
 
 
-def _precision(config: TrainConfig, device: torch.device) -> str:
-    precision = config.mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+def _precision(asked: str | None, device: torch.device) -> str:
+    precision = asked or os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
     if precision == "auto":
         return "bf16" if has_fast_bf16(device) else "no"
     if precision not in ("no", "bf16"):
@@ -149,14 +157,6 @@ def _tune(device: torch.device, deterministic: bool) -> None:
         torch.use_deterministic_algorithms(True)
 
 
-def keep_freed_memory() -> None:
-    """By default glibc hands large blocks back to the kernel, and every step then faults their pages in again."""
-    trim_threshold, mmap_max = -1, -4
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_max, 0)
-
-
 @contextlib.contextmanager
 def launched(config: TrainConfig) -> Iterator[Launch]:
     _refuse_unsupported()
@@ -172,7 +172,7 @@ def launched(config: TrainConfig) -> Iterator[Launch]:
     # Accelerate keeps one state for the process, which would outlive an earlier run in it.
     AcceleratorState._reset_state(reset_partial_state=True)
     try:
-        with _joined(device, reason, _precision(config, device), backend) as launch:
+        with _joined(device, reason, _precision(config.mixed_precision, device), backend) as launch:
             yield launch
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
@@ -184,7 +184,7 @@ def launched(config: TrainConfig) -> Iterator[Launch]:
 def _joined(device: torch.device, reason: str, precision: str, dynamo_backend: str) -> Iterator[Launch]:
     had_group = dist.is_initialized()
     if world_size() > 1:
-        # Optimizers import this later, and its default arguments would then hold the process group for good.
+        # Import it before the group exists: its default arguments would keep the group, and its threads, alive.
         importlib.import_module("torch.distributed.nn")
     # Accelerate has no argument for the device.
     with patch_environment(ACCELERATE_TORCH_DEVICE=str(device)):
@@ -232,3 +232,25 @@ def _accelerator(device: torch.device, precision: str, dynamo_backend: str) -> A
         )
     except (ValueError, NotImplementedError) as error:
         raise UsageError(f"Accelerate cannot start on {device} with --mixed_precision={precision}: {error}") from error
+
+
+@contextlib.contextmanager
+def failures_explained() -> Iterator[None]:
+    try:
+        yield
+    except VQTrainError:
+        raise
+    except (RuntimeError, MemoryError) as error:
+        text = str(error).lower()
+        if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+            raise RunError(
+                f"Out of memory ({first_line(error)}). Lower --batch_size, and raise --gradient_accumulation_steps to "
+                "keep the global batch; then --resume=true goes on. --mixed_precision=bf16 and, in a new run, a "
+                "smaller --policy.image_size help too."
+            ) from error
+        if isinstance(error, torch.distributed.DistError) or "gloo" in text:
+            raise RunError(
+                f"Lost contact with another rank ({first_line(error)}). Its own output has the cause; "
+                "--resume=true goes on from the last checkpoint."
+            ) from error
+        raise

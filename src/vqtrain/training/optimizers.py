@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer
 
-from vqtrain.config.commands import TrainConfig
 from vqtrain.policy.model import VQBeT
 from vqtrain.training.muon import Muon
 
@@ -19,8 +18,8 @@ def warmup_then_cosine(done: int, warmup: int, total: int) -> float:
     return 0.5 * (1 + math.cos(math.pi * (done - warmup) / (total - warmup)))
 
 
-def for_tokenizer(model: VQBeT, config: TrainConfig) -> list[Optimizer]:
-    policy = config.policy
+def for_tokenizer(model: VQBeT) -> list[Optimizer]:
+    policy = model.config
     rate, decay = policy.optimizer_vqvae_lr, policy.optimizer_vqvae_weight_decay
     return [Adam(model.tokenizer.parameters(), rate, policy.optimizer_betas, policy.optimizer_eps, decay, fused=True)]
 
@@ -32,8 +31,8 @@ def _is_hidden_weight(name: str, parameter: Tensor) -> bool:
     return parameter.ndim == 2 and name.startswith("transformer.blocks.")
 
 
-def for_transformer(model: VQBeT, config: TrainConfig) -> list[Optimizer]:
-    policy, kind = config.policy, config.optimizer.type
+def for_transformer(model: VQBeT, kind: str) -> list[Optimizer]:
+    policy = model.config
     decayed, undecayed, orthogonalized = [], [], []
     for name, parameter in model.named_parameters():
         if name.startswith("tokenizer."):

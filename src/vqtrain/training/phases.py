@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from vqtrain.config.commands import TrainConfig
 from vqtrain.policy.losses import TokenizerLoss, TransformerLoss
 from vqtrain.policy.model import VQBeT
 from vqtrain.training import optimizers
 from vqtrain.training.batches import Batches
+from vqtrain.training.plan import RunPlan
 
 _STEPS_BETWEEN_REVIVALS = 20
 # No code is revived late in the phase, when the decoder would have no time to learn it.
@@ -32,47 +32,47 @@ class Phase:
     after_update: Callable[[int, dict[str, Tensor]], None]
     # What to log beside the loss's own terms.
     gauges: Callable[[], dict[str, Tensor]]
-    # The model that a checkpoint saves as the policy.
-    published: VQBeT
+    model: VQBeT  # the one that is trained
+    # The one that is evaluated, and saved as the policy: `model`, or the average of its weights.
+    policy_model: VQBeT
 
 
-def tokenizer_phase(model: VQBeT, config: TrainConfig, batches: Batches) -> Phase:
-    policy, quantizer = config.policy, model.tokenizer.quantizer
-    length = policy.n_vqvae_training_steps or 0
+def tokenizer_phase(model: VQBeT, plan: RunPlan, batches: Batches) -> Phase:
+    policy, quantizer = model.config, model.tokenizer.quantizer
     model.tokenizer.requires_grad_(True)
 
     @torch.no_grad()
     def revive_codes(step: int) -> None:
-        if (step - 1) % _STEPS_BETWEEN_REVIVALS == 0 and step - 1 <= _REVIVAL_SHARE * length:
+        if (step - 1) % _STEPS_BETWEEN_REVIVALS == 0 and step - 1 <= _REVIVAL_SHARE * len(plan.tokenizer_steps):
             shape = (policy.vqvae_n_layers, policy.vqvae_n_embed)
             batch = batches.same_on_every_rank(step, shape[0] * shape[1])
-            chunks = model.targets(batch.actions, batch.state)[:, policy.n_frames - 1]
+            chunks = model.targets(batch.actions, batch.observation.state)[:, policy.n_frames - 1]
             quantizer.revive(model.tokenizer.latents(chunks).unflatten(0, shape))
 
     return Phase(
         name="vqvae",
-        steps=range(1, length + 1),
+        steps=plan.tokenizer_steps,
         loss=TokenizerLoss(model),
         observes=False,
-        optimizers=optimizers.for_tokenizer(model, config),
+        optimizers=optimizers.for_tokenizer(model),
         rate=lambda step: policy.optimizer_vqvae_lr,
         before_update=revive_codes,
         after_update=lambda step, totals: quantizer.update(totals["counts"], totals["sums"]),
         gauges=lambda: {f"code_usage_{n}": used.float().mean() for n, used in enumerate(quantizer.in_use(), 1)},
-        published=model,
+        model=model,
+        policy_model=model,
     )
 
 
-def transformer_phase(model: VQBeT, config: TrainConfig, average: VQBeT | None = None) -> Phase:
+def transformer_phase(model: VQBeT, plan: RunPlan, average: VQBeT | None = None) -> Phase:
     """`average` continues a saved average of the weights."""
-    policy = config.policy
-    steps = range((policy.n_vqvae_training_steps or 0) + 1, config.steps + 1)
+    policy, steps = model.config, plan.transformer_steps
     model.tokenizer.requires_grad_(False)
-    published = (average or copy.deepcopy(model)) if policy.ema_decay else model
-    averages, latest = _learned(published), _learned(model)
+    policy_model = (average or copy.deepcopy(model)) if policy.ema_decay else model
+    averages, latest = _learned(policy_model), _learned(model)
 
     def update_average(step: int, totals: dict[str, Tensor]) -> None:
-        if published is not model:
+        if policy_model is not model:
             # A shorter memory at first, or the random initial weights would linger.
             done = step - steps.start
             torch._foreach_lerp_(averages, latest, 1 - min(policy.ema_decay, (done + 1) / (done + 10)))
@@ -86,12 +86,13 @@ def transformer_phase(model: VQBeT, config: TrainConfig, average: VQBeT | None =
         steps=steps,
         loss=TransformerLoss(model),
         observes=True,
-        optimizers=optimizers.for_transformer(model, config),
+        optimizers=optimizers.for_transformer(model, plan.config.optimizer.type),
         rate=rate,
         before_update=lambda step: None,
         after_update=update_average,
         gauges=dict,
-        published=published,
+        model=model,
+        policy_model=policy_model,
     )
 
 

@@ -2,8 +2,8 @@
 
 import copy
 import dataclasses
-from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,87 +13,89 @@ from vqtrain import console
 from vqtrain.config.commands import TrainConfig
 from vqtrain.config.features import Features
 from vqtrain.config.policy import PolicyConfig
-from vqtrain.data.anchors import choose_anchors
+from vqtrain.data.assembly import Request
 from vqtrain.data.dataset import Dataset, Windows
-from vqtrain.data.findings import brief
-from vqtrain.data.loading import Request
+from vqtrain.data.findings import name_episodes
 from vqtrain.demo.dataset import with_demo_written
 from vqtrain.errors import UsageError, first_line
-from vqtrain.formats.loading import load_policy
+from vqtrain.formats.lookup import load_policy
 from vqtrain.formats.native import SavedPolicy
 from vqtrain.policy.losses import TokenizerLoss, TransformerLoss
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_pretrained_backbones, restore
+from vqtrain.training import resume
 from vqtrain.training.batches import Batches, map_tensors
-from vqtrain.training.resume import check_architecture
+from vqtrain.training.launch import Launch
+from vqtrain.training.plan import RunPlan, resolve, with_schedule
+from vqtrain.training.run_folder import Snapshot
 
 _MOST_VALUES_FOR_STATISTICS = 2_000_000
 
 
-@dataclass
-class Data:
-    dataset: Dataset
-    training: list[int]
-    held_out: list[int]
+class Start(NamedTuple):
+    """What a run starts from: a checkpoint, a policy to fine-tune, or neither."""
+
+    policy: SavedPolicy | None = None
+    snapshot: Snapshot | None = None
+    config: TrainConfig | None = None  # the checkpoint's
 
     @classmethod
-    def split(cls, dataset: Dataset, config: TrainConfig) -> "Data":
-        data = cls(dataset, *dataset.split(config.dataset.eval_split))
-        if config.eval_steps and not data.held_out:
-            raise UsageError(
-                "--eval_steps needs held-out episodes. Raise --dataset.eval_split, or pass --eval_steps=0."
-            )
-        return data
+    def read(cls, config: TrainConfig, checkpoint: Path | None) -> "Start":
+        if checkpoint:
+            snapshot, saved = resume.read_snapshot(checkpoint), resume.read_config(checkpoint)
+            return cls(snapshot.policy, snapshot, saved)
+        if not config.policy.path:
+            return cls()
+        policy = load_policy(config.policy.path)
+        resume.check_architecture(
+            policy.config, config.policy, "Drop those flags, or drop --policy.path to train afresh."
+        )
+        return cls(policy)
 
     @property
-    def rows(self) -> NDArray[np.int64]:
-        return self.dataset.rows_of(self.training)
-
-    def identity(self) -> dict[str, Any]:
-        dataset = self.dataset
-        return {
-            "features": [
-                item.key for group in (dataset.state_vectors, dataset.cameras, dataset.action_vectors) for item in group
-            ],
-            "episodes": len(dataset.episodes),
-            "held_out_episodes": len(self.held_out),
-            "frames": len(dataset.actions),
-            "fingerprint": dataset.fingerprint(),
-        }
+    def features(self) -> Features | None:
+        return self.policy.features if self.policy else None
 
 
-def starting_policy(config: TrainConfig) -> SavedPolicy | None:
-    """The policy to fine-tune, if there is one."""
-    if not config.policy.path:
-        return None
-    saved = load_policy(config.policy.path)
-    check_architecture(saved.config, config.policy, "Drop those flags, or drop --policy.path to train afresh.")
-    return saved
+def data_request(config: TrainConfig, start: Start) -> Request:
+    with_schedule(config, start.config)  # Refuses an impossible schedule before the data is decoded.
+    return Request(
+        with_demo_written(config.dataset), config.policy, config.rename_map, config.num_workers, start.features
+    )
 
 
-def data_request(config: TrainConfig, start: SavedPolicy | None) -> Request:
-    required = start.features if start else None
-    return Request(with_demo_written(config.dataset), config.policy, config.rename_map, config.num_workers, required)
+def plan_run(config: TrainConfig, start: Start, dataset: Dataset, launch: Launch) -> RunPlan:
+    split = dataset.split(config.dataset.eval_split)
+    if start.snapshot:
+        resume.check_data(start.snapshot.position.data, split.identity())
+    return resolve(config, start.config, start.features, split, launch)
 
 
-def new_model(config: TrainConfig, data: Data, start: SavedPolicy | None) -> VQBeT:
-    """A model for step 0, on the CPU, so that its weights do not depend on the device."""
-    dataset, rows = data.dataset, data.rows
-    anchors = start.features.anchors if start else choose_anchors(config.policy, dataset, rows)
-    features = Features(dataset.state_vectors, dataset.cameras, dataset.action_vectors, anchors, dataset.fps)
+def make_models(plan: RunPlan, start: Start) -> tuple[VQBeT, VQBeT | None]:
+    """The model to train and, if the checkpoint has one, the average of its weights. Both on the CPU."""
+    policy = start.policy and dataclasses.replace(start.policy, config=plan.config.policy, features=plan.features)
+    if not (policy and start.snapshot):
+        return _new_model(plan, policy), None
+    if raw := start.snapshot.raw_weights:
+        return restore(dataclasses.replace(policy, weights=raw)), restore(policy)
+    return restore(policy), None
+
+
+def _new_model(plan: RunPlan, start: SavedPolicy | None) -> VQBeT:
+    config, dataset, rows = plan.config, plan.split.dataset, plan.split.training_rows
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        fresh = VQBeT(config.policy, features)
-    model = restore(dataclasses.replace(start, config=config.policy, features=features)) if start else fresh
+        fresh = VQBeT(config.policy, plan.features)
+    model = restore(start) if start else fresh
     actions = torch.from_numpy(dataset.actions[rows])
     model.targets.lowest.copy_(actions.amin(dim=0))
     model.targets.highest.copy_(actions.amax(dim=0))
     windows = _sampled_windows(dataset, rows, config.policy)
-    window_state, window_actions = torch.from_numpy(windows.state), torch.from_numpy(windows.actions)
+    window_state, window_actions = windows.observation.state, windows.actions
     if not start:
         load_pretrained_backbones(model)
         model.state.fit(torch.from_numpy(dataset.state[rows]), window_state)
-    if config.policy.n_vqvae_training_steps:
+    if plan.tokenizer_steps:
         model.tokenizer.load_state_dict(fresh.tokenizer.state_dict())
         targets = model.targets
         targets.scaler.fit(targets.unscaled(window_actions, window_state) if targets.any_relative else actions)
@@ -104,19 +106,19 @@ def _sampled_windows(dataset: Dataset, rows: NDArray[np.int64], config: PolicyCo
     values_per_row = len(config.query_steps) * config.action_chunk_size * dataset.actions.shape[1]
     values_per_row += config.n_obs_steps * dataset.state.shape[1]
     sampled = rows[:: len(rows) * values_per_row // _MOST_VALUES_FOR_STATISTICS + 1]
-    # With each column's extremes, or one that rarely changes could pass for constant.
+    # Add the rows of each column's extremes, or a column that rarely changes could pass for constant.
     tables = (dataset.actions[rows], dataset.state[rows])
     extremes = rows[np.concatenate([find(table, axis=0) for table in tables for find in (np.argmin, np.argmax)])]
     return dataset.windows(np.union1d(sampled, extremes), config, False)
 
 
-def rehearse(model: VQBeT, batches: Batches, precision: str) -> None:
+def rehearse(model: VQBeT, batches: Batches, is_bf16: bool) -> None:
     """Run two samples through both phases of a copy, so that phase 2 cannot fail hours from now."""
     batch = batches.to_device(map_tensors(batches.on_host(0, 0, observes=True)[0], lambda tensor: tensor[:2]))
     double = copy.deepcopy(model).train()
     try:
         for loss in (TokenizerLoss(double), TransformerLoss(double)):
-            with torch.autocast(batches.device.type, torch.bfloat16, enabled=precision == "bf16"):
+            with torch.autocast(batches.device.type, torch.bfloat16, enabled=is_bf16):
                 value = loss(batch).loss
             value.backward()
     except (ValueError, NotImplementedError) as error:
@@ -126,11 +128,14 @@ def rehearse(model: VQBeT, batches: Batches, precision: str) -> None:
         ) from error
 
 
-def describe(data: Data, features: Features) -> list[list[str]]:
+def describe(plan: RunPlan) -> list[list[str]]:
     """Rows for a table of what the policy will learn from."""
-    dataset = data.dataset
+    data, dataset, features = plan.split, plan.split.dataset, plan.features
     size = f"{console.count(len(dataset.episodes), 'episode')}, {len(dataset.actions):,} frames at {dataset.fps:g} fps"
-    rows = [["data", f"{dataset.name}: {size}"], ["held out", brief(data.held_out) if data.held_out else "nothing"]]
+    rows = [
+        ["data", f"{dataset.name}: {size}"],
+        ["held out", name_episodes(data.held_out) if data.held_out else "nothing"],
+    ]
     for camera in features.cameras:
         sizes = zip(("", "resized to ", "cropped to "), (camera.recorded, camera.resized, camera.cropped), strict=True)
         steps = {size: f"{verb}{size[0]}x{size[1]}" for verb, size in reversed(list(sizes))}
@@ -142,7 +147,6 @@ def describe(data: Data, features: Features) -> list[list[str]]:
         for name, anchor in zip(features.action_names, features.anchors, strict=True)
         if anchor is not None
     ]
-    rows.append(
-        ["relative", f"to the state: {', '.join(pairs)}" if pairs else "no action column is relative to the state"]
-    )
+    relative = f"predicted as distances from the state that they command: {', '.join(pairs)}"
+    rows.append(["relative", relative if pairs else "none: no action is predicted as a distance from the state"])
     return rows

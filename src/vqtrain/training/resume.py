@@ -4,29 +4,30 @@ import json
 from pathlib import Path
 from typing import Any
 
-from vqtrain import console
+from vqtrain import checkpoints, console
+from vqtrain.checkpoints import POLICY, TRAIN_CONFIG
 from vqtrain.config.commands import TrainConfig
 from vqtrain.config.parsing import SettingsReader, build
-from vqtrain.config.policy import ARCHITECTURE_FIELDS, PolicyConfig
-from vqtrain.config.schema import settings_of
+from vqtrain.config.policy import PolicyConfig
+from vqtrain.config.schema import flags_of, settings_of
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import inside, read_json
-from vqtrain.formats import checkpoints, native
-from vqtrain.formats.checkpoints import POLICY
-from vqtrain.formats.loading import read_folder
+from vqtrain.formats import native
+from vqtrain.formats.lookup import read_folder
 from vqtrain.training.run_folder import Position, Snapshot, holds_run
 
 _OF_ONE_LAUNCH = ("resume", "checkpoint_path", "output_dir", "policy.device")
 
 
-def find_checkpoint(config: TrainConfig, run: Path) -> Path | None:
-    if not config.resume:
+def find_checkpoint(run: Path, resume: bool, named: Path | None) -> Path | None:
+    """The checkpoint to go on from, if any. `named` is --checkpoint_path."""
+    if not resume:
         if holds_run(run):
             raise UsageError(
                 f"{run} already holds a run. Continue it with --resume=true, or choose another --output_dir."
             )
         return None
-    source = checkpoints.follow_names(config.checkpoint_path) if config.checkpoint_path else None
+    source = checkpoints.follow_names(named) if named else None
     folders = [checkpoints.checkpoint_folder(run, step) for step in checkpoints.saved_steps(run)]
     for folder in [*folders[-1:], *filter(None, [source])]:
         if (folder / POLICY / "policy_preprocessor.json").exists():
@@ -42,7 +43,7 @@ def find_checkpoint(config: TrainConfig, run: Path) -> Path | None:
     if source and source.resolve().parent != (run / checkpoints.CHECKPOINTS).resolve():
         return _branch(source, run, newest)
     if source and newest:
-        if "train_config.json" in (checkpoints.damage(source, f"{POLICY}/{native.TRAIN_CONFIG}") or ""):
+        if "train_config.json" in (checkpoints.damage(source, f"{POLICY}/{checkpoints.TRAIN_CONFIG}") or ""):
             raise UsageError(
                 f"The config in {source} was edited or damaged. Restore it and pass changes as flags; or resume with "
                 f"--output_dir={run} in place of --config_path, which passes over damaged checkpoints."
@@ -65,7 +66,7 @@ def _branch(source: Path, run: Path, newest: Path | None) -> Path:
 
 def read_position(checkpoint: Path) -> Position:
     content = read_json(inside(checkpoint, checkpoints.POSITION))
-    native.check_version(content, checkpoint)
+    checkpoints.check_version(content, checkpoint)
     try:
         return Position(**content)
     except TypeError as error:
@@ -91,40 +92,38 @@ def check_architecture(saved: PolicyConfig, asked: PolicyConfig, remedy: str) ->
     changes = [
         f"--policy.{name} was {_show(before[name])} and is now {_show(value)}"
         for name, value in settings_of(asked).items()
-        if ARCHITECTURE_FIELDS.fullmatch(name) and value != before[name]
+        if flags_of(PolicyConfig)[name].is_architecture and value != before[name]
     ]
     if changes:
         raise UsageError(f"The saved weights have another architecture: {'; '.join(changes)}. {remedy}")
 
 
-def reconcile(config: TrainConfig, checkpoint: Path) -> list[str]:
-    """Fit `config` to the checkpoint's run, or refuse. Returns what to say about the changes."""
-    reader = SettingsReader(TrainConfig)
-    saved = build(TrainConfig, reader.read_file(inside(checkpoint, f"{POLICY}/{native.TRAIN_CONFIG}")))
+def read_config(checkpoint: Path) -> TrainConfig:
+    return build(TrainConfig, SettingsReader(TrainConfig).read_file(inside(checkpoint, f"{POLICY}/{TRAIN_CONFIG}")))
+
+
+def check_resumable(saved: TrainConfig, asked: TrainConfig) -> None:
     remedy = "Drop those flags, or start a new run in another --output_dir."
-    check_architecture(saved.policy, config.policy, remedy)
-    if saved.optimizer.type != config.optimizer.type:
-        raise UsageError(f"--optimizer.type was {saved.optimizer.type} and is now {config.optimizer.type}. {remedy}")
+    check_architecture(saved.policy, asked.policy, remedy)
+    if saved.optimizer.type != asked.optimizer.type:
+        raise UsageError(f"--optimizer.type was {saved.optimizer.type} and is now {asked.optimizer.type}. {remedy}")
 
-    notes = []
+
+def describe_changes(saved: TrainConfig, asked: TrainConfig, planned: TrainConfig) -> list[str]:
+    notes, before = [], settings_of(saved)
     length = saved.policy.n_vqvae_training_steps
-    if config.policy.n_vqvae_training_steps not in (None, length):
-        notes.append(f"Phase 1 keeps its saved length of {length} steps, not {config.policy.n_vqvae_training_steps}.")
-    config.policy.n_vqvae_training_steps = length
-    if config.policy.scheduler_warmup_steps is None:
-        config.policy.scheduler_warmup_steps = saved.policy.scheduler_warmup_steps
-    if config.save_freq is None:
-        config.save_freq = saved.save_freq
-    config.fill_schedule()
-
-    before = settings_of(saved)
-    for name, value in settings_of(config).items():
+    if asked.policy.n_vqvae_training_steps not in (None, length):
+        notes.append(
+            f"--policy.n_vqvae_training_steps={asked.policy.n_vqvae_training_steps} is ignored: a resume cannot "
+            f"change how long the tokenizer trains, so it keeps its saved length of {length} steps."
+        )
+    for name, value in settings_of(planned).items():
         if name not in _OF_ONE_LAUNCH and value != before[name]:
             notes.append(f"Changed: --{name} from {_show(before[name])} to {_show(value)}.")
-    if config.steps != saved.steps:
-        direction = "higher" if config.steps > saved.steps else "lower"
+    if planned.steps != saved.steps:
         notes.append(
-            f"The cosine now ends at step {config.steps}, so the learning rate goes on from a {direction} point."
+            f"The learning rate decays to 0 at the last step, which is now {planned.steps}. "
+            f"So it jumps {'up' if planned.steps > saved.steps else 'down'} here, and decays from there."
         )
     return notes
 

@@ -13,13 +13,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from vqtrain.config.commands import TrainConfig
-from vqtrain.config.parsing import to_plain
+from vqtrain import checkpoints
+from vqtrain.checkpoints import CHECKPOINTS, POLICY, TRAIN_CONFIG, checkpoint_folder, saved_steps
 from vqtrain.errors import RunError, UsageError
 from vqtrain.files import PARTIAL, flush, json_bytes, read_json, replace_file
-from vqtrain.formats import checkpoints, native
-from vqtrain.formats.checkpoints import CHECKPOINTS, POLICY, checkpoint_folder, saved_steps
-from vqtrain.formats.native import TRAIN_CONFIG, SavedPolicy
+from vqtrain.formats import native
+from vqtrain.formats.native import SavedPolicy
 
 METRICS = "metrics.jsonl"
 _FINISHED, _LOCK = ".finished", ".lock"
@@ -37,7 +36,7 @@ class Position:
     global_batch_size: int
     data: dict[str, Any]  # what identifies the data
     branched_from: str | None = None
-    format_version: int = native.FORMAT_VERSION
+    format_version: int = checkpoints.FORMAT_VERSION
 
     @property
     def name(self) -> str:
@@ -54,13 +53,6 @@ class Snapshot:
 
 def holds_run(path: Path) -> bool:
     return any(os.path.exists(path / name) for name in (TRAIN_CONFIG, METRICS)) or bool(saved_steps(path))
-
-
-def repeatable(config: TrainConfig) -> dict[str, Any]:
-    """The config without what belongs to one launch."""
-    plain: dict[str, Any] = to_plain(config) | {"resume": False, "checkpoint_path": None, "output_dir": None}
-    plain["policy"]["device"] = "auto"
-    return plain
 
 
 def read_metrics(run: Path, up_to_step: int) -> list[Line]:
@@ -109,13 +101,15 @@ class RunFolder:
         try:
             yield
         except OSError as error:
-            kept = f"The last good checkpoint is {self.last_good}." if self.last_good else "There is no checkpoint yet."
             raise RunError(
-                f"Cannot write to {self.path}: {error.strerror or error}. {kept} "
+                f"Cannot write to {self.path}: {error.strerror or error}. {self.describe_last_good()} "
                 "Make room or restore write access, then run the command again with --resume=true."
             ) from error
 
-    def begin(self, config: TrainConfig, step: int, checkpoint: Path | None) -> None:
+    def describe_last_good(self) -> str:
+        return f"The last good checkpoint is {self.last_good}." if self.last_good else "There is no checkpoint yet."
+
+    def begin(self, config: dict[str, Any], step: int, checkpoint: Path | None) -> None:
         """Put the folder back to how it stood at `step`. Any later checkpoint is damaged, and is set aside."""
         self.last_good = checkpoint
         with self.writing():
@@ -128,7 +122,7 @@ class RunFolder:
             for later in (checkpoint_folder(self.path, s) for s in saved_steps(self.path) if s > step):
                 n_earlier = len(list(later.parent.glob(f"{later.name}.damaged*")))
                 later.rename(later.with_name(f"{later.name}.damaged{n_earlier or ''}"))
-            replace_file(self.path / TRAIN_CONFIG, json_bytes(repeatable(config)))
+            replace_file(self.path / TRAIN_CONFIG, json_bytes(config))
             replace_file(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in self.lines).encode())
 
     def log(self, line: Line) -> None:
@@ -136,7 +130,7 @@ class RunFolder:
         with self.writing(), (self.path / METRICS).open("a") as file:
             file.write(json.dumps(line) + "\n")
 
-    def save(self, snapshot: Snapshot, config: TrainConfig) -> None:
+    def save(self, snapshot: Snapshot, config: dict[str, Any]) -> None:
         """Write aside, flush, then rename, so that a checkpoint is either whole or absent."""
         final = checkpoint_folder(self.path, snapshot.position.step)
         aside = final.with_name(f".{final.name}{PARTIAL}")
@@ -144,7 +138,7 @@ class RunFolder:
             with self.writing():
                 (aside / checkpoints.STATE).mkdir(parents=True)
                 native.write_policy(aside / POLICY, snapshot.policy)
-                (aside / POLICY / TRAIN_CONFIG).write_bytes(json_bytes(repeatable(config)))
+                (aside / POLICY / TRAIN_CONFIG).write_bytes(json_bytes(config))
                 (aside / checkpoints.POSITION).write_bytes(json_bytes(dataclasses.asdict(snapshot.position)))
                 native.write_tensors(aside / checkpoints.OPTIMIZERS, snapshot.optimizer_state)
                 if snapshot.raw_weights:
@@ -167,8 +161,8 @@ class RunFolder:
                 return {"step": best["step"], measure: best[measure]}
         return None
 
-    def tidy(self, keep: int, run_id: str) -> None:
-        """Mark the best and the last checkpoint, and prune the others."""
+    def mark_and_prune(self, keep: int, run_id: str) -> None:
+        """Mark the best and the last checkpoint. Unless `keep` is 0, remove all but the best and that many newest."""
         steps, best, marker = saved_steps(self.path), self.best(), self.path / CHECKPOINTS / checkpoints.BEST
         with self.writing():
             replace_file(marker, json_bytes(best)) if best else marker.unlink(missing_ok=True)

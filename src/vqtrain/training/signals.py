@@ -2,10 +2,16 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from types import FrameType
+
+from vqtrain.errors import Stopped, VQTrainError
+from vqtrain.training.launch import Launch
+from vqtrain.training.plan import RunPlan
 
 
 class StopRequest:
@@ -35,3 +41,21 @@ class StopRequest:
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler or signal.SIG_DFL)
+
+
+def stopped(number: int, step: int, run: Path, plan: RunPlan, launch: Launch) -> VQTrainError:
+    """The error that ends a stopped run, with the command that resumes it."""
+    config, n_ranks = plan.config, launch.n_ranks
+    what = f"Stopped by {signal.Signals(number).name} at step {step}"
+    if not config.save_checkpoint:
+        return launch.told_once(Stopped(f"{what}. Nothing was saved, as --save_checkpoint=false.", number))
+    command = ["vqtrain"] if n_ranks == 1 else ["torchrun", f"--nproc_per_node={n_ranks}", "-m", "vqtrain"]
+    command += ["--resume=true", f"--output_dir={run}"]
+    if launch.device_reason == "as asked":
+        command.append(f"--policy.device={'cpu' if launch.device.type == 'cpu' else config.policy.device}")
+    if ":" in (config.env.type or ""):
+        command.append(f"--env.type={config.env.type}")
+    how = shlex.join(command)
+    if int(os.environ.get("LOCAL_WORLD_SIZE", n_ranks)) != n_ranks:
+        how = "the same command on each machine, with --resume=true"
+    return launch.told_once(Stopped(f"{what}, and saved. To go on:\n  {how}", number))

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from vqtrain import console
-from vqtrain.config.commands import TrainConfig
 from vqtrain.errors import first_line, import_extra
-from vqtrain.training.run_folder import Line, Position, repeatable
+from vqtrain.training.plan import RunPlan
+from vqtrain.training.run_folder import Line, Position
 
 
 class TensorBoard:
-    def __init__(self, config: TrainConfig, run: Path, position: Position) -> None:
+    def __init__(self, plan: RunPlan, run: Path, position: Position) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # Hides what a killed run logged after its last checkpoint.
@@ -28,18 +28,18 @@ class TensorBoard:
 
 
 class WandB:
-    def __init__(self, config: TrainConfig, run: Path, position: Position) -> None:
-        flags = config.wandb
+    def __init__(self, plan: RunPlan, run: Path, position: Position) -> None:
+        flags = plan.config.wandb
         self.run = import_extra("wandb", "wandb").init(
             id=flags.run_id or position.run_id,
             resume="allow",
-            name=config.job_name,
+            name=plan.config.job_name,
             project=flags.project,
             entity=flags.entity,
             notes=flags.notes,
             mode=flags.mode,
             dir=run,
-            config=repeatable(config),
+            config=plan.repeatable,
         )
         # An axis of our own, because the client's must only rise, and a resume may repeat steps.
         self.run.define_metric("*", step_metric="step")
@@ -52,10 +52,11 @@ class WandB:
 
 
 class Trackers:
-    def __init__(self, config: TrainConfig) -> None:
+    def __init__(self, plan: RunPlan) -> None:
+        """Raises if a tracker's package is missing."""
         kinds: dict[str, type[TensorBoard | WandB]] = {"tensorboard": TensorBoard, "wandb": WandB}
-        self._config = config
-        self._wanted = {name: kind for name, kind in kinds.items() if getattr(config, name).enable}
+        self._plan = plan
+        self._wanted = {name: kind for name, kind in kinds.items() if getattr(plan.config, name).enable}
         self._open: dict[str, TensorBoard | WandB] = {}
         for name in self._wanted:
             import_extra(name, name)
@@ -72,7 +73,7 @@ class Trackers:
     def opened(self, run: Path, position: Position) -> Iterator[None]:
         for name, kind in self._wanted.items():
             with self._forgiving(name):
-                self._open[name] = kind(self._config, run, position)
+                self._open[name] = kind(self._plan, run, position)
         try:
             yield
         finally:

@@ -16,7 +16,7 @@ _NEVER = 2**62
 class Updater:
     def __init__(self, phase: Phase, launch: Launch, seed: int, max_grad_norm: float) -> None:
         self.phase, self.launch, self.seed, self.max_grad_norm = phase, launch, seed, max_grad_norm
-        # `prepare` patches its argument for good, which is why a phase has a loss module of its own.
+        # `prepare` wraps a module's forward in autocast permanently, so it gets the loss module and never the model.
         self.loss = launch.accelerator.prepare(phase.loss.train())
         self.parameters = [parameter for parameter in phase.loss.parameters() if parameter.requires_grad]
         self._first_bad_step = torch.full((), _NEVER, device=launch.device)
@@ -66,10 +66,13 @@ class Updater:
             accelerator.backward(losses.loss * share)
         return losses._replace(loss=losses.loss.detach())
 
-    def first_bad_step(self) -> int | None:
-        """The first step with a non-finite loss or gradient on any rank. Waits for the device."""
-        step = -self.launch.largest(-int(self._first_bad_step))[0]
-        return None if step == _NEVER else step
+    def first_bad_step(self, step: int) -> int | None:
+        """The first step so far with a non-finite loss, gradient or weight on any rank. Waits for the device."""
+        # The last update's gradient can be finite and its result not. The range of actions may be infinite by design.
+        tensors = [tensor for name, tensor in self.phase.model.state_dict().items() if not name.startswith("targets.")]
+        is_finite = torch.stack([tensor.isfinite().all() for tensor in tensors]).all()
+        first = -self.launch.max_over_ranks(-min(int(self._first_bad_step), _NEVER if is_finite else step))[0]
+        return None if first == _NEVER else first
 
     def metrics(self) -> dict[str, float]:
         """The latest update's terms, over its global batch. Waits for the device."""

@@ -12,8 +12,8 @@ from lerobot.configs.policies import PreTrainedConfig
 from lerobot.policies.pretrained import PreTrainedPolicy
 from torch import Tensor
 
+from vqtrain.control.policy import Policy
 from vqtrain.formats.lerobot_export import PLUGIN_TYPE
-from vqtrain.policy.runtime import Policy
 
 
 def _only_runs(*arguments: Any, **options: Any) -> NoReturn:

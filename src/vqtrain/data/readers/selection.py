@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from vqtrain.config.commands import DatasetConfig
-from vqtrain.data import parquet
 from vqtrain.data.findings import Findings, as_flag
+from vqtrain.data.readers import parquet
 from vqtrain.errors import UsageError, did_you_mean
 
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
@@ -31,7 +31,7 @@ class EpisodeChoice:
 
 
 @dataclass(frozen=True)
-class Columns:
+class ChosenKeys:
     states: list[str]
     actions: list[str]
 
@@ -42,7 +42,7 @@ class Columns:
 
 def choose_columns(
     types: dict[str, pa.DataType], declared: list[str], config: DatasetConfig, name: str, findings: Findings
-) -> Columns:
+) -> ChosenKeys:
     numeric = [key for key, kind in types.items() if parquet.nesting(kind) in (0, 1, 2) and key not in BOOKKEEPING]
 
     def candidates(word: str) -> list[str]:
@@ -61,7 +61,7 @@ def choose_columns(
             findings.warn(f"{name} declares {', '.join(absent)}, but has no such column. Going on without it.")
         if not states and (others := [key for key in numeric if "state" in key or key.startswith("observation")]):
             findings.note(f"No state is used. --dataset.state_keys can choose from: {', '.join(others)}.")
-    columns = Columns(states, actions or ["action"])
+    columns = ChosenKeys(states, actions or ["action"])
     check_keys("state_keys", columns.states, numeric, name)
     check_keys("action_keys", columns.actions, numeric, name)
     return columns

@@ -1,12 +1,14 @@
 """The checkpoints of a run: where they are, and whether they are whole."""
 
 from pathlib import Path
+from typing import Any
 
 from vqtrain.console import warn
 from vqtrain.errors import UsageError
 from vqtrain.files import inside, json_bytes, read_json, sha256
-from vqtrain.formats.native import CONFIG, TRAIN_CONFIG, WEIGHTS, NewerFormat, check_version
 
+FORMAT_VERSION = 1
+CONFIG, WEIGHTS, TRAIN_CONFIG = "config.json", "model.safetensors", "train_config.json"
 CHECKPOINTS, POLICY, STATE = "checkpoints", "pretrained_model", "training_state"
 CHECKSUMS = f"{STATE}/checksums.json"
 POSITION = f"{STATE}/position.json"
@@ -14,6 +16,18 @@ OPTIMIZERS = f"{STATE}/optimizers.safetensors"
 RAW_WEIGHTS = f"{STATE}/raw_model.safetensors"
 BEST = "best.json"
 _CONFIG = f"{POLICY}/{CONFIG}"
+
+
+class NewerFormat(UsageError):
+    pass
+
+
+def check_version(content: dict[str, Any], path: Path) -> None:
+    version = content.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise NewerFormat(
+            f"{path} has format version {version}, and this vqtrain reads up to {FORMAT_VERSION}. Upgrade vqtrain."
+        )
 
 
 def checkpoint_folder(run: Path, step: int) -> Path:
@@ -37,10 +51,10 @@ def damage(checkpoint: Path, part: str = "") -> str | None:
     try:
         if not (checkpoint / CHECKSUMS).exists():
             check_version(read_json(inside(checkpoint, _CONFIG)), checkpoint)
-            # A policy does without: its training state may have been deleted, and LeRobot writes no checksums.
+            # Loading a policy needs no checksums: LeRobot writes none, and users delete the training state.
             return None if part else f"{CHECKSUMS} is missing"
         checksums = read_json(inside(checkpoint, CHECKSUMS))
-        # A version that its checksum does not vouch for may be a flipped bit.
+        # Trust the version only if the checksum matches: otherwise a flipped bit would pass for a newer format.
         if sha256(inside(checkpoint, _CONFIG)) == checksums.get(_CONFIG):
             check_version(read_json(checkpoint / _CONFIG), checkpoint)
         required = [*(f"{POLICY}/{name}" for name in (CONFIG, WEIGHTS, TRAIN_CONFIG)), POSITION, OPTIMIZERS]

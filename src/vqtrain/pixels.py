@@ -6,6 +6,9 @@ from torch import Tensor
 
 from vqtrain.config.features import Size
 
+# Grey, RGB and RGBA.
+CHANNEL_COUNTS = (1, 3, 4)
+
 
 def resize(frames: Tensor, size: Size) -> Tensor:
     """Resize uint8 frames (B, H, W, 3). In float32, because ONNX Runtime can then match the result."""

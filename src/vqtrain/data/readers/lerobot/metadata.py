@@ -10,9 +10,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from vqtrain.data import parquet
 from vqtrain.data.findings import Findings
-from vqtrain.data.source import INFO, Source
+from vqtrain.data.readers import parquet
+from vqtrain.data.readers.lerobot.source import INFO, Source
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import LARGEST_JSON, read_json
 
@@ -87,7 +87,7 @@ class Metadata:
         return re.compile(pattern)
 
     def current_files(self, files: list[str], template_name: str, findings: Findings) -> list[str]:
-        """Those that the template describes, but for their numbers. Failing that, all: the template is wrong."""
+        """The files whose paths fit the template, numbers aside. If none does, the template is wrong: take all."""
         template = self.template(template_name)
         described = [file for file in files if template and template.fullmatch(file)]
         forms = {re.sub(r"\d+", "0", file) for file in described}

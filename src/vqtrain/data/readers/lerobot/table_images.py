@@ -13,14 +13,15 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
-from vqtrain.data import memo, parquet
-from vqtrain.data.clips import LONGEST_SIDE, Clip, Pixels, check_size
-from vqtrain.data.source import Source
+from vqtrain.data.frames import memo
+from vqtrain.data.frames.frame_file import LONGEST_SIDE, FrameFile, Pixels, check_size
+from vqtrain.data.readers import parquet
+from vqtrain.data.readers.lerobot.source import Source
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import refuse_lfs_pointer
+from vqtrain.pixels import CHANNEL_COUNTS
 
 _CODECS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
-_CHANNELS = (1, 3, 4)
 
 
 def is_image_struct(kind: pa.DataType) -> bool:
@@ -60,17 +61,17 @@ def _from_lists(values: Pixels, declared: list[int | None]) -> Pixels:
         values = values.reshape([size or 0 for size in declared])
     if values.ndim == 2:
         values = values[..., None]
-    if values.ndim != 3 or not (values.shape[0] in _CHANNELS or values.shape[2] in _CHANNELS):
+    if values.ndim != 3 or not (values.shape[0] in CHANNEL_COUNTS or values.shape[2] in CHANNEL_COUNTS):
         raise ValueError(f"an array of shape {values.shape} is not an image")
     if values.dtype.kind == "f" and values.max() > 1 and (values == values.round()).all():
         values = values.astype(np.int64)
-    values = np.array(values if values.shape[2] in _CHANNELS else np.moveaxis(values, 0, 2))
+    values = np.array(values if values.shape[2] in CHANNEL_COUNTS else np.moveaxis(values, 0, 2))
     check_size(*values.shape[:2])
     return values
 
 
 @dataclass
-class ImageClip(Clip):
+class ImageColumn(FrameFile):
     key: str
     source: Source
     declared_shape: list[int | None]
@@ -78,28 +79,30 @@ class ImageClip(Clip):
     @classmethod
     def open(
         cls, source: Source, table: str, key: str, shape: list[int | None], frames: dict[int, NDArray[np.int64]]
-    ) -> "ImageClip":
-        clip = cls(source.path(table), (0, 0), "", frames, key, source, shape)
+    ) -> "ImageColumn":
+        frame_file = cls(source.path(table), (0, 0), "", frames, key, source, shape)
         wanted = set(np.concatenate(list(frames.values())).tolist())
 
         @functools.cache
         def names() -> list[str]:
-            return [cell for row, cell in enumerate(_cells(clip.path, key)) if row in wanted and isinstance(cell, str)]
+            return [
+                cell for row, cell in enumerate(_cells(frame_file.path, key)) if row in wanted and isinstance(cell, str)
+            ]
 
         def has_paths() -> memo.Facts:
-            return {"any": np.array([any(isinstance(cell, str) for cell in _cells(clip.path, key))])}
+            return {"any": np.array([any(isinstance(cell, str) for cell in _cells(frame_file.path, key))])}
 
         files = []
-        if memo.remembered(f"paths in {key}", [clip.path], has_paths)["any"][0]:
+        if memo.remembered(f"paths in {key}", [frame_file.path], has_paths)["any"][0]:
             paths = [source.path(name) for name in names()]
             source.fetch(sorted(set(names()) & set(source.files)))
             files = [path for path in paths if path.is_file()]
-        clip.digest = f"{key}{shape}" + memo.digest([clip.path, *files])
+        frame_file.digest = f"{key}{shape}" + memo.digest([frame_file.path, *files])
         failure = ValueError("it has no images")
-        for _, pixels in clip.read(np.array(sorted(wanted)), 1):
+        for _, pixels in frame_file.read(np.array(sorted(wanted)), 1):
             try:
-                clip.size = check_size(*pixels().shape[:2])
-                return clip
+                frame_file.size = check_size(*pixels().shape[:2])
+                return frame_file
             except ValueError as error:
                 failure = error
         raise failure

@@ -1,4 +1,4 @@
-"""From the flags that name datasets to one `Dataset`."""
+"""Reading each named dataset as a `Recording`, and joining them into one `Dataset`."""
 
 import dataclasses
 import itertools
@@ -11,17 +11,15 @@ from vqtrain import console
 from vqtrain.config.commands import DatasetConfig
 from vqtrain.config.features import Camera, Features, Size, Vector
 from vqtrain.config.policy import PolicyConfig
-from vqtrain.data.cache import FrameCache, count_cores
-from vqtrain.data.cameras import CameraFinder
-from vqtrain.data.clips import Clip
 from vqtrain.data.dataset import Dataset
-from vqtrain.data.episodes import Episode
-from vqtrain.data.findings import Findings, brief
-from vqtrain.data.metadata import read_metadata
-from vqtrain.data.selection import EpisodeChoice, MissingFeature
-from vqtrain.data.source import Source, open_sources
-from vqtrain.data.tables import TableReader
-from vqtrain.data.timing import frame_rate, warn_of_gaps
+from vqtrain.data.findings import Findings, name_episodes
+from vqtrain.data.frames.cache import count_cores
+from vqtrain.data.frames.frame_file import FrameFile
+from vqtrain.data.frames.store import FrameStore
+from vqtrain.data.readers.lerobot.reader import read_lerobot
+from vqtrain.data.readers.lerobot.source import open_sources
+from vqtrain.data.readers.selection import EpisodeChoice, MissingFeature
+from vqtrain.data.recording import Columns, Recording
 from vqtrain.errors import UsageError
 
 
@@ -39,18 +37,6 @@ class Request:
         return count_cores() if self.n_workers is None else max(1, self.n_workers)
 
 
-@dataclass
-class _Part:
-    """One dataset, under its own feature names."""
-
-    name: str
-    fps: float
-    states: list[Vector]
-    actions: list[Vector]
-    clips: dict[str, list[Clip]]
-    episodes: dict[int, Episode]
-
-
 def load_dataset(request: Request) -> Dataset:
     """The data with its frames, or an error that lists its problems."""
     findings = Findings()
@@ -59,7 +45,7 @@ def load_dataset(request: Request) -> Dataset:
     for note in findings.notes:
         console.say(f"Note: {note}")
     _warn(findings)
-    dataset.open_frames(request.threads, findings)
+    dataset.frames.open(request.threads, findings)
     findings.raise_problems()
     _warn(findings)
     return dataset
@@ -73,62 +59,36 @@ def _warn(findings: Findings) -> None:
 def survey_dataset(request: Request, findings: Findings) -> Dataset:
     """The sound episodes, not yet decoded; the rest goes in `findings`. Raises where nothing is left to go on with."""
     findings.already_excluded = request.dataset.exclude_episodes
-    parts, known = [], set[int]()
-    for source in open_sources(request.dataset):
-        choice = EpisodeChoice(request.dataset, offset=max(known, default=-1) + 1)
-        tables = TableReader(source, read_metadata(source, findings), choice, findings)
-        if part := _read_part(source, tables, request):
-            parts.append(part)
-        known |= {choice.offset + episode for episode in tables.lengths}
+    config, recordings, known = _with_required_keys(request), [], set[int]()
+    for source in open_sources(config):
+        choice = EpisodeChoice(config, offset=max(known, default=-1) + 1)
+        try:
+            recording, numbers = read_lerobot(source, config, choice, request.threads, findings)
+        except MissingFeature as error:
+            raise UsageError(f"{error}\n{_needs(request.required)}" if request.required else str(error)) from error
+        recordings += [recording] if recording else []
+        known |= numbers
         if choice.offset:
             findings.note(f"The episodes of {source.name} are numbered from {choice.offset} in flags.")
     for flag in ("episodes", "exclude_episodes"):
         if known and (unknown := set(getattr(request.dataset, flag) or []) - known):
-            findings.problem(f"--dataset.{flag} names {brief(unknown)}, but the data has {min(known)} to {max(known)}.")
-    _check_agreement(parts, findings)
-    clips = {key: [clip for part in parts for clip in part.clips[key]] for key in (parts[0].clips if parts else [])}
-    sizes = {key: _usual_size(key, clips[key], findings) for key in clips if clips[key]}
-    episodes = {n: e for part in parts for n, e in part.episodes.items() if n not in findings.bad_episodes}
+            findings.problem(
+                f"--dataset.{flag} names {name_episodes(unknown)}, but the data has {min(known)} to {max(known)}."
+            )
+    _check_agreement(recordings, findings)
+    frame_files = {
+        key: [frame_file for recording in recordings for frame_file in recording.cameras[key]]
+        for key in (recordings[0].cameras if recordings else [])
+    }
+    sizes = {key: _usual_size(key, frame_files[key], findings) for key in frame_files if frame_files[key]}
+    episodes = {
+        n: e for recording in recordings for n, e in recording.episodes.items() if n not in findings.bad_episodes
+    }
     if not episodes:
         findings.is_any_episode_sound = False
         findings.raise_problems()
         raise UsageError("There is no episode to use: the dataset is empty, or the flags exclude all of it.")
-    return _assemble(parts, episodes, clips, sizes, request, findings)
-
-
-def _read_part(source: Source, tables: TableReader, request: Request) -> _Part | None:
-    findings, metadata = tables.findings, tables.metadata
-    config = _with_required_keys(request)
-
-    def vector(key: str) -> Vector:
-        width = next(iter(tables.episodes.values())).vectors[key].shape[1]
-        names = metadata.names(key, width)
-        return Vector(key, names) if names else Vector.unnamed(key, width)
-
-    try:
-        tables.read(config)
-        if not tables.episodes:
-            return None
-        fps = frame_rate(tables)
-        warn_of_gaps(tables)
-        finder = CameraFinder(tables, fps, request.threads)
-        cameras = finder.choose(config.camera_keys)
-    except MissingFeature as error:
-        if request.required:
-            raise UsageError(f"{error}\n{_needs(request.required)}") from error
-        raise
-    if not (cameras or tables.columns.states or findings.problems):
-        raise UsageError(
-            f"{source.name} would give the policy no input. Set --dataset.state_keys or --dataset.camera_keys."
-        )
-    return _Part(
-        source.name,
-        fps,
-        [vector(key) for key in tables.columns.states],
-        [vector(key) for key in tables.columns.actions],
-        finder.find(cameras),
-        {tables.choice.offset + index: episode for index, episode in tables.episodes.items()},
-    )
+    return _assemble(recordings, episodes, frame_files, sizes, request, findings)
 
 
 def _needs(features: Features) -> str:
@@ -162,14 +122,16 @@ def _with_required_keys(request: Request) -> DatasetConfig:
     )
 
 
-def _check_agreement(parts: list[_Part], findings: Findings) -> None:
-    def traits(part: _Part) -> dict[str, object]:
-        vectors = part.states + part.actions
-        return {"fps": part.fps, "cameras": sorted(part.clips), "columns": {v.key: v.width for v in vectors}} | {
-            f"the joint names of {vector.key}": vector.names for vector in vectors if vector.is_named
-        }
+def _check_agreement(recordings: list[Recording], findings: Findings) -> None:
+    def traits(recording: Recording) -> dict[str, object]:
+        vectors = recording.states + recording.actions
+        return {
+            "fps": recording.fps,
+            "cameras": sorted(recording.cameras),
+            "columns": {v.key: v.width for v in vectors},
+        } | {f"the joint names of {vector.key}": vector.names for vector in vectors if vector.is_named}
 
-    for first, second in itertools.combinations(parts, 2):
+    for first, second in itertools.combinations(recordings, 2):
         for name, value in traits(first).items():
             if (other := traits(second).get(name, value)) != value:
                 findings.raise_problems()
@@ -183,28 +145,28 @@ def _same_shape(first: Size, second: Size) -> bool:
     return abs(first[0] * second[1] / (first[1] * second[0]) - 1) < 0.02
 
 
-def _usual_size(key: str, clips: list[Clip], findings: Findings) -> Size:
-    usual = Counter(clip.size for clip in clips for _ in clip.frames).most_common(1)[0][0]
-    for clip in clips:
-        if not _same_shape(clip.size, usual):
+def _usual_size(key: str, frame_files: list[FrameFile], findings: Findings) -> Size:
+    usual = Counter(frame_file.size for frame_file in frame_files for _ in frame_file.frames).most_common(1)[0][0]
+    for frame_file in frame_files:
+        if not _same_shape(frame_file.size, usual):
             findings.problem(
-                f"{clip.path} ({brief(clip.frames)}): {key} is {clip.size[0]}x{clip.size[1]} here, and "
-                f"{usual[0]}x{usual[1]} elsewhere.",
-                clip.frames,
+                f"{frame_file.path} ({name_episodes(frame_file.frames)}): {key} is "
+                f"{frame_file.size[0]}x{frame_file.size[1]} here, and {usual[0]}x{usual[1]} elsewhere.",
+                frame_file.frames,
             )
     return usual
 
 
 def _assemble(
-    parts: list[_Part],
-    episodes: dict[int, Episode],
-    clips: dict[str, list[Clip]],
+    recordings: list[Recording],
+    episodes: dict[int, Columns],
+    frame_files: dict[str, list[FrameFile]],
     sizes: dict[str, Size],
     request: Request,
     findings: Findings,
 ) -> Dataset:
-    first, rename = parts[0], request.rename_map
-    used = [vector.key for vector in first.states + first.actions] + list(clips)
+    first, rename = recordings[0], request.rename_map
+    used = [vector.key for vector in first.states + first.actions] + list(frame_files)
     if unknown := [key for key in rename if key not in used]:
         raise UsageError(f"--rename_map has {', '.join(unknown)}, but the features are: {', '.join(used)}.")
 
@@ -215,20 +177,21 @@ def _assemble(
         ]
 
     def joined(vectors: list[Vector]) -> np.ndarray:
-        columns = [np.concatenate([episode.vectors[vector.key] for episode in episodes.values()]) for vector in vectors]
+        columns = [np.concatenate([episode[vector.key] for episode in episodes.values()]) for vector in vectors]
         return np.concatenate([np.zeros((ends[-1], 0), np.float32), *columns], axis=1)
 
-    ends = np.cumsum([len(episode) for episode in episodes.values()]).tolist()
-    rows = {n: range(end - len(episode), end) for (n, episode), end in zip(episodes.items(), ends, strict=True)}
+    lengths = {number: len(columns[first.actions[0].key]) for number, columns in episodes.items()}
+    ends = np.cumsum(list(lengths.values())).tolist()
+    rows = {n: range(end - length, end) for (n, length), end in zip(lengths.items(), ends, strict=True)}
     cameras = [Camera.plan(rename.get(key, key), size, request.policy) for key, size in sizes.items()]
     dataset = Dataset(
-        name=" + ".join(part.name for part in parts),
+        name=" + ".join(recording.name for recording in recordings),
         fps=first.fps,
         state_vectors=renamed(first.states),
         action_vectors=renamed(first.actions),
         cameras=cameras,
         episodes=rows,
-        sources=[[episode for episode in part.episodes if episode in rows] for part in parts],
+        sources=[[episode for episode in recording.episodes if episode in rows] for recording in recordings],
         state=joined(first.states),
         actions=joined(first.actions),
     )
@@ -240,9 +203,9 @@ def _assemble(
                 f"The crop of {camera.cropped[0]}x{camera.cropped[1]} keeps only {camera.visible_share:.0%} of "
                 f"{camera.key}'s frame. To see the whole scene, pass --policy.crop_shape=auto."
             )
-    for clip in itertools.chain(*clips.values()):
-        clip.frames = {episode: frames for episode, frames in clip.frames.items() if episode in rows}
-    dataset.caches = [FrameCache(camera, clips[key], rows) for key, camera in zip(sizes, dataset.cameras, strict=True)]
+    for frame_file in itertools.chain(*frame_files.values()):
+        frame_file.frames = {episode: frames for episode, frames in frame_file.frames.items() if episode in rows}
+    dataset.frames = FrameStore(dataset.cameras, [frame_files[key] for key in sizes], rows)
     return dataset
 
 

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from vqtrain.config.commands import DatasetConfig
-from vqtrain.data import parquet
-from vqtrain.data.episodes import CLOCKS, Clocks, Episode, Rows, read_clocks, read_episode
-from vqtrain.data.findings import Findings, brief
-from vqtrain.data.metadata import LARGEST_EPISODE_NUMBER, Metadata, numbers_in_name, table_files
-from vqtrain.data.selection import Columns, EpisodeChoice, choose_columns
-from vqtrain.data.source import Source
+from vqtrain.data.findings import Findings, name_episodes
+from vqtrain.data.readers import parquet
+from vqtrain.data.readers.lerobot.metadata import LARGEST_EPISODE_NUMBER, Metadata, numbers_in_name, table_files
+from vqtrain.data.readers.lerobot.rows import CLOCKS, Clocks, EpisodeRows, Rows, read_clocks, read_episode
+from vqtrain.data.readers.lerobot.source import Source
+from vqtrain.data.readers.selection import ChosenKeys, EpisodeChoice, choose_columns
 from vqtrain.errors import UsageError, first_line
 
 
@@ -23,9 +23,9 @@ class TableReader:
     def __init__(self, source: Source, metadata: Metadata, choice: EpisodeChoice, findings: Findings) -> None:
         self.source, self.metadata, self.choice, self.findings = source, metadata, choice, findings
         self.files = table_files(source, metadata, findings)
-        self.episodes: dict[int, Episode] = {}
+        self.episodes: dict[int, EpisodeRows] = {}
         self.schemas: dict[str, pa.Schema] = {}
-        self.columns = Columns([], [])
+        self.columns = ChosenKeys([], [])
         # The length of every episode that is known of, chosen or not; 0 where it is unknown.
         self.lengths = {episode: int(metadata.about(episode, "length") or 0) for episode in metadata.episodes}
         self._rows_seen: Counter[int] = Counter()
@@ -58,9 +58,11 @@ class TableReader:
             if named[file] is None and file not in likely and (self._missing() or self._is_any_short()):
                 self._choose_columns([file], config)
                 self._read_file(file, None, set())
-        # Where the files are numbered otherwise than their rows, the metadata may follow the rows.
+        # Nothing is missing if the metadata numbers episodes as episode_index does, and the file names do not.
         if (missing := self._missing()) and self._claimed != set(self.metadata.episodes):
-            self.problem(f"{self.source.name} lists {brief(missing)}, but the table with the rows is missing.", missing)
+            self.problem(
+                f"{self.source.name} lists {name_episodes(missing)}, but the table with the rows is missing.", missing
+            )
         self._check_widths()
         self._compare_with_metadata()
         self.lengths |= self._rows_seen
@@ -102,7 +104,7 @@ class TableReader:
         except parquet.READ_ERRORS as error:
             wanted = [episode for episode in expected if episode in self.choice]
             self.problem(
-                f"{path}{f' ({brief(wanted)})' if wanted else ''} cannot be read: {first_line(error)}.", wanted
+                f"{path}{f' ({name_episodes(wanted)})' if wanted else ''} cannot be read: {first_line(error)}.", wanted
             )
             return
         order = np.argsort(owners, kind="stable")
@@ -130,7 +132,7 @@ class TableReader:
                     "episode_index disagrees with the files' names, which are trusted: videos share them."
                 )
             return np.full(n_rows, named)
-        # One value throughout is a placeholder if the metadata puts several episodes in exactly these rows.
+        # Ignore a constant episode_index if the metadata's lengths say that these rows are several episodes.
         if column is not None and not (len(stated) == 1 < len(expected) and sum(lengths) == n_rows):
             is_sound = (column >= 0) & (column <= LARGEST_EPISODE_NUMBER) & (np.floor(column) == column)
             if not is_sound.all():
@@ -162,7 +164,9 @@ class TableReader:
 
     def _compare_with_metadata(self) -> None:
         if self.metadata.episodes and (off := [e for e, n in self._rows_seen.items() if self.lengths.get(e) != n]):
-            self.findings.note(f"The table of episodes is wrong or silent about {brief(off)}. The data is trusted.")
+            self.findings.note(
+                f"The table of episodes is wrong or silent about {name_episodes(off)}. The data is trusted."
+            )
         if len(self.schemas) == len(self.files) and not self.findings.problems:
             totals = {"total_episodes": len(self._rows_seen), "total_frames": self._rows_seen.total()}
             for name, total in totals.items():

@@ -18,7 +18,7 @@ Pixels = NDArray[Any]
 
 
 @dataclass
-class Clip(ABC):
+class FrameFile(ABC):
     path: Path
     size: Size
     digest: str

@@ -1,4 +1,4 @@
-"""Which cameras a dataset really has, and the clips that hold their frames."""
+"""Which cameras a dataset really has, and the files that hold their frames."""
 
 import re
 from collections import defaultdict
@@ -6,13 +6,14 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
-from vqtrain.data import parquet, video
-from vqtrain.data.clips import Clip
-from vqtrain.data.findings import as_flag, brief
-from vqtrain.data.footage import Footage
-from vqtrain.data.images import ImageClip, can_hold_images, is_image_struct
-from vqtrain.data.selection import check_keys
-from vqtrain.data.tables import TableReader
+from vqtrain.data.findings import as_flag, name_episodes
+from vqtrain.data.frames import video
+from vqtrain.data.frames.frame_file import FrameFile
+from vqtrain.data.readers import parquet
+from vqtrain.data.readers.lerobot.table_images import ImageColumn, can_hold_images, is_image_struct
+from vqtrain.data.readers.lerobot.tables import TableReader
+from vqtrain.data.readers.lerobot.video_matching import VideoMatcher
+from vqtrain.data.readers.selection import check_keys
 from vqtrain.errors import first_line
 
 # Anything smaller with three axes is a matrix, such as a camera's pose.
@@ -42,7 +43,7 @@ class CameraFinder:
         found += [name for name in folders if not re.fullmatch(r"(chunk|episode|ep)?[_-]?\d+", name)]
         undeclared = [key for key in dict.fromkeys(found) if key not in self.keys]
         self.videos |= {key: self._videos_of(key) for key in undeclared}
-        # Others may be renderings or depth, so they are used only by name.
+        # A folder with an unusual name may hold renderings or depth, so it is used only if the user names it.
         usual = [key for key in undeclared if key.startswith("observation.image") or not self.keys]
         self.keys += usual
         if usual:
@@ -84,25 +85,29 @@ class CameraFinder:
         details = [part for part in self.metadata.features.get(key, {}).values() if isinstance(part, dict)]
         return any(part.get("video.is_depth_map") is True or part.get("is_depth_map") is True for part in details)
 
-    def find(self, keys: list[str]) -> dict[str, list[Clip]]:
-        """Each camera's clips, whose episodes are numbered as the user numbers them."""
+    def find(self, keys: list[str]) -> dict[str, list[FrameFile]]:
+        """Each camera's files, whose episodes are numbered as the user numbers them."""
         self.findings.cameras = keys
-        clips: dict[str, list[Clip]] = {}
+        frame_files: dict[str, list[FrameFile]] = {}
         for key in keys:
             files = self.videos.get(key)
-            clips[key] = (
-                Footage(self.tables, key, files, self.fps).clips(self.n_workers) if files else self._images(key)
+            frame_files[key] = (
+                VideoMatcher(self.tables, key, files, self.fps).frame_files(self.n_workers)
+                if files
+                else self._images(key)
             )
-            for clip in clips[key]:
-                clip.frames = {self.tables.choice.offset + episode: rows for episode, rows in clip.frames.items()}
+            for frame_file in frame_files[key]:
+                frame_file.frames = {
+                    self.tables.choice.offset + episode: rows for episode, rows in frame_file.frames.items()
+                }
             declared = self.metadata.shape(key)
-            if clips[key] and list(size := clips[key][0].size) not in (declared[:2], declared[1:]):
+            if frame_files[key] and list(size := frame_files[key][0].size) not in (declared[:2], declared[1:]):
                 self.findings.note(
                     f"{key} is {size[0]}x{size[1]}, which the metadata does not say. The files are trusted."
                 )
-        return clips
+        return frame_files
 
-    def _images(self, key: str) -> list[Clip]:
+    def _images(self, key: str) -> list[FrameFile]:
         if parquet.nesting(self.columns[key]) == 1:
             self.findings.note(f"{key} is stored flat, so its declared shape is trusted. See `vqtrain check`'s frames.")
         by_table: dict[str, dict[int, NDArray[np.int64]]] = defaultdict(dict)
@@ -110,13 +115,13 @@ class CameraFinder:
             if len(episode.places) > 1:
                 self.tables.problem(f"{self.source.name}: episode {index}'s images span two tables.", [index], key)
             by_table[episode.places[0][0]][index] = episode.places[0][1]
-        clips: list[Clip] = []
+        frame_files: list[FrameFile] = []
         for table, rows in by_table.items():
             try:
                 if key not in self.tables.schemas[table].names:
                     raise ValueError("it is missing")
-                clips.append(ImageClip.open(self.source, table, key, self.metadata.shape(key), rows))
+                frame_files.append(ImageColumn.open(self.source, table, key, self.metadata.shape(key), rows))
             except parquet.READ_ERRORS as error:
-                place = f"{self.source.root / table}, {brief(rows)}, column {key}"
+                place = f"{self.source.root / table}, {name_episodes(rows)}, column {key}"
                 self.tables.problem(f"{place}: {first_line(error)}.", rows, key)
-        return clips
+        return frame_files

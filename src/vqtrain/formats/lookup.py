@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
-from vqtrain import hub
+from vqtrain import checkpoints, hub
+from vqtrain.checkpoints import CONFIG, POLICY, WEIGHTS
 from vqtrain.console import warn
 from vqtrain.errors import UsageError
 from vqtrain.files import inside, read_json
-from vqtrain.formats import checkpoints, lerobot, native
-from vqtrain.formats.checkpoints import POLICY
-from vqtrain.formats.native import CONFIG, WEIGHTS, SavedPolicy
+from vqtrain.formats import lerobot, native
+from vqtrain.formats.native import SavedPolicy
 
 PLUGIN_POLICY = "vqtrain_policy"
 """Where our own folder lies inside one that was exported for LeRobot's plugin."""
@@ -20,7 +20,7 @@ def find_policy(name: str | Path) -> Path:
     path = Path(os.path.expanduser(name))
     path = checkpoints.follow_names(path)
     if not os.path.exists(path):
-        # `outputs/typo` has the form of a Hub id, but is none where `outputs` is a folder.
+        # If the folder `outputs` exists, `outputs/typo` is a mistyped path and not a Hub id.
         if isinstance(name, str) and hub.is_hub_id(name) and not os.path.exists(path.parent):
             return hub.download_model(name, ["*.json", "*.safetensors"])
         raise UsageError(f"There is no policy at {name}. Name a run, a checkpoint, a policy folder or a Hub id.")

@@ -19,11 +19,11 @@ from numpy.typing import NDArray
 
 from vqtrain import console
 from vqtrain.config.features import Camera
-from vqtrain.data.clips import Clip, Pixels
 from vqtrain.data.findings import Findings
+from vqtrain.data.frames.frame_file import FrameFile, Pixels
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import PARTIAL, cache_folder, flush
-from vqtrain.frames import as_bytes, as_rgb, resize
+from vqtrain.pixels import as_bytes, as_rgb, resize
 
 # Raise this when the same files would be cached differently.
 _LAYOUT_VERSION = 1
@@ -35,14 +35,14 @@ class FrameCache:
     """One camera's frames for the given episodes, in that order. The file's name is a digest of all that is in it."""
 
     camera: Camera
-    clips: list[Clip]
+    frame_files: list[FrameFile]
     episodes: dict[int, range]  # each episode's rows
 
     @functools.cached_property
     def content(self) -> str:
         """A digest of the frames, before resizing, wherever their files lie."""
         digest = hashlib.sha256()
-        holders = {episode: clip for clip in self.clips for episode in clip.frames}
+        holders = {episode: frame_file for frame_file in self.frame_files for episode in frame_file.frames}
         for episode in self.episodes:
             digest.update(holders[episode].digest.encode() + holders[episode].frames[episode].tobytes())
         return digest.hexdigest()
@@ -86,7 +86,7 @@ def open_caches(caches: list[FrameCache], n_workers: int, findings: Findings) ->
 
 @contextlib.contextmanager
 def _building() -> Iterator[None]:
-    """One process builds at a time, so whatever is half-written then belongs to a dead one."""
+    """Hold the cache's lock. Any half-written file is then a dead process's, and is removed."""
     folder = cache_folder() / "frames"
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock")
@@ -96,7 +96,7 @@ def _building() -> Iterator[None]:
         console.say("Waiting for another process, which is building the frame cache.")
         lock.acquire()
     n_threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # The workers are the parallelism.
+    torch.set_num_threads(1)  # The worker threads already use every core.
     try:
         for leftover in folder.glob(f"*{PARTIAL}"):
             leftover.unlink()
@@ -121,7 +121,7 @@ class _Builder:
 
     def __init__(self, cache: FrameCache, n_workers: int, findings: Findings) -> None:
         self.cache, self.n_workers, self.findings = cache, n_workers, findings
-        self.clips = [clip for clip in cache.clips if clip.frames]
+        self.frame_files = [frame_file for frame_file in cache.frame_files if frame_file.frames]
         self.aside = cache.path.with_suffix(PARTIAL)
         self.written = np.zeros(cache.shape[0], bool)
         self.reasons: dict[int, str] = {}
@@ -131,14 +131,14 @@ class _Builder:
     def build(self) -> None:
         try:
             with (
-                # Written, not mapped: a full disk must be an error, not a crash.
+                # Not memory-mapped: on a full disk, a write raises where a mapping would crash.
                 self.aside.open("wb") as self.file,
                 console.progress(f"Caching {self.cache.camera.key}", len(self.written)) as self.update,
                 ThreadPoolExecutor(self.n_workers) as self.resizers,
                 ThreadPoolExecutor(self.n_workers) as readers,
             ):
                 try:
-                    list(readers.map(self._read, self.clips))
+                    list(readers.map(self._read, self.frame_files))
                 finally:
                     self.abandoned.set()
             if self.written.all():
@@ -148,20 +148,20 @@ class _Builder:
             self.aside.unlink(missing_ok=True)
         self._report_gaps()
 
-    def _read(self, clip: Clip) -> None:
-        numbers = np.concatenate(list(clip.frames.values()))
-        rows = np.concatenate([self.cache.episodes[episode] for episode in clip.frames])
+    def _read(self, frame_file: FrameFile) -> None:
+        numbers = np.concatenate(list(frame_file.frames.values()))
+        rows = np.concatenate([self.cache.episodes[episode] for episode in frame_file.frames])
         order = np.argsort(numbers, kind="stable")
         numbers, rows = numbers[order], rows[order]
-        frames = clip.read(numbers, max(1, self.n_workers // len(self.clips)))
+        frames = frame_file.read(numbers, max(1, self.n_workers // len(self.frame_files)))
         while not self.abandoned.is_set() and (group := list(itertools.islice(frames, _FRAMES_IN_FLIGHT))):
-            jobs = [(rows[slice(*np.searchsorted(numbers, [n, n + 1]))], pixels, clip) for n, pixels in group]
+            jobs = [(rows[slice(*np.searchsorted(numbers, [n, n + 1]))], pixels, frame_file) for n, pixels in group]
             list(self.resizers.map(self._store, *zip(*jobs, strict=True)))
 
-    def _store(self, rows: NDArray[np.int64], pixels: Callable[[], Pixels], clip: Clip) -> None:
+    def _store(self, rows: NDArray[np.int64], pixels: Callable[[], Pixels], frame_file: FrameFile) -> None:
         try:
             frame = as_rgb(as_bytes(torch.from_numpy(pixels())))
-            if frame.shape[:2] != clip.size:
+            if frame.shape[:2] != frame_file.size:
                 raise ValueError(f"the frame is {frame.shape[0]}x{frame.shape[1]}, unlike the others")
         except ValueError as error:
             self.reasons[int(rows[0])] = first_line(error)
@@ -176,12 +176,12 @@ class _Builder:
             self.update(self.n_done)
 
     def _report_gaps(self) -> None:
-        for clip in self.clips:
-            for episode in clip.frames:
+        for frame_file in self.frame_files:
+            for episode in frame_file.frames:
                 rows = self.cache.episodes[episode]
                 if len(gaps := np.flatnonzero(~self.written[rows.start : rows.stop])):
                     reason = self.reasons.get(rows[gaps[0]], "the frame cannot be decoded, as the file is damaged")
-                    place = f"{clip.path}, episode {episode}, row {gaps[0]}, column {self.cache.camera.key}"
+                    place = f"{frame_file.path}, episode {episode}, row {gaps[0]}, column {self.cache.camera.key}"
                     self.findings.problem(f"{place}: {reason}.", [episode])
 
 

@@ -62,7 +62,7 @@ def _open_folder(root: Path, config: DatasetConfig | None = None) -> Source:
         hint = f"Did you mean {near[0]}?" if near else "Point --dataset.root at the folder that does."
         raise UsageError(f"{root} is not a LeRobot dataset: it has no {INFO}. {hint}")
     files: list[str] = []
-    # Links are followed, so that a file beyond one is refused by name instead of being missed. Circles are not.
+    # Follow links, so that a file outside the dataset is refused by name and not missed. Skip links that loop.
     for folder, subfolders, names in os.walk(root, followlinks=True):
         if os.path.islink(folder) and _leads_back(Path(folder), root):
             subfolders.clear()

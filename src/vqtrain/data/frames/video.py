@@ -13,8 +13,8 @@ from av.container import InputContainer
 from numpy.typing import NDArray
 
 from vqtrain.config.features import Size
-from vqtrain.data import memo
-from vqtrain.data.clips import Clip, Pixels, check_size
+from vqtrain.data.frames import memo
+from vqtrain.data.frames.frame_file import FrameFile, Pixels, check_size
 from vqtrain.files import refuse_lfs_pointer
 
 SUFFIXES = (
@@ -91,7 +91,7 @@ def read_index(path: Path) -> Index:
             }
 
     facts = memo.remembered("video index", [path], work_out)
-    memo.digest([path])  # Now, while the file is in the page cache and this is a worker's thread.
+    memo.digest([path])  # Remembered for later: here the file is in the page cache, and we run in parallel.
     height, width = facts["size"].tolist()
     return Index((height, width), facts["times"], facts["packets"], facts["is_key"], bool(facts["is_cut"][0]))
 
@@ -115,7 +115,7 @@ def match_by_time(frame_times: NDArray[np.float64], row_times: NDArray[np.float6
 
 
 @dataclass
-class VideoClip(Clip):
+class VideoFile(FrameFile):
     index: Index
 
     def read(self, wanted: NDArray[np.int64], n_threads: int) -> Iterator[tuple[int, Callable[[], Pixels]]]:
@@ -123,7 +123,7 @@ class VideoClip(Clip):
         is_wanted[wanted] = True
         last_sound = -1
         for number, frame in self._decode(self._needed_packets(), n_threads):
-            # A frame is only as good as those it was predicted from.
+            # After a damaged frame, all are damaged up to the next key frame, since each is predicted from the last.
             if not frame.is_corrupt and (self.index.is_key[number] or number == last_sound + 1):
                 last_sound = number
                 if is_wanted[number]:
@@ -147,7 +147,7 @@ class VideoClip(Clip):
             decoder = stream.codec_context
             decoder.thread_type, decoder.thread_count = "AUTO", n_threads
             decoder.options = {"err_detect": "crccheck+explode"}
-            # Where a container does not know the order of showing, the decoder's own order is all there is.
+            # Some containers store no display times. With B-frames, the decoder's output order then numbers the frames.
             in_file_order = bool((np.diff(self.index.packets) > 0).all())
             pending: list[int] = []
             for place, packet in enumerate(packet for packet in container.demux(stream) if packet.size):
@@ -155,7 +155,7 @@ class VideoClip(Clip):
                     break
                 if not needed[place]:
                     continue
-                # The decoder hands this back on the frame, which names it whatever the timestamps are like.
+                # The decoder copies pts to the frame, so it can carry the frame's number through.
                 packet.pts = int(number_of_packet[place])
                 pending += [packet.pts] if packet.pts >= 0 else []
                 is_last = place + 1 == len(needed) or not needed[place + 1]

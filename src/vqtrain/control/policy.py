@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,25 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vqtrain.control.inputs import Tick, read_observation
 from vqtrain.device import choose_device
 from vqtrain.errors import RunError, UsageError
-from vqtrain.formats.loading import load_policy
-from vqtrain.frames import resize
+from vqtrain.observation import Observation
 from vqtrain.policy.model import VQBeT
-from vqtrain.policy.observations import Observation, read_observation
-from vqtrain.policy.weights import restore
-
-
-def load_model(name: str | Path, **changes: Any) -> VQBeT:
-    """A saved policy's model in evaluation mode, with those of `changes` to its settings that are not None."""
-    saved = load_policy(name)
-    saved.config = replace(saved.config, **{setting: value for setting, value in changes.items() if value is not None})
-    saved.config.validate()
-    return restore(saved).eval()
+from vqtrain.policy.weights import load_model
 
 
 def _store_by_columns(module: nn.Module) -> None:
-    """The same weights, in the order in which a CPU multiplies them fastest with only a few tokens."""
+    """Store linear layers' weights column by column, which a CPU multiplies faster when there are few tokens."""
     for layer in module.modules():
         if isinstance(layer, nn.Linear):
             layer.weight.data = layer.weight.data.T.contiguous().T
@@ -91,7 +81,7 @@ class Policy:
         given = observation[features.input_keys[0]]
         return action.to(given.device) if isinstance(given, Tensor) else action.numpy()
 
-    def _remember(self, observation: Observation) -> None:
+    def _remember(self, observation: Tick) -> None:
         model, batch_size = self._model, len(observation.state)
         if not self._generators:
             seeds = [None if self._seed is None else self._seed + index for index in range(batch_size)]
@@ -103,22 +93,16 @@ class Policy:
         self._states.extend([observation.state] * (1 if self._states else model.config.n_obs_steps))
         # Each frame is encoded once, as it arrives, and only if the next plan will see it.
         if len(self._plan) < model.config.n_frames:
-            frames = [
-                resize(stack.cpu(), camera.resized)[:, None].to(model.device)
-                for stack, camera in zip(observation.frames, model.features.cameras, strict=True)
-            ]
-            encoded = model.encode_frames(frames)
+            encoded = model.encode_frames([stack.cpu()[:, None] for stack in observation.frames])
             self._camera_features.extend([encoded] * (1 if self._camera_features else model.config.n_frames))
 
     def _make_plan(self) -> Tensor:
         model, config = self._model, self._model.config
         shape = (config.vqvae_n_layers, config.vqvae_n_embed)
         noise = np.stack([generator.random(shape, dtype=np.float32) for generator in self._generators])
-        chunk = model.plan(
-            torch.stack(list(self._states), dim=1).to(model.device),
-            [torch.cat(steps, dim=1) for steps in zip(*self._camera_features, strict=True)],
-            torch.from_numpy(noise).to(model.device),
-        )
+        encoded = [torch.cat(steps, dim=1) for steps in zip(*self._camera_features, strict=True)]
+        observation = Observation(torch.stack(list(self._states), dim=1), [], encoded)
+        chunk = model.predict_chunk(observation, torch.from_numpy(noise))
         if not chunk.isfinite().all():
             raise RunError("The policy computed a non-finite action. Its weights are damaged: use another checkpoint.")
         if self._clip_actions:

@@ -8,19 +8,19 @@ from pathlib import PurePosixPath
 import numpy as np
 from numpy.typing import NDArray
 
-from vqtrain.data import memo, video
-from vqtrain.data.clips import Clip
-from vqtrain.data.episodes import Episode
-from vqtrain.data.findings import brief
-from vqtrain.data.metadata import numbers_in_name
-from vqtrain.data.tables import TableReader
+from vqtrain.data.findings import name_episodes
+from vqtrain.data.frames import memo, video
+from vqtrain.data.frames.frame_file import FrameFile
+from vqtrain.data.readers.lerobot.metadata import numbers_in_name
+from vqtrain.data.readers.lerobot.rows import EpisodeRows
+from vqtrain.data.readers.lerobot.tables import TableReader
 from vqtrain.errors import UsageError, first_line
 
 Holders = dict[str, list[int]]
 """Each video with the episodes in it, chosen or not, in the order of their frames."""
 
 
-class Footage:
+class VideoMatcher:
     def __init__(self, tables: TableReader, key: str, files: list[str], fps: float) -> None:
         self.tables, self.key, self.fps = tables, key, fps
         self.source, self.metadata, self.findings = tables.source, tables.metadata, tables.findings
@@ -33,14 +33,14 @@ class Footage:
     def _declared(self, episode: int, end: str) -> float | None:
         return self.metadata.about(episode, f"videos/{self.key}/{end}_timestamp")
 
-    def clips(self, n_workers: int) -> list[Clip]:
+    def frame_files(self, n_workers: int) -> list[FrameFile]:
         holders, places = self._holders(), defaultdict(list)
         chosen = {file: [e for e in episodes if e in self.tables.episodes] for file, episodes in holders.items()}
         for file, episodes in chosen.items():
             for episode in episodes:
                 places[episode].append(file)
         if lacking := [episode for episode in self.tables.episodes if episode not in places]:
-            text = f"{self.source.name}: the video of {self.key} is missing for {brief(lacking)}."
+            text = f"{self.source.name}: the video of {self.key} is missing for {name_episodes(lacking)}."
             self.tables.problem(text, lacking, self.key)
         for episode in (episode for episode in places if len(places[episode]) > 1):
             text = f"{self.source.name}: episode {episode} has several videos ({', '.join(places[episode])}). Keep one."
@@ -50,8 +50,10 @@ class Footage:
         self.source.fetch(files)
         with ThreadPoolExecutor(n_workers) as pool:
             indexes = list(pool.map(self._index, files))
-        clips = [self._clip(f, index, holders[f], chosen[f]) for f, index in zip(files, indexes, strict=True)]
-        return [clip for clip in clips if clip]
+        frame_files = [
+            self._frame_file(f, index, holders[f], chosen[f]) for f, index in zip(files, indexes, strict=True)
+        ]
+        return [frame_file for frame_file in frame_files if frame_file]
 
     def _holders(self) -> Holders:
         shared = [file for file, episode in self.named.items() if episode is None]
@@ -65,7 +67,7 @@ class Footage:
             for episode, numbers in said.items():
                 if numbers in by_numbers:
                     holders[by_numbers[numbers]].append(episode)
-            # A video that nothing is said to be in, beside one that too much is.
+            # The metadata is wrong if it leaves one video empty and puts overlapping episodes in another.
             is_wrong = len(holders) < len(shared) and any(map(self._overlapping, holders.values()))
             return self._holders_by_count(shared) if is_wrong else holders
         if len(shared) == 1:
@@ -112,10 +114,10 @@ class Footage:
             reason = getattr(error, "strerror", None)
             return f"it is cut short, damaged or missing ({reason})" if reason else first_line(error)
 
-    def _clip(self, file: str, index: video.Index | str, held: list[int], chosen: list[int]) -> Clip | None:
+    def _frame_file(self, file: str, index: video.Index | str, held: list[int], chosen: list[int]) -> FrameFile | None:
         path = self.source.root / file
         if isinstance(index, str):
-            self.tables.problem(f"{path} ({brief(chosen)}) cannot be read: {index}.", chosen, self.key)
+            self.tables.problem(f"{path} ({name_episodes(chosen)}) cannot be read: {index}.", chosen, self.key)
             return None
         spans = self._spans(index, held) if self.named[file] is None else {held[0]: range(len(index.times))}
         frames = {}
@@ -125,7 +127,7 @@ class Footage:
             except ValueError as error:
                 cut = "it is cut short, and " if index.is_cut else ""
                 self.tables.problem(f"{path}, episode {episode}: {cut}{error}.", [episode], self.key)
-        return video.VideoClip(path, index.size, memo.digest([path]), frames, index) if frames else None
+        return video.VideoFile(path, index.size, memo.digest([path]), frames, index) if frames else None
 
     def _spans(self, index: video.Index, episodes: list[int]) -> dict[int, range]:
         """The frames that belong to each episode of a shared video."""
@@ -144,7 +146,7 @@ class Footage:
             self.findings.note(f"{self.key} has one frame per row, which is trusted over the episodes' declared times.")
         return counted
 
-    def _match(self, index: video.Index, span: range | None, episode: Episode) -> NDArray[np.int64]:
+    def _match(self, index: video.Index, span: range | None, episode: EpisodeRows) -> NDArray[np.int64]:
         if span is None:
             raise ValueError(
                 "its frames do not add up to the rows, and the metadata does not tell where the episode is"
@@ -158,12 +160,12 @@ class Footage:
                 )
             return np.arange(span.start, span.stop)
         frame_times = index.times[span.start : span.stop] - index.times[min(span.start, len(index.times) - 1)]
-        # A clock that starts after the video has ended counts from somewhere else.
+        # Timestamps that begin after the video's end are wall-clock times, so count them from the first.
         if len(span) and times[0] > frame_times[-1] and np.isfinite(times[0]):
             times = times - times[0]
         matched = span.start + video.match_by_time(frame_times, times, index.period)
         self.findings.note("Some videos do not have one frame per row, so their frames are matched by time.")
-        # If the video's own clock is wrong, time leaves many more frames over than the counts explain.
+        # Many unused frames at the end, though the counts nearly agree, mean that the video's rate is wrong.
         if span.stop - 1 - matched[-1] > 5 * abs(len(span) - len(episode)) + self.fps / 2:
             self.findings.warn(
                 f"Some videos of {self.key} have nearly one frame per row, yet last longer than their rows. Matched by "

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from vqtrain.data import parquet
 from vqtrain.data.findings import Findings
+from vqtrain.data.readers import parquet
 
 CLOCKS = ("episode_index", "frame_index", "index", "timestamp")
 _WIDEST_VECTOR = 10_000
@@ -20,7 +20,7 @@ Clocks = dict[str, NDArray[np.float64]]
 
 
 @dataclass
-class Episode:
+class EpisodeRows:
     places: list[tuple[str, Rows]]  # the tables that hold it, each with its rows there, in order
     vectors: dict[str, NDArray[np.float32]]
     clocks: Clocks
@@ -28,7 +28,7 @@ class Episode:
     def __len__(self) -> int:
         return sum(len(rows) for _, rows in self.places)
 
-    def extend(self, rest: "Episode") -> None:
+    def extend(self, rest: "EpisodeRows") -> None:
         """Add the part that lies in a later table."""
         before, after = self.clocks.get("frame_index"), rest.clocks.get("frame_index")
         if before is None or after is None or not before[-1] < after[0]:
@@ -52,7 +52,7 @@ def read_clocks(table: pa.Table, findings: Findings) -> Clocks:
 
 def read_episode(
     file: str, rows: Rows, table: pa.Table, clocks: Clocks, keys: list[str], findings: Findings
-) -> Episode:
+) -> EpisodeRows:
     """Raises ValueError, naming the row and the column."""
     for name in (name for name in ("frame_index", "index") if name in clocks):
         order = clocks[name][rows]
@@ -70,7 +70,7 @@ def read_episode(
     # A slice copies nothing, where `take` alone would join all of a large table's chunks for each episode.
     part = table.slice(rows.min(), rows.max() - rows.min() + 1).take(rows - rows.min())
     kept: Clocks = {name: clocks[name][rows] for name in ("frame_index", "timestamp") if name in clocks}
-    return Episode([(file, rows)], {key: _vector(part[key], key) for key in keys}, kept)
+    return EpisodeRows([(file, rows)], {key: _vector(part[key], key) for key in keys}, kept)
 
 
 def _vector(column: pa.ChunkedArray, key: str) -> NDArray[np.float32]:

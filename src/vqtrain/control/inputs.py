@@ -9,18 +9,18 @@ from torch import Tensor
 
 from vqtrain.config.features import Camera, Features, Vector
 from vqtrain.errors import UsageError
-from vqtrain.frames import as_bytes, as_rgb
-
-_CHANNELS = (1, 3, 4)
+from vqtrain.pixels import CHANNEL_COUNTS, as_bytes, as_rgb
 
 
-class Observation(NamedTuple):
+class Tick(NamedTuple):
+    """One step's inputs. `Policy` stacks several into an `Observation`."""
+
     state: Tensor  # (B, S)
     frames: list[Tensor]  # per camera, uint8 (B, H, W, 3), not yet resized
     is_batch: bool
 
 
-def read_observation(raw: Mapping[str, Any], features: Features) -> Observation:
+def read_observation(raw: Mapping[str, Any], features: Features) -> Tick:
     if not isinstance(raw, Mapping):
         raise UsageError(f"An observation is a dict with the keys {features.input_keys}, not {type(raw).__name__}.")
     if missing := [key for key in features.input_keys if key not in raw]:
@@ -38,7 +38,7 @@ def read_observation(raw: Mapping[str, Any], features: Features) -> Observation:
         raise UsageError(f"Give one observation, or a batch of the same size for every key. Got {sizes}.")
     n = leading[0][0] if leading[0] else 1
     state = torch.cat([state.reshape(n, -1).cpu() for state in states], dim=1) if states else torch.zeros(n, 0)
-    return Observation(state, [stack.reshape(n, *stack.shape[-3:]) for stack in frames], bool(leading[0]))
+    return Tick(state, [stack.reshape(n, *stack.shape[-3:]) for stack in frames], bool(leading[0]))
 
 
 def _tensor(value: Any, key: str) -> Tensor:
@@ -71,9 +71,9 @@ def _frames(value: Any, camera: Camera) -> Tensor:
         has_the_aspect = size[0] >= camera.resized[0] and abs(size[0] * width / height - size[1]) <= 1
         return has_the_aspect or size in (camera.recorded, camera.resized)
 
-    if frames.ndim in (3, 4) and shape[-1] in _CHANNELS and shows_the_scene(shape[-3:-1]):
+    if frames.ndim in (3, 4) and shape[-1] in CHANNEL_COUNTS and shows_the_scene(shape[-3:-1]):
         pass
-    elif frames.ndim in (3, 4) and shape[-3] in _CHANNELS and shows_the_scene(shape[-2:]):
+    elif frames.ndim in (3, 4) and shape[-3] in CHANNEL_COUNTS and shows_the_scene(shape[-2:]):
         frames = frames.movedim(-3, -1)
     elif frames.ndim in (2, 3) and shows_the_scene(shape[-2:]):
         frames = frames[..., None]

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from vqtrain.data.findings import brief
-from vqtrain.data.metadata import number
-from vqtrain.data.tables import TableReader
+from vqtrain.data.findings import name_episodes
+from vqtrain.data.readers.lerobot.metadata import number
+from vqtrain.data.readers.lerobot.tables import TableReader
 from vqtrain.errors import UsageError
 
 # A recorder's loop often runs a little slower than it was told to.
@@ -34,6 +34,7 @@ def warn_of_gaps(tables: TableReader) -> None:
     strides = {n: np.diff(episode.clocks.get("frame_index", [])) for n, episode in tables.episodes.items()}
     if uneven := [tables.choice.offset + n for n, steps in strides.items() if len(steps) and np.ptp(steps) > 0]:
         tables.findings.warn(
-            f"frame_index has gaps in {brief(uneven)}. The rows on either side are taken as consecutive; if the robot "
-            "moved in between, use --dataset.exclude_episodes."
+            f"frame_index has gaps in {name_episodes(uneven)}. The rows on either side are taken as consecutive; "
+            "if the robot moved in between, use --dataset.exclude_episodes.",
+            uneven,
         )

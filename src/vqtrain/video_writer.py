@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Film:
+class VideoWriter:
     def __init__(self, fps: float, quality: int = 23) -> None:
         """`quality` is x264's CRF: lower is better."""
         self._content = io.BytesIO()

@@ -1,0 +1,157 @@
+"""A config from its layers: defaults, a saved run or policy, a recipe or file, then flags.
+
+`load` reads the upper two, and `over_saved_run` or `over_saved_policy` then slides the saved layer underneath.
+"""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from vqtrain import checkpoints, console
+from vqtrain.checkpoints import POLICY, TRAIN_CONFIG
+from vqtrain.config.parsing import SettingsReader, build, find_config
+from vqtrain.config.policy import LAUNCH_FIELDS, PolicyConfig
+from vqtrain.config.schema import Settings, given_settings, settings_of
+from vqtrain.errors import UsageError
+
+Config = TypeVar("Config")
+Source = str | Path | Mapping[str, Any] | None
+Flags = Iterable[tuple[str, Any]]
+
+_PHASE_1 = "policy.n_vqvae_training_steps"
+# Flags that do nothing unless another is set.
+_DEPENDENTS = {
+    "policy.push_to_hub": ("policy.repo_id", "policy.private", "policy.tags", "policy.license"),
+    "env.type": ("env_eval_freq", "eval.", "env.episode_length", "env.features_map", "env.kwargs"),
+    "wandb.enable": ("wandb.project", "wandb.entity", "wandb.notes", "wandb.run_id", "wandb.mode"),
+}
+# Flags that do nothing when another is set.
+_OVERRULED = {"dataset.root": "dataset.revision", "policy.path": "policy.pretrained_backbone_weights"}
+# These follow from a run's length, so a run of another length does not inherit them.
+_OF_ONE_SCHEDULE = ("n_vqvae_training_steps", "scheduler_warmup_steps")
+
+
+def load(config_class: type[Config], source: Source, pairs: Flags) -> Config:
+    reader = SettingsReader(config_class)
+    flags = reader.read(pairs)
+    return _build(config_class, reader, _read_source(reader, source, flags)[0] | flags, flags)
+
+
+def load_for_training(config_class: type[Config], source: Source, pairs: Flags) -> Config:
+    reader = SettingsReader(config_class)
+    flags = reader.read(pairs)
+    from_source, file = _read_source(reader, source, flags)
+    # A recipe's phase 1 is meant for training from scratch. In a fine-tune it would discard the trained tokenizer.
+    if flags.get("policy.path") and not from_source.get("policy.path") and from_source.pop(_PHASE_1, None):
+        reader.needless["fine-tuning keeps the tokenizer unless a flag says otherwise"] = [_PHASE_1]
+    settings = _override(from_source, flags)
+    if settings.get("resume") and file and file.name == TRAIN_CONFIG:
+        settings = _where_to_resume(file, settings, flags)
+    # On a resume, the saved run may have the switch on.
+    for switch, dependents in {} if settings.get("resume") else _DEPENDENTS.items():
+        if not settings.get(switch):
+            reader.needless[f"--{switch} is not set"] = [n for n in flags if n.startswith(dependents) and flags[n]]
+    return _build(config_class, reader, settings, flags)
+
+
+def over_saved_run(config: Config) -> Config | None:
+    """`config` on top of the settings of the run that it resumes. None if that run has saved none."""
+    reader, given = SettingsReader(type(config)), _given(config)
+    file = _saved_config(reader, given)
+    if not file:
+        return None
+    return build(type(config), _override(_still_valid(_read_file(reader, file, given), given), given))
+
+
+def over_saved_policy(config: Config, saved: PolicyConfig) -> Config:
+    kept = {n: value for n, value in settings_of(saved).items() if n not in (*LAUNCH_FIELDS, *_OF_ONE_SCHEDULE)}
+    return build(type(config), {f"policy.{name}": value for name, value in kept.items()} | _given(config))
+
+
+def checked_copy(config: Config) -> Config:
+    """A copy of a config that was built in Python, its values read as flags would be."""
+    return build(type(config), _given(config))
+
+
+def _given(config: Any) -> Settings:
+    return SettingsReader(type(config)).read(given_settings(config).items())
+
+
+def _read_source(reader: SettingsReader, source: Source, flags: Settings) -> tuple[Settings, Path | None]:
+    if source is None or isinstance(source, Mapping):
+        return reader.read((source or {}).items()), None
+    path = Path(os.path.expanduser(source))
+    followed = checkpoints.follow_names(path)
+    file = find_config(str(source if followed == path else followed))
+    return _read_file(reader, file, flags), file
+
+
+def _build(config_class: type[Config], reader: SettingsReader, settings: Settings, flags: Settings) -> Config:
+    for winner, name in _OVERRULED.items():
+        if settings.get(winner) and flags.get(name):
+            reader.needless[f"--{winner} is set"] = [name]
+    for note in reader.notes():
+        console.say(f"Note: {note}")
+    return build(config_class, settings)
+
+
+def _still_valid(saved: Settings, given: Settings) -> Settings:
+    """The saved settings but for the device, and but for the schedule if the run starts over at another length."""
+    run = given.get("output_dir")
+    starts_over = run and not (given.get("checkpoint_path") or any(run.glob("checkpoints/[0-9]*")))
+    if starts_over and given.get("steps") not in (None, saved.get("steps")):
+        saved = saved | dict.fromkeys([*(f"policy.{name}" for name in _OF_ONE_SCHEDULE), "save_freq"])
+    return saved | {"policy.device": "auto"}
+
+
+def _override(lower: Settings, upper: Settings) -> Settings:
+    # dataset.root wins over dataset.repo_id, so a lower layer's root must go when an upper one names another id.
+    names_other_data = upper.get("dataset.repo_id") not in (None, lower.get("dataset.repo_id"))
+    return lower | ({"dataset.root": None} if names_other_data else {}) | upper
+
+
+def _read_file(reader: SettingsReader, file: Path, overrides: Settings) -> Settings:
+    settings = reader.read_file(file)
+    # A saved config may be a stranger's, and reading it must run no code.
+    if file.suffix == ".json" and ":" in (settings.get("env.type") or "") and "env.type" not in overrides:
+        raise UsageError(
+            f"{file} would import a Python module. If you trust it, pass --env.type={settings['env.type']} yourself; "
+            "otherwise --env.type=null."
+        )
+    return settings
+
+
+def _where_to_resume(file: Path, settings: Settings, flags: Settings) -> Settings:
+    """As in LeRobot, `--resume=true --config_path=FILE` resumes the run that the saved FILE lies in."""
+    if file.parent.name == POLICY:
+        checkpoint = file.absolute().parents[1]
+        if checkpoint.parent.name == "checkpoints":
+            return {"output_dir": checkpoint.parents[1], "checkpoint_path": checkpoint} | flags
+        if (checkpoint / "training_state").exists():
+            return {"checkpoint_path": checkpoint} | flags
+    is_elsewhere = flags.get("output_dir") and flags["output_dir"].resolve() != file.parent.resolve()
+    is_in_a_run = any((file.parent / name).exists() for name in ("metrics.jsonl", "checkpoints"))
+    return {"output_dir": file.parent} | flags if is_in_a_run and not is_elsewhere else settings
+
+
+def _saved_config(reader: SettingsReader, settings: Settings) -> Path | None:
+    run, checkpoint = settings.get("output_dir"), settings.get("checkpoint_path")
+    run = run if run and os.access(run, os.R_OK) else None
+    candidates: list[Path] = (
+        [run / TRAIN_CONFIG, *sorted(run.glob(f"checkpoints/[0-9]*/pretrained_model/{TRAIN_CONFIG}"))[::-1]]
+        if run
+        else []
+    )
+    candidates += [checkpoint / POLICY / TRAIN_CONFIG] if checkpoint else []
+    present = [file for file in candidates if os.path.isfile(file)]
+    for file in present:
+        try:
+            reader.read_file(file)
+            return file
+        except UsageError:
+            continue
+    if present and run:
+        # Raises if a later vqtrain wrote the run, which tells the user more than an unknown flag would.
+        checkpoints.newest_whole(run)
+    return present[0] if present else None

@@ -1,0 +1,1 @@
+"""Decoding camera frames once, and keeping them behind one `FrameStore`."""

@@ -1,0 +1,12 @@
+"""What a policy is shown. Batches, `Policy`, ONNX and held-out scoring all make one."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Observation(NamedTuple):
+    state: Tensor  # (B, N, S), in the dataset's units
+    frames: list[Tensor]  # per camera, uint8 (B, F, H, W, 3)
+    # In place of frames, each camera's features (B, F, D), from a caller that encodes each frame as it arrives.
+    encoded: list[Tensor] | None = None

@@ -1,0 +1,120 @@
+"""The plan of a run: every setting, given or derived, fixed before step 1. Nothing else changes a config."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from vqtrain.config import layers
+from vqtrain.config.commands import TrainConfig
+from vqtrain.config.features import Features
+from vqtrain.config.parsing import to_plain
+from vqtrain.data.anchors import choose_anchors
+from vqtrain.data.dataset import Split
+from vqtrain.errors import UsageError
+from vqtrain.formats.lookup import find_policy, read_folder
+from vqtrain.training.launch import Launch
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    config: TrainConfig  # with the derived settings filled in
+    features: Features
+    split: Split
+    tokenizer_steps: range
+    transformer_steps: range
+
+    @property
+    def repeatable(self) -> dict[str, Any]:
+        """The config as it is saved: without what belongs to one launch."""
+        plain: dict[str, Any] = to_plain(self.config) | {"resume": False, "checkpoint_path": None, "output_dir": None}
+        plain["policy"]["device"] = "auto"
+        return plain
+
+    def _is_due(self, step: int, every: int | None) -> bool:
+        """Whether `step` ends a phase, or is a multiple of `every`."""
+        return step in (len(self.tokenizer_steps), self.config.steps) or bool(every and step % every == 0)
+
+    def logs_at(self, step: int) -> bool:
+        return step in (1, self.transformer_steps.start) or self._is_due(step, self.config.log_freq)
+
+    def saves_at(self, step: int) -> bool:
+        return self._is_due(step, self.config.save_freq)
+
+    def measures_at(self, step: int) -> bool:
+        """Whether to score the held-out episodes."""
+        measures = bool(self.split.held_out) and self.config.eval_steps != 0 and step in self.transformer_steps
+        return measures and self._is_due(step, self.config.eval_steps or self.config.save_freq)
+
+    def rolls_out_at(self, step: int) -> bool:
+        rolls_out = bool(self.config.env.type and self.config.env_eval_freq) and step in self.transformer_steps
+        return rolls_out and self._is_due(step, self.config.env_eval_freq)
+
+    def evaluates_at(self, step: int) -> bool:
+        return self.measures_at(step) or self.rolls_out_at(step)
+
+
+def layered(config: TrainConfig) -> TrainConfig:
+    """A checked copy of what the user gave, over the run that it resumes or else the policy that it fine-tunes."""
+    config = layers.checked_copy(config)
+    if config.resume and (resumed := layers.over_saved_run(config)):
+        config = resumed
+    elif config.resume and not config.dataset.is_given:
+        raise UsageError(
+            f"There is no run to resume in {config.output_dir or 'an unnamed folder'}. Check --output_dir; "
+            "to start there if need be, name the data or the recipe too."
+        )
+    elif config.policy.path:
+        config = layers.over_saved_policy(config, read_folder(find_policy(config.policy.path)).config)
+    if config.resume and not config.output_dir:
+        raise UsageError("--resume=true needs the run's folder: pass --output_dir=RUN.")
+    config.validate()
+    return config
+
+
+def resolve(
+    config: TrainConfig, saved: TrainConfig | None, required: Features | None, split: Split, launch: Launch
+) -> RunPlan:
+    """`saved` is the config of the checkpoint to resume, and `required` the features of the weights to start from."""
+    dataset = split.dataset
+    if config.eval_steps and not split.held_out:
+        raise UsageError("--eval_steps needs held-out episodes. Raise --dataset.eval_split, or pass --eval_steps=0.")
+    root = config.dataset.root
+    config = replace(
+        with_schedule(config, saved),
+        # These three are saved so that a resume works alike from any directory, and without the launcher.
+        dataset=replace(
+            config.dataset, root=list(map(Path.absolute, root)) if isinstance(root, list) else root and root.absolute()
+        ),
+        mixed_precision=config.mixed_precision or ("bf16" if launch.is_bf16 else None),
+        compile=launch.is_compiled or config.compile,
+    )
+    anchors = required.anchors if required else choose_anchors(config.policy, dataset, split.training_rows)
+    features = Features(dataset.state_vectors, dataset.cameras, dataset.action_vectors, anchors, dataset.fps)
+    change = (config.policy.n_vqvae_training_steps or 0) + 1
+    return RunPlan(config, features, split, range(1, change), range(change, config.steps + 1))
+
+
+def with_schedule(config: TrainConfig, saved: TrainConfig | None = None) -> TrainConfig:
+    """`config` with the lengths that were left unset: the resumed run's, or else derived from `steps`."""
+    policy, steps = config.policy, config.steps
+    length, warmup, save_freq = policy.n_vqvae_training_steps, policy.scheduler_warmup_steps, config.save_freq
+    if saved:
+        length = saved.policy.n_vqvae_training_steps
+        warmup = saved.policy.scheduler_warmup_steps if warmup is None else warmup
+        save_freq = saved.save_freq if save_freq is None else save_freq
+    if length is None:
+        # 8% of the run, as in LeRobot's PushT recipe. A short run gives it more: a quarter, up to 1,200 steps.
+        length = 0 if policy.path else min(20_000, max(1, steps * 2 // 25, min(steps // 4, 1200)))
+    if length == 0 and not policy.path:
+        raise UsageError("--policy.n_vqvae_training_steps=0 needs a trained tokenizer, from --policy.path.")
+    if length >= steps:
+        raise UsageError(
+            f"This run would never train the transformer: --steps={steps} counts both phases, and the tokenizer "
+            f"takes {length}. Raise --steps, or in a new run lower --policy.n_vqvae_training_steps."
+        )
+    warmup = min(500, (steps - length) // 20) if warmup is None else warmup
+    return replace(
+        config,
+        policy=replace(policy, n_vqvae_training_steps=length, scheduler_warmup_steps=warmup),
+        save_freq=max(1000, steps // 5) if save_freq is None else save_freq,
+    )

@@ -1,0 +1,21 @@
+import json
+import sys
+from pathlib import Path
+
+from support import DEVICE, PROJECT, finish
+
+
+def checks(*arguments, status):
+    finish([sys.executable, PROJECT / "scripts/gpu_check.py", "--output=found.json", *arguments], status)
+    return json.loads(Path("found.json").read_text())["checks"]
+
+
+def test_it_trains_and_times_a_step():
+    found = checks(f"--device={DEVICE}", "--only", "float32", "default_step", status=0)
+    assert found["float32"]["found"]["device"].startswith(DEVICE)
+    assert any("conv" in name for name in found["default_step"]["found"]["profile_host_ms"])
+
+
+def test_it_goes_on_past_a_failure():
+    found = checks("--device=xpu:99", "--only", "bf16", "resume", status=1)
+    assert [(name, "xpu" in check["error"]) for name, check in found.items()] == [("bf16", True), ("resume", True)]
