@@ -5,18 +5,23 @@ BIN := $(VENV)/bin
 # LeRobot 0.6.1 needs Python 3.12, and its own versions of torch and the rest.
 LEROBOT_PYTHON ?= python3.12
 LEROBOT_VENV ?= .venv-lerobot
+# openpi's client needs NumPy 1.
+OPENPI_VENV := $(VENV)/openpi
 
-.PHONY: train test test-lerobot bench gpu-check lint format with-lerobot
+.PHONY: train test test-lerobot suite bench gpu-check lint format with-lerobot
 
 # Flags go in ARGS: make train ARGS="--dataset.root=my_dataset"
 train: $(VENV)/.installed
 	$(BIN)/vqtrain --policy.device=auto $(ARGS)
 
-test: $(VENV)/.installed-all
-	$(BIN)/pytest --numprocesses=2 --dist=worksteal $(ARGS)
+test: $(VENV)/.installed-all $(OPENPI_VENV)/.installed
+	VQTRAIN_OPENPI_PYTHON=$(abspath $(OPENPI_VENV))/bin/python $(BIN)/pytest --numprocesses=2 --dist=worksteal $(ARGS)
 
 test-lerobot: with-lerobot
 	$(LEROBOT_VENV)/bin/pytest tests/with_lerobot $(ARGS)
+
+suite: $(VENV)/.installed-all
+	$(BIN)/python scripts/suite/run.py $(ARGS)
 
 bench: with-lerobot
 	$(LEROBOT_VENV)/bin/python scripts/bench/run.py $(ARGS)
@@ -43,8 +48,13 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-all: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --editable '.[pusht,tensorboard,wandb,onnx,dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[pusht,aloha,metaworld,serve,tensorboard,wandb,onnx,dev]'
 	touch $(VENV)/.installed $@
+
+$(OPENPI_VENV)/.installed: | $(BIN)/pip
+	$(PYTHON) -m venv $(OPENPI_VENV)
+	$(OPENPI_VENV)/bin/pip install openpi-client==0.1.2 typing_extensions
+	touch $@
 
 # A wheel of this checkout, installed beside LeRobot.
 with-lerobot: $(LEROBOT_VENV)/.installed

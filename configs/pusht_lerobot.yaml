@@ -4,6 +4,8 @@ job_name: pusht_lerobot
 dataset:
   repo_id: lerobot/pusht
   eval_split: 0
+  skip_leading_pauses: false
+  start_repeats: 1
 steps: 250000
 batch_size: 64
 seed: 100000
@@ -26,6 +28,7 @@ policy:
   spatial_softmax_num_keypoints: 32
   crop_shape: [84, 84]
   crop_is_random: true
+  fixed_cameras: false
   vqvae_n_layers: 2
   vqvae_n_embed: 16
   vqvae_embedding_dim: 256
@@ -40,6 +43,12 @@ policy:
   bet_softmax_temperature: 0.1
   dropout: 0.1
   state_noise: 0
+  state_push: 0
+  smooth_offsets: false
+  outline_loss_weight: 0
+  limit_range: false
+  limit_speed: false
+  blend_chunks: false
   teacher_forcing: false
   mask_padding: false
   primary_code_loss_weight: 5

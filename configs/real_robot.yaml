@@ -5,13 +5,12 @@ dataset:
     enable: true
 steps: 30000
 batch_size: 64
-mixed_precision: auto
 optimizer:
   type: adamw
 policy:
   vision_backbone: resnet18
   image_size: 256
-  action_chunk_size: 16
+  fixed_cameras: false
   gpt_n_layer: 4
   gpt_input_dim: 256
   gpt_hidden_dim: 256

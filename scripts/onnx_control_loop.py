@@ -1,40 +1,34 @@
-"""Run an exported policy with onnxruntime and NumPy alone. Copy `OnnxPolicy` to the robot.
-
-As a script, it drives PushT in the robot's place:
+"""Drive PushT with an exported policy, through the loop that the export carries.
 
     python scripts/onnx_control_loop.py EXPORT_DIR N_EPISODES FIRST_SEED
+
+Like that loop, `OnnxPolicy` needs only onnxruntime and NumPy.
 """
 
-import json
+import importlib.util
 import sys
-from collections import deque
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 
 
 class OnnxPolicy:
+    """The export's own loop. An export of the first release has none, and gets that of this checkout."""
+
     def __init__(self, folder: str | Path) -> None:
-        self.spec = json.loads(Path(folder, "policy.json").read_text())
-        self.session = onnxruntime.InferenceSession(Path(folder, "policy.onnx"))
-        self.reset()
+        places = [Path(folder, "onnx_policy"), Path(__file__).parents[1] / "src/vqtrain/portable"]
+        package = next(place.resolve() for place in places if place.is_dir())
+        name = f"_loop{abs(hash(package))}"
+        spec = importlib.util.spec_from_file_location(name, package / "__init__.py")
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        self.loop = importlib.import_module(f"{name}.onnx_policy").OnnxPolicy(folder)
+        self.spec, self.session = self.loop.spec, self.loop.session
 
     def reset(self, seed: int | None = None) -> None:
-        self.history: deque[dict[str, np.ndarray]] = deque(maxlen=self.spec["n_obs_steps"])
-        self.plan: deque[np.ndarray] = deque()
-        self.random = np.random.default_rng(seed)
+        self.loop.reset(seed)
 
     def select_action(self, observation: dict[str, np.ndarray]) -> np.ndarray:
-        newest = {
-            item["name"]: np.array(observation[item["name"]], item["dtype"]) for item in self.spec["observations"]
-        }
-        self.history.extend([newest] * (1 if self.history else self.spec["n_obs_steps"]))
-        if not self.plan:
-            inputs = {name: np.stack([step[name] for step in self.history]) for name in newest}
-            inputs["noise"] = self.random.random(self.spec["noise"]["shape"], np.float32)
-            self.plan.extend(self.session.run(None, inputs)[0][: self.spec["n_action_steps"]])
-        return self.plan.popleft()
+        return self.loop.select_action(observation)
 
 
 def drive_pusht(policy: OnnxPolicy, seeds: range) -> float:

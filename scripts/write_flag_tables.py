@@ -12,7 +12,8 @@ MARK = "<!-- scripts/write_flag_tables.py writes the rest of this page. -->\n"
 
 def flag_table(flags: list[Flag]) -> str:
     rows = [
-        f"| `--{f.name}` | {'' if f.default is None else f'`{show_default(f.default)}`'} | {f.help} |" for f in flags
+        f"| `--{f.name}` | {'' if f.default is None or f.is_derived else f'`{show_default(f.default)}`'} | {f.help} |"
+        for f in flags
     ]
     return "\n".join(["| Flag | Default | Meaning |", "|---|---|---|", *rows]).replace("<", "\\<")
 
@@ -20,7 +21,11 @@ def flag_table(flags: list[Flag]) -> str:
 def all_flags() -> str:
     train = grouped_flags("train")
     sections = [f"## train and check: {group}\n\n{flag_table(flags)}" for group, flags in train.items()]
-    for command, note in (("eval", "It also takes the `dataset`, `env` and `eval` flags above.\n\n"), ("export", "")):
+    for command, note in (
+        ("eval", "It also takes the `dataset`, `env` and `eval` flags above.\n\n"),
+        ("export", ""),
+        ("serve", ""),
+    ):
         groups = grouped_flags(command)
         sections.append(f"## {command}\n\n{note}{flag_table(groups['policy'] + groups['general'])}")
     return "\n\n".join(sections)

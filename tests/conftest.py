@@ -9,7 +9,7 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 import pytest
 from hypothesis import settings
 
-from support import write_dataset
+from support import arm, write_dataset
 from support.hub import serving
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
@@ -101,3 +101,14 @@ def hub(tmp_path, monkeypatch, empty_cache):
         monkeypatch.setattr(hf_api.api, "endpoint", server.url)
         monkeypatch.delenv("HF_TOKEN", raising=False)
         yield server
+
+
+@pytest.fixture(scope="session")
+def reaching(tmp_path_factory):
+    """Clean demonstrations of the lagging arm, and a run on them. Tests must change neither."""
+    from vqtrain.cli.main import main
+
+    folder = tmp_path_factory.mktemp("reaching")
+    root, run = arm.write_reaches(folder / "data"), folder / "run"
+    assert main([f"--dataset.root={root}", f"--output_dir={run}", *arm.QUICK]) == 0
+    return root, run

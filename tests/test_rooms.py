@@ -20,7 +20,7 @@ LAYERS = [
     {"config"},
     {"checkpoints"},
     {"console", "files"},
-    {"errors"},
+    {"errors", "portable"},
 ]
 DEPTH = {room: depth for depth, rooms in enumerate(LAYERS) for room in rooms}
 

@@ -14,6 +14,7 @@ CHECKSUMS = f"{STATE}/checksums.json"
 POSITION = f"{STATE}/position.json"
 OPTIMIZERS = f"{STATE}/optimizers.safetensors"
 RAW_WEIGHTS = f"{STATE}/raw_model.safetensors"
+POLICY_CHECKSUMS = "checksums.json"
 BEST = "best.json"
 _CONFIG = f"{POLICY}/{CONFIG}"
 

@@ -84,11 +84,3 @@ def choose_device(request: str | None, as_rank: bool = False) -> Choice:
             "Name one of those, and start no more processes than there are."
         )
     return Choice(torch.device(kind) if kind == "mps" else torch.device(kind, index), reason)
-
-
-def has_fast_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    if device.type == "cpu":
-        return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
-    return device.type == "xpu"

@@ -123,16 +123,10 @@ def test_held_out_errors_are_what_they_say(cli, stateful):
     held, training = load(root, episodes=[4]), load(root, exclude_episodes=[4])
     errors = []
     for row in range(7):
-        # Replanning at `row` takes a policy that has seen the row before, and has no plan left.
-        policy = Policy.from_pretrained(run, "cpu", temperature=0)
-        policy.select_action({"observation.state": held.state[max(row - 1, 0)]})
-        policy._plan.clear()
-        for recorded in held.actions[row : row + 2]:
-            guesses = [
-                policy.select_action({"observation.state": held.state[row]}),
-                training.actions.mean(0),
-                held.state[row, 2],
-            ]
+        policy = Policy.from_pretrained(run, "cpu", temperature=0, limit_range=False, limit_speed=False)
+        chunk = policy.predict_action_chunk({"observation.state": held.state[row]})
+        for planned, recorded in zip(chunk, held.actions[row : row + 2], strict=False):
+            guesses = [planned, training.actions.mean(0), held.state[row, 2]]
             errors.append([abs(guess - recorded) for guess in guesses])
     policy, mean, staying = np.mean(errors, axis=0)
     for joint, found in enumerate(results()["joints"]):

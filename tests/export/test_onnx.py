@@ -8,7 +8,7 @@ import pytest
 from vqtrain import Policy
 from vqtrain.formats.native import SavedPolicy, write_policy
 
-from support import PROJECT, make_model, raw_observation
+from support import PROJECT, arm, finish, make_model, raw_observation
 
 OnnxPolicy = runpy.run_path(str(PROJECT / "scripts/onnx_control_loop.py"))["OnnxPolicy"]
 EXPORT = ["export", "--policy.path=policy", "--format=onnx", "--output_dir=out"]
@@ -31,7 +31,7 @@ def save(**settings):
 def test_the_control_loop_acts_as_the_policy_does(cli, settings):
     model = save(**settings)
     assert "of PyTorch's" in cli(*EXPORT, "--clip_actions", "--policy.n_skipped_actions=1")
-    assert sorted(path.name for path in Path("out").iterdir()) == ["policy.json", "policy.onnx"]
+    assert sorted(path.name for path in Path("out").iterdir()) == ["onnx_policy", "policy.json", "policy.onnx"]
     ours, exported = Policy.from_pretrained("policy", "cpu", clip_actions=True, n_skipped_actions=1), OnnxPolicy("out")
     assert exported.spec["output"]["shape"] == exported.session.get_outputs()[0].shape
     ours.reset(seed=3)
@@ -39,6 +39,9 @@ def test_the_control_loop_acts_as_the_policy_does(cli, settings):
     for tick in range(9):
         observation = raw_observation(model, tick)
         np.testing.assert_allclose(exported.select_action(observation), ours.select_action(observation), atol=1e-4)
+    camera = model.features.cameras[0].key
+    with pytest.raises(ValueError, match="floats must lie in"):
+        exported.select_action(observation | {camera: observation[camera].astype(float)})
     assert "not empty" in cli(*EXPORT, status=2)
 
 
@@ -58,3 +61,34 @@ def test_a_missing_extra_is_named_with_its_command(cli, monkeypatch):
     save(n_cameras=0)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert "pip install 'vqtrain[onnx]'" in cli(*EXPORT, status=2)
+
+
+ON_A_BARE_ROBOT = """
+import sys
+sys.modules.update(vqtrain=None, torch=None)
+import numpy as np
+from onnx_policy import OnnxPolicy
+
+policy = OnnxPolicy(".")
+policy.reset(seed=0)
+seen = np.load("../seen.npz")
+np.save("../actions.npy", [policy.select_action({key: seen[key][tick] for key in seen}) for tick in range(20)])
+policy.select_action({key: seen[key][0] * np.nan for key in seen})
+"""
+
+
+def test_the_folder_carries_its_loop_which_guards_and_refuses_as_the_policy_does(cli, reaching):
+    printed = cli("export", f"--policy.path={reaching[1]}", "--format=onnx", "--output_dir=out")
+    assert "10 fps" in printed
+    assert "pan, lift, wrist" in printed
+    goal, far_out = arm.goals(1, seed=1)[0], arm.HOME * 4
+    states, actions = arm.drive(Policy.from_pretrained(reaching[1], "cpu"), goal, n_ticks=20, start=far_out)
+    np.savez("seen.npz", **{arm.STATE: states, arm.GOAL: goal + 0 * states})
+    printed = finish([sys.executable, "-c", ON_A_BARE_ROBOT], status=1, cwd="out")
+    np.testing.assert_allclose(np.load("actions.npy"), actions, atol=1e-2)
+    assert f"Warning: {arm.STATE}" in printed
+    assert "holds NaN or infinity in pan" in printed
+
+    Path("out/policy.onnx").write_bytes(Path("out/policy.onnx").read_bytes()[:-1] + b"?")
+    with pytest.raises(ValueError, match="is damaged"):
+        OnnxPolicy("out")

@@ -66,7 +66,7 @@ def write_table(path, columns):
 def write_dataset(root, lengths=(6, 8, 7), version="v3.0", cameras=None, cell=None, draw=None, numbers=None, **video):
     """`cell` turns a frame into a table's cell, in place of videos. The state has three columns, the action two."""
     cameras = {CAMERA: (32, 48)} if cameras is None else cameras
-    ends = np.cumsum(lengths)
+    ends, fps = np.cumsum(lengths), video.get("fps", FPS)
     spans = [range(end - length, end) for length, end in zip(lengths, ends, strict=True)]
     state = np.random.default_rng(0).normal(size=(ends[-1], 3)).cumsum(axis=0).astype(np.float32)
     columns = {
@@ -77,7 +77,7 @@ def write_dataset(root, lengths=(6, 8, 7), version="v3.0", cameras=None, cell=No
     columns = {key: values.astype(np.float32).tolist() for key, values in columns.items()}
     frame_index = np.concatenate([np.arange(length) for length in lengths])
     columns |= {
-        "timestamp": frame_index / FPS,
+        "timestamp": frame_index / fps,
         "frame_index": frame_index,
         "episode_index": np.repeat(np.arange(len(lengths)), lengths),
     }
@@ -85,7 +85,7 @@ def write_dataset(root, lengths=(6, 8, 7), version="v3.0", cameras=None, cell=No
     shared, suffix = version == "v3.0", video.pop("suffix", "mp4")
     info = {
         "codebase_version": version,
-        "fps": FPS,
+        "fps": fps,
         "total_episodes": len(lengths),
         "total_frames": int(ends[-1]),
         "features": features,
@@ -106,8 +106,8 @@ def write_dataset(root, lengths=(6, 8, 7), version="v3.0", cameras=None, cell=No
                 place = {
                     "chunk_index": 0,
                     "file_index": 0,
-                    "from_timestamp": span.start / FPS,
-                    "to_timestamp": span.stop / FPS,
+                    "from_timestamp": span.start / fps,
+                    "to_timestamp": span.stop / fps,
                 }
                 episode |= {f"videos/{key}/{name}": value for name, value in place.items()}
         else:

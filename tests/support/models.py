@@ -5,6 +5,7 @@ import torch
 from vqtrain.config.features import Camera, Features, Vector
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.observation import Observation
+from vqtrain.policy.heads import N_OUTLINE_STEPS
 from vqtrain.policy.losses import Batch
 from vqtrain.policy.model import VQBeT
 
@@ -12,7 +13,8 @@ from support.runs import SMALL_MODEL
 
 
 def make_model(n_cameras=2, states=(7, 4), anchors=(5, None, 0), **settings):
-    config = PolicyConfig(**(SMALL_MODEL | {"vqvae_n_layers": 3, "n_action_pred_token": 2} | settings))
+    every_part = {"vqvae_n_layers": 3, "n_action_pred_token": 2, "state_movement": True, "dropout": 0.1}
+    config = PolicyConfig(**(SMALL_MODEL | every_part | settings))
     cameras = [Camera.plan(f"camera{n}", size, config) for n, size in enumerate([(40, 56), (64, 36)][:n_cameras])]
     vectors = [Vector.unnamed(f"state{n}", width) for n, width in enumerate(states)]
     torch.manual_seed(0)
@@ -34,6 +36,7 @@ def make_batch(model, size=6):
         colour_draws=torch.rand(size, len(features.cameras), 6),
         keypoint_noise=0.1 * torch.randn(size, len(features.cameras), config.n_frames, 8),
         code_noise=torch.rand(size, len(config.query_steps), config.vqvae_n_layers, config.vqvae_n_embed),
+        outline=torch.randn(size, N_OUTLINE_STEPS, len(features.state_names)),
     )
 
 

@@ -35,7 +35,7 @@ def tiny(root, output_dir, steps=8, device=DEVICE):
     """Flags for a run of a second, with dropout and every augmentation on."""
     flags = [f"--policy.{name}={value}" for name, value in SMALL_MODEL.items()]
     flags += [f"--dataset.root={root}", f"--output_dir={output_dir}", f"--steps={steps}", f"--policy.device={device}"]
-    flags += ["--batch_size=4", "--log_freq=1", "--dataset.image_transforms.enable=true"]
+    flags += ["--batch_size=4", "--log_freq=1", "--policy.dropout=0.1", "--dataset.image_transforms.enable=true"]
     return flags + ["--cudnn_deterministic=true"] * (device != "cpu")
 
 

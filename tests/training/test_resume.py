@@ -225,7 +225,7 @@ def test_nothing_needs_symbolic_links(cli, toy, monkeypatch):
     cli(*flags(toy, "run"))
     assert not Path("run/checkpoints/last").exists()
     assert "000009" in cli("eval", "--policy.path=run/checkpoints/last/pretrained_model", f"--dataset.root={toy}")
-    best = min(metrics("run", evaluations=True), key=lambda line: line["held_out_relative_error"])["step"]
+    best = min(metrics("run", evaluations=True), key=lambda line: line["drift"])["step"]
     assert f"{best:06d}" in cli("eval", "--policy.path=run/checkpoints/best", f"--dataset.root={toy}")
     cli("--resume=true", "--config_path=run/checkpoints/last/pretrained_model/train_config.json", "--steps=10")
     assert saved("run")[-1] == 10

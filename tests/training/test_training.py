@@ -33,12 +33,12 @@ def test_a_run_has_two_phases_and_the_documented_layout(cli, toy):
     assert {"code_usage_1", "code_usage_2", "reconstruction_error"} < first.keys()
     weight = TrainConfig().policy.offset_loss_weight
     assert last["loss"] == pytest.approx(
-        5 * last["code_loss_1"] + 0.5 * last["code_loss_2"] + weight * last["offset_loss"]
+        5 * last["code_loss_1"] + 0.5 * last["code_loss_2"] + weight * last["offset_loss"] + 10 * last["outline_loss"]
     )
     assert last["lr"] == pytest.approx(lines[4]["lr"] * (1 + math.cos(math.pi * 18 / 19)) / 2)
     assert saved("run") == [4, 10, 20, 24]
     files = {path.name for path in Path("run/checkpoints/last/pretrained_model").iterdir()}
-    assert files == {"config.json", "model.safetensors", "train_config.json"}
+    assert files == {"checksums.json", "config.json", "model.safetensors", "train_config.json"}
 
     boundary, end = weights("run", 4), weights("run", 24)
     changed = {
@@ -46,7 +46,7 @@ def test_a_run_has_two_phases_and_the_documented_layout(cli, toy):
         for name in boundary
         if name in end and not torch.equal(boundary[name], end[name])
     }
-    assert changed == {"cameras", "tokens", "transformer", "code_head", "offset_head"}
+    assert changed == {"cameras", "tokens", "transformer", "code_head", "offset_head", "outline_head"}
     action = Policy.from_pretrained("run", DEVICE).select_action(
         {"observation.state": [0, 0, 0], CAMERA: np.zeros((32, 48, 3), "u1")}
     )
@@ -79,8 +79,11 @@ def plain_losses(toy, tmp_path_factory):
         ("--optimizer.grad_clip_norm=1e-9", 2),
         ("--dataset.image_transforms.enable=false", 2),
         ("--policy.crop_is_random=false", 2),
-        ("--policy.fixed_cameras=true", 2),
-        ("--policy.state_movement=false", 2),
+        ("--policy.fixed_cameras=false", 2),
+        ("--policy.state_movement=true", 2),
+        ("--policy.state_push=0", 2),
+        ("--policy.outline_loss_weight=1", 2),
+        ("--dataset.start_repeats=1", 1),
         ("--policy.state_noise=0", 2),
         ("--policy.teacher_forcing=false", 2),
         ("--policy.dropout=0.4", 2),
@@ -185,7 +188,7 @@ def test_statistics_come_from_the_training_episodes(cli, toy):
 
 def test_the_policy_is_the_average_and_the_training_state_has_the_raw_weights(cli, toy):
     cli(*tiny(toy, "run"), "--save_freq=1", "--policy.ema_decay=0.25")
-    before, after, name = weights("run", 7), weights("run", 8), "offset_head.linear.weight"
+    before, after, name = weights("run", 7), weights("run", 8), "offset_head.shared.weight"
     torch.testing.assert_close(
         after[f"model:{name}"], 0.25 * before[f"model:{name}"] + 0.75 * after[f"raw_model:{name}"]
     )

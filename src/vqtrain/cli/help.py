@@ -4,11 +4,17 @@ import json
 import textwrap
 from typing import Any
 
-from vqtrain.config.commands import EvalConfig, ExportConfig, TrainConfig
+from vqtrain.config.commands import EvalConfig, ExportConfig, ServeConfig, TrainConfig
 from vqtrain.config.parsing import recipes
 from vqtrain.config.schema import Flag, flags_of
 
-CONFIGS: dict[str, type] = {"train": TrainConfig, "check": TrainConfig, "eval": EvalConfig, "export": ExportConfig}
+CONFIGS: dict[str, type] = {
+    "train": TrainConfig,
+    "check": TrainConfig,
+    "eval": EvalConfig,
+    "export": ExportConfig,
+    "serve": ServeConfig,
+}
 
 _USAGE = """\
 Train VQ-BeT robot policies from LeRobot datasets.
@@ -18,6 +24,8 @@ Train VQ-BeT robot policies from LeRobot datasets.
   vqtrain check --dataset.root=DIR [flags]    inspect the data, with train's flags
   vqtrain eval --policy.path=P --env.type=pusht | --dataset.root=DIR
   vqtrain export --policy.path=P --format=lerobot|onnx --output_dir=OUT
+  vqtrain serve --policy.path=P [--host=127.0.0.1 --port=8000]
+  vqtrain compare RUN RUN...                  the settings that differ, and the scores
 """
 _EXECUTION = "policy.n_action_steps policy.n_skipped_actions policy.bet_softmax_temperature"
 _DATA = (
@@ -34,10 +42,11 @@ _COMMON = {
     "check": {"Data": f"{_DATA} policy.image_size"},
     "eval": {
         "Policy": f"policy.path policy.device {_EXECUTION} output_dir",
-        "Rollouts": "env.type env.features_map eval.n_episodes eval.n_videos seed",
+        "Rollouts": "env.type env.task env.features_map eval.n_episodes eval.n_videos seed",
         "Recorded episodes": "dataset.root dataset.repo_id dataset.episodes",
     },
     "export": {"Export": f"policy.path format output_dir clip_actions {_EXECUTION}"},
+    "serve": {"Server": f"policy.path policy.device host port {_EXECUTION}"},
 }
 
 
@@ -57,6 +66,8 @@ def _line(name: str, help_text: str) -> str:
 
 
 def help_text(command: str, everything: bool) -> str:
+    if command not in CONFIGS:
+        return _USAGE
     flags = flags_of(CONFIGS[command])
     common = {title: [flags[name] for name in names.split()] for title, names in _COMMON[command].items()}
     lines = [_USAGE]
@@ -64,7 +75,10 @@ def help_text(command: str, everything: bool) -> str:
         lines.append(f"{title}:")
         for flag in group:
             lines.append(
-                _line(flag.name, flag.help + ("" if flag.default is None else f" [{show_default(flag.default)}]"))
+                _line(
+                    flag.name,
+                    flag.help + ("" if flag.default is None or flag.is_derived else f" [{show_default(flag.default)}]"),
+                )
             )
     if CONFIGS[command] is TrainConfig:
         lines += [

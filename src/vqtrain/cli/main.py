@@ -5,14 +5,15 @@ import gc
 import importlib.metadata
 import signal
 import sys
+from pathlib import Path
 
 import vqtrain
 from vqtrain import console
-from vqtrain.cli.help import CONFIGS, help_text
+from vqtrain.cli.help import help_text
 from vqtrain.config import layers
-from vqtrain.config.commands import DEMO, EvalConfig, ExportConfig, TrainConfig
+from vqtrain.config.commands import DEMO, EvalConfig, ExportConfig, ServeConfig, TrainConfig
 from vqtrain.config.parsing import BARE, SettingsReader, split_flags
-from vqtrain.errors import UsageError, VQTrainError, did_you_mean
+from vqtrain.errors import UsageError, VQTrainError, did_you_mean, import_extra
 
 _STARTING_POINTS = ("dataset.root", "dataset.repo_id", "resume", "policy.path")
 
@@ -70,18 +71,38 @@ def _export(arguments: list[str]) -> None:
     run_export(config)
 
 
+def _compare(arguments: list[str]) -> None:
+    if flags := [argument for argument in arguments if argument.startswith("--")]:
+        raise UsageError(f"vqtrain compare takes the folders of runs, and no flag such as {flags[0]}.")
+    from vqtrain.training.compare import compare
+
+    console.say(compare([Path(argument).expanduser() for argument in arguments]))
+
+
+def _serve(arguments: list[str]) -> None:
+    config = layers.load(ServeConfig, *_split(arguments))
+    for module in ("websockets.asyncio", "msgpack"):
+        import_extra(module, "serve")
+    from vqtrain.control.server import run_server
+
+    run_server(config)
+
+
+_COMMANDS = {"train": _train, "check": _check, "eval": _eval, "export": _export, "compare": _compare, "serve": _serve}
+
+
 def _dispatch(arguments: list[str]) -> None:
     command = (
         arguments.pop(0) if arguments and not arguments[0].startswith("-") and "=" not in arguments[0] else "train"
     )
-    if command not in CONFIGS:
-        raise UsageError(f"Unknown command '{command}'.{did_you_mean(command, CONFIGS)} See vqtrain --help.")
+    if command not in _COMMANDS:
+        raise UsageError(f"Unknown command '{command}'.{did_you_mean(command, _COMMANDS)} See vqtrain --help.")
     if {"-h", "--help", "--help=all"} & set(arguments):
         console.say(help_text(command, everything="--help=all" in arguments))
     elif "--version" in arguments:
         console.say(f"vqtrain {importlib.metadata.version('vqtrain')}")
     else:
-        {"train": _train, "check": _check, "eval": _eval, "export": _export}[command](arguments)
+        _COMMANDS[command](arguments)
 
 
 def main(arguments: list[str]) -> int:

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from vqtrain.config import layers
 from vqtrain.config.policy import LAUNCH_FIELDS, PolicyConfig
-from vqtrain.config.schema import Group, check_bounds, flag
+from vqtrain.config.schema import Group, check_bounds, derived, flag
 from vqtrain.errors import UsageError
 
 DEMO = "demo"
@@ -33,6 +33,14 @@ class DatasetConfig(Group):
         None, "Share of episodes held out. Unset: a tenth, from five episodes on.", at_least=0, below=1
     )
     image_transforms: ImageTransformsConfig = field(default_factory=ImageTransformsConfig)
+    skip_leading_pauses: bool = flag(True, "Leave out the wait before an episode's first movement.")
+    start_repeats: int = flag(
+        3,
+        "How many times an epoch shows each episode's first fifth, where only the scene tells where to go.",
+        at_least=1,
+        at_most=100,
+    )
+    mend_wild_values: bool = flag(True, "Replace a lone value far outside its column's range by the one beside it.")
 
     @property
     def is_given(self) -> bool:
@@ -45,16 +53,20 @@ class DatasetConfig(Group):
 
 @dataclass
 class EnvConfig(Group):
-    type: str | None = flag(None, "Roll out in: pusht, demo, or a Gymnasium id (module:Id imports the module first).")
+    type: str | None = flag(
+        None, "Roll out in: pusht, aloha, metaworld, demo, or a Gymnasium id (module:Id imports the module first)."
+    )
     episode_length: int | None = flag(None, "The most steps in an episode. Unset: the environment's.", at_least=1)
     features_map: dict[str, str] = flag({}, "From the environment's observation names to the policy's features.")
     kwargs: dict[str, Any] = flag({}, "Arguments for gymnasium.make.")
+    task: str | None = flag(None, "For aloha or metaworld, such as AlohaTransferCube-v0 or pick-place-v3.")
 
 
 @dataclass
 class RolloutConfig(Group):
     n_episodes: int = flag(50, "Episodes to roll out.", at_least=1)
     n_videos: int = flag(3, "How many of them to film.", at_least=0)
+    planning_delay: int = flag(0, "Ticks that each plan takes, while the robot moves on with the last one.", at_least=0)
 
 
 @dataclass
@@ -93,11 +105,15 @@ class TrainConfig(Group):
     resume: bool = flag(False, "Continue the run in output_dir, or start it if it has no checkpoint yet.")
     checkpoint_path: Path | None = flag(None, "With resume and a new output_dir: the checkpoint to branch from.")
     seed: int = flag(1000, "Decides the weights, the samples, augmentation and rollouts.", at_least=0)
-    steps: int = flag(10_000, "Updates, of both phases together.", at_least=1)
-    batch_size: int = flag(64, "Samples per process and micro-batch.", at_least=1)
+    steps: int = derived(
+        flag, 10_000, "Updates, of both phases. Unset: 3,500, and one for each chunk in the data.", at_least=1
+    )
+    batch_size: int = derived(
+        flag, 64, "Samples per process and micro-batch. Unset: 32 to 256, by the data.", at_least=1
+    )
     gradient_accumulation_steps: int = flag(1, "Micro-batches in an update.", at_least=1)
     mixed_precision: Literal["no", "bf16", "auto"] | None = flag(
-        None, "auto: bf16 where the hardware has it. Unset: the launcher's, else no."
+        None, "auto: the fastest that is known to lose nothing, which is float32. Unset: the launcher's, else no."
     )
     compile: bool | None = flag(None, "Use torch.compile. Unset: the launcher's dynamo setting, else false.")
     cudnn_deterministic: bool = flag(False, "Deterministic GPU kernels, for an exact resume there. Slower.")
@@ -140,6 +156,9 @@ class SavedPolicyConfig(Group):
     n_action_steps: int | None = flag(None, "Actions executed from each chunk. Unset: as saved.", at_least=1)
     n_skipped_actions: int | None = flag(None, "Actions passed over before those. Unset: as saved.", at_least=0)
     bet_softmax_temperature: float | None = flag(None, "0 is greedy. Unset: as saved.", at_least=0)
+    limit_range: bool | None = flag(None, "Keep actions near the demonstrated range. Unset: as saved.")
+    limit_speed: bool | None = flag(None, "Keep position targets near the demonstrated speed. Unset: as saved.")
+    blend_chunks: bool | None = flag(None, "Glide from one chunk into the next. Unset: as saved.")
 
     @property
     def changes(self) -> dict[str, float | None]:
@@ -172,4 +191,13 @@ class ExportConfig(Group):
 
     format: Literal["lerobot", "onnx"] | None = flag(None, "What to write.")
     output_dir: Path | None = flag(None, "A new or empty folder.")
+    clip_actions: bool = flag(False, "Hold actions to the range seen in training.")
+
+
+@dataclass
+class ServeConfig(Group):
+    policy: SavedPolicyConfig = field(default_factory=SavedPolicyConfig)
+
+    host: str = flag("127.0.0.1", "The address to listen on. Any but loopback needs a key in VQTRAIN_API_KEY.")
+    port: int = flag(8000, "The port; 0 takes a free one.", at_least=0, at_most=65535)
     clip_actions: bool = flag(False, "Hold actions to the range seen in training.")

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.errors import UsageError
 
-DEFAULT_IMAGE_SIZE = 128
 _DEFAULT_CROP_SHARE = 7 / 8
 
 Size = tuple[int, int]
@@ -42,7 +41,8 @@ class Camera:
         """Work out the resize and the crop for a camera of the given size."""
         crop = config.crop_shape
         # A crop in pixels means the camera's own pixels, as in LeRobot, unless a size is asked for too.
-        longest = config.image_size or (DEFAULT_IMAGE_SIZE if crop in ("auto", None) else max(recorded))
+        usual = 192 if config.vision_backbone == "foreground" else 128
+        longest = config.image_size or (usual if crop in ("auto", None) else max(recorded))
         resized = _scaled(recorded, min(1, longest / max(recorded)))
         if crop is None or crop == "auto":
             return cls(key, recorded, resized, _scaled(resized, _DEFAULT_CROP_SHARE if crop else 1))
@@ -68,6 +68,21 @@ def _scaled(size: Size, factor: float) -> Size:
 
 
 @dataclass(frozen=True)
+class Demonstrated:
+    """What the demonstrations were like, for the guards and for telling strange input."""
+
+    # Per action column, and None unless it is a position target:
+    followed: list[int | None]  # the state column that follows it
+    largest_steps: list[float | None]  # in a tick
+    largest_gaps: list[float | None]  # to that state column
+    # Per state column:
+    lowest: list[float]
+    highest: list[float]
+    sizes: list[list[float]]  # per state vector, its smallest, usual and largest length
+    first_views: list[list[int]]  # per camera, a thumbnail of how episodes begin
+
+
+@dataclass(frozen=True)
 class Features:
     states: list[Vector]
     cameras: list[Camera]
@@ -75,6 +90,7 @@ class Features:
     # Per action column, the column of the joined state that it is predicted relative to.
     anchors: list[int | None]
     fps: float | None
+    demonstrated: Demonstrated | None = None
 
     @property
     def state_names(self) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from vqtrain import checkpoints, console
 from vqtrain.checkpoints import POLICY, TRAIN_CONFIG
 from vqtrain.config.parsing import SettingsReader, build, find_config
-from vqtrain.config.policy import LAUNCH_FIELDS, PolicyConfig
+from vqtrain.config.policy import GUARDS, LAUNCH_FIELDS, PolicyConfig
 from vqtrain.config.schema import Settings, given_settings, settings_of
 from vqtrain.errors import UsageError
 
@@ -23,7 +23,7 @@ _PHASE_1 = "policy.n_vqvae_training_steps"
 # Flags that do nothing unless another is set.
 _DEPENDENTS = {
     "policy.push_to_hub": ("policy.repo_id", "policy.private", "policy.tags", "policy.license"),
-    "env.type": ("env_eval_freq", "eval.", "env.episode_length", "env.features_map", "env.kwargs"),
+    "env.type": ("env_eval_freq", "eval.", "env.task", "env.episode_length", "env.features_map", "env.kwargs"),
     "wandb.enable": ("wandb.project", "wandb.entity", "wandb.notes", "wandb.run_id", "wandb.mode"),
 }
 # Flags that do nothing when another is set.
@@ -65,7 +65,9 @@ def over_saved_run(config: Config) -> Config | None:
 
 
 def over_saved_policy(config: Config, saved: PolicyConfig) -> Config:
-    kept = {n: value for n, value in settings_of(saved).items() if n not in (*LAUNCH_FIELDS, *_OF_ONE_SCHEDULE)}
+    """A fine-tune is guarded by default, even if the policy that it starts from was not."""
+    dropped = (*LAUNCH_FIELDS, *_OF_ONE_SCHEDULE, *GUARDS)
+    kept = {name: value for name, value in settings_of(saved).items() if name not in dropped}
     return build(type(config), {f"policy.{name}": value for name, value in kept.items()} | _given(config))
 
 

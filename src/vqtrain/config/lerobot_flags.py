@@ -107,7 +107,6 @@ RULES = [
     _needless("job.image job.timeout job.detach job.tags", "runs start where the command does"),
     _needless("eval.recording_repo_id eval.recording_private", "rollouts are not recorded as datasets"),
     _refused("policy.type", "vqtrain trains VQ-BeT only (LeRobot's sizes: --config_path=pusht_lerobot)", "vqbet"),
-    _refused("env.task", "name a Gymnasium id in --env.type", "pusht-v0"),
     _refused("env.discover_packages_path", "use --env.type=module:Id"),
     _refused("scheduler.type scheduler", "phase 2 always warms up, then follows a cosine", "vqbet"),
     _refused("scheduler.num_cycles", "the cosine always ends with the run", "0.5"),

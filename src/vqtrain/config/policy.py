@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from vqtrain.config.schema import Group, architecture, check_bounds, flag
+from vqtrain.config.schema import Group, architecture, check_bounds, derived, flag, given_settings
 from vqtrain.errors import UsageError
 
 Scaling = Literal["MIN_MAX", "MEAN_STD", "IDENTITY"]
 
+GUARDS = ("limit_range", "limit_speed", "blend_chunks")
 # These describe a launch, so a saved policy leaves them out.
 LAUNCH_FIELDS = ("device", "path", "push_to_hub", "repo_id", "private", "tags", "license")
 
@@ -31,11 +32,23 @@ class PolicyConfig(Group):
     tags: list[str] | None = flag(None, "More tags for the model card.")
     license: str | None = flag(None, "The licence that the model card names.")
 
-    n_obs_steps: int = architecture(2, "Observed steps that the policy sees.", at_least=1, at_most=1000)
+    n_obs_steps: int = derived(
+        architecture,
+        2,
+        "Observed steps that the policy sees. Unset: 1, or 2 with state_movement.",
+        at_least=1,
+        at_most=1000,
+    )
     n_action_pred_token: int = architecture(
         1, "Chunks predicted in training, from the newest step on.", at_least=1, at_most=1000
     )
-    action_chunk_size: int = architecture(8, "Actions in a chunk.", at_least=1, at_most=1000)
+    action_chunk_size: int = derived(
+        architecture,
+        8,
+        "Actions in a chunk. Unset: 0.8 s or an eighth of an episode, whichever is less, and 8 at least.",
+        at_least=1,
+        at_most=1000,
+    )
     n_action_steps: int | None = flag(
         None, "Actions executed from each chunk. Unset: all with per_input tokens, else half.", at_least=1
     )
@@ -54,25 +67,29 @@ class PolicyConfig(Group):
     relative_states: dict[str, str] = architecture(
         {}, "Also give each state vector named as a key relative to its value's."
     )
-    state_movement: bool = architecture(True, "Also give each state column's change since the step before.")
+    state_movement: bool = architecture(False, "Also give each state column's change since the step before.")
     normalization_mapping: NormalizationConfig = field(default_factory=NormalizationConfig)
 
-    vision_backbone: Literal["small", "resnet18", "resnet34", "resnet50"] = architecture("small", "The camera encoder.")
+    vision_backbone: Literal["foreground", "small", "resnet18", "resnet34", "resnet50"] = architecture(
+        "foreground", "The camera encoder. foreground takes away the usual scene."
+    )
     pretrained_backbone_weights: str | None = flag(
         "auto", "A Hub id, a safetensors file or null. auto: ImageNet weights for a ResNet with BatchNorm."
     )
     use_group_norm: bool = architecture(False, "GroupNorm in place of BatchNorm. Excludes pretrained weights.")
     spatial_softmax_num_keypoints: int = architecture(32, "Keypoints found in each frame.", at_least=1)
     image_size: int | None = architecture(
-        None, "Shrink frames to this longer side. Unset: 128, or no resizing when crop_shape is given.", at_least=8
+        None,
+        "Shrink frames to this longer side. Unset: 192 (128 for other encoders), or none with crop_shape.",
+        at_least=8,
     )
     crop_shape: tuple[int, int] | Literal["auto"] | None = architecture(
         "auto", "[height, width] cut from the resized frame. auto: 7/8 of each side. null: no crop.", at_least=1
     )
     crop_is_random: bool = flag(True, "Place the crop at random in training.")
     fixed_cameras: bool = flag(
-        False,
-        "Set if no camera is ever bumped or remounted: the policy then locates things in the frame more precisely.",
+        True,
+        "Rely on cameras staying as they were mounted, to locate things more precisely. false if they get bumped.",
     )
 
     n_vqvae_training_steps: int | None = flag(
@@ -89,13 +106,13 @@ class PolicyConfig(Group):
     gpt_input_dim: int = architecture(128, "Width of a token.", at_least=1)
     gpt_hidden_dim: int = architecture(128, "Width of the transformer.", at_least=1)
     gpt_output_dim: int = architecture(128, "Width of what the heads read.", at_least=1)
-    gpt_n_layer: int = architecture(3, "Transformer blocks.", at_least=1, at_most=256)
+    gpt_n_layer: int = architecture(2, "Transformer blocks.", at_least=1, at_most=256)
     gpt_n_head: int = architecture(4, "Attention heads.", at_least=1)
     sequentially_select: bool = architecture(True, "Choose each code knowing the earlier ones.")
     bet_softmax_temperature: float = flag(0.5, "Temperature at which codes are drawn; 0 is greedy.", at_least=0)
 
-    dropout: float = flag(0.1, "Dropout in the transformer.", at_least=0, below=1)
-    state_noise: float = flag(0.01, "Noise on states in training, as a share of each column's deviation.", at_least=0)
+    dropout: float = flag(0.0, "Dropout in the transformer.", at_least=0, below=1)
+    state_noise: float = flag(0.03, "Noise on states in training, as a share of each column's deviation.", at_least=0)
     teacher_forcing: bool = flag(True, "Train offsets and later codes on the true codes, not on drawn ones.")
     mask_padding: bool = flag(True, "Leave actions repeated past an episode's ends out of the transformer's loss.")
     primary_code_loss_weight: float = flag(5.0, "Weight of the first code's loss.", at_least=0)
@@ -105,7 +122,7 @@ class PolicyConfig(Group):
         0.998, "Decay of the weight average that is saved as the policy; 0: none.", at_least=0, below=1
     )
 
-    optimizer_lr: float = flag(2e-3, "Peak learning rate of phase 2.", above=0)
+    optimizer_lr: float = flag(3e-3, "Peak learning rate of phase 2.", above=0)
     optimizer_betas: tuple[float, float] = flag((0.9, 0.99), "Adam's betas.", at_least=0, below=1)
     optimizer_eps: float = flag(1e-8, "Adam's epsilon.", above=0)
     optimizer_weight_decay: float = flag(0.05, "Weight decay of phase 2.", at_least=0)
@@ -114,6 +131,24 @@ class PolicyConfig(Group):
     scheduler_warmup_steps: int | None = flag(
         None, "Warm-up steps of phase 2. Unset: a twentieth of it, 500 at most.", at_least=0
     )
+
+    state_push: float = flag(
+        0.1,
+        "Push the robot's state off the demonstration in training, by about this share of each column's deviation, "
+        "so that it learns the way back.",
+        at_least=0,
+    )
+    smooth_offsets: bool = architecture(
+        True, "Correct a chunk by a smooth curve that codes largely share. With per_input, off by default."
+    )
+    outline_loss_weight: float = architecture(
+        10.0,
+        "Weight of a side task that teaches cameras where to look: to tell the episode's course from a frame.",
+        at_least=0,
+    )
+    limit_range: bool = flag(True, "Keep actions within the demonstrated range, and a twentieth of it on each side.")
+    limit_speed: bool = flag(True, "Move position targets at most a quarter faster than the demonstrations' fastest.")
+    blend_chunks: bool = flag(True, "Glide position targets from one chunk into the next.")
 
     @property
     def n_frames(self) -> int:
@@ -144,7 +179,8 @@ class PolicyConfig(Group):
                 f"--policy.gpt_hidden_dim ({self.gpt_hidden_dim}) must be a multiple of "
                 f"--policy.gpt_n_head ({self.gpt_n_head})."
             )
-        if self.n_skipped_actions + self.n_executed_actions > self.action_chunk_size:
+        is_fixed = "action_chunk_size" in given_settings(self)  # A derived chunk grows to fit.
+        if is_fixed and self.n_skipped_actions + self.n_executed_actions > self.action_chunk_size:
             raise UsageError(
                 f"--policy.n_action_steps ({self.n_executed_actions}) plus --policy.n_skipped_actions "
                 f"({self.n_skipped_actions}) cannot exceed --policy.action_chunk_size ({self.action_chunk_size}). "
@@ -159,5 +195,9 @@ class PolicyConfig(Group):
             raise UsageError("--policy.push_to_hub=true needs --policy.repo_id=USER/NAME.")
 
     @property
+    def has_resnet(self) -> bool:
+        return self.vision_backbone.startswith("resnet")
+
+    @property
     def takes_pretrained_weights(self) -> bool:
-        return self.vision_backbone != "small" and not self.use_group_norm
+        return self.has_resnet and not self.use_group_norm

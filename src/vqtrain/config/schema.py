@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar, cast
 
@@ -27,6 +28,11 @@ def flag(default: T, help: str, **bounds: float) -> T:
 def architecture(default: T, help: str, **bounds: float) -> T:
     """Declare a field that trained weights depend on, so that a resume or a fine-tune cannot change it."""
     return _field(default, help=help, bounds=bounds, is_architecture=True)
+
+
+def derived(declare: Callable[..., T], stand_in: T, help: str, **bounds: float) -> T:
+    """Declare a field that a run derives unless it is given. Until then it reads as `stand_in`."""
+    return _field(stand_in, **cast(Any, declare(stand_in, help, **bounds)).metadata, is_derived=True)
 
 
 def _field(default: T, **metadata: Any) -> T:
@@ -81,6 +87,7 @@ class Flag:
     help: str
     bounds: dict[str, float]
     is_architecture: bool
+    is_derived: bool = False
 
 
 @functools.cache

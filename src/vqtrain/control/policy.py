@@ -1,20 +1,40 @@
 """The `Policy` that a robot runs."""
 
-from collections import deque
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vqtrain.control.inputs import Tick, read_observation
+from vqtrain import console
+from vqtrain.control.description import describe
+from vqtrain.control.network import TorchNetwork
 from vqtrain.device import choose_device
 from vqtrain.errors import RunError, UsageError
-from vqtrain.observation import Observation
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model
+from vqtrain.portable.guards import Actions
+from vqtrain.portable.inputs import BadInput, Tick, read_observation
+from vqtrain.portable.runner import Runner
+
+
+@contextlib.contextmanager
+def our_errors() -> Iterator[None]:
+    """The portable code knows only Python's own exceptions."""
+    try:
+        yield
+    except BadInput as error:
+        raise UsageError(str(error)) from None
+    except FloatingPointError as error:
+        raise RunError(str(error)) from None
+
+
+def _as_array(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return (value.float() if value.is_floating_point() else value).numpy(force=True)
 
 
 def _store_by_columns(module: nn.Module) -> None:
@@ -27,9 +47,18 @@ def _store_by_columns(module: nn.Module) -> None:
 class Policy:
     """A trained policy: raw observations in, actions in the dataset's units out. Make one with `from_pretrained`."""
 
-    def __init__(self, model: VQBeT, clip_actions: bool = False) -> None:
-        self._model, self._clip_actions = model, clip_actions
-        self.reset()
+    def __init__(self, model: VQBeT, clip_actions: bool = False, background: bool = False) -> None:
+        self._model = model
+        self._runner = Runner(describe(model, clip_actions), TorchNetwork(model), console.warn, background)
+
+    @property
+    def fps(self) -> float | None:
+        """The rate at which to call `select_action`. None for a policy of LeRobot's making, which does not say."""
+        return self._model.features.fps
+
+    @property
+    def action_names(self) -> list[str]:
+        return self._model.features.action_names
 
     @classmethod
     def from_pretrained(
@@ -41,10 +70,15 @@ class Policy:
         n_action_steps: int | None = None,
         n_skipped_actions: int | None = None,
         clip_actions: bool = False,
+        limit_range: bool | None = None,
+        limit_speed: bool | None = None,
+        blend_chunks: bool | None = None,
+        background: bool = False,
     ) -> "Policy":
         """Load a run, a checkpoint, a policy folder or a Hub id, of vqtrain's or LeRobot's making.
 
         `temperature=0` makes the policy greedy, and `clip_actions` holds actions to the range seen in training.
+        The three guards are as the policy was saved unless given. With `background`, plans are made in a thread.
         """
         chosen = choose_device(str(device or "auto")).device
         model = load_model(
@@ -52,59 +86,55 @@ class Policy:
             bet_softmax_temperature=temperature,
             n_action_steps=n_action_steps,
             n_skipped_actions=n_skipped_actions,
+            limit_range=limit_range,
+            limit_speed=limit_speed,
+            blend_chunks=blend_chunks,
         ).to(chosen)
         if chosen.type == "cpu":
             _store_by_columns(model.transformer)
-        return cls(model, clip_actions)
+        return cls(model, clip_actions, background)
 
     def reset(self, seed: int | None = None) -> None:
         """Start an episode. With a seed the actions repeat; a batch's element i takes `seed + i`."""
-        self._seed = seed
-        self._generators: list[np.random.Generator] = []
-        self._states: deque[Tensor] = deque(maxlen=self._model.config.n_obs_steps)
-        self._camera_features: deque[list[Tensor]] = deque(maxlen=self._model.config.n_frames)
-        self._plan: deque[Tensor] = deque()
+        self._runner.reset(seed)
 
-    @torch.no_grad()
     def select_action(self, observation: Mapping[str, Any]) -> Any:
         """The action for this tick: (A,) for one observation, (B, A) for a batch.
 
         It is a tensor if the observation holds tensors, and a NumPy array otherwise.
         """
-        features = self._model.features
-        checked = read_observation(observation, features)
-        self._remember(checked)
-        if not self._plan:
-            self._plan.extend(self._make_plan().unbind(dim=1))
-        action = self._plan.popleft()
-        action = (action if checked.is_batch else action[0]).clone()
-        given = observation[features.input_keys[0]]
-        return action.to(given.device) if isinstance(given, Tensor) else action.numpy()
+        with our_errors():
+            tick = self._read(observation)
+            if len(tick.state) == 1:  # A larger batch is of simulators, which keep their own time.
+                self._runner.monitor.time_tick()
+            return self._like(observation, tick, self._runner.act(tick))
 
-    def _remember(self, observation: Tick) -> None:
-        model, batch_size = self._model, len(observation.state)
-        if not self._generators:
-            seeds = [None if self._seed is None else self._seed + index for index in range(batch_size)]
-            self._generators = [np.random.default_rng(seed) for seed in seeds]
-        if batch_size != len(self._generators):
-            raise UsageError(f"The batch went from {len(self._generators)} to {batch_size}. Call reset() in between.")
+    def predict_action_chunk(
+        self,
+        observation: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+        *,
+        n_executed: int | None = None,
+        n_committed: int = 0,
+    ) -> Any:
+        """The guarded actions from this tick on: (steps, A), or (B, steps, A) for a batch.
 
-        # An episode's first observation stands in for those before it.
-        self._states.extend([observation.state] * (1 if self._states else model.config.n_obs_steps))
-        # Each frame is encoded once, as it arrives, and only if the next plan will see it.
-        if len(self._plan) < model.config.n_frames:
-            encoded = model.encode_frames([stack.cpu()[:, None] for stack in observation.frames])
-            self._camera_features.extend([encoded] * (1 if self._camera_features else model.config.n_frames))
+        A list gives the latest ticks' observations, oldest first. `n_executed` is how many actions of the last chunk
+        were sent since (unset: `n_action_steps`), and `n_committed` how many more will be before this one is used.
+        """
+        observations = list(observation) if isinstance(observation, list | tuple) and observation else [observation]
+        n_executed = self._model.config.n_executed_actions if n_executed is None else n_executed
+        if min(n_executed, n_committed) < 0:
+            raise UsageError("n_executed and n_committed count actions, so neither can be negative.")
+        with our_errors():
+            ticks = [self._read(one) for one in observations]
+            return self._like(observations[-1], ticks[-1], self._runner.chunk(ticks, n_executed, n_committed))
 
-    def _make_plan(self) -> Tensor:
-        model, config = self._model, self._model.config
-        shape = (config.vqvae_n_layers, config.vqvae_n_embed)
-        noise = np.stack([generator.random(shape, dtype=np.float32) for generator in self._generators])
-        encoded = [torch.cat(steps, dim=1) for steps in zip(*self._camera_features, strict=True)]
-        observation = Observation(torch.stack(list(self._states), dim=1), [], encoded)
-        chunk = model.predict_chunk(observation, torch.from_numpy(noise))
-        if not chunk.isfinite().all():
-            raise RunError("The policy computed a non-finite action. Its weights are damaged: use another checkpoint.")
-        if self._clip_actions:
-            chunk = model.targets.clip(chunk)
-        return chunk.narrow(1, config.n_skipped_actions, config.n_executed_actions).cpu()
+    def _read(self, observation: Any) -> Tick:
+        if isinstance(observation, Mapping):
+            keys = self._model.features.input_keys
+            observation = {key: _as_array(value) if key in keys else value for key, value in observation.items()}
+        return read_observation(observation, self._runner.spec)
+
+    def _like(self, observation: Any, tick: Tick, actions: Actions) -> Any:
+        actions, given = actions if tick.is_batch else actions[0], observation[self._model.features.input_keys[0]]
+        return torch.from_numpy(actions).to(given.device) if isinstance(given, Tensor) else actions

@@ -20,6 +20,7 @@ from vqtrain.data.readers.lerobot.reader import read_lerobot
 from vqtrain.data.readers.lerobot.source import open_sources
 from vqtrain.data.readers.selection import EpisodeChoice, MissingFeature
 from vqtrain.data.recording import Columns, Recording
+from vqtrain.data.values import check_values
 from vqtrain.errors import UsageError
 
 
@@ -206,6 +207,8 @@ def _assemble(
     for frame_file in itertools.chain(*frame_files.values()):
         frame_file.frames = {episode: frames for episode, frames in frame_file.frames.items() if episode in rows}
     dataset.frames = FrameStore(dataset.cameras, [frame_files[key] for key in sizes], rows)
+    _ = dataset.fingerprint  # Taken now, so that it is of the data as recorded.
+    check_values(dataset, request.dataset.mend_wild_values, findings)
     return dataset
 
 

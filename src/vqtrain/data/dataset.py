@@ -42,6 +42,7 @@ class Dataset:
     def _edges(self) -> NDArray[np.int64]:
         return np.array([rows.start for rows in self.episodes.values()] + [len(self.actions)])
 
+    @functools.cached_property
     def fingerprint(self) -> str:
         """The same for the same data, wherever it lies."""
         digest = hashlib.sha256(self.frames.digest.encode())
@@ -54,11 +55,15 @@ class Dataset:
             [np.arange(0), *(np.arange(self.episodes[e].start, self.episodes[e].stop) for e in episodes)]
         )
 
+    def episode_places(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The place of each row's episode among `episodes`."""
+        return np.searchsorted(self._edges, rows, side="right") - 1
+
     def windows(self, rows: NDArray[np.int64], config: PolicyConfig, with_frames: bool = True) -> Windows:
         """The sample at each row. A step outside the episode repeats the episode's nearest row."""
-        episode = np.searchsorted(self._edges, rows, side="right")[:, None]
+        episode = self.episode_places(rows)[:, None]
         wanted = rows[:, None] + np.arange(config.n_window_actions) - (config.n_obs_steps - 1)
-        taken = wanted.clip(self._edges[episode - 1], self._edges[episode] - 1)
+        taken = wanted.clip(self._edges[episode], self._edges[episode + 1] - 1)
         observed = taken[:, : config.n_obs_steps]
         frames = self.frames.take(observed[:, -config.n_frames :]) if with_frames else []
         observation = Observation(
@@ -104,5 +109,5 @@ class Split:
             "episodes": len(dataset.episodes),
             "held_out_episodes": len(self.held_out),
             "frames": len(dataset.actions),
-            "fingerprint": dataset.fingerprint(),
+            "fingerprint": dataset.fingerprint,
         }

@@ -13,7 +13,7 @@ from vqtrain.data.findings import name_episodes
 from vqtrain.demo.dataset import with_demo_written
 from vqtrain.device import choose_device, world_size
 from vqtrain.errors import UsageError
-from vqtrain.evaluation import held_out, rollouts
+from vqtrain.evaluation import held_out, rollouts, verdict
 from vqtrain.evaluation.environments import Environment
 from vqtrain.files import dated_folder, read_json, writing_to
 from vqtrain.formats.lookup import find_policy
@@ -36,7 +36,7 @@ def run_evaluation(config: EvalConfig) -> dict[str, Any]:
     model = load_model(folder, **config.policy.changes).to(device)
     environment = Environment(config.env, model.features) if config.env.type else None
     if environment:
-        environment.rehearse()
+        environment.rehearse(model)
     output = config.output_dir or dated_folder("eval")
     with writing_to(output):
         output.mkdir(parents=True, exist_ok=True)
@@ -48,7 +48,9 @@ def run_evaluation(config: EvalConfig) -> dict[str, Any]:
         with console.progress("Rolling out", config.eval.n_episodes) as show:
             groups = rollouts.seed_groups(config.seed, config.eval.n_episodes)
             filmed = range(config.seed, config.seed + config.eval.n_videos)
-            episodes = rollouts.roll_out(model, environment, groups, filmed, show=show)
+            episodes = rollouts.roll_out(
+                model, environment, groups, filmed, show=show, planning_delay=config.eval.planning_delay
+            )
         results |= rollouts.score(episodes)
         console.say(rollouts.describe(results))
     with writing_to(output):
@@ -63,8 +65,9 @@ def _on_recordings(config: EvalConfig, model: VQBeT, folder: Path) -> dict[str, 
     share = config.dataset.eval_split
     split = dataset.split(_share_held_out(dataset, folder) if share is None else share)
     episodes = split.held_out or split.training
-    errors = held_out.measure(model, dataset, dataset.rows_of(episodes), split.training_rows) or {}
-    console.say(f"On {name_episodes(episodes)}: {held_out.describe(errors, per_joint=True)}")
+    errors = held_out.measure(model, split) or {}
+    console.say(f"On {name_episodes(episodes)}: {verdict.describe(errors, per_joint=True)}")
+    console.say(verdict.as_text(verdict.judge(errors)))
     return {"n_episodes": len(episodes), "held_out_episodes": episodes} | errors
 
 
@@ -72,7 +75,7 @@ def _share_held_out(dataset: Dataset, folder: Path) -> float:
     """What the policy's run held out, if this is its data. Otherwise nothing, and every episode is measured."""
     position = folder.parent / POSITION
     trained_on = read_json(position).get("data", {}) if position.exists() else {}
-    if trained_on.get("fingerprint") != dataset.fingerprint():
+    if trained_on.get("fingerprint") != dataset.fingerprint:
         console.say(
             "Note: This is not known as the run's own data, so every episode is measured, and any that the policy was "
             "trained on flatters it. To measure the held-out ones, name the run and repeat its --dataset flags."

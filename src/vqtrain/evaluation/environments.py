@@ -8,11 +8,15 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from vqtrain import console
 from vqtrain.config.commands import DEMO, EnvConfig
 from vqtrain.config.features import Features
-from vqtrain.control.inputs import read_observation
+from vqtrain.control.description import describe
 from vqtrain.demo.task import ENV_ID as DEMO_ENV_ID
 from vqtrain.errors import UsageError, first_line, import_extra
+from vqtrain.evaluation import arms
+from vqtrain.policy.model import VQBeT
+from vqtrain.portable.inputs import BadInput, read_observation
 
 _VIDEO_SIDE = 256
 
@@ -33,6 +37,12 @@ class Environment:
             self.id = DEMO_ENV_ID
         elif config.type == "pusht":
             self.id, self.kwargs = "gym_pusht/PushT-v0", _pusht_arguments(features) | self.kwargs
+        if config.type in arms.IDS:
+            arms.import_simulator(self.id)
+            size = features.cameras[0].recorded if features.cameras else None
+            self.id, self.kwargs = arms.IDS[self.id], {"task": config.task or "", "size": size} | self.kwargs
+        elif config.task and config.task.lower() != "pusht-v0":
+            raise UsageError(f"--env.task={config.task} needs --env.type=aloha or metaworld. Otherwise drop it.")
 
     def make(self, filmed: bool = False) -> gymnasium.Env[Any, Any]:
         try:
@@ -40,12 +50,14 @@ class Environment:
                 warnings.simplefilter("ignore")
                 kwargs = ({"render_mode": "rgb_array"} if filmed else {}) | self.kwargs
                 env = gymnasium.make(self.id, self.config.episode_length, disable_env_checker=True, **kwargs)
+        except UsageError:
+            raise
         except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
             if filmed:
                 return self.make()
             raise UsageError(
-                f"Cannot make the environment {self.id}: {first_line(error)}. --env.type takes pusht, demo, a "
-                "Gymnasium id, or module:Id; --env.kwargs holds its arguments."
+                f"Cannot make the environment {self.id}: {first_line(error)}. --env.type takes pusht, aloha, "
+                "metaworld, demo, a Gymnasium id, or module:Id; --env.kwargs holds its arguments."
             ) from error
         return env
 
@@ -72,7 +84,7 @@ class Environment:
             )
         return {key: mapped[key] for key in self.features.input_keys}
 
-    def rehearse(self) -> None:
+    def rehearse(self, model: VQBeT) -> None:
         """Fail now if the policy cannot act in this environment."""
         with self.make() as env:
             space, width = env.action_space, len(self.features.action_names)
@@ -80,12 +92,20 @@ class Environment:
                 raise UsageError(
                     f"{self.id} takes actions in {space}; the policy gives {width} numbers. Check --env.type."
                 )
+            lowest, highest = (bound.cpu().numpy() for bound in (model.targets.lowest, model.targets.highest))
+            with np.errstate(invalid="ignore"):  # Either pair of bounds may be infinite.
+                excess = np.maximum(space.low.ravel() - lowest, highest - space.high.ravel())
+            if (is_cut := np.isfinite(excess) & (excess > 0.05 * (highest - lowest))).any():
+                console.warn(
+                    f"Actions are clipped to the bounds of {self.id}, but the demonstrations go well beyond them in "
+                    f"{', '.join(np.array(self.features.action_names)[is_cut])}. For ALOHA, use --env.type=aloha."
+                )
             if not (env.spec and env.spec.max_episode_steps):
                 raise UsageError(f"{self.id} has no time limit. Give it one with --env.episode_length.")
-            observation = self.observe(env.reset(seed=0)[0])
+            observation, spec = self.observe(env.reset(seed=0)[0]), describe(model, clip_actions=False)
             try:
-                read_observation(observation, self.features)
-            except UsageError as error:
+                read_observation(observation, spec)
+            except BadInput as error:
                 raise UsageError(f"{self.id} does not fit the policy: {error}") from error
 
 

@@ -1,94 +1,176 @@
-"""Action error on recorded episodes, beside the errors of two policies that learn nothing."""
+"""Errors on recorded episodes, beside those of policies that learn nothing, and under conditions that a robot meets."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vqtrain import console
 from vqtrain.data.anchors import find_targets
-from vqtrain.data.dataset import Dataset, Windows
+from vqtrain.data.dataset import Split
+from vqtrain.data.drives import find_drives
+from vqtrain.data.order import generator
+from vqtrain.data.pauses import skipped_rows
+from vqtrain.evaluation.dry_run import dry_runs
+from vqtrain.evaluation.prediction import greedy_chunks
+from vqtrain.observation import Observation
 from vqtrain.policy.model import VQBeT
 
+Errors = dict[str, Any]
+Rows = NDArray[np.int64]
+
 _BATCH_SIZE = 32
+_MOST_ROWS_FOR_TRIALS, _MOST_DRY_RUNS = 600, 10
+# As a share of each column's deviation.
+_PUSH = 0.1
+# A joint is idle if the mean action misses it by less than this share of its range.
+_IDLE_BELOW = 0.02
 
 
-@torch.no_grad()
-def predict(model: VQBeT, windows: Windows) -> NDArray[np.float32]:
-    """The actions (B, executed, A) from the newest step on, taking the likeliest codes and skipping none."""
-    config = model.config
-    even_noise = torch.full((len(windows.actions), config.vqvae_n_layers, config.vqvae_n_embed), 0.5)
-    chunks = model.predict_chunk(windows.observation, even_noise)
-    return chunks[:, : config.n_executed_actions].cpu().numpy()
+class _Stopped(Exception):
+    pass
 
 
 def measure(
-    model: VQBeT,
-    dataset: Dataset,
-    rows: NDArray[np.int64],
-    training_rows: NDArray[np.int64],
-    should_stop: Callable[[], bool] = lambda: False,
-) -> dict[str, Any] | None:
-    """Mean absolute errors at `rows`, in the dataset's units, over the executed actions inside the episode."""
-    config = model.config
-    executed = slice(config.n_obs_steps - 1, config.n_obs_steps - 1 + config.n_executed_actions)
-    mean_action = dataset.actions[training_rows].mean(axis=0, dtype=np.float64)
-    found = find_targets(dataset, training_rows)
-    targets = [
-        anchor if anchor is not None else other for anchor, other in zip(model.features.anchors, found, strict=True)
-    ]
-    totals, count = np.zeros((3, len(targets))), 0
-    for start in range(0, len(rows), _BATCH_SIZE):
-        if should_stop():
-            return None
-        windows = dataset.windows(rows[start : start + _BATCH_SIZE], config)
-        recorded, is_real = windows.actions[:, executed].numpy(), ~windows.is_padding[:, executed].numpy()
-        state = windows.observation.state.numpy()
-        staying = np.stack([recorded[:, 0, 0] if c is None else state[:, -1, c] for c in targets], axis=-1)
-        for total, guess in zip(totals, (predict(model, windows), mean_action, staying[:, None]), strict=True):
-            total += np.abs(guess - recorded)[is_real].sum(axis=0)
-        count += int(is_real.sum())
-    policy, mean, stay = totals / count
-    moves = mean > 1e-6 * np.maximum(1, np.abs(mean_action))
-    return {
-        "held_out_error": float(policy.mean()),
-        # Joints differ in their units, so each is measured against the mean action's error.
-        "held_out_relative_error": float((policy[moves] / mean[moves]).mean()) if moves.any() else 0.0,
-        "joints": [
-            {
-                "name": name,
-                "policy": policy[j],
-                "mean_action": mean[j],
-                "staying": None if targets[j] is None else stay[j],
-            }
-            for j, name in enumerate(model.features.action_names)
-        ],
-    }
+    model: VQBeT, split: Split, most_rows: int | None = None, should_stop: Callable[[], bool] = lambda: False
+) -> Errors | None:
+    """On the held-out episodes, or if there are none, on all. None if it gave up because of `should_stop`."""
+    try:
+        return _Examiner(model, split, should_stop).errors(most_rows)
+    except _Stopped:
+        return None
 
 
-def joint_table(errors: dict[str, Any]) -> list[list[str]]:
-    rows = [
-        [joint["name"], *("-" if joint[k] is None else f"{joint[k]:.4g}" for k in ("policy", "mean_action", "staying"))]
-        for joint in errors["joints"]
-    ]
-    return [["joint", "policy", "mean action", "staying"], *rows]
+def _spread_out(rows: Rows, most: int | None) -> Rows:
+    return rows[:: (len(rows) - 1) // (most or len(rows)) + 1]
 
 
-def shortcomings(errors: dict[str, Any]) -> list[str]:
-    found = []
-    if errors["held_out_relative_error"] >= 1:
-        found.append("On held-out episodes the policy is no better than always taking the mean action.")
-    ratios = [joint["policy"] / joint["staying"] for joint in errors["joints"] if joint["staying"]]
-    if ratios and np.median(ratios) >= 1:
-        found.append("On held-out episodes the policy is no better than staying at the current state.")
-    return found
+@dataclass
+class _Examiner:
+    model: VQBeT
+    split: Split
+    should_stop: Callable[[], bool]
 
+    def __post_init__(self) -> None:
+        self.dataset, self.config, rows = self.split.dataset, self.model.config, self.split.training_rows
+        self.episodes = self.split.held_out or self.split.training
+        self.drives = find_drives(self.dataset, rows)
+        self.mean_action = self.dataset.actions[rows].mean(axis=0, dtype=np.float64)
+        self.ranges = np.ptp(self.dataset.actions[rows], axis=0)
+        pauses = skipped_rows(self.dataset, self.drives, self.config)
+        self.active = {episode: span[pauses[episode] :] for episode, span in self.dataset.episodes.items()}
 
-def describe(errors: dict[str, Any], per_joint: bool) -> str:
-    headline = (
-        f"held-out action error {errors['held_out_error']:.4g} in the dataset's units, "
-        f"{errors['held_out_relative_error']:.0%} of the mean action's"
-    )
-    return "\n".join([headline, console.table(joint_table(errors)), *shortcomings(errors)]) if per_joint else headline
+    def errors(self, most_rows: int | None) -> Errors:
+        rows = _spread_out(self.dataset.rows_of(self.episodes), most_rows)
+        errors = self._of_joints(rows) | self._trials() | self._dry_runs()
+        return {"drift": errors.get("dry_run_departure", errors["chunk_error"])} | errors
+
+    def _recorded(self, rows: Rows) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+        """The chunks (B, C, A) that follow `rows`, and which of their steps (B, C) lie inside the episode."""
+        windows, first = self.dataset.windows(rows, self.config, with_frames=False), self.config.n_obs_steps - 1
+        steps = slice(first, first + self.config.action_chunk_size)
+        return windows.actions[:, steps].numpy(), ~windows.is_padding[:, steps].numpy()
+
+    def _in_batches(self, rows: Rows, work: Callable[[Rows], Any]) -> list[Any]:
+        results = []
+        for start in range(0, len(rows), _BATCH_SIZE):
+            if self.should_stop():
+                raise _Stopped
+            results.append(work(rows[start : start + _BATCH_SIZE]))
+        return results
+
+    @torch.no_grad()
+    def _observe(self, rows: Rows) -> Observation:
+        """With the frames encoded, so that several trials share that work."""
+        parts = self._in_batches(
+            rows, lambda part: self.model.encode_frames(self.dataset.windows(part, self.config).observation.frames)
+        )
+        state = self.dataset.windows(rows, self.config, with_frames=False).observation.state
+        return Observation(state, [], [torch.cat(camera) for camera in zip(*parts, strict=True)])
+
+    def _predict(self, seen: Observation) -> NDArray[np.float32]:
+        def predict(part: Rows) -> NDArray[np.float32]:
+            return greedy_chunks(self.model, Observation(seen.state[part], [], [e[part] for e in seen.encoded or []]))
+
+        return np.concatenate(self._in_batches(np.arange(len(seen.state)), predict))
+
+    def _relative(self, guess: NDArray[Any], recorded: NDArray[np.float32], is_real: NDArray[np.bool_]) -> float:
+        """Joints differ in their units, so each is measured against the mean action's error."""
+        policy, mean = (np.abs(chunks - recorded)[is_real].mean(axis=0) for chunks in (guess, self.mean_action))
+        moves = (mean > _IDLE_BELOW * self.ranges) & (self.ranges > 1e-6 * np.maximum(1, np.abs(self.mean_action)))
+        return float((policy[moves] / mean[moves]).mean()) if moves.any() else 0.0
+
+    def _of_joints(self, rows: Rows) -> Errors:
+        """Mean absolute errors over the executed actions, in the dataset's units."""
+        dataset, n_executed = self.dataset, self.config.n_executed_actions
+        recorded, is_real = self._recorded(rows)
+        recorded, is_real = recorded[:, :n_executed], is_real[:, :n_executed]
+        pairs = zip(self.model.features.anchors, find_targets(dataset, self.split.training_rows), strict=True)
+        targets = [found if anchor is None else anchor for anchor, found in pairs]
+        is_position = np.array([target is not None for target in targets])
+        starts = np.array([span.start for span in dataset.episodes.values()])[dataset.episode_places(rows)]
+        last, before = (dataset.actions[np.maximum(rows - back, starts)][:, None] for back in (1, 2))
+        guesses = {
+            "policy": self._predict(self._observe(rows))[:, :n_executed],
+            "mean_action": self.mean_action,
+            "staying": np.stack([0 * rows if c is None else dataset.state[rows, c] for c in targets], axis=-1)[:, None],
+            "moving_on": last + is_position * (last - before) * np.arange(1, n_executed + 1)[:, None],
+        }
+        errors = {
+            name: np.abs(guess - recorded)[is_real].mean(axis=0, dtype=np.float64) for name, guess in guesses.items()
+        }
+        joints = [
+            {"name": name}
+            | {guess: float(values[joint]) for guess, values in errors.items()}
+            | ({} if is_position[joint] else {"staying": None})
+            for joint, name in enumerate(self.model.features.action_names)
+        ]
+        return {
+            "held_out_error": float(errors["policy"].mean()),
+            "held_out_relative_error": self._relative(guesses["policy"], recorded, is_real),
+            "joints": joints,
+        }
+
+    def _active_rows(self, episodes: list[int]) -> Rows:
+        return _spread_out(np.concatenate([np.array(self.active[e]) for e in episodes]), _MOST_ROWS_FOR_TRIALS)
+
+    def _trials(self) -> Errors:
+        """Relative errors over whole chunks: as recorded, with the state pushed, and with each camera shuffled."""
+        rows = self._active_rows(self.episodes)
+        seen, recorded = self._observe(rows), self._recorded(rows)
+        errors: Errors = {"chunk_error": self._relative(self._predict(seen), *recorded)}
+        if self.split.held_out:
+            known = self._active_rows(self.split.training)
+            errors["training_chunk_error"] = self._relative(self._predict(self._observe(known)), *self._recorded(known))
+        if self.drives:
+            columns, push = [drive.state for drive in self.drives], torch.zeros_like(seen.state[:, :1])
+            sizes = _PUSH * self.dataset.state[self.split.training_rows][:, columns].std(axis=0)
+            push[:, 0, columns] = torch.from_numpy(
+                generator(0, "push").choice([-1, 1], (len(rows), len(columns))) * sizes
+            ).float()
+            errors["pushed_error"] = self._relative(self._predict(seen._replace(state=seen.state + push)), *recorded)
+        if seen.encoded and len(self.active) > 1:
+            swapped, errors["cameras"] = self._observe(self._as_far_into_another_episode(rows)).encoded or [], []
+            for place, camera in enumerate(self.dataset.cameras):
+                mixed = [*seen.encoded[:place], swapped[place], *seen.encoded[place + 1 :]]
+                error = self._relative(self._predict(seen._replace(encoded=mixed)), *recorded)
+                errors["cameras"].append({"name": camera.key, "shuffled_error": error})
+        return errors
+
+    def _as_far_into_another_episode(self, rows: Rows) -> Rows:
+        """There the robot looks much the same, and what differs is what only a camera can tell."""
+        starts, lengths = np.array([(span.start, len(span)) for span in self.active.values()]).T
+        own = self.dataset.episode_places(rows)
+        other = (own + generator(0, "shuffle").integers(1, len(starts), len(rows))) % len(starts)
+        return np.asarray(starts[other] + (rows - starts[own]) * lengths[other] // lengths[own])
+
+    def _dry_runs(self) -> Errors:
+        if not self.drives:
+            return {}
+        episodes = [self.active[episode] for episode in self.episodes[:_MOST_DRY_RUNS]]
+        if (runs := dry_runs(self.model, self.dataset, episodes, self.drives, self.should_stop)) is None:
+            raise _Stopped
+        departure, stalls, runaways = np.mean(runs, axis=0).tolist()
+        return {"dry_run_departure": departure, "dry_run_stalls": stalls, "dry_run_runaways": runaways}

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 
 from vqtrain.data.dataset import Dataset
-from vqtrain.evaluation.held_out import predict
+from vqtrain.evaluation.prediction import greedy_chunks
 from vqtrain.policy.model import VQBeT
 
 _COLUMNS = 3
@@ -81,7 +81,8 @@ def codes(model: VQBeT) -> bytes:
 def predictions(model: VQBeT, dataset: Dataset, episode: int) -> bytes:
     """What the policy would execute along a recorded episode, replanning from the recorded observations."""
     rows = np.array(dataset.episodes[episode][: 64 * model.config.n_executed_actions])
-    planned = predict(model, dataset.windows(rows[:: model.config.n_executed_actions], model.config))
+    n_executed = model.config.n_executed_actions
+    planned = greedy_chunks(model, dataset.windows(rows[::n_executed], model.config).observation)[:, :n_executed]
     predicted = np.concatenate(list(planned))[: len(rows)]
     figure, panels = _panels(model.features.action_names[:_MOST_JOINTS], "row")
     for joint, panel in enumerate(panels):

@@ -10,7 +10,7 @@ from typing import Any
 from vqtrain import console
 from vqtrain.data.dataset import Split
 from vqtrain.errors import first_line
-from vqtrain.evaluation import held_out, rollouts
+from vqtrain.evaluation import rollouts, verdict
 from vqtrain.files import inside, read_json, replace_file
 from vqtrain.policy.model import VQBeT
 
@@ -19,12 +19,13 @@ Line = dict[str, Any]
 _SECONDS_BEFORE_FIRST_REFRESH = 10
 # Drawing takes a second or two, and may cost this share of the run's time.
 _SHARE_OF_TIME = 0.015
-_NOT_DRAWN = ("step", "phase", "samples", "step_seconds", "n_episodes", "success_interval", "joints")
+_NOT_DRAWN = ("step", "phase", "samples", "step_seconds", "n_episodes", "success_interval", "joints", "cameras")
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1010px; margin: 2em auto; padding: 0 1em; color: #222 }
 h2 { margin: 1.6em 0 .3em; border-bottom: 1px solid #ddd } img { max-width: 100% } video { width: 256px; margin: 4px }
 td, th { padding: .15em 1.5em .15em 0; text-align: left } pre { overflow-x: auto; font-size: 13px }
 .warning { background: #fff3cd; border-left: 4px solid #d9a400; padding: .5em 1em }
+.remark { border-left: 4px solid #ddd; padding: 0 1em; margin: .5em 0 }
 """
 
 
@@ -42,15 +43,14 @@ def _table(rows: list[list[str]]) -> str:
     return f"<table><tr>{'</tr><tr>'.join(cells)}</tr></table>"
 
 
-def _warnings(model: VQBeT, errors: Line | None) -> list[str]:
+def _collapses(model: VQBeT) -> list[str]:
     in_use = model.tokenizer.quantizer.in_use()
-    collapsed = [
+    return [
         f"Codebook {layer} has collapsed: {n_used} of its {in_use.shape[1]} codes are in use. "
         "Train the tokenizer longer, with a larger batch, or lower --policy.vqvae_n_embed."
         for layer, n_used in enumerate(in_use.sum(dim=-1).tolist(), 1)
         if n_used < in_use.shape[1] / 2
     ]
-    return collapsed + (held_out.shortcomings(errors) if errors else [])
 
 
 class Report:
@@ -79,14 +79,21 @@ class Report:
         errors = next((line for line in reversed(lines) if "joints" in line), None)
         title = escape(f"{config['job_name']}: step {step:,} of {config['steps']:,}")
         parts = [f"<h1>{title}</h1><p>{escape(dataset.name)}, {console.count(len(dataset.episodes), 'episode')}</p>"]
-        parts += [f'<p class="warning">{escape(warning)}</p>' for warning in _warnings(model, errors)]
+        remarks = [verdict.Remark(text, is_warning=True) for text in _collapses(model)]
+        remarks += verdict.judge_run(lines) if errors or step == config["steps"] else []
+        parts += ["<h2>Verdict</h2>"] if remarks else []
+        parts += [
+            f'<p class="{"warning" if is_warning else "remark"}">{escape(text)}</p>' for text, is_warning in remarks
+        ]
         if any("success_rate" in line for line in lines):
             parts.append(self._rollouts())
         if errors:
             parts.append(
-                f"<h2>Held-out error</h2><p>Step {errors['step']:,}: {escape(held_out.describe(errors, False))}.</p>"
+                f"<h2>Held-out episodes</h2><p>Step {errors['step']:,}: {escape(verdict.describe(errors, False))}.</p>"
             )
-            parts.append(_table(held_out.joint_table(errors)))
+            scores = [[label, f"{errors[key]:.3g}"] for key, label in verdict.LABELS.items() if key in errors]
+            parts.append(_table([["score", "value"], *scores]) + "<br>")
+            parts.append(_table(verdict.joint_table(errors)))
         groups = {
             "Phase 1: the tokenizer": [line for line in lines if "loss" in line and line["phase"] == "vqvae"],
             "Phase 2: the transformer": [line for line in lines if "loss" in line and line["phase"] == "transformer"],

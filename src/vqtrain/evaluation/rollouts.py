@@ -12,10 +12,14 @@ import gymnasium
 import numpy as np
 
 from vqtrain import console
-from vqtrain.control.policy import Policy
+from vqtrain.control.description import describe as describe_policy
+from vqtrain.control.network import TorchNetwork
+from vqtrain.control.policy import our_errors
 from vqtrain.evaluation.environments import Environment
 from vqtrain.files import json_bytes, replace_file
 from vqtrain.policy.model import VQBeT
+from vqtrain.portable.inputs import read_observation
+from vqtrain.portable.runner import Runner
 from vqtrain.video_writer import VideoWriter
 
 RESULTS, VIDEOS = "eval.json", "videos"
@@ -57,7 +61,10 @@ class _Lane:
             console.warn(f"Rollouts are not filmed: {error}")
             self.video = None
 
-    def step(self, action: np.ndarray) -> None:
+    def step(self, action: np.ndarray, is_watched: bool) -> None:
+        """`is_watched` is whether the policy will look at the frames that follow."""
+        if hasattr(arm := self.env.unwrapped, "is_watched"):
+            arm.is_watched = is_watched
         space: Any = self.env.action_space
         bounded = action.reshape(space.shape).clip(space.low, space.high).astype(space.dtype)
         observation, reward, terminated, truncated, info = self.env.step(bounded)
@@ -78,8 +85,10 @@ def roll_out(
     filmed: range,
     should_stop: Callable[[], bool] = lambda: False,
     show: Callable[[int], None] = lambda done: None,
+    planning_delay: int = 0,
 ) -> list[Rollout]:
-    policy, episodes = Policy(model), list[Rollout]()
+    spec, episodes = describe_policy(model, clip_actions=False), list[Rollout]()
+    runner = Runner(spec, TorchNetwork(model), console.warn, delay=planning_delay)
     for seeds in groups:
         with contextlib.ExitStack() as open_envs:
             lanes = {}
@@ -88,19 +97,25 @@ def roll_out(
                 lanes[seed % _LANES] = _Lane(
                     environment, env, seed, (model.features.fps or 10) if seed in filmed else None
                 )
-            policy.reset(seed=seeds.start - seeds.start % _LANES)
+            runner.reset(seed=seeds.start - seeds.start % _LANES)
             batch = [lanes.get(place, lanes[seeds.start % _LANES]) for place in range(_LANES)]
             while running := {place: lane for place, lane in lanes.items() if not lane.is_over}:
                 if should_stop():
                     return episodes
-                keys = model.features.input_keys
-                actions = policy.select_action(
-                    {key: np.stack([lane.observation[key] for lane in batch]) for key in keys}
-                )
+                stacked = {
+                    key: np.stack([lane.observation[key] for lane in batch]) for key in model.features.input_keys
+                }
+                with our_errors():
+                    actions = runner.act(read_observation(stacked, spec))
                 for place, lane in running.items():
-                    lane.step(actions[place])
+                    lane.step(actions[place], is_watched=runner.needs_frames)
         episodes += [lane.episode for lane in lanes.values()]
         show(len(episodes))
+    if runner.n_waits:
+        console.warn(
+            f"With plans that take {planning_delay} ticks, the robot ran out of actions and had to wait, which this "
+            "score leaves out. Train with a longer --policy.action_chunk_size."
+        )
     return episodes
 
 

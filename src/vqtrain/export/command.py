@@ -1,5 +1,6 @@
 """`vqtrain export`."""
 
+import json
 import os
 import shlex
 import shutil
@@ -9,6 +10,8 @@ from typing import Any
 from vqtrain import console
 from vqtrain.config import layers
 from vqtrain.config.commands import ExportConfig
+from vqtrain.config.features import Features
+from vqtrain.config.policy import GUARDS
 from vqtrain.errors import UsageError
 from vqtrain.export import onnx
 from vqtrain.files import PARTIAL, writing_to
@@ -41,7 +44,7 @@ def run_export(config: ExportConfig) -> Path:
         try:
             aside.mkdir(parents=True, exist_ok=True)
             write = _for_lerobot if config.format == "lerobot" else _for_onnx
-            message = write(aside, model, config.clip_actions, output)
+            message = write(aside, model, config, output)
             for file in list(aside.iterdir()):
                 file.rename(output / file.name)
         finally:
@@ -50,27 +53,59 @@ def run_export(config: ExportConfig) -> Path:
     return output
 
 
-def _for_lerobot(folder: Path, model: VQBeT, clip_actions: bool, output: Path) -> str:
-    saved = SavedPolicy(model.config, model.features, model.state_dict())
-    flags = [f"--policy.path={output}"]
-    if traits := lerobot_export.beyond_stock(saved) + ["clipped actions"] * clip_actions:
-        lerobot_export.write_for_plugin(folder, saved, clip_actions)
+def _for_lerobot(folder: Path, model: VQBeT, config: ExportConfig, output: Path) -> str:
+    features, flags = model.features, [f"--policy.path={output}"]
+    saved = SavedPolicy(model.config, features, model.state_dict())
+    asked = ["clipped actions"] * config.clip_actions + ["guards"] * any(getattr(config.policy, n) for n in GUARDS)
+    if traits := lerobot_export.beyond_stock(saved) + asked:
+        lerobot_export.write_for_plugin(folder, saved, config.clip_actions)
         flags.append(_PLUGIN_FLAG)
         how = f"LeRobot's own VQ-BeT cannot express it ({', '.join(traits)}), so install vqtrain beside LeRobot."
     else:
         lerobot_export.write_stock(folder, saved)
         how = "It is LeRobot's own VQ-BeT, and needs nothing of vqtrain."
-    is_keypoints = model.features.input_keys == ["observation.state", "observation.environment_state"]
+        console.warn("LeRobot's own VQ-BeT has no guards. For a real robot, export with --policy.limit_range=true.")
+    is_keypoints = features.input_keys == ["observation.state", "observation.environment_state"]
     env = ["--env.type=pusht", *["--env.obs_type=environment_state_agent_pos"] * is_keypoints]
+    rollout = ["lerobot-rollout", "--strategy.type=base", *flags, *_robot_flags(features)]
     return (
-        f"Wrote {output}. {how}\nGive LeRobot's robot commands: {shlex.join(flags)}\n"
-        f"Or in simulation, with your --env.type:\n  {shlex.join(['lerobot-eval', *flags, *env])}"
+        f"Wrote {output}. {how}\n{_terms(features)}\nOn a robot, with your own in place of the capitals:\n"
+        f"  {shlex.join(rollout)}\nOr in simulation, with your --env.type:\n"
+        f"  {shlex.join(['lerobot-eval', *flags, *env])}"
     )
 
 
-def _for_onnx(folder: Path, model: VQBeT, clip_actions: bool, output: Path) -> str:
-    gap = onnx.write_onnx(folder, model, clip_actions)
+def _robot_flags(features: Features) -> list[str]:
+    cameras = {
+        camera.key.removeprefix("observation.images."): {
+            "type": "opencv",
+            "index_or_path": "CAMERA",
+            "height": camera.recorded[0],
+            "width": camera.recorded[1],
+            "fps": 30,
+        }
+        for camera in features.cameras
+    }
+    flags = [
+        f"--fps={features.fps:g}" if features.fps else "--fps=DATASET_FPS",
+        "--robot.type=ROBOT",
+        "--robot.port=PORT",
+    ]
+    return flags + [f"--robot.cameras={json.dumps(cameras)}"] * bool(cameras)
+
+
+def _terms(features: Features) -> str:
+    rate = f"{features.fps:g} fps" if features.fps else "its dataset's frame rate, which it does not know"
+    rows = [["rate", rate], *([vector.key, ", ".join(vector.names)] for vector in features.states + features.actions)]
+    return f"The robot must keep to this rate, and to this order of joints:\n{console.table(rows)}"
+
+
+def _for_onnx(folder: Path, model: VQBeT, config: ExportConfig, output: Path) -> str:
+    gap = onnx.write_onnx(folder, model, config.clip_actions)
     return (
         f"Wrote {output / onnx.GRAPH}, and {onnx.DESCRIPTION}, which describes its inputs. "
-        f"On the same inputs and noise, its actions are within {gap:.2g} of PyTorch's."
+        f"On the same inputs and noise, its actions are within {gap:.2g} of PyTorch's.\n{_terms(model.features)}\n"
+        "Copy the whole folder to the robot. There, from within it, and with only onnxruntime and NumPy:\n"
+        f"  from {onnx.LOOP} import OnnxPolicy\n  policy = OnnxPolicy('.')\n"
+        "  action = policy.select_action(observation)  # once a tick"
     )

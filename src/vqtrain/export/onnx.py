@@ -1,6 +1,7 @@
 """One stateless ONNX graph, from raw observations to a chunk of actions."""
 
 import logging
+import shutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vqtrain import portable
+from vqtrain.control.description import action_bounds, describe
 from vqtrain.errors import RunError, UsageError, import_extra
-from vqtrain.files import json_bytes
+from vqtrain.files import json_bytes, sha256
 from vqtrain.observation import Observation
 from vqtrain.policy.model import VQBeT
 
-GRAPH, DESCRIPTION = "policy.onnx", "policy.json"
+GRAPH, DESCRIPTION, LOOP = "policy.onnx", "policy.json", "onnx_policy"
 _NOISE, _OUTPUT = "noise", "action_chunk"
 _TRIALS = 4
 # As a share of each action column's spread.
@@ -24,7 +27,8 @@ _TOLERANCE = 2e-3
 class _Graph(nn.Module):
     def __init__(self, model: VQBeT, clip_actions: bool) -> None:
         super().__init__()
-        self.model, self.clip_actions = model, clip_actions
+        self.model, self.is_bounded = model, clip_actions or model.config.limit_range
+        self.lowest, self.highest = action_bounds(model, clip_actions)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         """Each state (N, S), each camera's frames (N, H, W, 3), then noise (G, K), to a chunk's unskipped rest."""
@@ -33,7 +37,7 @@ class _Graph(nn.Module):
         state = torch.cat(states, dim=-1) if states else noise.new_zeros(model.config.n_obs_steps, 0)
         observation = Observation(state[None], [stack[None, -model.config.n_frames :] for stack in stacks])
         chunk = model.predict_chunk(observation, noise[None])[0, model.config.n_skipped_actions :]
-        return model.targets.clip(chunk) if self.clip_actions else chunk
+        return torch.minimum(torch.maximum(chunk, self.lowest), self.highest) if self.is_bounded else chunk
 
 
 def _example(model: VQBeT, seed: int) -> list[Tensor]:
@@ -50,23 +54,28 @@ def _example(model: VQBeT, seed: int) -> list[Tensor]:
     return [*inputs, torch.rand(config.vqvae_n_layers, config.vqvae_n_embed, generator=generator)]
 
 
-def _describe(model: VQBeT, inputs: dict[str, Tensor]) -> dict[str, Any]:
-    config, features = model.config, model.features
-    columns = {vector.key: {"names": vector.names} for vector in features.states}
+def _describe(model: VQBeT, clip_actions: bool, inputs: dict[str, Tensor], graph: Path) -> dict[str, Any]:
+    spec = describe(model, clip_actions)
+    columns = {vector.key: {"names": vector.names} for vector in model.features.states}
     described = [
         {"name": name, "dtype": str(value.numpy().dtype), "shape": list(value.shape)} | columns.get(name, {})
         for name, value in inputs.items()
     ]
-    shape = [config.action_chunk_size - config.n_skipped_actions, len(features.action_names)]
-    return {
-        "format_version": 1,
-        "fps": features.fps,
-        "n_obs_steps": config.n_obs_steps,
-        "n_action_steps": config.n_executed_actions,
-        "observations": described[:-1],
-        "noise": described[-1],
-        "output": {"name": _OUTPUT, "dtype": "float32", "shape": shape, "names": features.action_names},
-    }
+    return (
+        {"format_version": 1, "sha256": sha256(graph)}
+        | spec
+        | {
+            "observations": described[:-1],
+            "noise": described[-1],
+            "output": {"name": _OUTPUT, "dtype": "float32"} | spec["output"],
+        }
+    )
+
+
+def _copy_loop(folder: Path) -> None:
+    shutil.copytree(Path(portable.__file__).parent, folder, ignore=shutil.ignore_patterns("__pycache__"))
+    with (folder / "__init__.py").open("a") as file:
+        file.write("\nfrom .onnx_policy import OnnxPolicy\n")
 
 
 def write_onnx(folder: Path, model: VQBeT, clip_actions: bool) -> float:
@@ -84,7 +93,9 @@ def write_onnx(folder: Path, model: VQBeT, clip_actions: bool) -> float:
         torch.onnx.export(
             graph, tuple(example), folder / GRAPH, opset_version=18, dynamo=True, verbose=False, **options
         )
-    (folder / DESCRIPTION).write_bytes(json_bytes(_describe(model, dict(zip(names, example, strict=True)))))
+    description = _describe(model, clip_actions, dict(zip(names, example, strict=True)), folder / GRAPH)
+    (folder / DESCRIPTION).write_bytes(json_bytes(description))
+    _copy_loop(folder / LOOP)
 
     session = runtime.InferenceSession(folder / GRAPH, providers=["CPUExecutionProvider"])
     largest = 0.0

@@ -63,7 +63,7 @@ def model_card(
         [kind[:-1], f"{v['key']}: {', '.join(v['names'])}"] for kind in ("states", "actions") for v in features[kind]
     ]
     last: dict[str, Any] = next((line for line in reversed(lines) if "loss" not in line), {})
-    scores = [[name, json.dumps(value)] for name, value in last.items() if name not in ("phase", "joints")]
+    scores = [[name, json.dumps(value)] for name, value in last.items() if name not in ("phase", "joints", "cameras")]
     usage = (
         f"from vqtrain import Policy\n\npolicy = Policy.from_pretrained({config.repo_id!r})\n"
         "policy.reset()\naction = policy.select_action(observation)  # a dict of the cameras and states above"

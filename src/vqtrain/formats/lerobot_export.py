@@ -42,7 +42,8 @@ def beyond_stock(saved: SavedPolicy) -> list[str]:
         "other feature names": keys != ["observation.state", "action"]
         or not all(camera.key.startswith("observation.image") for camera in cameras),
         "resizing": any(camera.resized != camera.recorded for camera in cameras),
-        "the small encoder": bool(cameras) and config.vision_backbone == "small",
+        f"the {config.vision_backbone} encoder": bool(cameras) and not config.has_resnet,
+        "smooth offsets": config.smooth_offsets,
         "one token a step": config.token_layout != "per_input",
         "relative actions": any(anchor is not None for anchor in features.anchors),
         "relative states": bool(config.relative_states),
@@ -85,7 +86,7 @@ def _write_processors(folder: Path, settings: dict[str, Any], statistics: Weight
 def write_for_plugin(folder: Path, saved: SavedPolicy, clip_actions: bool) -> None:
     """Our own folder, inside one that tells LeRobot to hand it raw observations."""
     settings = {"type": PLUGIN_TYPE, "n_obs_steps": saved.config.n_obs_steps, "clip_actions": clip_actions}
-    settings |= _common_settings(saved.features)
+    settings |= _common_settings(saved.features) | {"action_feature_names": saved.features.action_names}
     native.write_policy(folder / PLUGIN_POLICY, saved)
     (folder / CONFIG).write_bytes(json_bytes(settings))
     _write_processors(folder, settings, None)

@@ -9,12 +9,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from vqtrain.checkpoints import CONFIG, FORMAT_VERSION, WEIGHTS, check_version
+from vqtrain.checkpoints import CONFIG, FORMAT_VERSION, POLICY_CHECKSUMS, WEIGHTS, check_version
 from vqtrain.config.features import Features
 from vqtrain.config.parsing import saved_policy_config, to_plain
 from vqtrain.config.policy import LAUNCH_FIELDS, PolicyConfig
 from vqtrain.errors import UsageError, first_line
-from vqtrain.files import inside, json_bytes, refuse_lfs_pointer
+from vqtrain.files import inside, json_bytes, read_json, refuse_lfs_pointer, sha256
 
 Trained = Literal["nothing", "tokenizer", "policy"]
 
@@ -59,15 +59,32 @@ def write_policy(folder: Path, saved: SavedPolicy) -> None:
     }
     (folder / CONFIG).write_bytes(json_bytes(content))
     write_tensors(folder / WEIGHTS, saved.weights)
+    # Of its own, since the folder is copied to robots without the rest of its checkpoint.
+    (folder / POLICY_CHECKSUMS).write_bytes(json_bytes({name: sha256(folder / name) for name in (CONFIG, WEIGHTS)}))
+
+
+def _check_copy(folder: Path) -> None:
+    """A folder without checksums passes: the first release wrote none."""
+    if not (folder / POLICY_CHECKSUMS).exists():
+        return
+    expected = read_json(inside(folder, POLICY_CHECKSUMS))
+    for name in (CONFIG, WEIGHTS):
+        if sha256(inside(folder, name)) != expected.get(name):
+            raise UsageError(
+                f"{folder / name} is damaged: it does not match its checksum. Copy the policy again. "
+                f"If you edited the file yourself, delete {POLICY_CHECKSUMS} beside it."
+            )
 
 
 def read_policy(folder: Path, content: dict[str, Any]) -> SavedPolicy:
     """Read the folder whose config.json holds `content`."""
     check_version(content, folder / CONFIG)
+    weights = read_tensors(inside(folder, WEIGHTS))
+    _check_copy(folder)
     try:
         config = saved_policy_config(content["policy"])
         config.validate()
         features, trained = draccus.decode(Features, content["features"]), content["trained"]
     except (KeyError, AttributeError, ValueError, draccus.utils.DraccusException) as error:
         raise UsageError(f"{folder / CONFIG} is not a whole policy config: {first_line(error)}.") from error
-    return SavedPolicy(config, features, read_tensors(inside(folder, WEIGHTS)), trained)
+    return SavedPolicy(config, features, weights, trained)

@@ -82,17 +82,19 @@ class ResNet(nn.Module):
         return x
 
 
-class SmallBackbone(nn.Sequential):
-    """Four convolutions that leave a map an eighth of the frame's size, where a ResNet leaves a 32nd."""
+class PlainBackbone(nn.Sequential):
+    """A few convolutions that leave a large map, where a ResNet's is a 32nd of the frame's size."""
 
-    n_channels, stride = 32, 8
-
-    def __init__(self, norm: Norm) -> None:
+    def __init__(self, layers: list[tuple[int, int, int]], norm: Norm) -> None:
         super().__init__()
-        for n_in, n_out, size, stride in [(3, 16, 3, 2), (16, 32, 3, 2), (32, 32, 3, 2), (32, 32, 3, 1)]:
-            self.extend([_conv(n_in, n_out, size, stride), norm(n_out), nn.ReLU(inplace=True)])
+        self.n_channels, self.stride = 3, 1
+        for n_out, size, stride in layers:
+            self.extend([_conv(self.n_channels, n_out, size, stride), norm(n_out), nn.ReLU(inplace=True)])
+            self.n_channels, self.stride = n_out, self.stride * stride
 
 
+# Each layer's channels, kernel size and stride.
+_PLAIN = {"foreground": [(32, 5, 4), (32, 3, 2), (32, 3, 1)], "small": [(16, 3, 2), (32, 3, 2), (32, 3, 2), (32, 3, 1)]}
 _RESNETS: dict[str, tuple[type[BasicBlock | Bottleneck], tuple[int, ...]]] = {
     "resnet18": (BasicBlock, (2, 2, 2, 2)),
     "resnet34": (BasicBlock, (3, 4, 6, 3)),
@@ -100,10 +102,10 @@ _RESNETS: dict[str, tuple[type[BasicBlock | Bottleneck], tuple[int, ...]]] = {
 }
 
 
-def make_backbone(config: PolicyConfig) -> ResNet | SmallBackbone:
+def make_backbone(config: PolicyConfig) -> ResNet | PlainBackbone:
     def norm(channels: int) -> nn.Module:
         return nn.GroupNorm(channels // 16, channels) if config.use_group_norm else nn.BatchNorm2d(channels)
 
-    if config.vision_backbone == "small":
-        return SmallBackbone(norm)
-    return ResNet(*_RESNETS[config.vision_backbone], norm)
+    if config.has_resnet:
+        return ResNet(*_RESNETS[config.vision_backbone], norm)
+    return PlainBackbone(_PLAIN[config.vision_backbone], norm)

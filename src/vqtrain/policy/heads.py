@@ -1,12 +1,17 @@
 """From the transformer's outputs to codes, and to the offsets that correct their decoded chunk."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 
 from vqtrain.config.policy import PolicyConfig
+
+N_OUTLINE_STEPS = 8
+_MOST_KNOTS = 9
+_OWN_SHARE = 0.2
 
 Chooser = Callable[[Tensor, int], Tensor]
 """Picks one layer's codes (...), given that layer's logits (..., K) and its index."""
@@ -55,3 +60,39 @@ class OffsetHead(nn.Module):
         offsets: Tensor = self.linear(features).unflatten(-1, self.shape)
         chosen = offsets.gather(3, codes[..., None, None].expand(-1, -1, -1, 1, self.shape[2]))
         return rearrange(chosen.float().sum(dim=2), "b q 1 (c a) -> b q c a", a=self.action_width)
+
+
+class SmoothOffsetHead(nn.Module):
+    """Offsets at a few knots, joined by straight lines. Codes share most of them, so a rare code's are good too."""
+
+    curves: Tensor
+
+    def __init__(self, config: PolicyConfig, action_width: int) -> None:
+        super().__init__()
+        n_knots = min(_MOST_KNOTS, config.action_chunk_size)
+        self.shared = nn.Linear(config.gpt_output_dim, n_knots * action_width)
+        self.own = OffsetHead(replace(config, action_chunk_size=n_knots), action_width)
+        distances = torch.linspace(0, n_knots - 1, config.action_chunk_size)[:, None] - torch.arange(n_knots)
+        self.register_buffer("curves", (1 - distances.abs()).clamp(min=0), persistent=False)
+
+    def forward(self, features: Tensor, codes: Tensor) -> Tensor:
+        own: Tensor = self.own(features, codes)
+        offsets: Tensor = self.curves @ (self.shared(features).reshape_as(own) + _OWN_SHARE * own)
+        return offsets
+
+
+class OutlineHead(nn.Module):
+    """For training alone: from one frame's keypoints, to the states that its episode passes through.
+
+    The actions can mostly be told from the state, which leaves a camera little to learn from. This cannot be met
+    without finding the objects.
+    """
+
+    def __init__(self, camera_width: int, state_width: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(camera_width, N_OUTLINE_STEPS * state_width)
+
+    def forward(self, cameras: list[Tensor]) -> Tensor:
+        """Each camera's features (B, F, D) to (B, N_OUTLINE_STEPS, S)."""
+        flat: Tensor = self.linear(torch.cat([features[:, -1] for features in cameras], dim=-1))
+        return flat.reshape(len(flat), N_OUTLINE_STEPS, -1)

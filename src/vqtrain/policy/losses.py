@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from vqtrain.observation import Observation
 from vqtrain.policy.heads import drawn_codes, given_codes
 from vqtrain.policy.model import VQBeT
+from vqtrain.policy.precision import in_float32
 
 _COMMITMENT_WEIGHT = 5.0
 
@@ -23,6 +24,7 @@ class Batch(NamedTuple):
     colour_draws: Tensor | None = None  # (B, cameras, 6), uniform
     keypoint_noise: Tensor | None = None  # (B, cameras, F, D)
     code_noise: Tensor | None = None  # (B, Q, G, K), uniform; without it the true codes are used
+    outline: Tensor | None = None  # (B, N_OUTLINE_STEPS, S): how the episode's states differ from the others'
 
 
 class Losses(NamedTuple):
@@ -55,27 +57,29 @@ class TransformerLoss(nn.Module):
         super().__init__()
         self.model = model
 
-    def _tokens(self, batch: Batch) -> Tensor:
+    def _cameras(self, batch: Batch) -> list[Tensor]:
         draws = (batch.crop_corners, batch.colour_draws, batch.keypoint_noise)
-        cameras = [
+        return [
             encoder(batch.observation.frames[index], *(None if drawn is None else drawn[:, index] for drawn in draws))
             for index, encoder in enumerate(self.model.cameras)
         ]
-        state = batch.observation.state
-        state = state if batch.state_noise is None else state + batch.state_noise
-        tokens: Tensor = self.model.tokens(self.model.state(state), cameras)
-        return tokens
 
     def forward(self, batch: Batch) -> Losses:
-        model, config = self.model, self.model.config
-        with torch.no_grad():
-            targets = model.targets(batch.actions, batch.observation.state)
+        model, config, true_state = self.model, self.model.config, batch.observation.state
+        state = true_state if batch.state_noise is None else true_state + batch.state_noise
+        with torch.no_grad(), in_float32(state):
+            # Measured from the pushed state, a relative target leads back to the demonstration.
+            targets = model.targets(batch.actions, state if config.state_push else true_state)
             true_codes = model.tokenizer.encode(targets)
+        cameras = self._cameras(batch)
+        with in_float32(state):
+            cameras = [features.float() for features in cameras]
+            tokens = model.tokens(model.state(state), cameras)
         if batch.code_noise is None:
             choose = given_codes(true_codes)
         else:
             choose = drawn_codes(batch.code_noise, config.bet_softmax_temperature)
-        logits, _, chunks = model.predict(self._tokens(batch), model.tokens.query_positions, choose)
+        logits, _, chunks = model.predict(tokens, model.tokens.query_positions, choose)
 
         log_likelihood = logits.log_softmax(dim=-1).gather(-1, true_codes[..., None]).squeeze(-1)
         focal = -((1 - log_likelihood.exp()) ** 2) * log_likelihood
@@ -94,4 +98,7 @@ class TransformerLoss(nn.Module):
         means = {f"code_loss_{layer + 1}": value for layer, value in enumerate(code_losses.detach())}
         means["offset_loss"] = offset_loss.detach()
         means["code_accuracy"] = (logits[:, :, 0].argmax(dim=-1) == true_codes[..., 0]).float().mean()
+        if model.outline_head and batch.outline is not None:
+            outline_loss = (model.outline_head(cameras) - batch.outline).abs().mean()
+            loss, means["outline_loss"] = loss + config.outline_loss_weight * outline_loss, outline_loss.detach()
         return Losses(loss, means, {})

@@ -7,8 +7,9 @@ from vqtrain.config.features import Features
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.observation import Observation
 from vqtrain.pixels import resize
-from vqtrain.policy.heads import Chooser, CodeHead, OffsetHead, drawn_codes
+from vqtrain.policy.heads import Chooser, CodeHead, OffsetHead, OutlineHead, SmoothOffsetHead, drawn_codes
 from vqtrain.policy.normalization import ActionTargets, StateInput
+from vqtrain.policy.precision import in_float32
 from vqtrain.policy.tokenizer import Tokenizer
 from vqtrain.policy.tokens import LAYOUTS
 from vqtrain.policy.transformer import Transformer
@@ -28,7 +29,9 @@ class VQBeT(nn.Module):
         self.tokens = LAYOUTS[config.token_layout](config, self.state.width, [encoder.width for encoder in encoders])
         self.transformer = Transformer(config)
         self.code_head = CodeHead(config)
-        self.offset_head = OffsetHead(config, action_width)
+        self.offset_head = (SmoothOffsetHead if config.smooth_offsets else OffsetHead)(config, action_width)
+        sizes = sum(encoder.width for encoder in encoders), len(features.state_names)
+        self.outline_head = OutlineHead(*sizes) if config.outline_loss_weight and all(sizes) else None
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @property
@@ -45,8 +48,9 @@ class VQBeT(nn.Module):
     def predict(self, tokens: Tensor, queries: Tensor, choose: Chooser) -> tuple[Tensor, Tensor, Tensor]:
         """Logits (B, Q, G, K), codes (B, Q, G) and scaled chunks (B, Q, C, A) at the `queries` positions."""
         outputs = self.transformer(tokens, queries)
-        logits, codes = self.code_head(outputs, choose)
-        return logits, codes, self.tokenizer.decode(codes).detach() + self.offset_head(outputs, codes)
+        with in_float32(outputs):
+            logits, codes = self.code_head(outputs, choose)
+            return logits, codes, self.tokenizer.decode(codes).detach() + self.offset_head(outputs, codes)
 
     def predict_chunk(self, observation: Observation, noise: Tensor) -> Tensor:
         """The chunk (B, C, A) from the newest step on, in the dataset's units. Uniform noise (B, G, K) draws codes."""

@@ -140,13 +140,10 @@ class ActionTargets(nn.Module):
         return actions[:, self.chunk_steps] - self._anchor(state[:, self.anchor_steps])
 
     def forward(self, actions: Tensor, state: Tensor) -> Tensor:
-        """Actions (B, L, A) and the noise-free state (B, N, S) to target chunks (B, Q, C, A)."""
+        """Actions (B, L, A) and the state (B, N, S) to target chunks (B, Q, C, A)."""
         chunks: Tensor = self.scaler(self.unscaled(actions, state))
         return chunks
 
     def to_actions(self, chunk: Tensor, state: Tensor) -> Tensor:
         """A chunk (B, C, A) predicted at `state` (B, S), in the dataset's units."""
         return self.scaler.undo(chunk) + self._anchor(state)
-
-    def clip(self, actions: Tensor) -> Tensor:
-        return torch.minimum(torch.maximum(actions, self.lowest), self.highest)

@@ -8,6 +8,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from vqtrain.config.policy import PolicyConfig
+from vqtrain.policy.precision import in_float32
 
 
 def _linear(n_in: int, n_out: int, std: float = 0.02, bias: bool = True) -> nn.Linear:
@@ -58,9 +59,12 @@ class Transformer(nn.Module):
 
     def forward(self, tokens: Tensor, query_positions: Tensor) -> Tensor:
         """Tokens (B, T, D) to the outputs at the queries (B, Q, D)."""
-        x = self.dropout(self.input(tokens) + self.positions[: tokens.shape[1]])
+        with in_float32(tokens):
+            x = self.dropout(self.input(tokens) + self.positions[: tokens.shape[1]])
         *earlier, last = self.blocks
         for block in earlier:
             x = block(x)
-        outputs: Tensor = self.output(self.norm(last(x, query_positions)))
+        x = last(x, query_positions)
+        with in_float32(x):
+            outputs: Tensor = self.output(self.norm(x))
         return outputs

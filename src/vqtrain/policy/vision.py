@@ -11,7 +11,7 @@ from vqtrain.policy.backbones import make_backbone
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
-# For the small encoder: maps peak sooner, and keypoints vary about as much as the scaled state beside them.
+# For the plain encoders: maps peak sooner, and keypoints vary about as much as the scaled state beside them.
 _SHARPNESS, _KEYPOINT_GAIN = 2.0, 3.0
 
 
@@ -44,6 +44,7 @@ def jitter_colours(pixels: Tensor, draws: Tensor) -> Tensor:
 class CameraEncoder(nn.Module):
     pixel_mean: Tensor
     pixel_std: Tensor
+    background: Tensor | None
 
     def __init__(self, config: PolicyConfig, camera: Camera) -> None:
         super().__init__()
@@ -54,8 +55,21 @@ class CameraEncoder(nn.Module):
         self.register_buffer("pixel_std", torch.tensor(IMAGENET_STD) if standardized else torch.ones(3))
         self.backbone = make_backbone(config)
         self.keypoints = nn.Conv2d(self.backbone.n_channels, config.spatial_softmax_num_keypoints, kernel_size=1)
-        # LeRobot's encoder ends with a layer of its own; the small one gives its keypoints as they are.
-        self.output = None if config.vision_backbone == "small" else nn.Linear(self.width, self.width)
+        # LeRobot's encoder ends with a layer of its own; the plain ones give their keypoints as they are.
+        self.output = nn.Linear(self.width, self.width) if config.has_resnet else None
+        # With the scenery taken away, a small object stands out from the first step of training.
+        grey = torch.full((*camera.resized, 3), 127, dtype=torch.uint8)
+        self.register_buffer("background", grey if config.vision_backbone == "foreground" else None)
+
+    def fit(self, frames: Tensor) -> None:
+        """Take the scenery from resized frames (B, H, W, 3)."""
+        if self.background is not None and self.is_fixed:
+            self.background.copy_(frames.median(dim=0).values)
+
+    def _crop(self, frames: Tensor, corners: Tensor | None) -> Tensor:
+        if corners is None:
+            return frames[:, :, *self.camera.centre_crop].float()
+        return crop_each(frames, corners, *self.camera.cropped).float()
 
     def _crop_shift(self, corners: Tensor, maps: Tensor) -> Tensor:
         """How far each crop lies from the centred one, in the keypoints' units, as (B, 1, D)."""
@@ -73,14 +87,13 @@ class CameraEncoder(nn.Module):
         keypoint_noise: Tensor | None = None,
     ) -> Tensor:
         """Resized uint8 frames (B, F, H, W, 3) to (B, F, D). Without `corners`, the crop is centred."""
-        if corners is None:
-            pixels = frames[:, :, *self.camera.centre_crop].float()
-        else:
-            pixels = crop_each(frames, corners, *self.camera.cropped).float()
+        pixels = self._crop(frames, corners)
         if colour_draws is not None:
             pixels = jitter_colours(pixels, colour_draws)
         # Whole rows at once: broadcasting over an axis of three is several times slower on the CPU.
         mean, std = (255 * values.repeat(pixels.shape[3]) for values in (self.pixel_mean, self.pixel_std))
+        if self.background is not None:
+            mean = self._crop(self.background.expand(len(frames), 1, -1, -1, -1), corners).flatten(3)
         rows = pixels.flatten(3).sub_(mean).div_(std)
         # This view is channels-last in memory, the layout in which convolutions are fastest.
         maps = self.keypoints(self.backbone(rearrange(rows, "b f h (w rgb) -> (b f) rgb h w", rgb=3)))

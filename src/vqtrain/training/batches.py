@@ -12,6 +12,7 @@ from torch import Tensor
 
 from vqtrain.data.order import SampleOrder, generator
 from vqtrain.policy.losses import Batch
+from vqtrain.training import lessons
 from vqtrain.training.plan import RunPlan
 
 # A ResNet-18 keeps about half a gigabyte of activations for this many pixels.
@@ -32,10 +33,14 @@ class Batches:
     def __init__(self, plan: RunPlan, device: torch.device, rank: int, n_ranks: int) -> None:
         config, dataset, rows = plan.config, plan.split.dataset, plan.split.training_rows
         self.config, self.dataset, self.rows, self.device = config, dataset, rows, device
-        self.order = SampleOrder(rows, config.seed)
+        self.order = SampleOrder(lessons.rows_of_an_epoch(plan), config.seed)
         share = config.batch_size * config.gradient_accumulation_steps
         self.global_size, self.own = share * n_ranks, rank * share + np.arange(share)
-        self.noise_scale = (config.policy.state_noise * dataset.state[rows].std(axis=0, dtype="f8")).astype("f4")
+        deviations = dataset.state[rows].std(axis=0, dtype="f8")
+        self.noise_scale = (config.policy.state_noise * deviations).astype("f4")
+        self.push_scale = (config.policy.state_push * deviations * lessons.is_the_robots(plan)).astype("f4")
+        self.ways_back = lessons.ways_back(plan)
+        self.outlines = lessons.outlines(plan) if config.policy.outline_loss_weight and dataset.cameras else None
 
     def _draws(self, step: int) -> dict[str, NDArray[Any]]:
         config, policy, size = self.config, self.config.policy, self.global_size
@@ -47,6 +52,11 @@ class Batches:
         if policy.state_noise:
             shape = (size, policy.n_obs_steps, len(self.noise_scale))
             draws["state_noise"] = source("state").standard_normal(shape, np.float32) * self.noise_scale
+        if policy.state_push:
+            # Mostly small, for precision, and now and then large, for the way back from afar.
+            pushes = source("push").standard_normal((size, 1, len(self.push_scale)), np.float32) * self.push_scale
+            pushes *= source("push size").standard_exponential((size, 1, 1), np.float32)
+            draws["state_noise"] = draws.get("state_noise", 0) + pushes
         if cameras and policy.crop_is_random:
             margins = np.array([np.subtract(camera.resized, camera.cropped) for camera in cameras])
             draws["crop_corners"] = source("crop").integers(margins + 1, size=(size, *margins.shape))
@@ -63,6 +73,8 @@ class Batches:
     def _batch(self, rows: NDArray[np.int64], with_frames: bool, draws: dict[str, NDArray[Any]]) -> Batch:
         drawn = {name: torch.from_numpy(values) for name, values in draws.items()}
         observation, actions, is_padding = self.dataset.windows(rows, self.config.policy, with_frames)
+        if self.config.policy.state_push and "state_noise" in draws:
+            actions += torch.from_numpy(draws["state_noise"][:, -1:] @ self.ways_back)
         return Batch(observation, actions, is_padding, **drawn)
 
     def _parts_of_a_batch(self, observes: bool) -> int:
@@ -77,6 +89,8 @@ class Batches:
         """Without `observes`, no frame is read and nothing is augmented."""
         rows = self.order.take(n_samples_before, self.global_size)
         draws = self._draws(step) if observes else {}
+        if observes and self.outlines is not None:
+            draws["outline"] = self.outlines[self.dataset.episode_places(rows)]
         parts = np.array_split(self.own, self.config.gradient_accumulation_steps * self._parts_of_a_batch(observes))
         return [self._batch(rows[part], observes, {n: values[part] for n, values in draws.items()}) for part in parts]
 

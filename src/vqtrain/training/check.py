@@ -4,8 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from vqtrain import console
 from vqtrain.config.commands import TrainConfig
 from vqtrain.data.assembly import Request, survey_dataset
@@ -15,10 +13,10 @@ from vqtrain.errors import UsageError
 from vqtrain.evaluation.pictures import contact_sheet
 from vqtrain.export import upload
 from vqtrain.files import cache_folder, dated_folder, json_bytes, replace_file, writing_to
-from vqtrain.policy.normalization import is_constant
 from vqtrain.training import preparation, resume
 from vqtrain.training.batches import Batches
 from vqtrain.training.evaluator import Evaluator
+from vqtrain.training.fine_tuning import unit_warnings
 from vqtrain.training.launch import launched
 from vqtrain.training.plan import RunPlan, layered
 from vqtrain.training.trackers import Trackers
@@ -62,17 +60,18 @@ def _inspect(config: TrainConfig, findings: Findings) -> None:
         resume.check_resumable(resume.read_config(checkpoint), config)
     start = preparation.Start.read(config, checkpoint)
     dataset = _sound_part(preparation.data_request(config, start), findings)
-    findings.warnings += _constant_joints(dataset)
     with launched(config) as launch:
         plan = preparation.plan_run(config, start, dataset, launch)
         _describe(plan)
+        if original := start.model_to_fine_tune(plan):
+            findings.warnings += unit_warnings(original, dataset)
         if findings.problems:
             return
-        Evaluator(plan, launch)
         Trackers(plan)
         if config.policy.push_to_hub:
             upload.check_credentials(config.policy)
         model = preparation.make_models(plan, start)[0].to(launch.device)
+        Evaluator(plan, launch, model)
         preparation.rehearse(model, Batches(plan, launch.device, launch.rank, launch.n_ranks), launch.is_bf16)
 
 
@@ -100,16 +99,3 @@ def _describe(plan: RunPlan) -> None:
         _write(sheet, contact_sheet(dataset))
         rows.append(["contact sheet", str(sheet)])
     console.say(console.table(rows))
-
-
-def _constant_joints(dataset: Dataset) -> list[str]:
-    found = []
-    for vectors, values, effect in (
-        (dataset.state_vectors, dataset.state, "Constant state columns, which the policy will ignore"),
-        (dataset.action_vectors, dataset.actions, "Constant action columns, which the policy will repeat"),
-    ):
-        names = [name for vector in vectors for name in vector.names]
-        flags = is_constant(torch.from_numpy(values.min(axis=0)), torch.from_numpy(values.max(axis=0))).tolist()
-        if constant := [name for name, flag in zip(names, flags, strict=True) if flag]:
-            found.append(f"{effect}: {', '.join(constant)}.")
-    return found

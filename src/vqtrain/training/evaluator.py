@@ -19,11 +19,11 @@ class Evaluation(NamedTuple):
 
 
 class Evaluator:
-    def __init__(self, plan: RunPlan, launch: Launch) -> None:
+    def __init__(self, plan: RunPlan, launch: Launch, model: VQBeT) -> None:
         self.plan, self.launch, config = plan, launch, plan.config
         self.environment = Environment(config.env, plan.features) if plan.rolls_out_at(config.steps) else None
         if self.environment:
-            self.environment.rehearse()
+            self.environment.rehearse(model)
 
     def evaluate(self, step: int, model: VQBeT, should_stop: Callable[[], bool]) -> Evaluation | None:
         """None if a rank gave up because of `should_stop`."""
@@ -33,13 +33,13 @@ class Evaluator:
         model.eval()
         with launch.together():
             if self.plan.measures_at(step) and launch.is_main:
-                rows = split.dataset.rows_of(split.held_out)
-                rows = rows[:: (len(rows) - 1) // _MOST_HELD_OUT_ROWS + 1]
-                errors = held_out.measure(model, split.dataset, rows, split.training_rows, should_stop)
+                errors = held_out.measure(model, split, _MOST_HELD_OUT_ROWS, should_stop)
             if self.plan.rolls_out_at(step) and self.environment:
                 groups = rollouts.seed_groups(config.seed, config.eval.n_episodes)[launch.rank :: launch.n_ranks]
                 filmed = range(config.seed, config.seed + config.eval.n_videos)
-                episodes = rollouts.roll_out(model, self.environment, groups, filmed, should_stop)
+                episodes = rollouts.roll_out(
+                    model, self.environment, groups, filmed, should_stop, planning_delay=config.eval.planning_delay
+                )
         model.train()
         if launch.max_over_ranks(should_stop())[0]:
             return None

@@ -9,7 +9,7 @@ from typing import Concatenate, ParamSpec
 
 from vqtrain import console
 from vqtrain.checkpoints import POLICY
-from vqtrain.evaluation import held_out, rollouts
+from vqtrain.evaluation import rollouts, verdict
 from vqtrain.evaluation.report import Report
 from vqtrain.export import upload
 from vqtrain.formats.native import SavedPolicy, Trained
@@ -60,27 +60,27 @@ class Journal:
 
     @_on_first_rank
     def log(self, phase: Phase, figures: Line) -> None:
-        self._record(phase, figures)
+        self._record(phase.policy_model, phase.name, figures)
 
-    def _record(self, phase: Phase, figures: Line) -> None:
-        line = {"step": self.position.step, "phase": phase.name} | figures
+    def _record(self, model: VQBeT, phase: str, figures: Line) -> None:
+        line = {"step": self.position.step, "phase": phase} | figures
         self.folder.log(line)
         self._trackers.log(line)
         if self.position.step < self.plan.config.steps:
-            self._report.refresh(phase.policy_model, self.folder.lines, self.position.step, is_urgent=False)
+            self._report.refresh(model, self.folder.lines, self.position.step, is_urgent=False)
 
     @_on_first_rank
-    def log_evaluation(self, phase: Phase, evaluation: Evaluation) -> None:
+    def log_evaluation(self, model: VQBeT, evaluation: Evaluation) -> None:
         step, figures = self.position.step, evaluation.errors
         if figures:
-            console.say(f"Step {step}: {held_out.describe(figures, per_joint=step == self.plan.config.steps)}")
+            console.say(f"Step {step}: {verdict.describe(figures, per_joint=step == self.plan.config.steps)}")
         if evaluation.rollouts:
             scores = rollouts.score(evaluation.rollouts)
             with self.folder.writing():
                 rollouts.write_results(self.folder.path, {"step": step} | scores, evaluation.rollouts)
             console.say(f"Step {step}: {rollouts.describe(scores)}")
             figures = figures | {name: value for name, value in scores.items() if name != "episodes"}
-        self._record(phase, figures)
+        self._record(model, "transformer", figures)
         self.folder.mark_and_prune(self.plan.config.keep_checkpoints, self.position.run_id)
 
     @_on_first_rank
@@ -110,3 +110,4 @@ class Journal:
         if is_uploaded:
             folder.mark_finished(step)
         console.say(f"Finished in {time.monotonic() - self._began_at:,.0f} s.\n{console.table(rows)}")
+        console.say(verdict.as_text(verdict.judge_run(folder.lines)))

@@ -18,7 +18,7 @@ from accelerate.utils import patch_environment
 from torch import Tensor
 
 from vqtrain.config.commands import TrainConfig
-from vqtrain.device import choose_device, has_fast_bf16, world_size
+from vqtrain.device import choose_device, world_size
 from vqtrain.errors import RunError, UsageError, VQTrainError, first_line
 
 T = TypeVar("T")
@@ -135,10 +135,11 @@ def _refuse_unsupported() -> None:
         )
 
 
-def _precision(asked: str | None, device: torch.device) -> str:
+def _precision(asked: str | None) -> str:
     precision = asked or os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+    # bf16 has cost PushT several points, and has not been shown harmless since its inputs were kept in float32.
     if precision == "auto":
-        return "bf16" if has_fast_bf16(device) else "no"
+        return "no"
     if precision not in ("no", "bf16"):
         raise UsageError(
             f"The launcher asks for {precision}, which is not supported. Pass --mixed_precision=bf16 or no."
@@ -172,7 +173,7 @@ def launched(config: TrainConfig) -> Iterator[Launch]:
     # Accelerate keeps one state for the process, which would outlive an earlier run in it.
     AcceleratorState._reset_state(reset_partial_state=True)
     try:
-        with _joined(device, reason, _precision(config.mixed_precision, device), backend) as launch:
+        with _joined(device, reason, _precision(config.mixed_precision), backend) as launch:
             yield launch
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)

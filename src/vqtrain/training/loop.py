@@ -66,7 +66,7 @@ class Loop:
             self.position.step, self.phase.policy_model, lambda: self.launch.is_stopping(bool(self.stop.number))
         )
         if evaluation:
-            self.journal.log_evaluation(self.phase, evaluation)
+            self.journal.log_evaluation(self.phase.policy_model, evaluation)
         else:
             self._save_or_stop()
 

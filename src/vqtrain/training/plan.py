@@ -10,8 +10,12 @@ from vqtrain.config.features import Features
 from vqtrain.config.parsing import to_plain
 from vqtrain.data.anchors import choose_anchors
 from vqtrain.data.dataset import Split
+from vqtrain.data.demonstrated import sum_up
+from vqtrain.data.drives import Drive, find_drives
+from vqtrain.data.pauses import skipped_rows
 from vqtrain.errors import UsageError
 from vqtrain.formats.lookup import find_policy, read_folder
+from vqtrain.training.fitting import fitted
 from vqtrain.training.launch import Launch
 
 
@@ -22,6 +26,12 @@ class RunPlan:
     split: Split
     tokenizer_steps: range
     transformer_steps: range
+    drives: list[Drive]
+    pauses: dict[int, int]  # by episode, the rows that are skipped at its start
+    derivations: list[str]  # what was derived from the data, and why
+
+    def active_rows(self, episode: int) -> range:
+        return self.split.dataset.episodes[episode][self.pauses[episode] :]
 
     @property
     def repeatable(self) -> dict[str, Any]:
@@ -78,6 +88,17 @@ def resolve(
     dataset = split.dataset
     if config.eval_steps and not split.held_out:
         raise UsageError("--eval_steps needs held-out episodes. Raise --dataset.eval_split, or pass --eval_steps=0.")
+    config, derivations = fitted(config, split)
+    drives = find_drives(dataset, split.training_rows)
+    pauses = (
+        skipped_rows(dataset, drives, config.policy)
+        if config.dataset.skip_leading_pauses
+        else dict.fromkeys(dataset.episodes, 0)
+    )
+    if paused := [length for length in pauses.values() if length]:
+        derivations.append(
+            f"a first pause of up to {max(paused) / dataset.fps:.2g} s is skipped in {len(paused)} of the episodes"
+        )
     root = config.dataset.root
     config = replace(
         with_schedule(config, saved),
@@ -89,9 +110,13 @@ def resolve(
         compile=launch.is_compiled or config.compile,
     )
     anchors = required.anchors if required else choose_anchors(config.policy, dataset, split.training_rows)
-    features = Features(dataset.state_vectors, dataset.cameras, dataset.action_vectors, anchors, dataset.fps)
+    features = Features(
+        dataset.state_vectors, dataset.cameras, dataset.action_vectors, anchors, dataset.fps, sum_up(split, anchors)
+    )
     change = (config.policy.n_vqvae_training_steps or 0) + 1
-    return RunPlan(config, features, split, range(1, change), range(change, config.steps + 1))
+    return RunPlan(
+        config, features, split, range(1, change), range(change, config.steps + 1), drives, pauses, derivations
+    )
 
 
 def with_schedule(config: TrainConfig, saved: TrainConfig | None = None) -> TrainConfig:

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from vqtrain.formats.lookup import load_policy
 from vqtrain.formats.native import SavedPolicy
 from vqtrain.policy.losses import TokenizerLoss, TransformerLoss
 from vqtrain.policy.model import VQBeT
+from vqtrain.policy.vision import CameraEncoder
 from vqtrain.policy.weights import load_pretrained_backbones, restore
 from vqtrain.training import resume
 from vqtrain.training.batches import Batches, map_tensors
@@ -30,6 +31,7 @@ from vqtrain.training.plan import RunPlan, resolve, with_schedule
 from vqtrain.training.run_folder import Snapshot
 
 _MOST_VALUES_FOR_STATISTICS = 2_000_000
+_FRAMES_FOR_THE_SCENERY = 151
 
 
 class Start(NamedTuple):
@@ -55,6 +57,12 @@ class Start(NamedTuple):
     @property
     def features(self) -> Features | None:
         return self.policy.features if self.policy else None
+
+    def model_to_fine_tune(self, plan: RunPlan) -> VQBeT | None:
+        """The policy as it was saved, if this run is about to begin from one."""
+        if self.snapshot or not self.policy:
+            return None
+        return restore(dataclasses.replace(self.policy, config=plan.config.policy, features=plan.features))
 
 
 def data_request(config: TrainConfig, start: Start) -> Request:
@@ -95,6 +103,9 @@ def _new_model(plan: RunPlan, start: SavedPolicy | None) -> VQBeT:
     if not start:
         load_pretrained_backbones(model)
         model.state.fit(torch.from_numpy(dataset.state[rows]), window_state)
+    shown = rows[np.linspace(0, len(rows) - 1, _FRAMES_FOR_THE_SCENERY).astype(int)]
+    for encoder, frames in zip(model.cameras, dataset.frames.take(shown), strict=True):
+        cast(CameraEncoder, encoder).fit(torch.from_numpy(frames))
     if plan.tokenizer_steps:
         model.tokenizer.load_state_dict(fresh.tokenizer.state_dict())
         targets = model.targets
@@ -149,4 +160,5 @@ def describe(plan: RunPlan) -> list[list[str]]:
     ]
     relative = f"predicted as distances from the state that they command: {', '.join(pairs)}"
     rows.append(["relative", relative if pairs else "none: no action is predicted as a distance from the state"])
+    rows += [["derived", derivation] for derivation in plan.derivations]
     return rows

@@ -16,6 +16,7 @@ from vqtrain.policy.model import VQBeT
 from vqtrain.training import optimizers, preparation, resume
 from vqtrain.training.batches import Batches
 from vqtrain.training.evaluator import Evaluator
+from vqtrain.training.fine_tuning import unit_warnings
 from vqtrain.training.journal import Journal
 from vqtrain.training.launch import Launch, failures_explained, launched
 from vqtrain.training.loop import Loop
@@ -68,8 +69,14 @@ def _run(
         plan = preparation.plan_run(config, start, load_dataset(preparation.data_request(config, start)), launch)
         for change in resume.describe_changes(start.config, config, plan.config) if start.config else []:
             console.say(change)
+        original = start.model_to_fine_tune(plan)
+        for warning in unit_warnings(original, plan.split.dataset) if original else []:
+            console.warn(warning)
+        is_scored_first = bool(
+            start.policy and start.policy.trained == "policy" and plan.evaluates_at(plan.config.steps)
+        )
         model, average = preparation.make_models(plan, start)
-        batches, evaluator = Batches(plan, launch.device, launch.rank, launch.n_ranks), Evaluator(plan, launch)
+        batches, evaluator = Batches(plan, launch.device, launch.rank, launch.n_ranks), Evaluator(plan, launch, model)
         preparation.rehearse(model.to(launch.device), batches, launch.is_bf16)
     position = _position(plan, launch, batches.global_size, start.snapshot.position if start.snapshot else None)
     if checkpoint and checkpoint != checkpoint_folder(folder.path, position.step):
@@ -83,6 +90,14 @@ def _run(
     held.enter_context(stop.listening())
     _summarize(plan, launch, model, position, folder.path, checkpoint)
     journal.begin(checkpoint, held)
+    if original and is_scored_first:
+        # As the run's end will be scored.
+        scores = evaluator.evaluate(
+            plan.config.steps, original.to(launch.device), lambda: launch.is_stopping(bool(stop.number))
+        )
+        if scores:
+            journal.log_evaluation(original, scores)
+    del original
     if position.step + 1 in plan.tokenizer_steps:
         phase = tokenizer_phase(model, plan, batches)
         optimizers.load_state(phase.optimizers, model, optimizer_state)

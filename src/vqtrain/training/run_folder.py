@@ -153,9 +153,9 @@ class RunFolder:
         self.last_good = final
 
     def best(self) -> Line | None:
-        """The evaluation of the best checkpoint: by success, else by held-out error. The later one wins a tie."""
+        """The evaluation of the best checkpoint: by success, else offline. The later one wins a tie."""
         saved = set(saved_steps(self.path))
-        for measure, sign in (("success_rate", 1), ("held_out_relative_error", -1)):
+        for measure, sign in (("success_rate", 1), ("drift", -1), ("held_out_relative_error", -1)):
             if scored := [line for line in self.lines if line["step"] in saved and line.get(measure) is not None]:
                 best = max(scored, key=lambda line: (sign * line[measure], line["step"]))
                 return {"step": best["step"], measure: best[measure]}

@@ -23,7 +23,8 @@ from vqtrain.data.findings import Findings
 from vqtrain.data.frames.frame_file import FrameFile, Pixels
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import PARTIAL, cache_folder, flush
-from vqtrain.pixels import as_bytes, as_rgb, resize
+from vqtrain.pixels import resize
+from vqtrain.portable.inputs import as_bytes, as_rgb
 
 # Raise this when the same files would be cached differently.
 _LAYOUT_VERSION = 1
@@ -160,7 +161,7 @@ class _Builder:
 
     def _store(self, rows: NDArray[np.int64], pixels: Callable[[], Pixels], frame_file: FrameFile) -> None:
         try:
-            frame = as_rgb(as_bytes(torch.from_numpy(pixels())))
+            frame = torch.from_numpy(as_rgb(as_bytes(pixels())))
             if frame.shape[:2] != frame_file.size:
                 raise ValueError(f"the frame is {frame.shape[0]}x{frame.shape[1]}, unlike the others")
         except ValueError as error:

@@ -13,18 +13,19 @@ from lerobot.policies.pretrained import PreTrainedPolicy
 from torch import Tensor
 
 from vqtrain.control.policy import Policy
+from vqtrain.export.lerobot_plugin.real_time import RealTimeQueue
 from vqtrain.formats.lerobot_export import PLUGIN_TYPE
 
 
 def _only_runs(*arguments: Any, **options: Any) -> NoReturn:
-    raise NotImplementedError(
-        "vqtrain's plugin runs a policy tick by tick, through select_action. To train it, use vqtrain --policy.path."
-    )
+    raise NotImplementedError("vqtrain's plugin only runs a policy. To train it, use vqtrain --policy.path.")
 
 
 @dataclass
 class VQTrainConfig(PreTrainedConfig):  # type: ignore[misc]
     clip_actions: bool = False
+    n_action_steps: int | None = None  # unset: as exported
+    action_feature_names: list[str] | None = None  # LeRobot warns if the robot's differ
 
     observation_delta_indices = action_delta_indices = reward_delta_indices = None
     get_optimizer_preset = get_scheduler_preset = _only_runs
@@ -40,13 +41,12 @@ class VQTrainPolicy(PreTrainedPolicy):  # type: ignore[misc]
     config_class = VQTrainConfig
     name = PLUGIN_TYPE
 
-    forward = get_optim_params = predict_action_chunk = _only_runs
+    forward = get_optim_params = _only_runs
 
     def __init__(self, config: VQTrainConfig, policy: Policy | None = None, **unused: Any) -> None:
         super().__init__(config)
         self._policy = policy or _only_runs()
-        # LeRobot's tools find a policy's device through its parameters.
-        self.anchor = torch.nn.Parameter(torch.empty(0, device=config.device), requires_grad=False)
+        self.model = self._policy._model  # As a submodule, it follows `.to(device)`.
         self.reset()
 
     @classmethod
@@ -56,12 +56,29 @@ class VQTrainPolicy(PreTrainedPolicy):  # type: ignore[misc]
         name = str(pretrained_name_or_path)
         config = config or PreTrainedConfig.from_pretrained(name, revision=revision)
         name += f"@{revision}" if revision else ""
-        return cls(config, Policy.from_pretrained(name, config.device, clip_actions=config.clip_actions))
+        options = {"clip_actions": config.clip_actions, "n_action_steps": config.n_action_steps}
+        return cls(config, Policy.from_pretrained(name, config.device, **options)).eval()  # type: ignore[no-any-return]
 
     def reset(self) -> None:
         # From torch's generator, so that LeRobot's --seed decides the codes.
         self._policy.reset(seed=int(torch.randint(2**31, ())))
+        self._queue = RealTimeQueue(self._policy, self.model.config.n_executed_actions)
 
     def select_action(self, batch: dict[str, Tensor], **unused: Any) -> Tensor:
         action: Tensor = self._policy.select_action(batch)
         return action
+
+    def supports_rtc(self) -> bool:
+        return True
+
+    def predict_action_chunk(
+        self,
+        batch: dict[str, Tensor],
+        inference_delay: int | None = None,
+        prev_chunk_left_over: Tensor | None = None,
+        **unused: Any,
+    ) -> Tensor:
+        if inference_delay is not None:
+            return self._queue.refill(batch, prev_chunk_left_over)
+        chunk: Tensor = self._policy.predict_action_chunk(batch)
+        return chunk

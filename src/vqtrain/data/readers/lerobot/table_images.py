@@ -19,7 +19,7 @@ from vqtrain.data.readers import parquet
 from vqtrain.data.readers.lerobot.source import Source
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import refuse_lfs_pointer
-from vqtrain.pixels import CHANNEL_COUNTS
+from vqtrain.portable.inputs import CHANNEL_COUNTS
 
 _CODECS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 

@@ -37,7 +37,7 @@ def act(model, observations, seed=0, **options):
 @pytest.mark.parametrize(("n_skipped", "n_action_steps"), [(0, 1), (0, 4), (1, 2)])
 def test_it_replans_from_the_last_n_observations(layout, n_skipped, n_action_steps):
     execution = {"n_skipped_actions": n_skipped, "n_action_steps": n_action_steps, "bet_softmax_temperature": 0}
-    model = make_model(token_layout=layout, n_obs_steps=3, **execution)
+    model = make_model(token_layout=layout, n_obs_steps=3, blend_chunks=False, **execution)
     seen = [raw_observation(model, seed) for seed in range(9)]
     actions = act(model, seen)
     for tick in range(0, 9, n_action_steps):
@@ -102,12 +102,12 @@ def test_a_bad_observation_is_explained(change, message):
 
 
 def test_actions_are_finite_and_can_be_held_to_the_training_range():
-    model = make_model()
+    model = make_model(limit_range=False, blend_chunks=False)
     model.targets.lowest.fill_(-0.01)
     model.targets.highest.fill_(0.02)
     seen = [raw_observation(model)] * 4
     np.testing.assert_array_equal(act(model, seen, clip_actions=True), act(model, seen).clip(-0.01, 0.02))
-    model.offset_head.linear.bias.data.fill_(torch.nan)
+    model.offset_head.shared.bias.data.fill_(torch.nan)
     with pytest.raises(RunError, match="non-finite"):
         act(model, seen, clip_actions=True)
 
@@ -121,7 +121,7 @@ def test_a_frame_takes_the_same_path_on_the_robot_as_into_the_cache(cli, tmp_pat
     model, seen = load_model("run").to(DEVICE), []
     model.cameras[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0, 0].cpu()))
     act(model, [{"observation.state": np.zeros(3), CAMERA: frames[4]}])
-    assert seen[0].shape == (96, 128, 3)
+    assert seen[0].shape == (144, 192, 3)
     np.testing.assert_array_equal(seen[0], frames_of(load(root))[0][4])
 
 

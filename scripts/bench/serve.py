@@ -1,0 +1,59 @@
+"""What `vqtrain serve` adds to a plan, and its memory over many requests, on Linux: `serve.py [N_REQUESTS]`.
+
+The policy is the default model, untrained, with six joints and two 480x640 cameras.
+"""
+
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from websockets.sync.client import connect
+
+from vqtrain.config.features import Camera, Features, Vector
+from vqtrain.config.policy import PolicyConfig
+from vqtrain.control import wire
+from vqtrain.formats.native import SavedPolicy, write_policy
+from vqtrain.policy.model import VQBeT
+
+
+def write_untrained(folder: Path) -> dict[str, np.ndarray]:
+    """Returns an observation for it."""
+    config = PolicyConfig(n_obs_steps=1, action_chunk_size=24)
+    cameras = [Camera.plan(key, (480, 640), config) for key in ("front", "wrist")]
+    features = Features([Vector.unnamed("state", 6)], cameras, [Vector.unnamed("action", 6)], list(range(6)), 30)
+    write_policy(folder, SavedPolicy(config, features, VQBeT(config, features).state_dict()))
+    frames = np.random.default_rng(0).integers(256, size=(2, 480, 640, 3), dtype=np.uint8)
+    return {"state": np.zeros(6, np.float32), "front": frames[0], "wrist": frames[1]}
+
+
+def megabytes(pid: int) -> int:
+    return int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) // 1000
+
+
+def main(n_requests: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        observation, plans, overheads = write_untrained(Path(folder)), [], []
+        command = [sys.executable, "-m", "vqtrain", "serve", f"--policy.path={folder}", "--port=0"]
+        server = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        try:
+            with connect(re.search(r"ws://[\d.:]+\d", server.stdout.readline())[0], proxy=None) as socket:
+                socket.recv()
+                for number in range(1, n_requests + 1):
+                    began = time.perf_counter()
+                    socket.send(wire.pack(observation))
+                    plans.append(wire.unpack(socket.recv())["server_timing"]["infer_ms"])
+                    overheads.append(1000 * (time.perf_counter() - began) - plans[-1])
+                    if number in (100, 1000, 10_000, n_requests):
+                        print(f"{megabytes(server.pid)} MB after {number:,} requests", flush=True)
+        finally:
+            server.terminate()
+    print(f"a plan takes {statistics.median(plans):.1f} ms, and the round trip {statistics.median(overheads):.1f} more")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 1000)

@@ -1,0 +1,44 @@
+"""The wait with which people begin an episode. A policy that learns it waits for ever, since nothing changes."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vqtrain.config.policy import PolicyConfig
+from vqtrain.data.dataset import Dataset
+from vqtrain.data.drives import Drive
+
+# As shares of a column's deviation: a trembling hand stays within the first, and a movement passes the second.
+_TREMOR, _MOVEMENT = 0.02, 0.2
+
+
+def skipped_rows(dataset: Dataset, drives: list[Drive], config: PolicyConfig) -> dict[int, int]:
+    """By episode, the rows to skip. A little of the pause stays, to be seen at rest, but too little to fill a plan."""
+    kept = config.n_executed_actions // 4
+    return {
+        episode: max(0, n - kept) for episode, n in zip(dataset.episodes, leading_pauses(dataset, drives), strict=True)
+    }
+
+
+def leading_pauses(dataset: Dataset, drives: list[Drive]) -> list[int]:
+    """For each episode, the rows before its actions, or the state that they drive, begin to move."""
+    # Under a steady velocity the actions stand still, so there the state must show the movement.
+    columns = [drive.state for drive in drives if not drive.is_position] if drives else slice(None)
+    values = np.hstack([dataset.actions, dataset.state[:, columns]])
+    deviations = values.std(axis=0, dtype=np.float64)
+    # A joint that only ever trembles would otherwise seem to move at once.
+    steps = np.abs(np.diff(values, axis=0)).mean(axis=0) if len(values) > 1 else 0
+    is_telling = deviations > 2 * steps
+    if not is_telling.any():
+        return [0] * len(dataset.episodes)
+    scaled = values[:, is_telling] / deviations[is_telling]
+    return [_pause(scaled[rows]) for rows in dataset.episodes.values()]
+
+
+def _pause(path: NDArray[np.float64]) -> int:
+    distances = np.abs(path - path[0]).max(axis=1)
+    onset = int((distances > _MOVEMENT).argmax())
+    if not onset:
+        return 0
+    before = distances[:onset]
+    tremor = max(_TREMOR, 1.5 * float(np.median(before[: (onset + 1) // 2])))
+    return int(np.flatnonzero(before <= tremor)[-1])

@@ -1,0 +1,35 @@
+"""Simulated arms as Gymnasium environments, with the observations of LeRobot's datasets of them."""
+
+import importlib
+import importlib.util
+import os
+import sys
+
+import gymnasium
+
+from vqtrain.errors import UsageError, first_line, import_extra
+
+IDS = {"aloha": "vqtrain/Aloha-v0", "metaworld": "vqtrain/MetaWorld-v0"}
+_PACKAGES = {"aloha": "gym_aloha.tasks.sim", "metaworld": "metaworld"}
+
+gymnasium.register(IDS["aloha"], f"{__name__}.aloha:Aloha", max_episode_steps=400)
+gymnasium.register(IDS["metaworld"], f"{__name__}.metaworld:MetaWorld", max_episode_steps=400)
+
+
+def no_opengl(error: Exception) -> UsageError:
+    return UsageError(
+        f"MuJoCo cannot draw with MUJOCO_GL={os.environ.get('MUJOCO_GL', 'glfw')} ({first_line(error)}). "
+        "Install OSMesa (on Debian or Ubuntu: apt install libosmesa6) and set MUJOCO_GL=osmesa; with a GPU, egl."
+    )
+
+
+def import_simulator(name: str) -> None:
+    """MuJoCo chooses and loads its OpenGL when it is first imported."""
+    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        os.environ.setdefault("MUJOCO_GL", "osmesa")
+    if importlib.util.find_spec("mujoco"):
+        try:
+            importlib.import_module("mujoco")
+        except (ImportError, AttributeError, OSError, RuntimeError) as error:
+            raise no_opengl(error) from error
+    import_extra(_PACKAGES[name], name)

@@ -1,0 +1,58 @@
+"""ALOHA's two arms, in gym-aloha's scenes and with its rewards. An action is 14 joint targets, at 50 a second.
+
+gym-aloha's own environment draws three cameras at each step, and declares bounds that its joint angles exceed.
+"""
+
+import functools
+from typing import Any
+
+import gymnasium
+import numpy as np
+from dm_control.mujoco import Physics
+from gym_aloha import constants, utils
+from gym_aloha.tasks import sim
+from numpy.typing import NDArray
+
+from vqtrain.config.features import Size
+from vqtrain.errors import UsageError
+from vqtrain.evaluation.arms.arm import Arm
+
+_TASKS = {
+    "AlohaTransferCube-v0": ("transfer_cube", sim.TransferCubeTask, utils.sample_box_pose),
+    "AlohaInsertion-v0": ("insertion", sim.InsertionTask, utils.sample_insertion_pose),
+}
+
+
+@functools.cache
+def _scene(name: str) -> Physics:
+    return Physics.from_xml_path(str(constants.ASSETS_DIR / f"bimanual_viperx_{name}.xml"))
+
+
+class Aloha(Arm):
+    camera = "top"
+    action_space = gymnasium.spaces.Box(-np.inf, np.inf, (14,))
+
+    def __init__(self, task: str, size: Size | None, effects: bool = True, render_mode: str | None = None) -> None:
+        if task not in _TASKS:
+            raise UsageError(f"--env.type=aloha needs --env.task={' or '.join(_TASKS)}.")
+        super().__init__(task, size, effects, render_mode)
+        scene, rules, self._place_objects = _TASKS[task]
+        self.physics, self.rules = _scene(scene).copy(), rules()
+        self.model, self.data = self.physics.model.ptr, self.physics.data.ptr
+
+    def numbers(self) -> dict[str, NDArray[Any]]:
+        poses = self.rules.get_env_state(self.physics)
+        positions = poses.reshape(-1, 7)[:, :3].ravel()
+        return {"agent_pos": self.rules.get_qpos(self.physics), "environment_state": poses, "objects": positions}
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        sim.BOX_POSE[0] = np.ravel(self._place_objects(seed))  # gym-aloha's tasks read this global.
+        self.rules.initialize_episode(self.physics)
+        return self.observe(), {}
+
+    def step(self, action: NDArray[np.float32]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self.rules.before_step(action.astype(np.float64), self.physics)
+        self.physics.step(round(constants.DT / self.physics.timestep()))
+        reward = self.rules.get_reward(self.physics)
+        is_success = reward == self.rules.max_reward
+        return self.observe(), float(reward), is_success, False, {"is_success": is_success}

@@ -1,0 +1,91 @@
+"""Recorded episodes replayed with the policy at the controls: its own actions move the state that it sees next.
+
+Frames, and any state that no action drives, are those of the recorded row that the robot has got to. So a robot that
+stands still sees the same scene again, as it would on a table.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from vqtrain.data.dataset import Dataset
+from vqtrain.data.drives import Drive
+from vqtrain.evaluation.prediction import greedy_chunks
+from vqtrain.policy.model import VQBeT
+
+_MOST_PLANS = 200
+# As shares of the episode: the time allowed, how far counts as through, and how long a standstill counts as a stall.
+_TIME, _THROUGH, _STANDSTILL = 1.25, 0.8, 0.25
+# A robot stands still while it covers less than this share of the ground that the demonstration did.
+_STILL = 0.05
+# It has run away once it is outside the demonstrated range by this share of that range.
+_FAR = 0.25
+# A joint that only trembles is measured by this share of the joints' mean size, not by its own.
+_LEAST_SHARE = 0.25
+# Among rows that are about as near, the one that keeps the demonstration's pace is taken.
+_PACE_WEIGHT = 0.1
+
+
+class DryRun(NamedTuple):
+    """One episode's."""
+
+    departure: float  # the mean distance from the recorded path, in deviations of the state
+    has_stalled: bool
+    has_run_away: bool
+
+
+def dry_runs(
+    model: VQBeT, dataset: Dataset, episodes: list[range], drives: list[Drive], should_stop: Callable[[], bool]
+) -> list[DryRun] | None:
+    config, n_executed = model.config, model.config.n_executed_actions
+    actions, columns, gain, is_position = (np.array(part) for part in zip(*drives, strict=True))
+    recorded, commands = dataset.state[:, columns], dataset.actions[:, actions]
+    deviations = _at_least_a_share(recorded.std(axis=0))
+    rows, last = (np.array([episode[end] for episode in episodes]) for end in (0, -1))
+    path, reached, distances = [recorded[rows]] * config.n_obs_steps, [], []
+    advances = np.arange(2 * n_executed + 1)
+    for _ in range(min(_MOST_PLANS, int(_TIME * max(map(len, episodes)) / n_executed) + 1)):
+        if should_stop():
+            return None
+        observation = dataset.windows(rows, config).observation
+        observation.state[..., columns] = torch.from_numpy(np.stack(path[-config.n_obs_steps :], axis=1)).float()
+        chunks = greedy_chunks(model, observation)[:, config.n_skipped_actions :, actions]
+        for tick in range(n_executed):
+            # Only the departure from the recording is simulated, so the recorded actions repeat the recorded path.
+            now, then = np.minimum(rows + tick, last), np.minimum(rows + tick + 1, last)
+            miss = chunks[:, tick] - commands[now] - is_position * (path[-1] - recorded[now])
+            path.append(path[-1] + recorded[then] - recorded[now] + gain * miss)
+        ahead = np.minimum(rows[:, None] + advances, last[:, None])
+        gaps = (np.abs(recorded[ahead] - path[-1][:, None]) / deviations).mean(axis=-1)
+        nearest = ((gaps + 1e-3) * (1 + _PACE_WEIGHT * np.abs(advances / n_executed - 1))).argmin(axis=1)
+        reached.append(rows)
+        rows = ahead[np.arange(len(rows)), nearest]
+        distances.append(gaps[np.arange(len(rows)), nearest])
+
+    paths, low, high = np.stack(path, axis=1), recorded.min(axis=0), recorded.max(axis=0)
+    results = []
+    for episode, own, places, gaps in zip(episodes, paths, np.transpose(reached), np.transpose(distances), strict=True):
+        # Past the recording's end, nothing is known of what the robot should do.
+        n_plans = max(1, int((places < episode.start + _THROUGH * len(episode)).sum()))
+        own = own[: config.n_obs_steps + n_plans * n_executed]
+        results.append(
+            DryRun(
+                departure=float(gaps[:n_plans].mean()),
+                has_stalled=n_plans == len(places)
+                and _extent(own[-int(_STANDSTILL * len(episode)) - 1 :] / deviations)
+                < _STILL * _extent(recorded[episode] / deviations),
+                has_run_away=bool((np.maximum(low - own, own - high) > _FAR * _at_least_a_share(high - low)).any()),
+            )
+        )
+    return results
+
+
+def _extent(path: NDArray[np.float32]) -> float:
+    return float(np.ptp(path, axis=0).mean())
+
+
+def _at_least_a_share(sizes: NDArray[np.float32]) -> NDArray[np.float32]:
+    return np.asarray(np.maximum(sizes, _LEAST_SHARE * sizes.mean() + 1e-12))

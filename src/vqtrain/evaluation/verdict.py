@@ -1,0 +1,149 @@
+"""What the offline scores say, in words. docs/evaluation.md has the evidence for the thresholds."""
+
+import textwrap
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vqtrain import console
+
+Line = dict[str, Any]
+
+LABELS = {
+    "drift": "drift",
+    "chunk_error": "error over a chunk",
+    "pushed_error": "the same, pushed off the path",
+    "training_chunk_error": "the same, on training episodes",
+    "held_out_relative_error": "error of the executed actions",
+    "dry_run_stalls": "share of dry runs that stall",
+    "dry_run_runaways": "share that run away",
+}
+_MOST_RUNAWAYS, _MOST_STALLS, _MOST_DRIFT = 0.25, 0.5, 0.6
+# Each of these is a multiple of the error over a chunk.
+_BRITTLE_ABOVE, _SEEING_ABOVE, _MEMORIZING_BELOW = 4, 1.1, 0.7
+_STEADIER = "--policy.state_movement=false --policy.state_push=0.1"
+_CAVEAT = (
+    "No offline score can know whether a grasp holds, or what happens in a place that no episode shows. "
+    "Only trials on the robot tell the success rate: start slowly."
+)
+
+
+class Remark(NamedTuple):
+    text: str
+    is_warning: bool = False
+
+
+def judge(errors: Line, start: Line | None = None) -> list[Remark]:
+    """Warnings first. `start` holds the scores of the policy that a fine-tune began with."""
+    remarks = [*_learning(errors), *_dry_run(errors), *_cameras(errors), *_what_helps(errors), *_change(errors, start)]
+    return [*sorted(remarks, key=lambda remark: not remark.is_warning), Remark(_CAVEAT)]
+
+
+def judge_run(lines: list[Line]) -> list[Remark]:
+    """By the newest offline scores among a run's metrics."""
+    scored = [line for line in lines if "joints" in line]
+    if not scored:
+        return [Remark("Nothing was scored on held-out episodes, so there is no verdict.")]
+    return judge(scored[-1], scored[0] if scored[0]["step"] == 0 < scored[-1]["step"] else None)
+
+
+def _learning(errors: Line) -> list[Remark]:
+    remedy = "Train for more --steps, and look at the data with `vqtrain check`."
+    ratios = [joint["policy"] / joint["staying"] for joint in errors["joints"] if joint["staying"]]
+    if errors["held_out_relative_error"] >= 1:
+        return [Remark(f"The policy is no better than always taking the mean action. {remedy}", True)]
+    if ratios and np.median(ratios) >= 1:
+        return [Remark(f"The policy is no better than staying at the current state. {remedy}", True)]
+    if errors.get("pushed_error", 0) > _BRITTLE_ABOVE * errors.get("chunk_error", 0) > 0:
+        factor = errors["pushed_error"] / errors["chunk_error"]
+        text = (
+            f"The policy does not find its way back: a small push off the demonstration makes its error {factor:.0f} "
+            f"times as large. Its low error flatters it. Train with {_STEADIER}."
+        )
+        return [Remark(text, True)]
+    return []
+
+
+def _dry_run(errors: Line) -> list[Remark]:
+    if "dry_run_stalls" not in errors:
+        return [Remark("No state column follows the actions, so there was no dry run to find stalls or runaways.")]
+    stalls, runaways, remarks = errors["dry_run_stalls"], errors["dry_run_runaways"], []
+    if runaways > _MOST_RUNAWAYS:
+        text = f"On its own actions, it runs away from the demonstrated range in {runaways:.0%} of dry runs."
+        remarks.append(Remark(f"{text} Do not put it on a robot. Train with {_STEADIER}, or for more --steps.", True))
+    elif errors["dry_run_departure"] > _MOST_DRIFT:
+        text = "On its own actions, it strays far from the demonstrations."
+        remarks.append(Remark(f"{text} Unless the task has many routes, train for more --steps.", True))
+    if stalls > _MOST_STALLS:
+        text = f"On its own actions, it stalls in {stalls:.0%} of dry runs."
+        remedy = "Keep --dataset.skip_leading_pauses on, and make --policy.action_chunk_size longer than any pause."
+        remarks.append(Remark(f"{text} {remedy}", True))
+    if remarks or not (stalls or runaways):
+        return remarks or [Remark("In dry runs on its own actions, it neither stalls nor runs away.")]
+    return [Remark(f"In dry runs on its own actions, {stalls:.0%} stall and {runaways:.0%} run away: watch for that.")]
+
+
+def _cameras(errors: Line) -> list[Remark]:
+    factors = {c["name"]: c["shuffled_error"] / max(errors["chunk_error"], 1e-9) for c in errors.get("cameras", [])}
+    is_blind = all(factor < _SEEING_ABOVE for factor in factors.values())
+    advice = (
+        "If the scene differs between episodes, it will miss: check that objects show, or raise --policy.image_size."
+        if is_blind
+        else "Leaving it out of --dataset.camera_keys would save time."
+    )
+    return [
+        Remark(f"It uses {name}: another episode's frames make its error {factor:.1f} times as large.")
+        if factor >= _SEEING_ABOVE
+        else Remark(f"It hardly uses {name}: another episode's frames serve about as well. {advice}", is_blind)
+        for name, factor in factors.items()
+    ]
+
+
+def _what_helps(errors: Line) -> list[Remark]:
+    if "training_chunk_error" not in errors:
+        return []
+    known, new = errors["training_chunk_error"], errors["chunk_error"]
+    text = f"Its error is {known:.1%} on the episodes that it trained on and {new:.1%} on new ones, so"
+    if known < _MEMORIZING_BELOW * new:
+        return [Remark(f"{text} more episodes would help more than more steps. Vary where things lie.")]
+    return [Remark(f"{text} it is not short of episodes like these. If it fails, try twice the --steps.")]
+
+
+def _change(errors: Line, start: Line | None) -> list[Remark]:
+    if not start:
+        return []
+    if errors.get("success_rate") is not None and start.get("success_rate") is not None:
+        is_worse = errors["success_rate"] < start["success_rate"]
+        change = f"success went from {start['success_rate']:.0%} to {errors['success_rate']:.0%}"
+    else:
+        is_worse, change = (
+            errors["drift"] > start["drift"],
+            f"drift went from {start['drift']:.3g} to {errors['drift']:.3g}",
+        )
+    if is_worse:
+        remedy = "Keep the starting policy, or try a lower --policy.optimizer_lr."
+        return [Remark(f"The fine-tune ended worse than it began: {change}. {remedy}", True)]
+    return [Remark(f"The fine-tune did no harm: {change}.")]
+
+
+def as_text(remarks: list[Remark]) -> str:
+    lines = [("Warning: " if remark.is_warning else "") + remark.text for remark in remarks]
+    wrapping: dict[str, Any] = {"initial_indent": "  - ", "subsequent_indent": "    ", "break_on_hyphens": False}
+    return "\n".join(["Verdict:", *(textwrap.fill(line, 118, break_long_words=False, **wrapping) for line in lines)])
+
+
+def joint_table(errors: Line) -> list[list[str]]:
+    guesses = [guess for guess in ("policy", "mean_action", "staying", "moving_on") if guess in errors["joints"][0]]
+    rows = [
+        [joint["name"], *("-" if joint[guess] is None else f"{joint[guess]:.4g}" for guess in guesses)]
+        for joint in errors["joints"]
+    ]
+    return [["joint", *(guess.replace("_", " ") for guess in guesses)], *rows]
+
+
+def describe(errors: Line, per_joint: bool) -> str:
+    headline = (f"drift {errors['drift']:.3g} (lower is better); " if "drift" in errors else "") + (
+        f"held-out action error {errors['held_out_error']:.4g} in the dataset's units, "
+        f"{errors['held_out_relative_error']:.0%} of the mean action's"
+    )
+    return f"{headline}\n{console.table(joint_table(errors))}" if per_joint else headline

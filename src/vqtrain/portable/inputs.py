@@ -1,0 +1,110 @@
+"""From a robot's raw observation to checked arrays."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Spec = dict[str, Any]
+"""A policy's description, as in an export's policy.json."""
+
+# Grey, RGB and RGBA.
+CHANNEL_COUNTS = (1, 3, 4)
+
+
+class BadInput(ValueError):
+    pass
+
+
+class Tick(NamedTuple):
+    """One step's inputs."""
+
+    state: NDArray[np.float32]  # (B, S)
+    frames: list[NDArray[np.uint8]]  # per camera, (B, H, W, 3), not yet resized
+    is_batch: bool
+
+
+def read_observation(raw: Mapping[str, Any], spec: Spec) -> Tick:
+    keys = [feature["key"] for feature in spec["states"] + spec["cameras"]]
+    if not isinstance(raw, Mapping):
+        raise BadInput(f"An observation is a dict with the keys {keys}, not {type(raw).__name__}.")
+    if missing := [key for key in keys if key not in raw]:
+        raise BadInput(f"The observation lacks {missing}. It has {list(raw)}; the policy needs {keys}.")
+    states = [_state(raw[vector["key"]], vector["key"], vector["names"]) for vector in spec["states"]]
+    frames = [_frames(raw[camera["key"]], camera) for camera in spec["cameras"]]
+
+    leading = [state.shape[:-1] for state in states] + [stack.shape[:-3] for stack in frames]
+    if len(set(leading)) > 1 or leading[0] == (0,):
+        sizes = {key: shape[0] if shape else "no batch" for key, shape in zip(keys, leading, strict=True)}
+        raise BadInput(f"Give one observation, or a batch of the same size for every key. Got {sizes}.")
+    n = leading[0][0] if leading[0] else 1
+    state = np.hstack([np.zeros((n, 0), np.float32), *(state.reshape(n, -1) for state in states)])
+    return Tick(state, [stack.reshape(n, *stack.shape[-3:]) for stack in frames], bool(leading[0]))
+
+
+def _numbers(value: Any, key: str) -> NDArray[Any]:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError):
+        array = np.asarray(None)
+    if array.dtype.kind not in "biuf":
+        raise BadInput(f"{key} must be an array of numbers, not {type(value).__name__}.")
+    return array
+
+
+def _state(value: Any, key: str, names: list[str]) -> NDArray[np.float32]:
+    with np.errstate(over="ignore"):
+        state = np.atleast_1d(_numbers(value, key)).astype(np.float32)
+    if state.ndim > 2 or state.shape[-1] != len(names):
+        raise BadInput(f"{key} has shape {state.shape}, not ({len(names)},) or (batch, {len(names)}).")
+    if not np.isfinite(state).all():
+        name = names[np.argwhere(~np.isfinite(state))[0, -1]]
+        raise BadInput(f"{key} holds NaN or infinity in {name}. Check that sensor.")
+    return state
+
+
+def _frames(value: Any, camera: Spec) -> NDArray[np.uint8]:
+    key, (height, width), resized = camera["key"], camera["recorded"], camera["resized"]
+    frames = _numbers(value, key)
+    shape = frames.shape
+
+    def shows_the_scene(size: tuple[int, ...]) -> bool:
+        """Any resolution of the recorded aspect ratio will do, down to `resized`. Without that, only the recorded."""
+        if not resized:
+            return size == (height, width)
+        has_the_aspect = size[0] >= resized[0] and abs(size[0] * width / height - size[1]) <= 1
+        return has_the_aspect or size in ((height, width), tuple(resized))
+
+    if frames.ndim in (3, 4) and shape[-1] in CHANNEL_COUNTS and shows_the_scene(shape[-3:-1]):
+        pass
+    elif frames.ndim in (3, 4) and shape[-3] in CHANNEL_COUNTS and shows_the_scene(shape[-2:]):
+        frames = np.moveaxis(frames, -3, -1)
+    elif frames.ndim in (2, 3) and shows_the_scene(shape[-2:]):
+        frames = frames[..., None]
+    else:
+        raise BadInput(
+            f"{key} has shape {shape}, but was recorded at {height}x{width} (height x width). "
+            "Give frames of that shape, channels first or last, one or a batch."
+        )
+    try:
+        return as_rgb(as_bytes(frames))
+    except ValueError as error:
+        raise BadInput(f"{key} cannot be used: {error}. Give frames as the camera does, in uint8.") from error
+
+
+def as_rgb(frames: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Frames (..., channels) in grey or colour, with or without alpha, as (..., 3)."""
+    return frames[..., :3] if frames.shape[-1] >= 3 else frames[..., :1].repeat(3, axis=-1)
+
+
+def as_bytes(frames: NDArray[Any]) -> NDArray[np.uint8]:
+    """Integer pixels from 0 to 255, or float pixels from 0 to 1, as uint8."""
+    if frames.dtype == np.uint8:
+        return frames
+    is_float = frames.dtype.kind == "f"
+    levels = (frames.astype(np.float32) * 255).round() if is_float else frames
+    if not (levels.min() >= 0 and levels.max() <= 255):
+        rule = "floats must lie in 0..1" if is_float else "integers must lie in 0..255"
+        raise ValueError(f"its pixels run from {frames.min():g} to {frames.max():g}, but {rule}")
+    return levels.astype(np.uint8)

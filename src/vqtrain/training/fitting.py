@@ -1,0 +1,44 @@
+"""The defaults that depend on the data. They follow from its rate, lengths and amount, never from a task's name."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from vqtrain.config.commands import TrainConfig
+from vqtrain.config.schema import given_settings
+from vqtrain.console import count
+from vqtrain.data.dataset import Split
+
+_CHUNK_SECONDS, _CHUNKS_IN_AN_EPISODE = 0.8, 8
+_SHORTEST_CHUNK, _LONGEST_CHUNK = 8, 100
+_FEWEST_STEPS, _MOST_STEPS = 3500, 30_000
+
+
+def fitted(config: TrainConfig, split: Split) -> tuple[TrainConfig, list[str]]:
+    """`config` with what was not given, and the main such values with their reasons."""
+    dataset, given, reasons = split.dataset, given_settings(config), []
+    policy, steps, batch_size = config.policy, config.steps, config.batch_size
+    if "policy.n_obs_steps" not in given:
+        policy = replace(policy, n_obs_steps=1 + policy.state_movement)
+    if "policy.smooth_offsets" not in given and policy.token_layout == "per_input":
+        policy = replace(policy, smooth_offsets=False)  # Or LeRobot could not load its own model.
+    if "policy.action_chunk_size" not in given:
+        length = float(np.median([len(dataset.episodes[episode]) for episode in split.training]))
+        size = round(min(_CHUNK_SECONDS * dataset.fps, length / _CHUNKS_IN_AN_EPISODE, _LONGEST_CHUNK))
+        needed = policy.n_skipped_actions + (policy.n_action_steps or policy.n_skipped_actions)
+        policy = replace(policy, action_chunk_size=max(size, _SHORTEST_CHUNK, needed))
+        reasons.append(
+            f"chunks of {policy.action_chunk_size} actions, for {dataset.fps:g} fps and episodes of {length:.0f} frames"
+        )
+    if "batch_size" not in given:
+        batch_size = next((size for size in (128, 64) if len(split.training) >= size), 32)
+        # Without frames, a sample costs next to nothing.
+        batch_size = batch_size if dataset.cameras else min(256, 4 * batch_size)
+        cameras = count(len(dataset.cameras), "camera")
+        reasons.append(f"batches of {batch_size}, for {count(len(split.training), 'episode')} and {cameras}")
+    if "steps" not in given:
+        n_chunks = len(split.training_rows) // policy.action_chunk_size
+        steps = min(_MOST_STEPS, 500 * round((_FEWEST_STEPS + n_chunks) / 500))
+        steps = max(steps, (policy.n_vqvae_training_steps or 0) + _FEWEST_STEPS)
+        reasons.append(f"{steps:,} steps, for {count(n_chunks, 'chunk')} of demonstrations")
+    return replace(config, policy=policy, steps=steps, batch_size=batch_size), reasons

@@ -1,0 +1,71 @@
+"""Input that cannot be what the policy was trained on gets one warning, and ordinary input none."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from vqtrain import Policy
+from vqtrain.cli.main import main
+
+from support import arm, encoded, tiny, write_dataset
+
+TOP, SIDE = "observation.images.top", "observation.images.side"
+
+
+def scene(key, row):
+    """An orange table from above, or a green wall over a dark floor, and something that moves."""
+    frame = np.zeros((32, 32, 3), np.uint8) + ([200, 120, 40] if key == TOP else [60, 160, 90])
+    frame[20:] //= 1 if key == TOP else 3
+    frame[:3, row % 30 : row % 30 + 3] = 255
+    return frame.astype(np.uint8)
+
+
+def ordinary(row):
+    return {arm.STATE: arm.HOME + row % 30, TOP: scene(TOP, row), SIDE: scene(SIDE, row)}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder, state = tmp_path_factory.mktemp("watched"), np.array([ordinary(row)[arm.STATE] for row in range(60)])
+    numbers, cameras = {arm.STATE: state, "action": state + 1}, {TOP: (32, 32), SIDE: (32, 32)}
+    write_dataset(folder / "data", [30, 30], cameras=cameras, cell=encoded, draw=scene, numbers=numbers)
+    assert main(tiny(folder / "data", folder / "run", steps=2)) == 0
+    return folder / "run"
+
+
+def warnings_in_two_episodes(run, capsys, change, n_ticks=28):
+    policy = Policy.from_pretrained(run, "cpu")
+    capsys.readouterr()
+    for _ in range(2):
+        policy.reset()
+        for seen in map(ordinary, range(n_ticks)):
+            policy.select_action(seen | change(seen))
+    return " ".join("".join(capsys.readouterr()).split()).split("Warning: ")[1:]
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda seen: {}, []),
+        (lambda seen: {TOP: seen[TOP] // 4 * 3, arm.STATE: seen[arm.STATE] + 8}, []),
+        (lambda seen: {arm.STATE: np.radians(seen[arm.STATE])}, [(arm.STATE, "radians in place of degrees")]),
+        (lambda seen: {arm.STATE: 2048 + seen[arm.STATE] * 4096 / 360}, [(arm.STATE, "raw encoder ticks")]),
+        (lambda seen: {arm.STATE: seen[arm.STATE][[0, 2, 1]]}, [(arm.STATE, "another joint order")]),
+        (lambda seen: {TOP: 0 * seen[TOP]}, [(TOP, "is black")]),
+        (lambda seen: {SIDE: scene(SIDE, 0)}, [(SIDE, "is frozen")]),
+        (lambda seen: {TOP: seen[TOP][..., ::-1]}, [(TOP, "probably BGR")]),
+        (lambda seen: {TOP: seen[SIDE], SIDE: seen[TOP]}, [(SIDE, "probably swapped"), (TOP, "probably swapped")]),
+    ],
+)
+def test_each_fault_is_told_once_with_its_key_and_cause(run, capsys, change, expected):
+    found = sorted(warnings_in_two_episodes(run, capsys, change))
+    assert len(found) == len(expected), found
+    assert all(text.startswith(key) and cause in text for text, (key, cause) in zip(found, expected, strict=True))
+
+
+@pytest.mark.parametrize(("rate", "n_warnings"), [(10, 0), (12, 0), (30, 1), (4, 1)])
+def test_a_loop_at_another_rate_is_told(run, capsys, monkeypatch, rate, n_warnings):
+    monkeypatch.setattr("vqtrain.portable.monitor.monotonic", itertools.count(0, 1 / rate).__next__)
+    found = warnings_in_two_episodes(run, capsys, lambda seen: {}, n_ticks=40)
+    assert [f"runs at {rate} ticks a second" in text for text in found] == [True] * n_warnings

@@ -1,0 +1,71 @@
+"""Faults and habits in the recorded numbers."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vqtrain import TrainConfig, check_dataset
+from vqtrain.data.drives import find_drives
+from vqtrain.data.pauses import leading_pauses
+
+from support import arm, load, tiny, write_dataset
+
+TIME = np.linspace(0, 1, 300)
+
+
+def warnings_about(root, action):
+    write_dataset(root, [100] * 3, cameras={}, numbers={"action": np.stack([action, np.sin(9 * TIME)], axis=1)})
+    return " ".join(check_dataset(TrainConfig(dataset={"root": root}))["warnings"])
+
+
+@pytest.mark.parametrize("turn", [2 * np.pi, 360, 4096])
+def test_an_angle_that_wraps_is_named_with_its_episode(tmp_path, turn):
+    found = warnings_about(tmp_path, turn * ((0.5 + TIME) % 1 - 0.5))
+    assert "action[0] looks like an angle that wraps round" in found
+    assert "episode 1" in found
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        pytest.param(360.0 * (TIME > 0.5), id="a switch"),
+        pytest.param(1.0 * (np.arange(300) == 40), id="a rare press"),
+        pytest.param(0.01 * np.sin(50 * TIME) + 30 * np.exp(-(((TIME - 0.5) * 80) ** 2)), id="a rare real movement"),
+        pytest.param(360 * (np.arange(300) % 100) / 100, id="a return between episodes"),
+    ],
+)
+def test_ordinary_columns_get_no_warning(tmp_path, action):
+    assert warnings_about(tmp_path, action) == ""
+
+
+def test_training_warns_of_actions_that_never_change(cli, tmp_path):
+    root = write_dataset(tmp_path / "data", cameras={}, numbers={"action": np.zeros((21, 2))})
+    assert "No action ever changes" in cli(*tiny(root, "run"))
+
+
+def test_a_wild_value_is_replaced_by_its_neighbour_unless_it_is_said_to_be_real(tmp_path):
+    action = np.stack([np.sin(9 * TIME), TIME], axis=1).astype("f4")
+    spoiled = action.copy()
+    spoiled[100, 0] = -900
+    root = write_dataset(tmp_path, [100] * 3, cameras={}, numbers={"action": spoiled})
+    action[100, 0] = action[101, 0]  # Row 99 is of another episode.
+    np.testing.assert_array_equal(load(root).actions, action)
+    np.testing.assert_array_equal(load(root, mend_wild_values=False).actions, spoiled)
+
+
+@given(st.integers(0, 60), st.sampled_from([1e-3, 1, 1e3]))
+def test_a_pause_is_found_whatever_its_length_and_units(tmp_path_factory, pause, scale):
+    dataset = load(arm.write_reaches(tmp_path_factory.mktemp("pause"), 4, (pause, pause + 1), scale=scale))
+    drives = find_drives(dataset, np.arange(len(dataset.actions)))
+    assert [(drive.state, drive.gain) for drive in drives] == [(n, pytest.approx(arm.LAG, abs=0.01)) for n in range(3)]
+    assert all(pause <= found <= pause + 3 for found in leading_pauses(dataset, drives))
+
+
+def test_a_velocity_is_found_with_its_gain_and_a_steady_one_is_no_pause(tmp_path):
+    action = np.repeat([[1.0], [-2.0], [3.0]], 20, axis=0)
+    state = np.hstack([np.cos(np.arange(60))[:, None], 0.1 * (action.cumsum(axis=0) - action)])
+    dataset = load(write_dataset(tmp_path, [30, 30], cameras={}, numbers={"action": action, arm.STATE: state}))
+    drives = find_drives(dataset, np.arange(60))
+    assert drives == [(0, 1, pytest.approx(0.1), False)]
+    assert leading_pauses(dataset, drives) == [0, 0]

@@ -1,0 +1,61 @@
+"""The simulated arms, from the suite's recording to a rollout."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from vqtrain.config.commands import EnvConfig
+from vqtrain.evaluation.environments import Environment
+from vqtrain.formats.native import SavedPolicy, write_policy
+from vqtrain.policy.weights import load_model
+from vqtrain.portable.monitor import thumbnail
+
+from support import PROJECT, VQTRAIN, finish, frames_of, load, make_model, tiny
+
+PLAIN = "--env.kwargs={effects: false}"
+
+
+def test_a_recording_replays_to_success_in_the_environment_that_scores(cli):
+    finish([sys.executable, PROJECT / "scripts/suite/record.py", "reach", "data", 1])
+    env = ["--env.type=metaworld", "--env.task=reach-v3", PLAIN, "--env.episode_length=5", "--eval.n_episodes=1"]
+    assert "success rate 0.0%" in cli(*tiny("data", "run", steps=2), *env, "--eval.n_videos=0")
+
+    dataset, config = load(Path("data")), EnvConfig(type="metaworld", task="reach-v3", kwargs={"effects": False})
+    environment = Environment(config, load_model("run").features)
+    with environment.make() as arm:
+        seen = environment.observe(arm.reset(seed=1)[0])
+        arm.unwrapped.is_watched = False
+        assert any([arm.step(action)[4]["is_success"] for action in dataset.actions])  # noqa: C419
+    np.testing.assert_allclose(seen["observation.state"], dataset.state[0], atol=1e-6)
+    recorded, drawn = frames_of(dataset)[0][0], seen[dataset.cameras[0].key]
+    assert np.abs(thumbnail(recorded) - thumbnail(drawn)).mean() < 5
+
+
+@pytest.fixture
+def aloha_policy():
+    model = make_model(n_cameras=0, states=(14,), anchors=(None,) * 14)
+    model.targets.scaler.origin.fill_(1.2)
+    model.targets.scaler.spread.fill_(1e-3)
+    write_policy(Path("policy"), SavedPolicy(model.config, model.features, model.state_dict()))
+    return ["eval", "--policy.path=policy", "--env.type=aloha", "--env.features_map={agent_pos: state0}"]
+
+
+def test_alohas_joint_angles_are_not_clipped_to_a_box(cli, aloha_policy, monkeypatch):
+    flags = [*aloha_policy, "--env.episode_length=2", "--eval.n_episodes=1", "--eval.n_videos=0", "--output_dir=out"]
+    assert "--env.task=AlohaTransferCube-v0" in cli(*flags, status=2)
+    from vqtrain.evaluation.arms.aloha import Aloha
+
+    sent, step = [], Aloha.step
+    monkeypatch.setattr(Aloha, "step", lambda arm, action: sent.append(action) or step(arm, action))
+    cli(*flags, "--env.task=AlohaTransferCube-v0")
+    np.testing.assert_allclose(sent, np.full((2, 14), 1.2), atol=0.02)
+    assert json.loads(Path("out/eval.json").read_text())["success_rate"] == 0
+
+
+def test_a_missing_opengl_is_named_with_its_remedy(aloha_policy):
+    printed = finish([*VQTRAIN, *aloha_policy, "--env.task=AlohaTransferCube-v0"], 2, env={"MUJOCO_GL": "none-such"})
+    assert "apt install libosmesa6" in printed
+    assert "Traceback" not in printed

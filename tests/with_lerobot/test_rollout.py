@@ -1,0 +1,69 @@
+"""The plugin in `lerobot-rollout`, on a mock robot, by the command that the export prints."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from vqtrain import Policy
+from vqtrain.cli.main import main
+
+from support import PROJECT, arm, finish, so101
+
+pytest.importorskip("lerobot", reason="`make test-lerobot` runs these")
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("so101")
+    root = so101.write_recordings(folder / "data")
+    assert main([f"--dataset.root={root}", f"--output_dir={folder / 'run'}", *arm.QUICK, "--batch_size=32"]) == 0
+    return folder / "run"
+
+
+def roll_out(cli, run, *flags):
+    printed = cli("export", f"--policy.path={run}", "--format=lerobot", "--output_dir=out")
+    line = next(line for line in printed.splitlines() if "lerobot-rollout" in line)
+    for blank, value in {"ROBOT": "mock", "PORT": "sent.jsonl", '"CAMERA"': "0"}.items():
+        line = line.replace(blank, value)
+    program, *arguments = shlex.split(line)
+    arguments += ["--robot.discover_packages_path=mock_robot", "--duration=6", "--return_to_initial_position=false"]
+    paths = {"PYTHONPATH": f"{PROJECT / 'tests'}:{PROJECT / 'tests/with_lerobot'}"}
+    printed = finish([Path(sys.executable).with_name(program), *arguments, "--play_sounds=false", *flags], env=paths)
+    return np.array([json.loads(line) for line in Path("sent.jsonl").read_text().splitlines()]), printed
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [],
+        ["--policy.n_action_steps=2"],
+        ["--inference.type=rtc"],
+        ["--inference.type=rtc", "--inference.queue_threshold=3"],
+    ],
+    ids=" ".join,
+)
+def test_the_arm_reaches_the_block_no_faster_than_the_guards_allow(cli, run, flags):
+    sent, _ = roll_out(cli, run, *flags)
+    assert np.abs(sent[:, 0] - so101.GOAL).min() < 5
+    assert sent[:, 1].max() > 0
+    largest_step = Policy.from_pretrained(run, "cpu")._runner.guards.largest_step
+    assert (np.abs(np.diff([so101.HOME, *sent], axis=0)) <= largest_step + 1e-3).all()
+
+
+def test_another_rate_is_told(cli, run):
+    assert "was trained at 30 fps" in " ".join(roll_out(cli, run, "--fps=10")[1].split())
+
+
+def test_it_takes_n_action_steps_and_follows_to_a_device(cli, run):
+    from vqtrain.export.lerobot_plugin import PreTrainedConfig, VQTrainPolicy
+
+    cli("export", f"--policy.path={run}", "--format=lerobot", "--output_dir=out")
+    config = PreTrainedConfig.from_pretrained("out", cli_overrides=["--n_action_steps=3"])
+    policy = VQTrainPolicy.from_pretrained("out", config=config)
+    assert policy._policy._runner.spec["n_action_steps"] == 3
+    assert policy.to("meta")._policy._runner.network.model.device == torch.device("meta")
