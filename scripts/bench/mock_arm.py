@@ -27,8 +27,8 @@ def drive(policy: Policy, state: np.ndarray) -> np.ndarray:
 
 
 def mean_change(paths: list[np.ndarray], order: int, ticks: slice = slice(None)) -> str:
-    """Of the joint that changes most. Order 1 is the step, and 3 the jerk."""
-    return f"{np.concatenate([np.abs(np.diff(path, order, axis=0))[ticks].max(axis=1) for path in paths]).mean():.2f}"
+    """Over ticks and joints. Order 1 is the step, and 3 the jerk."""
+    return f"{np.concatenate([np.abs(np.diff(path, order, axis=0))[ticks] for path in paths]).mean():.2f}"
 
 
 def main(run: str, root: Path) -> None:
@@ -38,16 +38,17 @@ def main(run: str, root: Path) -> None:
     runner = Policy.from_pretrained(run, "cpu")._runner
     guards, interval = runner.guards, runner.spec["n_action_steps"]
     rows = [
-        ["", "runs out of range", "runs too fast", "step at a boundary", "jerk"],
-        ["demonstrations", "", "", mean_change(shown, 1), mean_change(shown, 3)],
+        ["", "runs out of range", "runs too fast", "step", "step at a boundary", "jerk"],
+        ["demonstrations", "", "", mean_change(shown, 1), "", mean_change(shown, 3)],
     ]
     for name, is_on in (("guarded", True), ("unguarded", False)):
         paths = drive(Policy.from_pretrained(run, "cpu", **dict.fromkeys(GUARDS, is_on)), starts)
         is_outside = (paths < guards.lowest) | (paths > guards.highest)
         is_fast = np.abs(np.diff(paths, axis=1, prepend=starts[:, None])) > guards.largest_step + 1e-3
         counts = [str(faults.any(axis=(1, 2)).sum()) for faults in (is_outside, is_fast)]
-        boundaries = slice(interval - 1, None, interval)
-        rows.append([name, *counts, mean_change(list(paths), 1, boundaries), mean_change(list(paths), 3)])
+        # Only for an episode's length: an arm that has come to rest would flatter the means.
+        moving, boundaries = list(paths[:, : min(map(len, shown))]), slice(interval - 1, None, interval)
+        rows.append([name, *counts, mean_change(moving, 1), mean_change(moving, 1, boundaries), mean_change(moving, 3)])
     print(console.table(rows))
 
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from vqtrain import Policy
 from vqtrain.control.description import describe
+from vqtrain.data.demonstrated import sum_up
 from vqtrain.errors import UsageError
 from vqtrain.policy.weights import load_model
 from vqtrain.portable.inputs import Tick
@@ -162,3 +163,48 @@ def test_a_folder_damaged_on_its_way_to_the_robot_is_refused(reaching, name):
         Policy.from_pretrained("copy")
     Path("copy/checksums.json").unlink()
     assert Policy.from_pretrained("copy").action_names == arm.JOINTS
+
+
+def test_a_reading_that_can_be_no_pose_is_not_sent_back_as_a_target(spec, shown):
+    runner = runner_of(spec, lambda state: arm.HOME)
+    assert runner.act(tick([2048, 40, -20]))[0, 0] < 1.05 * shown[1][0]
+
+
+@pytest.mark.parametrize(
+    ("pan", "n_executed", "is_another"), [(30, 4, False), (2048, 4, False), (0, 4, True), (0, 0, True)]
+)
+def test_a_blocked_joint_or_a_glitch_starts_no_episode_but_a_return_home_does(spec, pan, n_executed, is_another):
+    runner = runner_of(spec, lambda state: [60, 40, -20])
+    for _ in range(4):
+        runner.chunk([tick([30, 40, -20])], 4)
+    assert runner.is_another_episode(tick([pan, 40, -20]), n_executed) == is_another
+
+
+def test_asking_again_after_an_error_skips_nothing(spec):
+    runner = runner_of(spec, lambda state: [np.nan if state[3] else 60, 40, -20])
+    first = runner.chunk([tick()], 0)[0, :, 0]
+    with pytest.raises(FloatingPointError):
+        runner.chunk([tick(clock=1)], 2)
+    assert runner.chunk([tick()], 2)[0, 0, 0] == pytest.approx(first[2])
+
+
+def limits_of(root, spoil):
+    split = load(arm.write_reaches(root, spoil=spoil)).split(0)
+    return sum_up(split, [None] * 3)
+
+
+def test_a_glitch_within_the_range_does_not_lift_the_speed_limit(tmp_path):
+    clean = limits_of(tmp_path / "clean", lambda columns: None)
+    spoiled = limits_of(tmp_path / "spoiled", lambda columns: columns["action"].put(3 * 35, 0))
+    assert spoiled.largest_steps == pytest.approx(clean.largest_steps, rel=0.01)
+
+
+@pytest.mark.parametrize("tremor", [0, 0.05])
+def test_a_joint_that_was_idle_has_a_speed_limit_too(tmp_path, tremor):
+    def idle(columns):
+        columns["action"][:, 2] = np.random.default_rng(0).normal(0, tremor, len(columns["action"]))
+        columns[arm.STATE][:, 2] = 1
+
+    limits = limits_of(tmp_path, idle)
+    assert limits.followed == [0, 1, 2]
+    assert 0 < limits.largest_steps[2] < 3

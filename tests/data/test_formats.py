@@ -262,7 +262,8 @@ def test_several_datasets_train_together_if_they_agree(tmp_path):
     ("recorded", "settings", "resized", "cropped"),
     [
         ((96, 96), {}, (96, 96), (84, 84)),
-        ((480, 640), {}, (96, 128), (84, 112)),
+        ((480, 640), {}, (144, 192), (126, 168)),
+        ((480, 640), {"vision_backbone": "small"}, (96, 128), (84, 112)),
         ((480, 640), {"image_size": 320, "crop_shape": None}, (240, 320), (240, 320)),
         ((480, 640), {"crop_shape": (84, 84)}, (480, 640), (84, 84)),
     ],

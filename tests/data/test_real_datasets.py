@@ -15,7 +15,7 @@ FRANKA = "--dataset.action_keys=action.joints,action.gripper_close --dataset.sta
     [
         ("pusht", "", "96x96, cropped to 84x84"),
         ("pusht_keypoints", "", "observation.environment_state (16)"),
-        ("cr5_banana_v21", "--dataset.episodes=[22,23]", "480x640, resized to 96x128, cropped to 84x112"),
+        ("cr5_banana_v21", "--dataset.episodes=[22,23]", "480x640, resized to 144x192, cropped to 126x168"),
         ("gr1_v20", "", "no files for observation.images.egoview"),
         ("franka_3cam_v21", f"{FRANKA} --dataset.episodes=[2]", "video.base_view_2"),
         ("b601_state_v30", "", "1 episode, 871 frames"),

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vqtrain import TrainConfig, check_dataset
+from vqtrain.data.anchors import find_targets
 from vqtrain.data.drives import find_drives
 from vqtrain.data.pauses import leading_pauses
 
@@ -69,3 +70,27 @@ def test_a_velocity_is_found_with_its_gain_and_a_steady_one_is_no_pause(tmp_path
     drives = find_drives(dataset, np.arange(60))
     assert drives == [(0, 1, pytest.approx(0.1), False)]
     assert leading_pauses(dataset, drives) == [0, 0]
+
+
+def test_of_two_joints_that_move_alike_an_action_is_paired_with_its_own(tmp_path):
+    action = np.sin(9 * TIME)[:, None] + [0, 0.02]
+    numbers = {"action": action, arm.STATE: action - [0.03, 0.01]}
+    dataset = load(write_dataset(tmp_path, [300], cameras={}, numbers=numbers))
+    assert find_targets(dataset, np.arange(300)) == [0, 1]
+
+
+def test_without_a_state_a_steady_velocity_is_no_pause_but_none_at_all_is(tmp_path):
+    action = np.repeat([[1.0, 0], [0, 1], [0, 0], [0, 1]], 10, axis=0)
+    dataset = load(write_dataset(tmp_path, [20, 20], numbers={"action": action}), state_keys=[])
+    assert leading_pauses(dataset, []) == [0, 9]
+
+
+@pytest.mark.parametrize(
+    ("rows", "value", "is_mended"), [([5], 9, True), ([5, 6], 3e4, True), ([5, 105, 205], 9, False)]
+)
+def test_glitches_are_mended_but_a_pulse_in_every_episode_is_meant(tmp_path, capsys, rows, value, is_mended):
+    action = np.sin(9 * TIME)[:, None]
+    action[rows] = value
+    dataset = load(write_dataset(tmp_path, [100] * 3, cameras={}, numbers={"action": action}))
+    assert (dataset.actions.max() <= 1) == is_mended
+    assert "in row 5 of episode 0" in capsys.readouterr().err

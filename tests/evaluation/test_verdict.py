@@ -115,3 +115,9 @@ def test_compare_shows_what_differs_and_the_scores(cli, reaching):
     assert not [row for row in rows if row[:1] == ["--batch_size"]]
     assert "two runs or more" in cli("compare", run, status=2)
     assert "is not a run" in cli("compare", run, root, status=2)
+
+
+def test_rollouts_alone_tell_that_a_fine_tune_ended_worse():
+    first = verdict.judge_run([{"step": 0, "success_rate": 0.9}, {"step": 5, "success_rate": 0.1}])[0]
+    assert first.is_warning
+    assert "from 90% to 10%" in first.text

@@ -36,3 +36,7 @@ def test_a_run_says_what_it_derived_and_a_resume_keeps_it(cli, tmp_path):
     before = json.loads(Path("run/train_config.json").read_text())
     assert "chunks of" not in cli("--resume=true", "--steps=6", "--output_dir=run")
     assert json.loads(Path("run/train_config.json").read_text()) == before | {"steps": 6}
+
+
+def test_a_long_first_phase_is_not_measured_against_steps_that_nobody_gave(cli, toy):
+    assert "15,500 steps" in cli("check", f"--dataset.root={toy}", "--policy.n_vqvae_training_steps=12000")

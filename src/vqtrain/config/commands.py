@@ -106,7 +106,7 @@ class TrainConfig(Group):
     checkpoint_path: Path | None = flag(None, "With resume and a new output_dir: the checkpoint to branch from.")
     seed: int = flag(1000, "Decides the weights, the samples, augmentation and rollouts.", at_least=0)
     steps: int = derived(
-        flag, 10_000, "Updates, of both phases. Unset: 3,500, and one for each chunk in the data.", at_least=1
+        flag, 10_000, "Updates, of both phases. Unset: 3,500, and one for every eight frames of data.", at_least=1
     )
     batch_size: int = derived(
         flag, 64, "Samples per process and micro-batch. Unset: 32 to 256, by the data.", at_least=1

@@ -21,8 +21,9 @@ def skipped_rows(dataset: Dataset, drives: list[Drive], config: PolicyConfig) ->
 
 def leading_pauses(dataset: Dataset, drives: list[Drive]) -> list[int]:
     """For each episode, the rows before its actions, or the state that they drive, begin to move."""
-    # Under a steady velocity the actions stand still, so there the state must show the movement.
-    columns = [drive.state for drive in drives if not drive.is_position] if drives else slice(None)
+    # Under a steady velocity the actions stand still, so unless they are positions the state must show the movement.
+    are_positions = 2 * sum(drive.is_position for drive in drives) > dataset.actions.shape[1]
+    columns = [drive.state for drive in drives if not drive.is_position] if are_positions else slice(None)
     values = np.hstack([dataset.actions, dataset.state[:, columns]])
     deviations = values.std(axis=0, dtype=np.float64)
     # A joint that only ever trembles would otherwise seem to move at once.
@@ -31,7 +32,9 @@ def leading_pauses(dataset: Dataset, drives: list[Drive]) -> list[int]:
     if not is_telling.any():
         return [0] * len(dataset.episodes)
     scaled = values[:, is_telling] / deviations[is_telling]
-    return [_pause(scaled[rows]) for rows in dataset.episodes.values()]
+    paths = [scaled[rows] for rows in dataset.episodes.values()]
+    # Without a state, only actions of about zero are known to be no steady velocity.
+    return [_pause(path) if dataset.state.size or np.abs(path[0]).max() < _MOVEMENT else 0 for path in paths]
 
 
 def _pause(path: NDArray[np.float64]) -> int:

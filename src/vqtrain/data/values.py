@@ -7,7 +7,7 @@ from vqtrain.data.dataset import Dataset
 from vqtrain.data.findings import Findings, name_episodes
 
 # A wild value lies this many widths outside the band that holds all but a hundredth of its column on each side.
-_WILD_BEYOND = 10
+_WILD_BEYOND = 3
 _WILD_VALUES_NAMED = 3
 # One turn in radians, in degrees and in a 12-bit encoder's ticks.
 _TURNS = (2 * np.pi, 360.0, 4096.0)
@@ -38,11 +38,12 @@ def _wild_rows(column: NDArray[np.float32]) -> NDArray[np.int64]:
     n_outer = max(1, len(column) // 100)
     low, high = np.sort(column.astype(np.float64))[[min(n_outer, len(column) - 1), max(-n_outer - 1, -len(column))]]
     # A switch that is seldom on has no band to speak of. Its size then tells a press from a fault.
-    width = high - low if high > low else 10 * max(1, abs(high))
-    is_far = np.maximum(low - column, column - high) > _WILD_BEYOND * width
-    # A real movement, however rare, gets there through the values in between, and stays a while.
-    edges = np.flatnonzero(np.diff(is_far, prepend=False, append=False)).reshape(-1, 2)
-    return np.concatenate([np.arange(0), *(np.arange(start, stop) for start, stop in edges if stop - start <= 3)])
+    width = high - low if high > low else 100 * max(1, abs(high))
+    excess = np.maximum(low - column, column - high) / width
+    edges = np.flatnonzero(np.diff(excess > 1, prepend=False, append=False)).reshape(-1, 2)
+    # A real movement, however rare, gets there through the values in between.
+    leaps = [np.arange(start, stop) for start, stop in edges if excess[start:stop].min() > _WILD_BEYOND]
+    return np.concatenate([np.arange(0), *leaps])
 
 
 def _check_wild_values(
@@ -58,11 +59,12 @@ def _check_wild_values(
     ]
     more = f", and {len(rows) - len(places)} more" if len(rows) > len(places) else ""
     others = np.delete(column, rows)
-    remedy = (
-        "The row beside it stands in for each; if they are real, pass --dataset.mend_wild_values=false."
-        if mends
-        else "They squeeze the rest of the column; --dataset.mend_wild_values=true replaces them."
-    )
+    if len(set(episodes)) >= max(2, len(numbers) / 4):
+        mends, remedy = False, "They recur in many episodes, so they are taken to be meant. If not, mend the column."
+    elif mends:
+        remedy = "The row beside it stands in for each; if they are real, pass --dataset.mend_wild_values=false."
+    else:
+        remedy = "They squeeze the rest of the column; --dataset.mend_wild_values=true replaces them."
     findings.warn(
         f"{name} has wild values: {'; '.join(places)}{more}, where the rest lie from {others.min():g} to "
         f"{others.max():g}. {remedy}",

@@ -57,7 +57,10 @@ def dry_runs(
             # Only the departure from the recording is simulated, so the recorded actions repeat the recorded path.
             now, then = np.minimum(rows + tick, last), np.minimum(rows + tick + 1, last)
             miss = chunks[:, tick] - commands[now] - is_position * (path[-1] - recorded[now])
-            path.append(path[-1] + recorded[then] - recorded[now] + gain * miss)
+            moved = path[-1] + recorded[then] - recorded[now] + gain * miss
+            # A gripper that an object held open in the recording must not overshoot its target by that much.
+            bounds = np.sort([path[-1], chunks[:, tick], recorded[then]], axis=0)
+            path.append(np.where(is_position, moved.clip(bounds[0], bounds[-1]), moved))
         ahead = np.minimum(rows[:, None] + advances, last[:, None])
         gaps = (np.abs(recorded[ahead] - path[-1][:, None]) / deviations).mean(axis=-1)
         nearest = ((gaps + 1e-3) * (1 + _PACE_WEIGHT * np.abs(advances / n_executed - 1))).argmin(axis=1)

@@ -65,7 +65,9 @@ class _Examiner:
     def errors(self, most_rows: int | None) -> Errors:
         rows = _spread_out(self.dataset.rows_of(self.episodes), most_rows)
         errors = self._of_joints(rows) | self._trials() | self._dry_runs()
-        return {"drift": errors.get("dry_run_departure", errors["chunk_error"])} | errors
+        # A robot that stands still never leaves the path, so stalls count too.
+        drift = errors["dry_run_departure"] + errors["dry_run_stalls"] if self.drives else errors["chunk_error"]
+        return {"drift": drift} | errors
 
     def _recorded(self, rows: Rows) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         """The chunks (B, C, A) that follow `rows`, and which of their steps (B, C) lie inside the episode."""

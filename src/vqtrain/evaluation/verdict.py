@@ -35,16 +35,17 @@ class Remark(NamedTuple):
 
 def judge(errors: Line, start: Line | None = None) -> list[Remark]:
     """Warnings first. `start` holds the scores of the policy that a fine-tune began with."""
+    if "joints" not in errors:
+        return [*_change(errors, start), Remark("Nothing was scored on held-out episodes, so there is no more to say.")]
     remarks = [*_learning(errors), *_dry_run(errors), *_cameras(errors), *_what_helps(errors), *_change(errors, start)]
     return [*sorted(remarks, key=lambda remark: not remark.is_warning), Remark(_CAVEAT)]
 
 
 def judge_run(lines: list[Line]) -> list[Remark]:
-    """By the newest offline scores among a run's metrics."""
-    scored = [line for line in lines if "joints" in line]
-    if not scored:
-        return [Remark("Nothing was scored on held-out episodes, so there is no verdict.")]
-    return judge(scored[-1], scored[0] if scored[0]["step"] == 0 < scored[-1]["step"] else None)
+    """By the newest offline scores among a run's metrics, or else its newest rollouts."""
+    scored = [line for line in lines if "joints" in line] or [line for line in lines if "success_rate" in line]
+    start = scored[0] if scored and scored[0]["step"] == 0 < scored[-1]["step"] else None
+    return judge(scored[-1] if scored else {}, start)
 
 
 def _learning(errors: Line) -> list[Remark]:
@@ -115,11 +116,11 @@ def _change(errors: Line, start: Line | None) -> list[Remark]:
     if errors.get("success_rate") is not None and start.get("success_rate") is not None:
         is_worse = errors["success_rate"] < start["success_rate"]
         change = f"success went from {start['success_rate']:.0%} to {errors['success_rate']:.0%}"
+    elif "drift" in start and "drift" in errors:
+        is_worse = errors["drift"] > start["drift"]
+        change = f"drift went from {start['drift']:.3g} to {errors['drift']:.3g}"
     else:
-        is_worse, change = (
-            errors["drift"] > start["drift"],
-            f"drift went from {start['drift']:.3g} to {errors['drift']:.3g}",
-        )
+        return []
     if is_worse:
         remedy = "Keep the starting policy, or try a lower --policy.optimizer_lr."
         return [Remark(f"The fine-tune ended worse than it began: {change}. {remedy}", True)]

@@ -7,6 +7,9 @@ from .inputs import Spec
 
 Actions = NDArray[np.float32]
 
+# A reading this many times as large as any demonstrated target is a glitch or in other units, and no pose.
+_UNBELIEVABLE = 4
+
 
 def _floats(values: list[float | None], unset: float) -> Actions:
     return np.array([unset if value is None else value for value in values], np.float32)
@@ -22,14 +25,21 @@ class Guards:
         self.is_position = np.array([column is not None for column in limits["followed"]])
         self.followed = [column or 0 for column in limits["followed"]]
         self.n_blended, self.range_wins = limits["n_blended"], limits["range_wins"]
+        self._largest_pose = _UNBELIEVABLE * np.abs([self.lowest, self.highest])[:, self.is_position].max(initial=0)
 
     def at_rest(self, state: NDArray[np.float32]) -> Actions:
         """The action (B, A) that holds a robot where `state` (B, S) has it. Only its position targets mean anything."""
+        pose = self._pose(state)
+        return np.where(np.abs(pose) > self._largest_pose, pose.clip(self.lowest, self.highest), pose)
+
+    def _pose(self, state: NDArray[np.float32]) -> Actions:
         return state[:, self.followed] if state.size else np.zeros((len(state), len(self.followed)), np.float32)
 
-    def has_followed(self, action: Actions, state: NDArray[np.float32]) -> bool:
-        """Whether `state` can be that of a robot which was just sent `action`."""
-        return bool((np.abs(action - self.at_rest(state)) <= self.largest_gap).all())
+    def was_moved(self, before: NDArray[np.float32], action: Actions, state: NDArray[np.float32]) -> bool:
+        """Whether `state` is nowhere on the way from the state `before` to `action`. A blocked joint is on that way."""
+        pose, ends = self._pose(state), np.sort([self.at_rest(before), action], axis=0)
+        is_off = np.abs(pose - pose.clip(*ends)) > self.largest_gap
+        return bool((is_off & (np.abs(pose) <= self._largest_pose)).any())
 
     def blend(self, chunk: Actions, rest: Actions) -> Actions:
         """Glide from the `rest` (B, n, A) of the plan so far into `chunk` (B, C, A).

@@ -70,11 +70,12 @@ class Runner:
         """
         newest, self._pending = ticks[-1], None
         self._check_batch(newest)
-        self._advance(n_executed if self._plan.size else 0)
         for tick in [*self._in_between(ticks[0], n_executed - len(ticks)), *ticks][-self.spec["n_obs_steps"] :]:
             self._remember(tick, with_frames=True)
-        chunk, committed = self._begin_plan(newest).result(), self._plan[:, :n_committed]
-        self._planned_at = self._tick
+        chunk = self._begin_plan(newest).result()
+        # Only now, so that a caller who asks again after an error does not advance twice.
+        self._advance(n_executed if self._plan.size else 0)
+        committed, self._planned_at = self._plan[:, :n_committed], self._tick
         if n_committed := committed.shape[1]:
             sent = self._sent
             self._sent, self._plan = committed[:, -1], self._plan[:, n_committed:]
@@ -85,10 +86,10 @@ class Runner:
         return self._plan.copy()
 
     def is_another_episode(self, tick: Tick, n_executed: int) -> bool:
-        """Whether the robot is not where `n_executed` actions of the plan would have brought it."""
-        if not self._plan.size or len(tick.state) != len(self._plan) or not n_executed:
+        """Whether something else than `n_executed` actions of the plan has moved the robot."""
+        if not self._plan.size or len(tick.state) != len(self._plan):
             return False
-        return not self.guards.has_followed(self._plan[:, :n_executed][:, -1], tick.state)
+        return self.guards.was_moved(self._states[-1], self._plan[:, : max(1, n_executed)][:, -1], tick.state)
 
     def _in_between(self, later: Tick, n_unseen: int) -> list[Tick]:
         """Stand-ins for the ticks that nobody showed: states on the straight line, and the newer frames."""

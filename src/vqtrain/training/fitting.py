@@ -11,7 +11,7 @@ from vqtrain.data.dataset import Split
 
 _CHUNK_SECONDS, _CHUNKS_IN_AN_EPISODE = 0.8, 8
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 8, 100
-_FEWEST_STEPS, _MOST_STEPS = 3500, 30_000
+_FEWEST_STEPS, _MOST_STEPS, _FRAMES_A_STEP = 3500, 30_000, 8
 
 
 def fitted(config: TrainConfig, split: Split) -> tuple[TrainConfig, list[str]]:
@@ -37,8 +37,8 @@ def fitted(config: TrainConfig, split: Split) -> tuple[TrainConfig, list[str]]:
         cameras = count(len(dataset.cameras), "camera")
         reasons.append(f"batches of {batch_size}, for {count(len(split.training), 'episode')} and {cameras}")
     if "steps" not in given:
-        n_chunks = len(split.training_rows) // policy.action_chunk_size
-        steps = min(_MOST_STEPS, 500 * round((_FEWEST_STEPS + n_chunks) / 500))
+        n_frames = len(split.training_rows)
+        steps = min(_MOST_STEPS, 500 * round((_FEWEST_STEPS + n_frames / _FRAMES_A_STEP) / 500))
         steps = max(steps, (policy.n_vqvae_training_steps or 0) + _FEWEST_STEPS)
-        reasons.append(f"{steps:,} steps, for {count(n_chunks, 'chunk')} of demonstrations")
+        reasons.append(f"{steps:,} steps, for {count(n_frames, 'frame')} of demonstrations")
     return replace(config, policy=policy, steps=steps, batch_size=batch_size), reasons

@@ -13,6 +13,7 @@ from vqtrain import console
 from vqtrain.config.commands import TrainConfig
 from vqtrain.config.features import Features
 from vqtrain.config.policy import PolicyConfig
+from vqtrain.config.schema import given_settings
 from vqtrain.data.assembly import Request
 from vqtrain.data.dataset import Dataset, Windows
 from vqtrain.data.findings import name_episodes
@@ -66,7 +67,8 @@ class Start(NamedTuple):
 
 
 def data_request(config: TrainConfig, start: Start) -> Request:
-    with_schedule(config, start.config)  # Refuses an impossible schedule before the data is decoded.
+    if "steps" in given_settings(config):
+        with_schedule(config, start.config)  # Refuses an impossible schedule before the data is decoded.
     return Request(
         with_demo_written(config.dataset), config.policy, config.rename_map, config.num_workers, start.features
     )

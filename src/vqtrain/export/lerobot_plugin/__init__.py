@@ -47,6 +47,7 @@ class VQTrainPolicy(PreTrainedPolicy):  # type: ignore[misc]
         super().__init__(config)
         self._policy = policy or _only_runs()
         self.model = self._policy._model  # As a submodule, it follows `.to(device)`.
+        self._queue = RealTimeQueue(self._policy, self.model.config.n_executed_actions)
         self.reset()
 
     @classmethod
@@ -62,7 +63,7 @@ class VQTrainPolicy(PreTrainedPolicy):  # type: ignore[misc]
     def reset(self) -> None:
         # From torch's generator, so that LeRobot's --seed decides the codes.
         self._policy.reset(seed=int(torch.randint(2**31, ())))
-        self._queue = RealTimeQueue(self._policy, self.model.config.n_executed_actions)
+        self._queue.reset()
 
     def select_action(self, batch: dict[str, Tensor], **unused: Any) -> Tensor:
         action: Tensor = self._policy.select_action(batch)
