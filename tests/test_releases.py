@@ -19,11 +19,11 @@ from vqtrain.config.schema import flags_of
 from support import edit_json, finish, frames_of, load, metrics
 
 RELEASES = Path(__file__).with_name("releases")
-# Commit 22c5172 saved `defaults`. The others are older, and lack `n_skipped_actions`.
-RUNS = ("defaults", "camera", "averaged")
+# Commit 22c5172 saved format_1/defaults. That format's others are older, and lack `n_skipped_actions`.
+RUNS = ["format_1/camera", "format_1/averaged", *(f"format_{n}/defaults" for n in range(1, FORMAT_VERSION + 1))]
 
 
-@pytest.fixture(params=[f"format_{n}/{run}" for n in range(1, FORMAT_VERSION + 1) for run in RUNS])
+@pytest.fixture(params=RUNS)
 def expected(request):
     run = RELEASES / request.param
     shutil.copytree(run, "run")
@@ -87,3 +87,12 @@ def test_a_missing_field_means_what_the_release_did_whatever_todays_default():
         finish([sys.executable, "-c", later_vqtrain, *flags, "--policy.device=cpu"])
     for run in ("run", "again"):
         np.testing.assert_allclose([line["loss"] for line in metrics(run)], expected["losses"], rtol=1e-3)
+
+
+def test_a_best_checkpoint_of_format_1_stays_in_the_race(cli):
+    shutil.copytree(RELEASES / "format_1/defaults", "run")
+    shutil.copytree(RELEASES / "format_1/data", "data")
+    cli("--resume=true", "--output_dir=run", "--dataset.root=data", "--policy.device=cpu")
+    best = min(metrics("run", evaluations=True), key=lambda line: line["held_out_relative_error"])
+    wanted = {name: best[name] for name in ("step", "held_out_relative_error")}
+    assert json.loads(Path("run/checkpoints/best.json").read_text()) == wanted

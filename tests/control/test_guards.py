@@ -44,12 +44,12 @@ class Scripted:
     def encode(self, frames):
         return frames
 
-    def predict(self, states, steps, noise):
+    def predict(self, states, steps, tasks, noise):
         return np.float32(self.plan(states[0, -1]) + np.zeros((1, 8, 3)))
 
 
 def tick(state=arm.HOME, clock=0):
-    return Tick(np.float32([[*state, clock, 0, 0]]), [], False)
+    return Tick(np.float32([[*state, clock, 0, 0]]), [], False, [""])
 
 
 def runner_of(spec, plan, **options):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from support.datasets import edit_json, write_dataset
+from support.datasets import edit_json, name_tasks, write_dataset
 
 STATE, GOAL = "observation.state", "observation.environment_state"
 JOINTS = ["pan", "lift", "wrist"]
@@ -49,3 +49,27 @@ def arrivals(policy, n=30):
     """The share of new goals that the arm comes within three degrees of."""
     goal = goals(n, seed=1)
     return (np.abs(drive(policy, goal)[0] - goal).max(axis=-1) < 3).any(axis=0).mean()
+
+
+TASKS = {"Swing left.": -1, "Swing right.": 1, "Lift the hand.": 0}
+
+
+def write_swings(root, tasks=("Swing left.", "Swing right."), n_each=10):
+    """Nothing but the sentence, or the episode's end, tells which way the arm goes."""
+
+    def swing(columns):
+        sides = np.repeat([TASKS[task] for task in tasks] * n_each, len(columns[STATE]) // (len(tasks) * n_each))
+        for key in (STATE, "action"):
+            columns[key][:, 0] *= sides
+        del columns[GOAL]
+
+    return name_tasks(write_reaches(root, len(tasks) * n_each, spoil=swing), list(tasks) * n_each)
+
+
+def sides(policy, n=20, **told):
+    """For each of `n` arms, whether it ends left (-1), right (1) or in the middle (0)."""
+    policy.reset(seed=0)
+    state = np.tile(HOME, (n, 1))
+    for _ in range(40):
+        state = state + LAG * (policy.select_action({STATE: state} | told) - state)
+    return set((np.sign(state[:, 0]) * (np.abs(state[:, 0]) > 12)).astype(int).tolist())

@@ -131,6 +131,19 @@ def write_dataset(root, lengths=(6, 8, 7), version="v3.0", cameras=None, cell=No
     return root
 
 
+def name_tasks(root, sentences):
+    """Give each episode of a dataset its sentence, as LeRobot's version of it would."""
+    known = list(dict.fromkeys(sentences))
+    for table in root.glob("data/*/*.parquet"):
+        edit_table(table, lambda c: c.update(task_index=[known.index(sentences[e]) for e in c["episode_index"]]))
+    if (root / "meta/episodes.jsonl").exists():
+        lines = [json.dumps({"task_index": index, "task": task}) + "\n" for index, task in enumerate(known)]
+        (root / "meta/tasks.jsonl").write_text("".join(lines))
+    else:
+        write_table(root / "meta/tasks.parquet", {"task_index": range(len(known)), "__index_level_0__": known})
+    return root
+
+
 def edit_json(path, change):
     content = json.loads(path.read_text())
     change(content)

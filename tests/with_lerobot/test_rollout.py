@@ -67,3 +67,23 @@ def test_it_takes_n_action_steps_and_follows_to_a_device(cli, run):
     policy = VQTrainPolicy.from_pretrained("out", config=config)
     assert policy._policy._runner.spec["n_action_steps"] == 3
     assert policy.to("meta")._policy._runner.network.model.device == torch.device("meta")
+
+
+@pytest.mark.parametrize("by_goal", [False, True])
+def test_the_task_or_the_goal_reaches_the_policy(cli, tmp_path, by_goal):
+    from lerobot.policies.factory import make_pre_post_processors
+
+    from vqtrain.export.lerobot_plugin import PreTrainedConfig, VQTrainPolicy
+
+    root = arm.write_swings(tmp_path / "data")
+    cli(f"--dataset.root={root}", "--output_dir=run", *arm.QUICK, *[f"--policy.goal_keys=[{arm.STATE}]"] * by_goal)
+    cli("export", "--policy.path=run", "--format=lerobot", "--output_dir=out")
+    for task, side in list(arm.TASKS.items())[:2]:
+        np.savez("goal.npz", **{f"goal.{arm.STATE}": [40 * side, 12, 10]})
+        config = PreTrainedConfig.from_pretrained("out", cli_overrides=["--goal=goal.npz"] * by_goal)
+        policy, state = VQTrainPolicy.from_pretrained("out", config=config), torch.tensor(arm.HOME).float()
+        before, _ = make_pre_post_processors(config, pretrained_path="out")
+        for _ in range(40):
+            action = policy.select_action(before({arm.STATE: state, "task": "" if by_goal else task}))
+            state = state + arm.LAG * (action[0] - state)
+        assert side * state[0] > 12

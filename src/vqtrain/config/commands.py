@@ -40,6 +40,7 @@ class DatasetConfig(Group):
         at_least=1,
         at_most=100,
     )
+    tasks: list[str] | None = flag(None, "Use only the episodes of these tasks, by their sentences. Unset: all.")
     mend_wild_values: bool = flag(True, "Replace a lone value far outside its column's range by the one beside it.")
 
     @property
@@ -66,6 +67,7 @@ class EnvConfig(Group):
 class RolloutConfig(Group):
     n_episodes: int = flag(50, "Episodes to roll out.", at_least=1)
     n_videos: int = flag(3, "How many of them to film.", at_least=0)
+    task: str | None = flag(None, "The sentence to give the policy, and the task whose episodes supply its goals.")
     planning_delay: int = flag(0, "Ticks that each plan takes, while the robot moves on with the last one.", at_least=0)
 
 

@@ -1,9 +1,10 @@
 """What a policy reads and writes: found in the data, then saved with the policy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.errors import UsageError
+from vqtrain.portable.inputs import GOAL
 
 _DEFAULT_CROP_SHARE = 7 / 8
 
@@ -91,6 +92,20 @@ class Features:
     anchors: list[int | None]
     fps: float | None
     demonstrated: Demonstrated | None = None
+    # The sentences of the tasks, and with a task encoder their vectors. A lone one is kept for fine-tunes.
+    tasks: list[str] = field(default_factory=list)
+    task_vectors: list[list[float]] = field(default_factory=list)
+
+    @property
+    def takes_task(self) -> bool:
+        return len(self.tasks) > 1
+
+    @property
+    def without_goals(self) -> "Features":
+        """A goal is a state or a camera like any other, after those that show the present."""
+        goals = {GOAL + key for key in self.input_keys}
+        states = [vector for vector in self.states if vector.key not in goals]
+        return replace(self, states=states, cameras=[camera for camera in self.cameras if camera.key not in goals])
 
     @property
     def state_names(self) -> list[str]:

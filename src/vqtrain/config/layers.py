@@ -65,8 +65,8 @@ def over_saved_run(config: Config) -> Config | None:
 
 
 def over_saved_policy(config: Config, saved: PolicyConfig) -> Config:
-    """A fine-tune is guarded by default, even if the policy that it starts from was not."""
-    dropped = (*LAUNCH_FIELDS, *_OF_ONE_SCHEDULE, *GUARDS)
+    """By default a fine-tune is guarded and takes tasks, even if the policy that it starts from did not."""
+    dropped = (*LAUNCH_FIELDS, *_OF_ONE_SCHEDULE, *GUARDS, *["use_tasks"] * (not saved.use_tasks))
     kept = {name: value for name, value in settings_of(saved).items() if name not in dropped}
     return build(type(config), {f"policy.{name}": value for name, value in kept.items()} | _given(config))
 

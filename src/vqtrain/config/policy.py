@@ -146,6 +146,13 @@ class PolicyConfig(Group):
         "Weight of a side task that teaches cameras where to look: to tell the episode's course from a frame.",
         at_least=0,
     )
+    use_tasks: bool = derived(
+        architecture, True, "Take observation['task'] if the data has several tasks. Unset: unless there are goal_keys."
+    )
+    task_encoder: str | None = flag(
+        None, "A sentence encoder's Hub id or folder, with which a new wording is taken for the nearest known task."
+    )
+    goal_keys: list[str] = architecture([], "States or cameras whose value at the episode's end is given as goal.KEY.")
     limit_range: bool = flag(True, "Keep actions within the demonstrated range, and a twentieth of it on each side.")
     limit_speed: bool = flag(True, "Move position targets at most a quarter faster than the demonstrations' fastest.")
     blend_chunks: bool = flag(True, "Glide position targets from one chunk into the next.")
@@ -191,8 +198,14 @@ class PolicyConfig(Group):
                 "Pretrained weights need a ResNet with BatchNorm. Pass --policy.pretrained_backbone_weights=null, "
                 "or --policy.vision_backbone=resnet18 --policy.use_group_norm=false."
             )
+        if len(set(self.goal_keys)) < len(self.goal_keys):
+            raise UsageError(f"--policy.goal_keys names a key twice: {self.goal_keys}. Name each once.")
         if self.push_to_hub and not self.repo_id:
             raise UsageError("--policy.push_to_hub=true needs --policy.repo_id=USER/NAME.")
+
+    @property
+    def tells_tasks_apart(self) -> bool:
+        return self.use_tasks or bool(self.goal_keys)
 
     @property
     def has_resnet(self) -> bool:

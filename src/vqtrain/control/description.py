@@ -41,6 +41,9 @@ def describe(model: VQBeT, clip_actions: bool) -> Spec:
         "n_action_steps": config.n_executed_actions,
         "states": [to_plain(vector) for vector in features.states],
         "cameras": [to_plain(camera) for camera in features.cameras],
+        "tasks": features.tasks if features.takes_task else [],
+        "task_encoder": config.task_encoder,
+        "task_vectors": features.task_vectors,
         "noise": {"shape": [config.vqvae_n_layers, config.vqvae_n_embed]},
         "output": {
             "shape": [config.action_chunk_size - config.n_skipped_actions, len(unset)],

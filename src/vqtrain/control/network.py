@@ -19,7 +19,14 @@ class TorchNetwork:
         return self.model.encode_frames([torch.from_numpy(stack)[:, None] for stack in frames])
 
     @torch.no_grad()
-    def predict(self, states: NDArray[np.float32], steps: list[list[Tensor]], noise: NDArray[np.float32]) -> Actions:
+    def predict(
+        self,
+        states: NDArray[np.float32],
+        steps: list[list[Tensor]],
+        tasks: NDArray[np.int64],
+        noise: NDArray[np.float32],
+    ) -> Actions:
         encoded = [torch.cat(camera, dim=1) for camera in zip(*steps, strict=True)]
-        chunk = self.model.predict_chunk(Observation(torch.from_numpy(states), [], encoded), torch.from_numpy(noise))
+        observation = Observation(torch.from_numpy(states), [], encoded, torch.from_numpy(tasks))
+        chunk = self.model.predict_chunk(observation, torch.from_numpy(noise))
         return chunk[:, self.model.config.n_skipped_actions :].cpu().numpy()

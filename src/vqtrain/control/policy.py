@@ -60,6 +60,11 @@ class Policy:
     def action_names(self) -> list[str]:
         return self._model.features.action_names
 
+    @property
+    def tasks(self) -> list[str]:
+        """The sentences that an observation's "task" can be. Empty if the policy ignores that key."""
+        return list(self._runner.spec["tasks"])
+
     @classmethod
     def from_pretrained(
         cls,

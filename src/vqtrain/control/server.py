@@ -22,7 +22,7 @@ from vqtrain.device import choose_device
 from vqtrain.errors import UsageError, VQTrainError
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model
-from vqtrain.portable.inputs import Spec, read_observation
+from vqtrain.portable.inputs import TASK, Spec, read_observation
 from vqtrain.portable.runner import Runner
 
 KEY_VARIABLE = "VQTRAIN_API_KEY"
@@ -42,6 +42,7 @@ class Session:
     def answer(self, message: bytes | str) -> bytes:
         request, began, horizon = wire.unpack(message), time.monotonic(), self.spec["n_action_steps"]
         n_executed = _whole_number(request, "n_executed", horizon)
+        request.setdefault(TASK, request.get("prompt"))  # openpi's word for it
         history = request.get("history", [])
         if not isinstance(history, list):
             raise UsageError("history must be a list of the observations just before this one, oldest first.")
@@ -77,6 +78,7 @@ def _metadata(spec: Spec) -> dict[str, Any]:
         "action_horizon": spec["n_action_steps"],
         "n_obs_steps": spec["n_obs_steps"],
         "fps": spec["fps"],
+        "tasks": spec["tasks"],
     }
 
 

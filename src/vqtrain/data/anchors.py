@@ -24,7 +24,7 @@ def own_columns(dataset: Dataset) -> list[int]:
 def find_targets(dataset: Dataset, rows: NDArray[np.int64]) -> list[int | None]:
     """Per action column, the state column that follows it closely, if one does."""
     rows = rows[:: len(rows) // _ROWS_COMPARED + 1]
-    state, actions = dataset.state[rows].astype(np.float64), dataset.actions[rows].astype(np.float64)
+    state, actions = dataset.present_state[rows].astype(np.float64), dataset.actions[rows].astype(np.float64)
     targets: list[int | None] = []
     for own, action in zip(own_columns(dataset), actions.T, strict=True):
         gaps = np.abs(state - action[:, None]).mean(axis=0)

@@ -20,6 +20,7 @@ from vqtrain.data.readers.lerobot.reader import read_lerobot
 from vqtrain.data.readers.lerobot.source import open_sources
 from vqtrain.data.readers.selection import EpisodeChoice, MissingFeature
 from vqtrain.data.recording import Columns, Recording
+from vqtrain.data.tasks import check_choice, check_tasks, number_tasks
 from vqtrain.data.values import check_values
 from vqtrain.errors import UsageError
 
@@ -60,7 +61,7 @@ def _warn(findings: Findings) -> None:
 def survey_dataset(request: Request, findings: Findings) -> Dataset:
     """The sound episodes, not yet decoded; the rest goes in `findings`. Raises where nothing is left to go on with."""
     findings.already_excluded = request.dataset.exclude_episodes
-    config, recordings, known = _with_required_keys(request), [], set[int]()
+    config, recordings, known, sentences = _with_required_keys(request), [], set[int](), set[str]()
     for source in open_sources(config):
         choice = EpisodeChoice(config, offset=max(known, default=-1) + 1)
         try:
@@ -69,6 +70,7 @@ def survey_dataset(request: Request, findings: Findings) -> Dataset:
             raise UsageError(f"{error}\n{_needs(request.required)}" if request.required else str(error)) from error
         recordings += [recording] if recording else []
         known |= numbers
+        sentences |= choice.sentences_seen
         if choice.offset:
             findings.note(f"The episodes of {source.name} are numbered from {choice.offset} in flags.")
     for flag in ("episodes", "exclude_episodes"):
@@ -76,6 +78,7 @@ def survey_dataset(request: Request, findings: Findings) -> Dataset:
             findings.problem(
                 f"--dataset.{flag} names {name_episodes(unknown)}, but the data has {min(known)} to {max(known)}."
             )
+    check_choice((config.tasks or []) if sentences else [], sentences)
     _check_agreement(recordings, findings)
     frame_files = {
         key: [frame_file for recording in recordings for frame_file in recording.cameras[key]]
@@ -93,7 +96,8 @@ def survey_dataset(request: Request, findings: Findings) -> Dataset:
 
 
 def _needs(features: Features) -> str:
-    return f"The policy needs {_describe(features)}. Map the dataset's names to those with --rename_map='{{OLD: NEW}}'."
+    needs = _describe(features.without_goals)
+    return f"The policy needs {needs}. Map the dataset's names to those with --rename_map='{{OLD: NEW}}'."
 
 
 def _describe(features: Features | Dataset) -> str:
@@ -106,7 +110,7 @@ def _describe(features: Features | Dataset) -> str:
 
 
 def _with_required_keys(request: Request) -> DatasetConfig:
-    config, required = request.dataset, request.required
+    config, required = request.dataset, request.required and request.required.without_goals
     if not required:
         return config
     own_name = {new: old for old, new in request.rename_map.items()}
@@ -185,6 +189,8 @@ def _assemble(
     ends = np.cumsum(list(lengths.values())).tolist()
     rows = {n: range(end - length, end) for (n, length), end in zip(lengths.items(), ends, strict=True)}
     cameras = [Camera.plan(rename.get(key, key), size, request.policy) for key, size in sizes.items()]
+    sentences = [s for recording in recordings for n, own in recording.sentences.items() if n in rows for s in own]
+    tasks, task_numbers = number_tasks(sentences, request.required.tasks if request.required else [])
     dataset = Dataset(
         name=" + ".join(recording.name for recording in recordings),
         fps=first.fps,
@@ -195,9 +201,11 @@ def _assemble(
         sources=[[episode for episode in recording.episodes if episode in rows] for recording in recordings],
         state=joined(first.states),
         actions=joined(first.actions),
+        tasks=tasks,
+        task_numbers=task_numbers,
     )
     if request.required:
-        _check_fit(dataset, request.required, findings)
+        _check_fit(dataset, request.required.without_goals, findings)
     for camera in dataset.cameras:
         if camera.visible_share < 0.5:
             findings.warn(
@@ -209,6 +217,9 @@ def _assemble(
     dataset.frames = FrameStore(dataset.cameras, [frame_files[key] for key in sizes], rows)
     _ = dataset.fingerprint  # Taken now, so that it is of the data as recorded.
     check_values(dataset, request.dataset.mend_wild_values, findings)
+    if request.policy.use_tasks:
+        check_tasks(dataset, findings)
+    dataset.add_goals(request.policy.goal_keys)
     return dataset
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.frames.store import FrameStore
 from vqtrain.errors import UsageError
 from vqtrain.observation import Observation
+from vqtrain.portable.inputs import GOAL
 
 _FEWEST_EPISODES_TO_SPLIT = 5
 
@@ -36,7 +37,10 @@ class Dataset:
     sources: list[list[int]]  # the episodes of each dataset that was joined
     state: NDArray[np.float32]  # (rows, S)
     actions: NDArray[np.float32]  # (rows, A)
+    tasks: list[str]
+    task_numbers: NDArray[np.int64]  # (rows,): 0 for none, else the place among `tasks`, from 1
     frames: FrameStore = field(init=False)
+    goal_keys: list[str] = field(default_factory=list)  # those of the states and cameras that are goals
 
     @functools.cached_property
     def _edges(self) -> NDArray[np.int64]:
@@ -49,6 +53,53 @@ class Dataset:
         for array in (self._edges, self.state, self.actions):
             digest.update(np.ascontiguousarray(array).ravel().data)
         return digest.hexdigest()[:16]
+
+    @functools.cached_property
+    def episodes_by_task(self) -> dict[int, list[int]]:
+        """By task number. An episode of several tasks counts for its longest."""
+        groups: dict[int, list[int]] = {}
+        for episode, rows in self.episodes.items():
+            groups.setdefault(int(np.bincount(self.task_numbers[rows]).argmax()), []).append(episode)
+        return dict(sorted(groups.items()))
+
+    def add_goals(self, keys: list[str]) -> None:
+        """Add a state or a camera `goal.KEY` for each key. In every row it shows the episode's last."""
+        vectors, cameras = {v.key: v for v in self.state_vectors}, {camera.key: camera for camera in self.cameras}
+        if unknown := [key for key in keys if key not in vectors and key not in cameras]:
+            raise UsageError(
+                f"--policy.goal_keys names {unknown[0]}, which is not among the states and cameras in use: "
+                f"{', '.join([*vectors, *cameras])}."
+            )
+        owners = np.repeat(list(vectors), [vector.width for vector in vectors.values()])
+        last = self.state[self._last_rows(np.arange(len(self.state)))] if keys else self.state
+        self.state = np.hstack([self.state, *(last[:, owners == key] for key in keys if key in vectors)])
+        self.goal_keys = [GOAL + key for key in keys]
+        for key in keys:
+            if key in vectors:
+                self.state_vectors.append(Vector(GOAL + key, [GOAL + name for name in vectors[key].names]))
+            else:
+                self.cameras.append(replace(cameras[key], key=GOAL + key))
+
+    @property
+    def present_state(self) -> NDArray[np.float32]:
+        """`state` without the goals."""
+        return self.state[:, : sum(vector.width for vector in self.state_vectors if vector.key not in self.goal_keys)]
+
+    def _last_rows(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self._edges[self.episode_places(rows) + 1] - 1
+
+    def frames_at(self, rows: NDArray[np.int64]) -> list[NDArray[np.uint8]]:
+        """Each camera's resized frames at `rows` (...), as (..., H, W, 3)."""
+        frames, keys = self.frames.take(rows), [camera.key for camera in self.cameras]
+        ends = self.frames.take(self._last_rows(rows)) if len(frames) < len(keys) else []
+        return frames + [ends[keys.index(key.removeprefix(GOAL))] for key in keys[len(frames) :]]
+
+    def goal_of(self, episode: int) -> dict[str, NDArray[Any]]:
+        """Its goals, as a caller gives them."""
+        last, ends = np.array(self.episodes[episode][-1]), np.cumsum([v.width for v in self.state_vectors], dtype=int)
+        values = [*np.split(self.state[last], ends)[:-1], *self.frames_at(last)]
+        keys = [feature.key for group in (self.state_vectors, self.cameras) for feature in group]
+        return {key: value for key, value in zip(keys, values, strict=True) if key in self.goal_keys}
 
     def rows_of(self, episodes: list[int]) -> NDArray[np.int64]:
         return np.concatenate(
@@ -65,27 +116,34 @@ class Dataset:
         wanted = rows[:, None] + np.arange(config.n_window_actions) - (config.n_obs_steps - 1)
         taken = wanted.clip(self._edges[episode], self._edges[episode + 1] - 1)
         observed = taken[:, : config.n_obs_steps]
-        frames = self.frames.take(observed[:, -config.n_frames :]) if with_frames else []
-        observation = Observation(
-            torch.from_numpy(self.state.take(observed, axis=0)), list(map(torch.from_numpy, frames))
-        )
+        frames = self.frames_at(observed[:, -config.n_frames :]) if with_frames else []
+        state, task = torch.from_numpy(self.state.take(observed, axis=0)), torch.from_numpy(self.task_numbers[rows])
+        observation = Observation(state, list(map(torch.from_numpy, frames)), task=task)
         return Windows(
             observation, torch.from_numpy(self.actions.take(taken, axis=0)), torch.from_numpy(taken != wanted)
         )
 
-    def split(self, share: float | None) -> "Split":
-        """Hold out the last episodes of each source, as in LeRobot."""
+    def split(self, share: float | None, by_task: bool = False) -> "Split":
+        """Hold out the last episodes of each source, as in LeRobot; `by_task`, of each task that has two or more."""
         lateness = {episode: n / len(source) for source in self.sources for n, episode in enumerate(source)}
-        episodes = sorted(self.episodes, key=lateness.__getitem__)
         if share is None:
-            share = 0.1 if len(episodes) >= _FEWEST_EPISODES_TO_SPLIT else 0
-        n_training = len(episodes) - int(np.ceil(round(share * len(episodes), 6)))
-        if not n_training:
+            share = 0.1 if len(self.episodes) >= _FEWEST_EPISODES_TO_SPLIT else 0
+
+        def last_of(episodes: list[int], n_kept: int) -> list[int]:
+            n_training = len(episodes) - int(np.ceil(round(share * len(episodes), 6)))
+            return sorted(episodes, key=lateness.__getitem__)[max(n_kept, n_training) :]
+
+        groups = list(self.episodes_by_task.values()) if by_task and len(self.episodes_by_task) > 1 else []
+        held_out = [e for episodes in groups for e in last_of(episodes, n_kept=1)] or last_of(list(self.episodes), 0)
+        if len(held_out) == len(self.episodes):
             raise UsageError(
-                f"--dataset.eval_split={share} leaves none of {len(episodes)} episode(s) to train on. "
+                f"--dataset.eval_split={share} leaves none of {len(self.episodes)} episode(s) to train on. "
                 "Lower it, or pass 0."
             )
-        return Split(self, sorted(episodes[:n_training]), sorted(episodes[n_training:]))
+        return self.holding_out(held_out)
+
+    def holding_out(self, episodes: list[int]) -> "Split":
+        return Split(self, sorted(self.episodes.keys() - episodes), sorted(episodes))
 
 
 @dataclass(frozen=True)
@@ -110,4 +168,6 @@ class Split:
             "held_out_episodes": len(self.held_out),
             "frames": len(dataset.actions),
             "fingerprint": dataset.fingerprint,
+            "held_out_places": np.flatnonzero(np.isin(list(dataset.episodes), self.held_out)).tolist(),
+            "tasks_fingerprint": hashlib.sha256(dataset.task_numbers.tobytes()).hexdigest()[:16],
         }

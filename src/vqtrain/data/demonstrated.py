@@ -23,7 +23,7 @@ def _despiked(actions: NDArray[np.float32]) -> NDArray[np.float32]:
 
 def _followed(dataset: Dataset, rows: NDArray[np.int64], anchors: list[int | None]) -> list[int | None]:
     """Per action, the state column that follows it. That an idle joint does shows only beside those that move."""
-    state, actions, own = dataset.state[rows], dataset.actions[rows], own_columns(dataset)
+    state, actions, own = dataset.present_state[rows], dataset.actions[rows], own_columns(dataset)
     followed = [found if a is None else a for a, found in zip(anchors, find_targets(dataset, rows), strict=True)]
     if moving := [action for action, column in enumerate(own) if followed[action] == column]:
         near = _IDLE_GAP * np.median(np.ptp(actions[:, moving], axis=0))
@@ -56,7 +56,7 @@ def sum_up(split: Split, anchors: list[int | None]) -> Demonstrated:
         for action, column, step in zip(actions.T, followed, largest_steps, strict=True)
     ]
     vectors = np.split(state, np.cumsum([vector.width for vector in dataset.state_vectors], dtype=int), axis=1)[:-1]
-    first_frames = dataset.frames.take(starts[:: len(starts) // _EPISODES_VIEWED + 1])
+    first_frames = dataset.frames_at(starts[:: len(starts) // _EPISODES_VIEWED + 1])
     return Demonstrated(
         followed,
         largest_steps,

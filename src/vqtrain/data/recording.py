@@ -22,3 +22,4 @@ class Recording:
     actions: list[Vector]
     cameras: dict[str, list[FrameFile]]
     episodes: dict[int, Columns]
+    sentences: dict[int, list[str]]  # each row's task; empty text where the dataset does not say

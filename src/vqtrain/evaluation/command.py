@@ -8,7 +8,7 @@ from vqtrain.checkpoints import POSITION
 from vqtrain.config import layers
 from vqtrain.config.commands import EvalConfig
 from vqtrain.data.assembly import Request, load_dataset
-from vqtrain.data.dataset import Dataset
+from vqtrain.data.dataset import Dataset, Split
 from vqtrain.data.findings import name_episodes
 from vqtrain.demo.dataset import with_demo_written
 from vqtrain.device import choose_device, world_size
@@ -34,7 +34,8 @@ def run_evaluation(config: EvalConfig) -> dict[str, Any]:
     device, reason = choose_device(config.policy.device)
     folder = find_policy(config.policy.required_path)
     model = load_model(folder, **config.policy.changes).to(device)
-    environment = Environment(config.env, model.features) if config.env.type else None
+    split = _recordings(config, model, folder) if config.dataset.is_given else None
+    environment = Environment(config.env, model.features, config.eval.task, split) if config.env.type else None
     if environment:
         environment.rehearse(model)
     output = config.output_dir or dated_folder("eval")
@@ -42,7 +43,7 @@ def run_evaluation(config: EvalConfig) -> dict[str, Any]:
         output.mkdir(parents=True, exist_ok=True)
     console.say(console.table([["policy", str(folder)], ["device", f"{device} ({reason})"]]))
 
-    results = _on_recordings(config, model, folder) if config.dataset.is_given else {}
+    results = _on_recordings(model, split) if split else {}
     episodes = []
     if environment:
         with console.progress("Rolling out", config.eval.n_episodes) as show:
@@ -59,11 +60,17 @@ def run_evaluation(config: EvalConfig) -> dict[str, Any]:
     return read_json(output / rollouts.RESULTS)
 
 
-def _on_recordings(config: EvalConfig, model: VQBeT, folder: Path) -> dict[str, Any]:
+def _recordings(config: EvalConfig, model: VQBeT, folder: Path) -> Split:
     chosen = with_demo_written(config.dataset)
     dataset = load_dataset(Request(chosen, model.config, config.rename_map, config.num_workers, model.features))
-    share = config.dataset.eval_split
-    split = dataset.split(_share_held_out(dataset, folder) if share is None else share)
+    if model.task and (unknown := dataset.tasks[len(model.features.tasks) :]):
+        console.warn(f"The policy is scored without a task on those that it does not know, such as {unknown[0]!r}.")
+    if config.dataset.eval_split is None:
+        return _as_in_training(dataset, folder)
+    return dataset.split(config.dataset.eval_split, model.config.tells_tasks_apart)
+
+
+def _on_recordings(model: VQBeT, split: Split) -> dict[str, Any]:
     episodes = split.held_out or split.training
     errors = held_out.measure(model, split) or {}
     console.say(f"On {name_episodes(episodes)}: {verdict.describe(errors, per_joint=True)}")
@@ -71,7 +78,7 @@ def _on_recordings(config: EvalConfig, model: VQBeT, folder: Path) -> dict[str, 
     return {"n_episodes": len(episodes), "held_out_episodes": episodes} | errors
 
 
-def _share_held_out(dataset: Dataset, folder: Path) -> float:
+def _as_in_training(dataset: Dataset, folder: Path) -> Split:
     """What the policy's run held out, if this is its data. Otherwise nothing, and every episode is measured."""
     position = folder.parent / POSITION
     trained_on = read_json(position).get("data", {}) if position.exists() else {}
@@ -80,7 +87,9 @@ def _share_held_out(dataset: Dataset, folder: Path) -> float:
             "Note: This is not known as the run's own data, so every episode is measured, and any that the policy was "
             "trained on flatters it. To measure the held-out ones, name the run and repeat its --dataset flags."
         )
-        return 0
+        return dataset.holding_out([])
     if not trained_on["held_out_episodes"]:
         console.warn("The policy was trained on all of these episodes, so the error flatters it.")
-    return float(trained_on["held_out_episodes"] / len(dataset.episodes))
+    if "held_out_places" not in trained_on:  # Format 1 saved only how many.
+        return dataset.split(trained_on["held_out_episodes"] / len(dataset.episodes))
+    return dataset.holding_out([list(dataset.episodes)[place] for place in trained_on["held_out_places"]])

@@ -21,6 +21,8 @@ _MOST_PLANS = 200
 _TIME, _THROUGH, _STANDSTILL = 1.25, 0.8, 0.25
 # A robot stands still while it covers less than this share of the ground that the demonstration did.
 _STILL = 0.05
+# In deviations. Further off, it has taken another route, and the recorded scene no longer answers it.
+_ON_THE_PATH = 0.1
 # It has run away once it is outside the demonstrated range by this share of that range.
 _FAR = 0.25
 # A joint that only trembles is measured by this share of the joints' mean size, not by its own.
@@ -78,6 +80,7 @@ def dry_runs(
             DryRun(
                 departure=float(gaps[:n_plans].mean()),
                 has_stalled=n_plans == len(places)
+                and gaps[-1] < _ON_THE_PATH
                 and _extent(own[-int(_STANDSTILL * len(episode)) - 1 :] / deviations)
                 < _STILL * _extent(recorded[episode] / deviations),
                 has_run_away=bool((np.maximum(low - own, own - high) > _FAR * _at_least_a_share(high - low)).any()),

@@ -12,11 +12,13 @@ from vqtrain import console
 from vqtrain.config.commands import DEMO, EnvConfig
 from vqtrain.config.features import Features
 from vqtrain.control.description import describe
+from vqtrain.data.dataset import Split
 from vqtrain.demo.task import ENV_ID as DEMO_ENV_ID
 from vqtrain.errors import UsageError, first_line, import_extra
 from vqtrain.evaluation import arms
 from vqtrain.policy.model import VQBeT
-from vqtrain.portable.inputs import BadInput, read_observation
+from vqtrain.portable.inputs import GOAL, TASK, BadInput, read_observation
+from vqtrain.portable.sentences import TaskBook, nearest_known, plain
 
 _VIDEO_SIDE = 256
 
@@ -30,9 +32,16 @@ def _flatten(observation: Any, name: str = "") -> dict[str, Any]:
 
 
 class Environment:
-    def __init__(self, config: EnvConfig, features: Features) -> None:
-        self.config, self.features = config, features
+    """`task` is the sentence for the policy, and `split` supplies its goals, unless the environment observes them."""
+
+    def __init__(
+        self, config: EnvConfig, features: Features, task: str | None = None, split: Split | None = None
+    ) -> None:
+        self.config, self.features, self.task = config, features, task
+        self.goals = _goals(split, task) if split and features != features.without_goals else [{}]
+        self._present = features = features.without_goals
         self.id, self.kwargs = config.type or "", dict(config.kwargs)
+        self._target = self.kwargs.pop("goal_pose", None) if config.type == "pusht" else None
         if config.type == DEMO:
             self.id = DEMO_ENV_ID
         elif config.type == "pusht":
@@ -59,10 +68,10 @@ class Environment:
                 f"Cannot make the environment {self.id}: {first_line(error)}. --env.type takes pusht, aloha, "
                 "metaworld, demo, a Gymnasium id, or module:Id; --env.kwargs holds its arguments."
             ) from error
-        return env
+        return env if self._target is None else _WithTarget(env, self._target)
 
     def _feature_for(self, name: str, n_names: int) -> str:
-        inputs, cameras = self.features.input_keys, self.features.cameras
+        inputs, cameras = self._present.input_keys, self._present.cameras
         if name in self.config.features_map:
             return self.config.features_map[name]
         if n_names == len(inputs) == 1:
@@ -72,17 +81,21 @@ class Environment:
         candidates = [name, usual.get(name), f"observation.{name}", name.replace("pixels/", "observation.images.")]
         return next((key for key in candidates if key in inputs), name)
 
-    def observe(self, observation: Any) -> dict[str, Any]:
+    def observe(self, observation: Any, seed: int = 0) -> dict[str, Any]:
         named = _flatten(observation)
         # What the user mapped comes last, and so wins.
         names = sorted(named, key=lambda name: name in self.config.features_map)
-        mapped = {self._feature_for(name, len(named)): named[name] for name in names}
+        mapped = self.goals[seed % len(self.goals)] | {
+            self._feature_for(name, len(named)): named[name] for name in names
+        }
         if missing := [key for key in self.features.input_keys if key not in mapped]:
             raise UsageError(
                 f"The policy needs {', '.join(missing)}, but {self.id} observes {', '.join(named)}. "
                 f"Map them with --env.features_map='{{{next(iter(named))}: {missing[0]}}}'."
+                + " Or take the goals from recorded episodes, with --dataset.root."
+                * missing[0].startswith(GOAL)
             )
-        return {key: mapped[key] for key in self.features.input_keys}
+        return {key: mapped[key] for key in self.features.input_keys} | {TASK: self.task or mapped.get(TASK)}
 
     def rehearse(self, model: VQBeT) -> None:
         """Fail now if the policy cannot act in this environment."""
@@ -104,7 +117,7 @@ class Environment:
                 raise UsageError(f"{self.id} has no time limit. Give it one with --env.episode_length.")
             observation, spec = self.observe(env.reset(seed=0)[0]), describe(model, clip_actions=False)
             try:
-                read_observation(observation, spec)
+                TaskBook(spec, lambda warning: None).numbers(read_observation(observation, spec).sentences)
             except BadInput as error:
                 raise UsageError(f"{self.id} does not fit the policy: {error}") from error
 
@@ -119,3 +132,27 @@ def _pusht_arguments(features: Features) -> dict[str, Any]:
         return arguments | {"obs_type": "environment_state_agent_pos"}
     height, width = features.cameras[0].recorded
     return arguments | {"obs_type": "pixels_agent_pos", "observation_height": height, "observation_width": width}
+
+
+class _WithTarget(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """PushT with its target at another (x, y, angle). It puts the target back at each reset."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], pose: list[float]) -> None:
+        super().__init__(env)
+        self.pose = np.array(pose, float).reshape(3)
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        pusht: Any = self.unwrapped
+        info = self.env.reset(**options)[1]
+        pusht.goal_pose = self.pose
+        return pusht.get_obs(), info
+
+
+def _goals(split: Split, task: str | None) -> list[dict[str, Any]]:
+    """How the held-out episodes of the task end; without any, its others."""
+    dataset = split.dataset
+    numbers = [n for n, known in enumerate(dataset.tasks, 1) if task and plain(known) == plain(task)]
+    episodes = dataset.episodes_by_task.get(numbers[0], []) if numbers else [] if task else list(dataset.episodes)
+    if not episodes:
+        raise UsageError(f"No episode of the task {task!r} supplies a goal. {nearest_known(task or '', dataset.tasks)}")
+    return [dataset.goal_of(episode) for episode in [e for e in episodes if e in split.held_out] or episodes]

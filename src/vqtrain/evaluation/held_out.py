@@ -89,12 +89,13 @@ class _Examiner:
         parts = self._in_batches(
             rows, lambda part: self.model.encode_frames(self.dataset.windows(part, self.config).observation.frames)
         )
-        state = self.dataset.windows(rows, self.config, with_frames=False).observation.state
-        return Observation(state, [], [torch.cat(camera) for camera in zip(*parts, strict=True)])
+        seen = self.dataset.windows(rows, self.config, with_frames=False).observation
+        return seen._replace(encoded=[torch.cat(camera) for camera in zip(*parts, strict=True)])
 
     def _predict(self, seen: Observation) -> NDArray[np.float32]:
         def predict(part: Rows) -> NDArray[np.float32]:
-            return greedy_chunks(self.model, Observation(seen.state[part], [], [e[part] for e in seen.encoded or []]))
+            encoded, task = [e[part] for e in seen.encoded or []], None if seen.task is None else seen.task[part]
+            return greedy_chunks(self.model, Observation(seen.state[part], [], encoded, task))
 
         return np.concatenate(self._in_batches(np.arange(len(seen.state)), predict))
 
@@ -142,7 +143,17 @@ class _Examiner:
         """Relative errors over whole chunks: as recorded, with the state pushed, and with each camera shuffled."""
         rows = self._active_rows(self.episodes)
         seen, recorded = self._observe(rows), self._recorded(rows)
-        errors: Errors = {"chunk_error": self._relative(self._predict(seen), *recorded)}
+        chunks, numbers = self._predict(seen), self.dataset.task_numbers[rows]
+        errors: Errors = {"chunk_error": self._relative(chunks, *recorded)}
+        if len(self.dataset.episodes_by_task) > 1:
+            errors["tasks"] = [
+                {
+                    "task": task,
+                    "chunk_error": self._relative(*(part[numbers == number] for part in (chunks, *recorded))),
+                }
+                for number, task in enumerate(self.dataset.tasks, 1)
+                if number in numbers
+            ]
         if self.split.held_out:
             known = self._active_rows(self.split.training)
             errors["training_chunk_error"] = self._relative(self._predict(self._observe(known)), *self._recorded(known))
@@ -171,7 +182,7 @@ class _Examiner:
     def _dry_runs(self) -> Errors:
         if not self.drives:
             return {}
-        episodes = [self.active[episode] for episode in self.episodes[:_MOST_DRY_RUNS]]
+        episodes = [self.active[episode] for episode in _spread_out(np.array(self.episodes), _MOST_DRY_RUNS)]
         if (runs := dry_runs(self.model, self.dataset, episodes, self.drives, self.should_stop)) is None:
             raise _Stopped
         departure, stalls, runaways = np.mean(runs, axis=0).tolist()

@@ -106,7 +106,7 @@ def contact_sheet(dataset: Dataset) -> bytes:
         for episode in episodes:
             ImageDraw.Draw(sheet).text((gap, top + 2), f"{camera.key}, episode {episode}", fill="black")
             rows = dataset.episodes[episode]
-            frames = dataset.frames.take(np.linspace(rows[0], rows[-1], _SHEET_FRAMES).astype(int))[index]
+            frames = dataset.frames_at(np.linspace(rows[0], rows[-1], _SHEET_FRAMES).astype(int))[index]
             for place, frame in enumerate(frames):
                 corner = (gap + place * (camera.cropped[1] + gap), top + caption)
                 sheet.paste(Image.fromarray(frame[camera.centre_crop]), corner)

@@ -19,7 +19,7 @@ Line = dict[str, Any]
 _SECONDS_BEFORE_FIRST_REFRESH = 10
 # Drawing takes a second or two, and may cost this share of the run's time.
 _SHARE_OF_TIME = 0.015
-_NOT_DRAWN = ("step", "phase", "samples", "step_seconds", "n_episodes", "success_interval", "joints", "cameras")
+_NOT_DRAWN = ("step", "phase", "samples", "step_seconds", "n_episodes")
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1010px; margin: 2em auto; padding: 0 1em; color: #222 }
 h2 { margin: 1.6em 0 .3em; border-bottom: 1px solid #ddd } img { max-width: 100% } video { width: 256px; margin: 4px }
@@ -93,7 +93,9 @@ class Report:
             )
             scores = [[label, f"{errors[key]:.3g}"] for key, label in verdict.LABELS.items() if key in errors]
             parts.append(_table([["score", "value"], *scores]) + "<br>")
-            parts.append(_table(verdict.joint_table(errors)))
+            parts += [
+                _table(rows) + "<br>" for rows in (verdict.joint_table(errors), verdict.task_table(errors)) if rows
+            ]
         groups = {
             "Phase 1: the tokenizer": [line for line in lines if "loss" in line and line["phase"] == "vqvae"],
             "Phase 2: the transformer": [line for line in lines if "loss" in line and line["phase"] == "transformer"],
@@ -102,7 +104,7 @@ class Report:
         for heading, group in groups.items():
             if len(group) > 1:
                 names = dict.fromkeys(
-                    n for line in group for n, v in line.items() if n not in _NOT_DRAWN and v is not None
+                    n for line in group for n, v in line.items() if n not in _NOT_DRAWN and isinstance(v, int | float)
                 )
                 parts.append(_picture(heading, pictures.curves(group, list(names))))
         caption = "How often each code is used, then the chunk that each first-layer code decodes to."

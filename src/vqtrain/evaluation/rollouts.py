@@ -18,7 +18,7 @@ from vqtrain.control.policy import our_errors
 from vqtrain.evaluation.environments import Environment
 from vqtrain.files import json_bytes, replace_file
 from vqtrain.policy.model import VQBeT
-from vqtrain.portable.inputs import read_observation
+from vqtrain.portable.inputs import TASK, read_observation
 from vqtrain.portable.runner import Runner
 from vqtrain.video_writer import VideoWriter
 
@@ -49,7 +49,7 @@ class _Lane:
 
     def __init__(self, environment: Environment, env: gymnasium.Env[Any, Any], seed: int, fps: float | None) -> None:
         self.environment, self.env, self.episode, self.is_over = environment, env, Rollout(seed), False
-        self.observation = environment.observe(env.reset(seed=seed)[0])
+        self.observation = environment.observe(env.reset(seed=seed)[0], seed)
         self.video = VideoWriter(fps) if fps and env.render_mode == "rgb_array" else None
         self._record_frame()
 
@@ -68,7 +68,10 @@ class _Lane:
         space: Any = self.env.action_space
         bounded = action.reshape(space.shape).clip(space.low, space.high).astype(space.dtype)
         observation, reward, terminated, truncated, info = self.env.step(bounded)
-        self.observation, self.is_over = self.environment.observe(observation), terminated or truncated
+        self.observation, self.is_over = (
+            self.environment.observe(observation, self.episode.seed),
+            terminated or truncated,
+        )
         self.episode.rewards.append(float(reward))
         if (success := info.get("is_success", info.get("success"))) is not None:
             self.episode.success = bool(self.episode.success or success)
@@ -102,9 +105,10 @@ def roll_out(
             while running := {place: lane for place, lane in lanes.items() if not lane.is_over}:
                 if should_stop():
                     return episodes
-                stacked = {
+                stacked: dict[str, Any] = {
                     key: np.stack([lane.observation[key] for lane in batch]) for key in model.features.input_keys
                 }
+                stacked[TASK] = [lane.observation[TASK] for lane in batch]
                 with our_errors():
                     actions = runner.act(read_observation(stacked, spec))
                 for place, lane in running.items():

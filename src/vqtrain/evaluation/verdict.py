@@ -142,9 +142,15 @@ def joint_table(errors: Line) -> list[list[str]]:
     return [["joint", *(guess.replace("_", " ") for guess in guesses)], *rows]
 
 
+def task_table(errors: Line) -> list[list[str]]:
+    rows = [[repr(task["task"]), f"{task['chunk_error']:.3g}"] for task in errors.get("tasks", [])]
+    return [["task", LABELS["chunk_error"]], *rows] if rows else []
+
+
 def describe(errors: Line, per_joint: bool) -> str:
     headline = (f"drift {errors['drift']:.3g} (lower is better); " if "drift" in errors else "") + (
         f"held-out action error {errors['held_out_error']:.4g} in the dataset's units, "
         f"{errors['held_out_relative_error']:.0%} of the mean action's"
     )
-    return f"{headline}\n{console.table(joint_table(errors))}" if per_joint else headline
+    tables = [joint_table(errors), task_table(errors)] if per_joint else []
+    return "\n".join([headline, *(console.table(rows) for rows in tables if rows)])

@@ -59,7 +59,7 @@ def _for_lerobot(folder: Path, model: VQBeT, config: ExportConfig, output: Path)
     asked = ["clipped actions"] * config.clip_actions + ["guards"] * any(getattr(config.policy, n) for n in GUARDS)
     if traits := lerobot_export.beyond_stock(saved) + asked:
         lerobot_export.write_for_plugin(folder, saved, config.clip_actions)
-        flags.append(_PLUGIN_FLAG)
+        flags += [_PLUGIN_FLAG, *["--policy.goal=GOAL.npz"] * bool(model.config.goal_keys)]
         how = f"LeRobot's own VQ-BeT cannot express it ({', '.join(traits)}), so install vqtrain beside LeRobot."
     else:
         lerobot_export.write_stock(folder, saved)
@@ -84,19 +84,21 @@ def _robot_flags(features: Features) -> list[str]:
             "width": camera.recorded[1],
             "fps": 30,
         }
-        for camera in features.cameras
+        for camera in features.without_goals.cameras
     }
     flags = [
         f"--fps={features.fps:g}" if features.fps else "--fps=DATASET_FPS",
         "--robot.type=ROBOT",
         "--robot.port=PORT",
     ]
+    flags += [f"--task={features.tasks[0]}"] if features.takes_task else []
     return flags + [f"--robot.cameras={json.dumps(cameras)}"] * bool(cameras)
 
 
 def _terms(features: Features) -> str:
     rate = f"{features.fps:g} fps" if features.fps else "its dataset's frame rate, which it does not know"
     rows = [["rate", rate], *([vector.key, ", ".join(vector.names)] for vector in features.states + features.actions)]
+    rows += [["task", repr(task)] for task in features.tasks if features.takes_task]
     return f"The robot must keep to this rate, and to this order of joints:\n{console.table(rows)}"
 
 

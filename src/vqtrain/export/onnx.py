@@ -16,6 +16,7 @@ from vqtrain.errors import RunError, UsageError, import_extra
 from vqtrain.files import json_bytes, sha256
 from vqtrain.observation import Observation
 from vqtrain.policy.model import VQBeT
+from vqtrain.portable.inputs import TASK
 
 GRAPH, DESCRIPTION, LOOP = "policy.onnx", "policy.json", "onnx_policy"
 _NOISE, _OUTPUT = "noise", "action_chunk"
@@ -31,11 +32,12 @@ class _Graph(nn.Module):
         self.lowest, self.highest = action_bounds(model, clip_actions)
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        """Each state (N, S), each camera's frames (N, H, W, 3), then noise (G, K), to a chunk's unskipped rest."""
+        """Each state (N, S), each camera's frames (N, H, W, 3), noise (G, K) and any task (1,), to a chunk's rest."""
         model, n_states = self.model, len(self.model.features.states)
+        inputs, task = (inputs[:-1], inputs[-1]) if model.task else (inputs, None)
         states, stacks, noise = inputs[:n_states], inputs[n_states:-1], inputs[-1]
         state = torch.cat(states, dim=-1) if states else noise.new_zeros(model.config.n_obs_steps, 0)
-        observation = Observation(state[None], [stack[None, -model.config.n_frames :] for stack in stacks])
+        observation = Observation(state[None], [stack[None, -model.config.n_frames :] for stack in stacks], task=task)
         chunk = model.predict_chunk(observation, noise[None])[0, model.config.n_skipped_actions :]
         return torch.minimum(torch.maximum(chunk, self.lowest), self.highest) if self.is_bounded else chunk
 
@@ -51,7 +53,8 @@ def _example(model: VQBeT, seed: int) -> list[Tensor]:
             torch.rand(config.n_obs_steps, 3, 7, 9, generator=generator), camera.recorded, mode="bilinear"
         )
         inputs.append((255 * blobs).byte().permute(0, 2, 3, 1).contiguous())
-    return [*inputs, torch.rand(config.vqvae_n_layers, config.vqvae_n_embed, generator=generator)]
+    inputs.append(torch.rand(config.vqvae_n_layers, config.vqvae_n_embed, generator=generator))
+    return inputs + [torch.tensor([seed % (1 + len(features.tasks))])] * features.takes_task
 
 
 def _describe(model: VQBeT, clip_actions: bool, inputs: dict[str, Tensor], graph: Path) -> dict[str, Any]:
@@ -60,6 +63,7 @@ def _describe(model: VQBeT, clip_actions: bool, inputs: dict[str, Tensor], graph
     described = [
         {"name": name, "dtype": str(value.numpy().dtype), "shape": list(value.shape)} | columns.get(name, {})
         for name, value in inputs.items()
+        if name != TASK
     ]
     return (
         {"format_version": 1, "sha256": sha256(graph)}
@@ -82,9 +86,9 @@ def write_onnx(folder: Path, model: VQBeT, clip_actions: bool) -> float:
     """Returns the largest difference from PyTorch, in the dataset's units."""
     runtime = import_extra("onnxruntime", "onnx")
     import_extra("onnxscript", "onnx")
-    if taken := {_NOISE, _OUTPUT} & set(model.features.input_keys):
+    if taken := {_NOISE, _OUTPUT, TASK} & set(model.features.input_keys):
         raise UsageError(f"The graph needs the name {taken.pop()} for itself. Train with --rename_map to free it.")
-    graph, names = _Graph(model, clip_actions).eval(), [*model.features.input_keys, _NOISE]
+    graph, names = _Graph(model, clip_actions).eval(), [*model.features.input_keys, _NOISE, *[TASK] * bool(model.task)]
     example = _example(model, 0)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(), torch.no_grad():

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vqtrain import console, hub
-from vqtrain.checkpoints import CONFIG, TRAIN_CONFIG, WEIGHTS
+from vqtrain.checkpoints import CONFIG, POLICY_CHECKSUMS, TRAIN_CONFIG, WEIGHTS
 from vqtrain.config.commands import DatasetConfig
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.errors import UsageError, first_line
@@ -62,8 +62,11 @@ def model_card(
     rows += [
         [kind[:-1], f"{v['key']}: {', '.join(v['names'])}"] for kind in ("states", "actions") for v in features[kind]
     ]
+    rows += [["task", task] for task in features.get("tasks", [])]
     last: dict[str, Any] = next((line for line in reversed(lines) if "loss" not in line), {})
-    scores = [[name, json.dumps(value)] for name, value in last.items() if name not in ("phase", "joints", "cameras")]
+    scores = [
+        [name, json.dumps(value)] for name, value in last.items() if name not in ("phase", "joints", "cameras", "tasks")
+    ]
     usage = (
         f"from vqtrain import Policy\n\npolicy = Policy.from_pretrained({config.repo_id!r})\n"
         "policy.reset()\naction = policy.select_action(observation)  # a dict of the cameras and states above"
@@ -85,7 +88,7 @@ def push(folder: Path, config: PolicyConfig, dataset: DatasetConfig, step: int, 
 
     repo_id = config.repo_id or ""
     try:
-        files = [CommitOperationAdd(name, folder / name) for name in (CONFIG, WEIGHTS, TRAIN_CONFIG)]
+        files = [CommitOperationAdd(name, folder / name) for name in (CONFIG, WEIGHTS, POLICY_CHECKSUMS, TRAIN_CONFIG)]
         files.append(CommitOperationAdd("README.md", model_card(folder, config, dataset, step, lines).encode()))
         HfApi().create_repo(repo_id, private=config.private, exist_ok=True)
         HfApi().create_commit(repo_id, files, commit_message=f"Upload the policy of step {step}")

@@ -41,6 +41,8 @@ def beyond_stock(saved: SavedPolicy) -> list[str]:
         f"{len(cameras)} cameras": len(cameras) != 1,
         "other feature names": keys != ["observation.state", "action"]
         or not all(camera.key.startswith("observation.image") for camera in cameras),
+        "several tasks": features.takes_task,
+        "goals": bool(config.goal_keys),
         "resizing": any(camera.resized != camera.recorded for camera in cameras),
         f"the {config.vision_backbone} encoder": bool(cameras) and not config.has_resnet,
         "smooth offsets": config.smooth_offsets,
@@ -86,7 +88,7 @@ def _write_processors(folder: Path, settings: dict[str, Any], statistics: Weight
 def write_for_plugin(folder: Path, saved: SavedPolicy, clip_actions: bool) -> None:
     """Our own folder, inside one that tells LeRobot to hand it raw observations."""
     settings = {"type": PLUGIN_TYPE, "n_obs_steps": saved.config.n_obs_steps, "clip_actions": clip_actions}
-    settings |= _common_settings(saved.features) | {"action_feature_names": saved.features.action_names}
+    settings |= _common_settings(saved.features.without_goals) | {"action_feature_names": saved.features.action_names}
     native.write_policy(folder / PLUGIN_POLICY, saved)
     (folder / CONFIG).write_bytes(json_bytes(settings))
     _write_processors(folder, settings, None)

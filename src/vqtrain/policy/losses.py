@@ -74,7 +74,7 @@ class TransformerLoss(nn.Module):
         cameras = self._cameras(batch)
         with in_float32(state):
             cameras = [features.float() for features in cameras]
-            tokens = model.tokens(model.state(state), cameras)
+            tokens = model.told(model.tokens(model.state(state), cameras), batch.observation)
         if batch.code_noise is None:
             choose = given_codes(true_codes)
         else:

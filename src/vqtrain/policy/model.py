@@ -11,7 +11,7 @@ from vqtrain.policy.heads import Chooser, CodeHead, OffsetHead, OutlineHead, Smo
 from vqtrain.policy.normalization import ActionTargets, StateInput
 from vqtrain.policy.precision import in_float32
 from vqtrain.policy.tokenizer import Tokenizer
-from vqtrain.policy.tokens import LAYOUTS
+from vqtrain.policy.tokens import LAYOUTS, TaskInput
 from vqtrain.policy.transformer import Transformer
 from vqtrain.policy.vision import CameraEncoder
 
@@ -27,6 +27,7 @@ class VQBeT(nn.Module):
         encoders = [CameraEncoder(config, camera) for camera in features.cameras]
         self.cameras = nn.ModuleList(encoders)
         self.tokens = LAYOUTS[config.token_layout](config, self.state.width, [encoder.width for encoder in encoders])
+        self.task = TaskInput(config, len(features.tasks)) if features.takes_task else None
         self.transformer = Transformer(config)
         self.code_head = CodeHead(config)
         self.offset_head = (SmoothOffsetHead if config.smooth_offsets else OffsetHead)(config, action_width)
@@ -45,6 +46,13 @@ class VQBeT(nn.Module):
             for encoder, camera, stack in zip(self.cameras, self.features.cameras, frames, strict=True)
         ]
 
+    def told(self, tokens: Tensor, observation: Observation) -> Tensor:
+        """`tokens` (B, T, D) with the observation's task."""
+        if self.task is None or observation.task is None:
+            return tokens
+        told: Tensor = self.task(tokens, observation.task.to(self.device))
+        return told
+
     def predict(self, tokens: Tensor, queries: Tensor, choose: Chooser) -> tuple[Tensor, Tensor, Tensor]:
         """Logits (B, Q, G, K), codes (B, Q, G) and scaled chunks (B, Q, C, A) at the `queries` positions."""
         outputs = self.transformer(tokens, queries)
@@ -56,7 +64,7 @@ class VQBeT(nn.Module):
         """The chunk (B, C, A) from the newest step on, in the dataset's units. Uniform noise (B, G, K) draws codes."""
         state, noise = observation.state.to(self.device), noise.to(self.device)
         cameras = observation.encoded or self.encode_frames(observation.frames)
-        tokens = self.tokens.observed(self.state(state), cameras)
+        tokens = self.told(self.tokens.observed(self.state(state), cameras), observation)
         newest = self.tokens.query_positions[self.config.n_frames - 1, None]
         _, _, chunks = self.predict(tokens, newest, drawn_codes(noise[:, None], self.config.bet_softmax_temperature))
         return self.targets.to_actions(chunks[:, 0], state[:, -1])

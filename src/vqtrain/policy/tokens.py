@@ -65,3 +65,17 @@ class TokenPerStep(TokenLayout):
 
 
 LAYOUTS = {"per_input": TokenPerInput, "per_step": TokenPerStep}
+
+
+class TaskInput(nn.Module):
+    """A learned vector for each task, added to every token. The first stands for no task, and for an unknown one."""
+
+    def __init__(self, config: PolicyConfig, n_tasks: int) -> None:
+        super().__init__()
+        self.vectors = nn.Parameter(torch.zeros(1 + n_tasks, config.gpt_input_dim))
+
+    def forward(self, tokens: Tensor, task: Tensor) -> Tensor:
+        known = task * (task < len(self.vectors))
+        # A product, since the gradient of a lookup is summed in no fixed order.
+        is_chosen = known[:, None, None] == torch.arange(len(self.vectors), device=task.device)
+        return tokens + is_chosen.to(self.vectors.dtype) @ self.vectors

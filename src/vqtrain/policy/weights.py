@@ -35,6 +35,13 @@ def restore(saved: SavedPolicy) -> VQBeT:
     return model
 
 
+def with_tasks_added(saved: SavedPolicy) -> SavedPolicy:
+    """With a vector for each of its features' tasks. A new task starts as none does."""
+    known = saved.weights.get("task.vectors", torch.zeros(1, saved.config.gpt_input_dim))
+    added = known[:1].expand(max(0, 1 + len(saved.features.tasks) - len(known)), -1)
+    return replace(saved, weights=saved.weights | {"task.vectors": torch.cat([known, added])})
+
+
 def load_model(name: str | Path, **changes: Any) -> VQBeT:
     """A saved policy's model in evaluation mode, with those of `changes` to its settings that are not None."""
     saved = load_policy(name)

@@ -11,6 +11,9 @@ Spec = dict[str, Any]
 
 # Grey, RGB and RGBA.
 CHANNEL_COUNTS = (1, 3, 4)
+TASK = "task"
+# Before the key of a state or a camera, this names its value at the goal.
+GOAL = "goal."
 
 
 class BadInput(ValueError):
@@ -23,6 +26,7 @@ class Tick(NamedTuple):
     state: NDArray[np.float32]  # (B, S)
     frames: list[NDArray[np.uint8]]  # per camera, (B, H, W, 3), not yet resized
     is_batch: bool
+    sentences: list[str]  # B of them; empty text where no task is given
 
 
 def read_observation(raw: Mapping[str, Any], spec: Spec) -> Tick:
@@ -40,7 +44,16 @@ def read_observation(raw: Mapping[str, Any], spec: Spec) -> Tick:
         raise BadInput(f"Give one observation, or a batch of the same size for every key. Got {sizes}.")
     n = leading[0][0] if leading[0] else 1
     state = np.hstack([np.zeros((n, 0), np.float32), *(state.reshape(n, -1) for state in states)])
-    return Tick(state, [stack.reshape(n, *stack.shape[-3:]) for stack in frames], bool(leading[0]))
+    sentences = _sentences(raw.get(TASK) if spec["tasks"] else None, n)
+    return Tick(state, [stack.reshape(n, *stack.shape[-3:]) for stack in frames], bool(leading[0]), sentences)
+
+
+def _sentences(value: Any, n: int) -> list[str]:
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    given = value if isinstance(value, list | tuple) else [value] * n
+    if len(given) != n or not all(isinstance(one, str | bytes | None) for one in given):
+        raise BadInput(f"{TASK} must be a sentence, or a list with one for each of the {n} in the batch.")
+    return [one.decode(errors="replace") if isinstance(one, bytes) else one or "" for one in given]
 
 
 def _numbers(value: Any, key: str) -> NDArray[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .inputs import Spec, Tick
+from .inputs import GOAL, Spec, Tick
 from .units import likely_mix_up
 
 # A state's size may differ by this factor from any that was demonstrated.
@@ -72,7 +72,8 @@ class Monitor:
             self._check_views(frames)
         self._is_first = False
         for camera, frame, view in zip(self.spec["cameras"], frames, self.known["first_views"], strict=True):
-            self._check_signal(camera["key"], frame, max(view) > BLACK_BELOW, state, number)
+            if not camera["key"].startswith(GOAL):
+                self._check_signal(camera["key"], frame, max(view) > BLACK_BELOW, state, number)
 
     def _check_units(self, state: NDArray[np.float32]) -> None:
         ends = np.cumsum([len(vector["names"]) for vector in self.spec["states"]], dtype=int)
@@ -111,7 +112,7 @@ class Monitor:
             } | {
                 f"shows what {other} showed in training: the cameras are probably swapped": known[other]
                 for other in keys
-                if other != key
+                if other.removeprefix(GOAL) != key.removeprefix(GOAL)
             }
             cause = min(causes, key=lambda text: _unlikeness(view, causes[text]))
             if own > _SAME_VIEW_BELOW and _unlikeness(view, causes[cause]) < own / 2:

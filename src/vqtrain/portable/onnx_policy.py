@@ -12,7 +12,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from .guards import Actions
-from .inputs import BadInput, Spec, read_observation
+from .inputs import TASK, BadInput, Spec, read_observation
 from .runner import Runner
 
 
@@ -26,7 +26,9 @@ class _Graph:
     def encode(self, frames: list[NDArray[np.uint8]]) -> list[NDArray[np.uint8]]:
         return frames
 
-    def predict(self, states: NDArray[np.float32], steps: list[Any], noise: NDArray[np.float32]) -> Actions:
+    def predict(
+        self, states: NDArray[np.float32], steps: list[Any], tasks: NDArray[np.int64], noise: NDArray[np.float32]
+    ) -> Actions:
         spec, ends = self.spec, np.cumsum([len(vector["names"]) for vector in self.spec["states"]], dtype=int)
         # The graph takes frames for every observed step, and reads the newest.
         steps = steps[:1] * (spec["n_obs_steps"] - len(steps)) + steps
@@ -34,10 +36,11 @@ class _Graph:
             *np.split(states, ends, axis=-1)[:-1],
             *(np.stack(own, axis=1) for own in zip(*steps, strict=True)),
             noise,
+            tasks[:, None],
         ]
-        names = [item["name"] for item in (*spec["observations"], spec["noise"])]
+        names = [item["name"] for item in (*spec["observations"], spec["noise"])] + [TASK] * bool(spec["tasks"])
         return np.stack(
-            [self.session.run(None, dict(zip(names, one, strict=True)))[0] for one in zip(*values, strict=True)]
+            [self.session.run(None, dict(zip(names, one, strict=False)))[0] for one in zip(*values, strict=True)]
         )
 
 
@@ -51,6 +54,7 @@ def _upgraded(spec: Spec) -> Spec:
         "limits": dict.fromkeys(("lowest", "highest", "largest_step", "largest_gap", "followed"), unset)
         | {"n_blended": 0, "range_wins": False},
         "demonstrated": None,
+        "tasks": [],
     } | spec
 
 

@@ -12,14 +12,17 @@ from numpy.typing import NDArray
 from .guards import Actions, Guards
 from .inputs import BadInput, Spec, Tick
 from .monitor import Monitor
+from .sentences import TaskBook
 
 
 class Network(Protocol):
     def encode(self, frames: list[NDArray[np.uint8]]) -> Any:
         """Whatever `predict` needs of one step's frames."""
 
-    def predict(self, states: NDArray[np.float32], steps: list[Any], noise: NDArray[np.float32]) -> Actions:
-        """States (B, N, S), the encoded steps and noise (B, G, K), to a chunk without its skipped actions."""
+    def predict(
+        self, states: NDArray[np.float32], steps: list[Any], tasks: NDArray[np.int64], noise: NDArray[np.float32]
+    ) -> Actions:
+        """States (B, N, S), the encoded steps, tasks (B,) and noise (B, G, K), to a chunk's unskipped rest."""
 
 
 class Runner:
@@ -29,6 +32,7 @@ class Runner:
         self, spec: Spec, network: Network, warn: Callable[[str], None], background: bool = False, delay: int = 0
     ) -> None:
         self.spec, self.network, self.guards, self.monitor = spec, network, Guards(spec), Monitor(spec, warn)
+        self.tasks = TaskBook(spec, warn)
         self._worker, self._delay = ThreadPoolExecutor(1) if background else None, delay
         # While a plan is made, the robot lives on the rest of the last one, so there must be a rest.
         most = max(1, spec["output"]["shape"][0] // 2) if background or delay else spec["n_action_steps"]
@@ -54,6 +58,7 @@ class Runner:
 
     def act(self, tick: Tick) -> Actions:
         """This tick's actions (B, A)."""
+        self._check(tick)
         self._remember(tick, self.needs_frames)
         self._collect()
         if not self._pending and (self._tick >= self._planned_at + self._interval or not self._plan.size):
@@ -69,7 +74,8 @@ class Runner:
         Its first `n_committed` actions stay the last plan's: the caller will have sent those before it has this one.
         """
         newest, self._pending = ticks[-1], None
-        self._check_batch(newest)
+        for tick in ticks:
+            self._check(tick._replace(sentences=newest.sentences))
         for tick in [*self._in_between(ticks[0], n_executed - len(ticks)), *ticks][-self.spec["n_obs_steps"] :]:
             self._remember(tick, with_frames=True)
         chunk = self._begin_plan(newest).result()
@@ -99,7 +105,8 @@ class Runner:
         step = (later.state - self._states[-1]) / max(1, n_unseen + 1)
         return [later._replace(state=later.state - back * step) for back in backs]
 
-    def _check_batch(self, tick: Tick) -> None:
+    def _check(self, tick: Tick) -> None:
+        self.tasks.numbers(tick.sentences)
         if not self._generators:
             seeds = [None if self._seed is None else self._seed + index for index in range(len(tick.state))]
             self._generators = [np.random.default_rng(seed) for seed in seeds]
@@ -109,7 +116,6 @@ class Runner:
             )
 
     def _remember(self, tick: Tick, with_frames: bool) -> None:
-        self._check_batch(tick)
         # An episode's first observation stands in for those before it.
         self._states.extend([tick.state] * (1 if self._states else self.spec["n_obs_steps"]))
         if with_frames:
@@ -122,10 +128,10 @@ class Runner:
     def _begin_plan(self, tick: Tick) -> Future[Actions]:
         self.monitor.inspect(tick, self._tick)
         noise = np.stack([source.random(self.spec["noise"]["shape"], dtype=np.float32) for source in self._generators])
-        states, frames = np.stack(self._states, axis=1), list(self._frames)
+        states, frames, tasks = np.stack(self._states, axis=1), list(self._frames), self.tasks.numbers(tick.sentences)
 
         def plan() -> Actions:
-            chunk = self.network.predict(states, [encoded() for encoded in frames], noise)
+            chunk = self.network.predict(states, [encoded() for encoded in frames], tasks, noise)
             if not np.isfinite(chunk).all():
                 raise FloatingPointError(
                     "The policy computed a non-finite action. Its weights are damaged: use another checkpoint."

@@ -17,6 +17,8 @@ from vqtrain.training.plan import RunPlan
 
 # A ResNet-18 keeps about half a gigabyte of activations for this many pixels.
 _MOST_PIXELS_ON_A_CPU = 800_000
+# This share of the samples goes without its task, so that the policy can also act when it is given none.
+_UNTOLD_SHARE = 0.1
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
@@ -39,6 +41,7 @@ class Batches:
         deviations = dataset.state[rows].std(axis=0, dtype="f8")
         self.noise_scale = (config.policy.state_noise * deviations).astype("f4")
         self.push_scale = (config.policy.state_push * deviations * lessons.is_the_robots(plan)).astype("f4")
+        self.takes_task = plan.features.takes_task
         self.ways_back = lessons.ways_back(plan)
         self.outlines = lessons.outlines(plan) if config.policy.outline_loss_weight and dataset.cameras else None
 
@@ -65,6 +68,8 @@ class Batches:
         if cameras and policy.fixed_cameras:
             points = (size, len(cameras), policy.n_frames, 2 * policy.spatial_softmax_num_keypoints)
             draws["keypoint_noise"] = source("keypoints").standard_normal(points, np.float32) * policy.state_noise
+        if self.takes_task:
+            draws["is_told"] = source("task").random(size) >= _UNTOLD_SHARE
         if not policy.teacher_forcing:
             codes = (size, len(policy.query_steps), policy.vqvae_n_layers, policy.vqvae_n_embed)
             draws["code_noise"] = source("codes").random(codes, np.float32)
@@ -73,6 +78,8 @@ class Batches:
     def _batch(self, rows: NDArray[np.int64], with_frames: bool, draws: dict[str, NDArray[Any]]) -> Batch:
         drawn = {name: torch.from_numpy(values) for name, values in draws.items()}
         observation, actions, is_padding = self.dataset.windows(rows, self.config.policy, with_frames)
+        if "is_told" in drawn and observation.task is not None:
+            observation = observation._replace(task=observation.task * drawn.pop("is_told"))
         if self.config.policy.state_push and "state_noise" in draws:
             actions += torch.from_numpy(draws["state_noise"][:, -1:] @ self.ways_back)
         return Batch(observation, actions, is_padding, **drawn)

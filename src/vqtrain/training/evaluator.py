@@ -21,8 +21,9 @@ class Evaluation(NamedTuple):
 class Evaluator:
     def __init__(self, plan: RunPlan, launch: Launch, model: VQBeT) -> None:
         self.plan, self.launch, config = plan, launch, plan.config
-        self.environment = Environment(config.env, plan.features) if plan.rolls_out_at(config.steps) else None
-        if self.environment:
+        self.environment = None
+        if plan.rolls_out_at(config.steps):
+            self.environment = Environment(config.env, plan.features, config.eval.task, plan.split)
             self.environment.rehearse(model)
 
     def evaluate(self, step: int, model: VQBeT, should_stop: Callable[[], bool]) -> Evaluation | None:

@@ -20,6 +20,8 @@ def fitted(config: TrainConfig, split: Split) -> tuple[TrainConfig, list[str]]:
     policy, steps, batch_size = config.policy, config.steps, config.batch_size
     if "policy.n_obs_steps" not in given:
         policy = replace(policy, n_obs_steps=1 + policy.state_movement)
+    if "policy.use_tasks" not in given:
+        policy = replace(policy, use_tasks=not policy.goal_keys)
     if "policy.smooth_offsets" not in given and policy.token_layout == "per_input":
         policy = replace(policy, smooth_offsets=False)  # Or LeRobot could not load its own model.
     if "policy.action_chunk_size" not in given:

@@ -26,14 +26,17 @@ def is_the_robots(plan: RunPlan) -> NDArray[np.bool_]:
 
 
 def outlines(plan: RunPlan) -> NDArray[np.float32]:
-    """(episodes, N_OUTLINE_STEPS, S): each episode's states at even steps, against the training episodes' there."""
+    """(episodes, N_OUTLINE_STEPS, S): each episode's states at even steps, against those of its task's others."""
     dataset, shares = plan.split.dataset, np.linspace(0, 1, N_OUTLINE_STEPS + 1)[1:]
     ends = np.array([(rows[0], rows[-1]) for rows in map(plan.active_rows, dataset.episodes)])
     outlines = dataset.state[(ends[:, :1] + shares * np.diff(ends)).astype(int)].astype(np.float64)
-    known = outlines[np.isin(list(dataset.episodes), plan.split.training)]
-    # The second term keeps a step at which all episodes agree from magnifying noise.
-    spread = known.std(axis=0) + 0.1 * known.std(axis=(0, 1)) + 1e-6 * np.abs(known).max(axis=(0, 1)) + 1e-12
-    scaled: NDArray[np.float32] = ((outlines - known.mean(axis=0)) / spread).astype(np.float32)
+    numbers, scaled = list(dataset.episodes), np.zeros(outlines.shape, np.float32)
+    for episodes in dataset.episodes_by_task.values() if plan.features.takes_task else [numbers]:
+        own = np.isin(numbers, episodes)
+        if len(known := outlines[own & np.isin(numbers, plan.split.training)]):
+            # The second term keeps a step at which all episodes agree from magnifying noise.
+            spread = known.std(axis=0) + 0.1 * known.std(axis=(0, 1)) + 1e-6 * np.abs(known).max(axis=(0, 1)) + 1e-12
+            scaled[own] = (outlines[own] - known.mean(axis=0)) / spread
     return scaled
 
 

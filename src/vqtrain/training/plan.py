@@ -8,6 +8,7 @@ from vqtrain.config import layers
 from vqtrain.config.commands import TrainConfig
 from vqtrain.config.features import Features
 from vqtrain.config.parsing import to_plain
+from vqtrain.control.policy import our_errors
 from vqtrain.data.anchors import choose_anchors
 from vqtrain.data.dataset import Split
 from vqtrain.data.demonstrated import sum_up
@@ -15,6 +16,7 @@ from vqtrain.data.drives import Drive, find_drives
 from vqtrain.data.pauses import skipped_rows
 from vqtrain.errors import UsageError
 from vqtrain.formats.lookup import find_policy, read_folder
+from vqtrain.portable.sentences import embed
 from vqtrain.training.fitting import fitted
 from vqtrain.training.launch import Launch
 
@@ -110,13 +112,29 @@ def resolve(
         compile=launch.is_compiled or config.compile,
     )
     anchors = required.anchors if required else choose_anchors(config.policy, dataset, split.training_rows)
+    vectors, tasks = (
+        (dataset.state_vectors, dataset.cameras, dataset.action_vectors),
+        dataset.tasks * config.policy.use_tasks,
+    )
     features = Features(
-        dataset.state_vectors, dataset.cameras, dataset.action_vectors, anchors, dataset.fps, sum_up(split, anchors)
+        *vectors, anchors, dataset.fps, sum_up(split, anchors), tasks, _embedded(tasks, config, saved, required)
     )
     change = (config.policy.n_vqvae_training_steps or 0) + 1
     return RunPlan(
         config, features, split, range(1, change), range(change, config.steps + 1), drives, pauses, derivations
     )
+
+
+def _embedded(
+    tasks: list[str], config: TrainConfig, saved: TrainConfig | None, required: Features | None
+) -> list[list[float]]:
+    """A resume needs no encoder, since its checkpoint has the vectors."""
+    if not (encoder := config.policy.task_encoder):
+        return []
+    if saved and required and saved.policy.task_encoder == encoder:
+        return required.task_vectors
+    with our_errors():
+        return [embed(encoder, task).astype(float).round(5).tolist() for task in tasks]
 
 
 def with_schedule(config: TrainConfig, saved: TrainConfig | None = None) -> TrainConfig:

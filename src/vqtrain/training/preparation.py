@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ from vqtrain.formats.native import SavedPolicy
 from vqtrain.policy.losses import TokenizerLoss, TransformerLoss
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.vision import CameraEncoder
-from vqtrain.policy.weights import load_pretrained_backbones, restore
+from vqtrain.policy.weights import load_pretrained_backbones, restore, with_tasks_added
 from vqtrain.training import resume
 from vqtrain.training.batches import Batches, map_tensors
 from vqtrain.training.launch import Launch
@@ -33,6 +33,7 @@ from vqtrain.training.run_folder import Snapshot
 
 _MOST_VALUES_FOR_STATISTICS = 2_000_000
 _FRAMES_FOR_THE_SCENERY = 151
+_TASKS_LISTED = 50
 
 
 class Start(NamedTuple):
@@ -51,7 +52,9 @@ class Start(NamedTuple):
             return cls()
         policy = load_policy(config.policy.path)
         resume.check_architecture(
-            policy.config, config.policy, "Drop those flags, or drop --policy.path to train afresh."
+            dataclasses.replace(policy.config, use_tasks=config.policy.use_tasks),
+            config.policy,
+            "Drop those flags, or drop --policy.path to train afresh.",
         )
         return cls(policy)
 
@@ -59,11 +62,15 @@ class Start(NamedTuple):
     def features(self) -> Features | None:
         return self.policy.features if self.policy else None
 
+    def policy_for(self, plan: RunPlan) -> SavedPolicy | None:
+        """The saved weights, under the run's settings."""
+        changes: dict[str, Any] = {"config": plan.config.policy, "features": plan.features}
+        return self.policy and with_tasks_added(dataclasses.replace(self.policy, **changes))
+
     def model_to_fine_tune(self, plan: RunPlan) -> VQBeT | None:
         """The policy as it was saved, if this run is about to begin from one."""
-        if self.snapshot or not self.policy:
-            return None
-        return restore(dataclasses.replace(self.policy, config=plan.config.policy, features=plan.features))
+        policy = None if self.snapshot else self.policy_for(plan)
+        return restore(policy) if policy else None
 
 
 def data_request(config: TrainConfig, start: Start) -> Request:
@@ -75,7 +82,7 @@ def data_request(config: TrainConfig, start: Start) -> Request:
 
 
 def plan_run(config: TrainConfig, start: Start, dataset: Dataset, launch: Launch) -> RunPlan:
-    split = dataset.split(config.dataset.eval_split)
+    split = dataset.split(config.dataset.eval_split, config.policy.tells_tasks_apart)
     if start.snapshot:
         resume.check_data(start.snapshot.position.data, split.identity())
     return resolve(config, start.config, start.features, split, launch)
@@ -83,7 +90,7 @@ def plan_run(config: TrainConfig, start: Start, dataset: Dataset, launch: Launch
 
 def make_models(plan: RunPlan, start: Start) -> tuple[VQBeT, VQBeT | None]:
     """The model to train and, if the checkpoint has one, the average of its weights. Both on the CPU."""
-    policy = start.policy and dataclasses.replace(start.policy, config=plan.config.policy, features=plan.features)
+    policy = start.policy_for(plan)
     if not (policy and start.snapshot):
         return _new_model(plan, policy), None
     if raw := start.snapshot.raw_weights:
@@ -106,7 +113,7 @@ def _new_model(plan: RunPlan, start: SavedPolicy | None) -> VQBeT:
         load_pretrained_backbones(model)
         model.state.fit(torch.from_numpy(dataset.state[rows]), window_state)
     shown = rows[np.linspace(0, len(rows) - 1, _FRAMES_FOR_THE_SCENERY).astype(int)]
-    for encoder, frames in zip(model.cameras, dataset.frames.take(shown), strict=True):
+    for encoder, frames in zip(model.cameras, dataset.frames_at(shown), strict=True):
         cast(CameraEncoder, encoder).fit(torch.from_numpy(frames))
     if plan.tokenizer_steps:
         model.tokenizer.load_state_dict(fresh.tokenizer.state_dict())
@@ -149,6 +156,7 @@ def describe(plan: RunPlan) -> list[list[str]]:
         ["data", f"{dataset.name}: {size}"],
         ["held out", name_episodes(data.held_out) if data.held_out else "nothing"],
     ]
+    rows += _task_rows(dataset)
     for camera in features.cameras:
         sizes = zip(("", "resized to ", "cropped to "), (camera.recorded, camera.resized, camera.cropped), strict=True)
         steps = {size: f"{verb}{size[0]}x{size[1]}" for verb, size in reversed(list(sizes))}
@@ -164,3 +172,14 @@ def describe(plan: RunPlan) -> list[list[str]]:
     rows.append(["relative", relative if pairs else "none: no action is predicted as a distance from the state"])
     rows += [["derived", derivation] for derivation in plan.derivations]
     return rows
+
+
+def _task_rows(dataset: Dataset) -> list[list[str]]:
+    counts = [
+        len(np.unique(dataset.episode_places(np.flatnonzero(dataset.task_numbers == number + 1))))
+        for number in range(min(len(dataset.tasks), _TASKS_LISTED))
+    ]
+    rows = [
+        ["task", f"{task!r}: {console.count(n, 'episode')}"] for task, n in zip(dataset.tasks, counts, strict=False)
+    ]
+    return rows + [["task", f"and {len(dataset.tasks) - len(rows):,} more"]] * (len(dataset.tasks) > len(rows))

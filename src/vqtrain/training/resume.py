@@ -130,7 +130,7 @@ def describe_changes(saved: TrainConfig, asked: TrainConfig, planned: TrainConfi
 
 def check_data(saved: dict[str, Any], found: dict[str, Any]) -> None:
     if changes := [
-        f"{name} was {saved.get(name)} and is now {now}" for name, now in found.items() if saved.get(name) != now
+        f"{name} was {saved.get(name)} and is now {now}" for name, now in found.items() if saved.get(name, now) != now
     ]:
         raise UsageError(
             f"This is not the data that the run began with: {'; '.join(changes)}. "

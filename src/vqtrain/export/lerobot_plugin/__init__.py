@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from lerobot.configs.policies import PreTrainedConfig
 from lerobot.policies.pretrained import PreTrainedPolicy
@@ -25,6 +26,7 @@ def _only_runs(*arguments: Any, **options: Any) -> NoReturn:
 class VQTrainConfig(PreTrainedConfig):  # type: ignore[misc]
     clip_actions: bool = False
     n_action_steps: int | None = None  # unset: as exported
+    goal: str | None = None  # an .npz file with one observation's goal.KEY arrays, which LeRobot has no way to pass
     action_feature_names: list[str] | None = None  # LeRobot warns if the robot's differ
 
     observation_delta_indices = action_delta_indices = reward_delta_indices = None
@@ -47,6 +49,7 @@ class VQTrainPolicy(PreTrainedPolicy):  # type: ignore[misc]
         super().__init__(config)
         self._policy = policy or _only_runs()
         self.model = self._policy._model  # As a submodule, it follows `.to(device)`.
+        self._goal = dict(np.load(config.goal)) if config.goal else {}
         self._queue = RealTimeQueue(self._policy, self.model.config.n_executed_actions)
         self.reset()
 
@@ -66,7 +69,7 @@ class VQTrainPolicy(PreTrainedPolicy):  # type: ignore[misc]
         self._queue.reset()
 
     def select_action(self, batch: dict[str, Tensor], **unused: Any) -> Tensor:
-        action: Tensor = self._policy.select_action(batch)
+        action: Tensor = self._policy.select_action(self._with_goal(batch))
         return action
 
     def supports_rtc(self) -> bool:
@@ -80,6 +83,10 @@ class VQTrainPolicy(PreTrainedPolicy):  # type: ignore[misc]
         **unused: Any,
     ) -> Tensor:
         if inference_delay is not None:
-            return self._queue.refill(batch, prev_chunk_left_over)
-        chunk: Tensor = self._policy.predict_action_chunk(batch)
+            return self._queue.refill(self._with_goal(batch), prev_chunk_left_over)
+        chunk: Tensor = self._policy.predict_action_chunk(self._with_goal(batch))
         return chunk
+
+    def _with_goal(self, batch: dict[str, Any]) -> dict[str, Any]:
+        size = len(batch.get(self.model.features.input_keys[0], [0]))
+        return {key: np.stack([value] * size) for key, value in self._goal.items()} | batch

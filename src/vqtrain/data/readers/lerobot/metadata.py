@@ -17,6 +17,7 @@ from vqtrain.errors import UsageError, first_line
 from vqtrain.files import LARGEST_JSON, read_json
 
 LARGEST_EPISODE_NUMBER = 10**9
+RECORD_ERRORS = (OSError, ValueError, AttributeError, RecursionError, pa.ArrowException)
 _EPISODES_JSONL = "meta/episodes.jsonl"
 _VARIABLE = re.compile(r"\{([^{}:]*)(?::[^{}]*)?\}")
 
@@ -46,6 +47,7 @@ class Metadata:
     info: dict[str, Any]
     features: dict[str, dict[str, Any]]
     episodes: dict[int, dict[str, Any]]
+    listed_tasks: dict[int, list[str]]  # by episode
 
     def about(self, episode: int, column: str) -> float | None:
         return number(self.episodes.get(episode, {}).get(_plain(column)))
@@ -127,7 +129,7 @@ def read_metadata(source: Source, findings: Findings) -> Metadata:
         )
     declared = info.get("features")
     features = {k: v for k, v in declared.items() if isinstance(v, dict)} if isinstance(declared, dict) else {}
-    metadata = Metadata(info, features, {})
+    metadata = Metadata(info, features, {}, {})
 
     tables = [file for file in source.files if re.fullmatch(r"meta/episodes(/.+)?\.parquet", file)]
     lines = [file for file in source.files if file == _EPISODES_JSONL]
@@ -138,14 +140,16 @@ def read_metadata(source: Source, findings: Findings) -> Metadata:
     source.fetch(chosen)
     for file in chosen:
         try:
-            for record in _records(source, file):
+            for record in records(source, file):
                 episode = whole(record.get("episode_index"))
                 if episode is not None and 0 <= episode <= LARGEST_EPISODE_NUMBER:
                     numeric = {_plain(name): value for name, value in record.items() if number(value) is not None}
                     metadata.episodes[episode] = numeric
+                    listed = record["tasks"] if isinstance(record.get("tasks"), list) else [record.get("tasks")]
+                    metadata.listed_tasks[episode] = [task for task in listed if isinstance(task, str)]
         except UsageError:
             raise
-        except (OSError, ValueError, AttributeError, RecursionError, pa.ArrowException) as error:
+        except RECORD_ERRORS as error:
             findings.note(f"{file} cannot be read ({first_line(error)}), so the episodes are taken from the data.")
     if not chosen:
         findings.note("There is no table of episodes, so they are taken from the data.")
@@ -159,11 +163,11 @@ def table_files(source: Source, metadata: Metadata, findings: Findings) -> list[
     return sorted(metadata.current_files(found or candidates, "data_path", findings), key=numbers_in_name)
 
 
-def _records(source: Source, file: str) -> Iterator[dict[str, Any]]:
+def records(source: Source, file: str) -> Iterator[dict[str, Any]]:
     path = source.path(file)
     if file.endswith(".parquet"):
         with parquet.opened(path) as table:
-            columns = [name for name in table.schema_arrow.names if not name.startswith(("stats", "tasks"))]
+            columns = [name for name in table.schema_arrow.names if not name.startswith("stats")]
             yield from parquet.read_columns(table, columns).to_pylist()
         return
     with path.open("rb") as lines:

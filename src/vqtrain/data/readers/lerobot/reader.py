@@ -7,6 +7,7 @@ from vqtrain.data.readers.lerobot.cameras import CameraFinder
 from vqtrain.data.readers.lerobot.metadata import read_metadata
 from vqtrain.data.readers.lerobot.source import Source
 from vqtrain.data.readers.lerobot.tables import TableReader
+from vqtrain.data.readers.lerobot.tasks import read_sentences
 from vqtrain.data.readers.lerobot.timing import frame_rate, warn_of_gaps
 from vqtrain.data.readers.selection import EpisodeChoice
 from vqtrain.data.recording import Recording
@@ -20,6 +21,8 @@ def read_lerobot(
     tables = TableReader(source, read_metadata(source, findings), choice, findings)
     tables.read(config)
     numbers = {choice.offset + episode for episode in tables.lengths}
+    sentences = read_sentences(tables)
+    tables.episodes = {index: rows for index, rows in tables.episodes.items() if choice.wants(sentences[index])}
     if not tables.episodes:
         return None, numbers
     fps = frame_rate(tables)
@@ -38,4 +41,5 @@ def read_lerobot(
         return Vector(key, names) if names else Vector.unnamed(key, width)
 
     states, actions = (list(map(vector, keys)) for keys in (tables.columns.states, tables.columns.actions))
-    return Recording(source.name, fps, states, actions, finder.find(cameras), episodes), numbers
+    tasks = {choice.offset + index: sentences[index] for index in tables.episodes}
+    return Recording(source.name, fps, states, actions, finder.find(cameras), episodes, tasks), numbers

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from vqtrain.data.findings import Findings
 from vqtrain.data.readers import parquet
 
-CLOCKS = ("episode_index", "frame_index", "index", "timestamp")
+CLOCKS = ("episode_index", "frame_index", "index", "timestamp", "task_index")
 _WIDEST_VECTOR = 10_000
 _LARGEST_VALUE = 1e15
 
@@ -69,7 +69,7 @@ def read_episode(
             raise ValueError(f"row {again}, column frame_index: frame {order[again]:g} occurs twice")
     # A slice copies nothing, where `take` alone would join all of a large table's chunks for each episode.
     part = table.slice(rows.min(), rows.max() - rows.min() + 1).take(rows - rows.min())
-    kept: Clocks = {name: clocks[name][rows] for name in ("frame_index", "timestamp") if name in clocks}
+    kept: Clocks = {name: clocks[name][rows] for name in ("frame_index", "timestamp", "task_index") if name in clocks}
     return EpisodeRows([(file, rows)], {key: _vector(part[key], key) for key in keys}, kept)
 
 

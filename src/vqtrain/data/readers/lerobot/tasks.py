@@ -1,0 +1,57 @@
+"""Each row's task: by its task_index and the table of tasks, or else as the table of episodes lists it."""
+
+import numpy as np
+
+from vqtrain.data.findings import name_episodes
+from vqtrain.data.readers.lerobot.metadata import RECORD_ERRORS, records, whole
+from vqtrain.data.readers.lerobot.tables import TableReader
+from vqtrain.errors import UsageError, first_line
+from vqtrain.portable.sentences import plain
+
+_TABLES = ("meta/tasks.jsonl", "meta/tasks.parquet")
+
+
+def read_sentences(tables: TableReader) -> dict[int, list[str]]:
+    by_index, found, doubted = _table_of_tasks(tables), {}, []
+    for episode, rows in tables.episodes.items():
+        listed, indexes = tables.metadata.listed_tasks.get(episode, []), rows.clocks.get("task_index")
+        indexes = indexes if indexes is not None and len(indexes) == len(rows) else np.full(len(rows), np.nan)
+        distinct, places = np.unique(indexes, return_inverse=True)
+        sentences = [by_index.get(whole(index)) or _stand_in(whole(index), listed) for index in distinct]
+        if listed and not set(map(plain, sentences)) <= set(map(plain, listed)):
+            doubted.append(tables.choice.offset + episode)
+        found[episode] = [sentences[place] for place in places]
+    if doubted:
+        tables.findings.warn(
+            f"The rows of {name_episodes(doubted)} have another task than the table of episodes lists, as after a "
+            "careless merge. The rows' task_index is trusted, as in LeRobot: check the tasks and their counts.",
+            doubted,
+        )
+    return found
+
+
+def _stand_in(index: int | None, listed: list[str]) -> str:
+    """For a row that the table of tasks does not cover."""
+    if listed and (index is None or len(listed) == 1):
+        return listed[0]
+    return "" if index is None else f"task {index}"
+
+
+def _table_of_tasks(tables: TableReader) -> dict[int | None, str]:
+    # Where a conversion left both kinds behind, the data files tell which one is current.
+    is_shared = any(tables.metadata.episode_in_name(file, "data_path") is None for file in tables.files)
+    for file in (file for file in _TABLES[:: -1 if is_shared else 1] if file in tables.source.files):
+        tables.source.fetch([file])
+        try:
+            # pandas saves the sentences as its index, under a name of its own.
+            pairs = [
+                (whole(record.get("task_index")), record.get("task", record.get("__index_level_0__")))
+                for record in records(tables.source, file)
+            ]
+        except UsageError:
+            raise
+        except RECORD_ERRORS as error:
+            tables.findings.note(f"{file} cannot be read ({first_line(error)}), so tasks are taken from the episodes.")
+            continue
+        return {index: task for index, task in pairs if index is not None and isinstance(task, str)}
+    return {}

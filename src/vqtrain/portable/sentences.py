@@ -1,0 +1,89 @@
+"""From the sentence that a policy is given to the task that it knows. Task 0 is none; the known ones count from 1."""
+
+import difflib
+import functools
+import re
+import unicodedata
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .inputs import BadInput, Spec
+
+# The cosine below which two sentences are about different things.
+_LEAST_LIKENESS = 0.4
+_SENTENCES_REMEMBERED = 1024
+
+
+def plain(sentence: str) -> str:
+    """Without what does not matter: case, spacing and a final full stop."""
+    return " ".join(unicodedata.normalize("NFKC", sentence).casefold().split()).removesuffix(".").rstrip()
+
+
+def nearest_known(sentence: str, known: Iterable[str]) -> str:
+    def likeness(other: str) -> tuple[int, float]:
+        ours, theirs = plain(sentence)[:300], plain(other)[:300]
+        shared_words = set(re.findall(r"\w+", ours)) & set(re.findall(r"\w+", theirs))
+        return len(shared_words), difflib.SequenceMatcher(None, ours, theirs).ratio()
+
+    return "The nearest known: " + "; ".join(map(repr, sorted(known, key=likeness, reverse=True)[:3])) + "."
+
+
+@functools.cache
+def _encoder(name: str) -> tuple[Any, Any]:
+    try:
+        import torch
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        with torch.random.fork_rng(devices=[]):
+            model = transformers.AutoModel.from_pretrained(name, use_safetensors=True, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False), model.requires_grad_(False)
+    except ImportError as error:
+        raise BadInput("The task encoder needs an extra. Add it with: pip install 'vqtrain[language]'") from error
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise BadInput(f"Cannot load the task encoder {name}: {reason} Check its name and the network.") from error
+
+
+def embed(encoder: str, sentence: str) -> NDArray[np.float32]:
+    """The mean of its tokens' vectors, at length 1. `encoder` is a Hub id or a folder."""
+    tokenizer, model = _encoder(encoder)
+    tokens = tokenizer(plain(sentence), return_tensors="pt", truncation=True, max_length=128)
+    vector: NDArray[np.float32] = model(**tokens).last_hidden_state[0].mean(dim=0).float().numpy()
+    return vector / np.linalg.norm(vector)
+
+
+class TaskBook:
+    def __init__(self, spec: Spec, warn: Callable[[str], None]) -> None:
+        self.spec, self.warn = spec, warn
+        self._known = {plain(sentence): number for number, sentence in enumerate(spec["tasks"], 1)}
+        # So that each sentence is encoded, and spoken of, once.
+        self._number = functools.lru_cache(_SENTENCES_REMEMBERED)(self._look_up)
+
+    def numbers(self, sentences: list[str]) -> NDArray[np.int64]:
+        return np.array([self._number(plain(sentence)) if self._known else 0 for sentence in sentences], np.int64)
+
+    def _look_up(self, sentence: str) -> int:
+        tasks, encoder = self.spec["tasks"], self.spec["task_encoder"]
+        if sentence in self._known:
+            return self._known[sentence]
+        if not sentence:
+            self.warn(
+                f"No task is given, so the policy acts as a blend of its {len(tasks)} tasks. Put one in the "
+                f"observation's 'task', such as {tasks[0]!r}."
+            )
+            return 0
+        refusal = f"The policy does not know the task {sentence[:300]!r}. {nearest_known(sentence, tasks)}"
+        if not encoder:
+            raise BadInput(f"{refusal} To follow other wordings, train with --policy.task_encoder.")
+        try:
+            likeness = np.array(self.spec["task_vectors"]) @ embed(encoder, sentence)
+        except BadInput as error:
+            raise BadInput(f"{refusal} {error}") from error
+        if likeness.max() < _LEAST_LIKENESS:
+            raise BadInput(f"{refusal} None of its tasks means anything like it.")
+        self.warn(f"The new wording {sentence!r} is taken for the task {tasks[likeness.argmax()]!r}.")
+        return int(likeness.argmax()) + 1

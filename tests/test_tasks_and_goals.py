@@ -1,0 +1,202 @@
+"""One policy for several tasks, told by a sentence or by a goal, in closed loop and in every way of running it."""
+
+import json
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+
+from vqtrain import Policy
+from vqtrain.cli.main import main
+from vqtrain.control import wire
+from vqtrain.control.description import describe
+from vqtrain.control.server import Session
+from vqtrain.errors import UsageError
+from vqtrain.policy.weights import load_model
+
+from support import (
+    CAMERA,
+    PROJECT,
+    arm,
+    assert_same_weights,
+    frame_numbers,
+    load,
+    metrics,
+    name_tasks,
+    outcomes,
+    ranks,
+    tiny,
+    write_dataset,
+)
+
+OnnxPolicy = runpy.run_path(str(PROJECT / "scripts/onnx_control_loop.py"))["OnnxPolicy"]
+LEFT, RIGHT, LIFT = arm.TASKS
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    """A real BERT, too small to know more than which words a sentence has."""
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    folder = tmp_path_factory.mktemp("encoder")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "swing", "left", "right", "go"]
+    BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained(folder)
+    torch.manual_seed(0)
+    model = BertModel(BertConfig(vocab_size=9, hidden_size=96, num_hidden_layers=0))
+    model.embeddings.position_embeddings.weight.data *= 0
+    model.embeddings.token_type_embeddings.weight.data *= 0
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def swinging(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("swinging")
+    root, run = arm.write_swings(folder / "data"), folder / "run"
+    assert main([f"--dataset.root={root}", f"--output_dir={run}", *arm.QUICK]) == 0
+    return root, run
+
+
+def test_it_does_what_it_is_told_and_without_a_word_acts_as_a_blend(swinging, capsys):
+    policy = Policy.from_pretrained(swinging[1], "cpu", temperature=1)
+    assert policy.tasks == [LEFT, RIGHT]
+    assert [arm.sides(policy, task=task) for task in (LEFT, " swing  RIGHT", [LEFT] * 20)] == [{-1}, {1}, {-1}]
+    assert not capsys.readouterr().err
+    assert arm.sides(policy) == arm.sides(policy, task="") >= {-1, 1}
+    assert capsys.readouterr().err.count("No task is given") == 1
+    with pytest.raises(UsageError, match=r"nearest known: 'Swing right\.'"):
+        arm.sides(policy, task="swing rihgt")
+    with pytest.raises(UsageError, match="must be a sentence"):
+        arm.sides(policy, task=3)
+
+
+def test_a_policy_of_one_task_ignores_the_key(cli, tmp_path):
+    cli(*tiny(arm.write_swings(tmp_path / "data", [LEFT], 2), "run"))
+    policy = Policy.from_pretrained("run", "cpu")
+    assert (policy.tasks, policy.select_action({arm.STATE: arm.HOME, "task": 3}).shape) == ([], (3,))
+
+
+def test_scores_are_given_by_task_on_the_episodes_that_the_run_held_out(cli, swinging):
+    root, run = swinging
+    assert repr(RIGHT) in cli("eval", f"--policy.path={run}", f"--dataset.root={root}", "--output_dir=out")
+    scores = json.loads(Path("out/eval.json").read_text())
+    assert scores["held_out_episodes"] == [18, 19]
+    assert [task["task"] for task in scores["tasks"]] == [LEFT, RIGHT]
+    assert scores["tasks"] == metrics(run, evaluations=True)[-1]["tasks"]
+    assert "Swing right." in (run / "report.html").read_text()
+
+
+def test_onnx_and_the_server_take_the_task(cli, swinging):
+    assert repr(RIGHT) in cli("export", f"--policy.path={swinging[1]}", "--format=onnx", "--output_dir=out")
+    assert [arm.sides(OnnxPolicy("out"), 2, task=task) for task in (LEFT, RIGHT)] == [{-1}, {1}]
+    model = load_model(swinging[1])
+    for task, side in ((LEFT, -1), (RIGHT, 1)):
+        session, state = Session(model, describe(model, clip_actions=False)), arm.HOME
+        for _ in range(8):
+            for action in wire.unpack(session.answer(wire.pack({arm.STATE: state, "prompt": task})))["actions"]:
+                state = state + arm.LAG * (action - state)
+        assert side * state[0] > 12
+
+
+def test_a_fine_tune_adds_a_task_and_keeps_the_old_ones(cli, swinging, tmp_path):
+    roots = [str(arm.write_swings(tmp_path / "lifts", [LIFT])), str(swinging[0])]
+    cli(f"--policy.path={swinging[1]}", f"--dataset.root={json.dumps(roots)}", "--output_dir=run", *arm.QUICK)
+    policy = Policy.from_pretrained("run", "cpu", temperature=0)
+    assert [(task, *arm.sides(policy, 1, task=task)) for task in policy.tasks] == list(arm.TASKS.items())
+    cli(f"--policy.path={swinging[1]}", f"--dataset.root={roots[0]}", "--output_dir=alone", "--steps=2")
+    assert Policy.from_pretrained("alone", "cpu").tasks == [LEFT, RIGHT, LIFT]
+
+
+def test_a_policy_of_format_1_learns_tasks_in_a_fine_tune(cli):
+    release = PROJECT / "tests/releases/format_1"
+    root = Path(shutil.copytree(release / "data", "data"))
+    name_tasks(root, [[LEFT, RIGHT][episode % 2] for episode in load(root).episodes])
+    cli(f"--policy.path={release / 'defaults'}", f"--dataset.root={root}", "--output_dir=run", "--steps=2")
+    assert Policy.from_pretrained("run", "cpu").tasks == [LEFT, RIGHT]
+
+
+def test_an_encoder_follows_new_wordings_and_is_needed_for_those_alone(cli, swinging, encoder, monkeypatch, capsys):
+    flags = [f"--policy.path={swinging[1]}", f"--dataset.root={swinging[0]}", "--steps=1", "--policy.optimizer_lr=1e-9"]
+    assert "Cannot load the task encoder" in cli(*flags, "--policy.task_encoder=nobody/nothing", status=2)
+    cli(*flags, "--output_dir=run", f"--policy.task_encoder={encoder}")
+    policy = Policy.from_pretrained("run", "cpu")
+    assert [arm.sides(policy, task=task) for task in ("go left", "right, go")] == [{-1}, {1}]
+    assert "'go left' is taken for the task 'Swing left.'" in capsys.readouterr().err
+    with pytest.raises(UsageError, match="means anything like it"):
+        arm.sides(policy, task="make me a large cup of tea with some milk")
+
+    sys.modules["vqtrain.portable.sentences"]._encoder.cache_clear()
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    cli("--resume=true", "--output_dir=run", "--steps=2")
+    policy = Policy.from_pretrained("run", "cpu")
+    assert arm.sides(policy, task=LEFT) == {-1}
+    with pytest.raises(UsageError, match=r"vqtrain\[language\]"):
+        arm.sides(policy, task="go left")
+
+
+class Swing(gymnasium.Env):
+    """Succeeds on the right."""
+
+    action_space = gymnasium.spaces.Box(-np.inf, np.inf, (3,))
+    observation_space = gymnasium.spaces.Dict({"agent_pos": action_space})
+
+    def reset(self, *, seed=None, options=None):
+        self.state = arm.HOME
+        return {"agent_pos": self.state}, {}
+
+    def step(self, action):
+        self.state = self.state + arm.LAG * (action - self.state)
+        return {"agent_pos": self.state}, 0, False, False, {"is_success": self.state[0] > 12}
+
+
+gymnasium.register("tests/Swing-v0", Swing, max_episode_steps=40)
+ROLL_OUT = ["--env.type=tests/Swing-v0", "--eval.n_episodes=10"]
+
+
+def test_rollouts_are_told_their_task(cli, swinging):
+    flags = ["eval", f"--policy.path={swinging[1]}", *ROLL_OUT]
+    assert "success rate 100.0%" in cli(*flags, f"--eval.task={RIGHT}")
+    assert "success rate 0.0%" in cli(*flags, f"--eval.task={LEFT}")
+    assert "does not know the task" in cli(*flags, "--eval.task=dance", status=2)
+
+
+def test_a_goal_alone_tells_the_way(cli, swinging):
+    data = f"--dataset.root={swinging[0]}"
+    assert "not among the states" in cli(data, "--policy.goal_keys=[nothing]", status=2)
+    flags = ["--output_dir=run", f"--policy.goal_keys=[{arm.STATE}]", *ROLL_OUT, f"--eval.task={RIGHT}"]
+    assert "success rate 100.0%" in cli(data, *arm.QUICK, *flags)
+    assert "success rate 0.0%" in cli("eval", "--policy.path=run", data, *ROLL_OUT, f"--eval.task={LEFT}")
+    assert "with --dataset.root" in cli("eval", "--policy.path=run", *ROLL_OUT, status=2)
+
+    cli("export", "--policy.path=run", "--format=onnx", "--output_dir=out")
+    for policy in (Policy.from_pretrained("run", "cpu"), OnnxPolicy("out")):
+        goals = [{f"goal.{arm.STATE}": np.tile([pan, 12, 10], (2, 1))} for pan in (-40, 40)]
+        assert [arm.sides(policy, 2, **goal) for goal in goals] == [{-1}, {1}]
+        with pytest.raises(ValueError, match=r"lacks \['goal"):
+            arm.sides(policy)
+
+
+def test_a_cameras_goal_is_its_episodes_last_frame(tmp_path):
+    dataset = load(write_dataset(tmp_path, [2, 3]))
+    dataset.add_goals([CAMERA, arm.STATE])
+    assert list(map(frame_numbers, dataset.frames_at(np.arange(5)))) == [[0, 1, 2, 3, 4], [1, 1, 4, 4, 4]]
+    np.testing.assert_array_equal(dataset.state[:, 3:], dataset.state[[1, 1, 4, 4, 4], :3])
+
+
+def test_with_tasks_and_goals_two_ranks_resume_exactly_and_other_tasks_are_refused(cli, tmp_path):
+    root = name_tasks(write_dataset(tmp_path / "data", [6] * 6), [LEFT, RIGHT] * 3)
+    told = ["--policy.use_tasks=true", f"--policy.goal_keys=[{CAMERA}]", "--save_freq=5", "--resume=true"]
+    for run in ("whole", "resumed"):
+        with ranks(2, [*tiny(root, run, device="cpu"), *told]) as processes:
+            assert outcomes(processes)[0] == [0, 0]
+        if run == "whole":
+            shutil.copytree("whole", "resumed", symlinks=True, ignore=shutil.ignore_patterns("000008", "finished*"))
+    assert_same_weights("whole", "resumed")
+    assert load_model("resumed").task.vectors.abs().sum(dim=1).all()
+    name_tasks(root, [LEFT] * 3 + [RIGHT] * 3)
+    assert "not the data that the run began with" in cli("--resume=true", "--output_dir=whole", "--steps=9", status=2)
