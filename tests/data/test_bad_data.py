@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -40,6 +41,11 @@ def scramble(path, start, stop):
     path.write_bytes(content)
 
 
+def repeat_column(root):
+    table = pq.read_table(root / TABLE)
+    pq.write_table(table.append_column("action", table["action"]), root / TABLE)
+
+
 FAULTS = {
     "nan": (put("action", 3, [0, np.nan]), f"{TABLE}, episode 1, row 3, column action[1]: NaN"),
     "infinity": (put("observation.state", 5, [-np.inf, 0, 0]), "row 5, column observation.state[0]: -infinity"),
@@ -50,6 +56,7 @@ FAULTS = {
     "narrower": (lambda r: edit_table(r / TABLE, lambda c: c.update(action=[[1.0]] * 8)), "1 values a row, not 2"),
     "too wide": (lambda r: edit_table(r / TABLE, lambda c: c.update(action=[[1.0] * 10_001] * 8)), "limits are"),
     "no column": (lambda r: edit_table(r / TABLE, lambda c: c.pop("action")), "no numeric column action"),
+    "repeated column": (repeat_column, "the column action twice"),
     "no rows": (lambda r: edit_table(r / TABLE, lambda c: c.update({k: [] for k in c})), "it is empty"),
     "cut table": (cut(TABLE, -30), f"{TABLE} (episode 1) cannot be read"),
     "lfs table": (lambda root: (root / TABLE).write_text(LFS_POINTER), "Git LFS pointer"),
@@ -130,6 +137,7 @@ def point_outside(root):
     ("spoil", "message"),
     [
         (lambda root: shutil.rmtree(root / "data"), "is empty"),
+        (lambda root: [t.rename(t.with_suffix(".jsonl")) for t in root.glob("data/*/*")], "episode_000000.jsonl"),
         (lambda root: (root / "meta/info.json").unlink(), "not a LeRobot dataset"),
         (lambda root: (root / "meta/info.json").write_text("{"), "Cannot read"),
         (lambda root: (root / "meta/info.json").write_text("[" * 10**6), "nested too deeply"),

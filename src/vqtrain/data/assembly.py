@@ -73,7 +73,8 @@ def survey_dataset(request: Request, findings: Findings) -> Dataset:
         sentences |= choice.sentences_seen
         if choice.offset:
             findings.note(f"The episodes of {source.name} are numbered from {choice.offset} in flags.")
-    for flag in ("episodes", "exclude_episodes"):
+    # An episode in a table that cannot be read has no number here, and may well be excluded.
+    for flag in ("episodes",) if findings.has_lost_episodes else ("episodes", "exclude_episodes"):
         if known and (unknown := set(getattr(request.dataset, flag) or []) - known):
             findings.problem(
                 f"--dataset.{flag} names {name_episodes(unknown)}, but the data has {min(known)} to {max(known)}."

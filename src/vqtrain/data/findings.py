@@ -32,6 +32,7 @@ class Findings:
     cameras: list[str] = field(default_factory=list)
     bad_cameras: set[str] = field(default_factory=set)
     is_any_episode_sound: bool = True
+    has_lost_episodes: bool = False
 
     def note(self, text: str) -> None:
         if text not in self.notes:

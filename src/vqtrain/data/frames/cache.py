@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import av
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
@@ -58,7 +59,9 @@ class FrameCache:
 
     @property
     def path(self) -> Path:
-        name = f"{self.content[:32]}-{self.camera.resized[0]}x{self.camera.resized[1]}-v{_LAYOUT_VERSION}.rgb"
+        # With the decoder's version, since PyAV's releases differ in how they convert colours.
+        (height, width), versions = self.camera.resized, f"v{_LAYOUT_VERSION}-av{av.__version__}"
+        name = f"{self.content[:32]}-{height}x{width}-{versions}.rgb"
         return cache_folder() / "frames" / name
 
     def is_built(self) -> bool:

@@ -63,6 +63,7 @@ class Index:
     packets: NDArray[np.int64]  # per frame, its packet's place in the file
     is_key: NDArray[np.bool_]  # per frame
     is_cut: bool  # whether the file ends before the frames that it announces
+    turns: int  # the quarter turns to the left that its tag asks for; `size` is after them
 
     @functools.cached_property
     def period(self) -> float:
@@ -91,9 +92,18 @@ def read_index(path: Path) -> Index:
             }
 
     facts = memo.remembered("video index", [path], work_out)
+    turns = int(memo.remembered("rotation", [path], lambda: {"turns": np.array([_turns(path)])})["turns"][0])
     memo.digest([path])  # Remembered for later: here the file is in the page cache, and we run in parallel.
-    height, width = facts["size"].tolist()
-    return Index((height, width), facts["times"], facts["packets"], facts["is_key"], bool(facts["is_cut"][0]))
+    height, width = facts["size"].tolist()[:: -1 if turns % 2 else 1]
+    return Index((height, width), facts["times"], facts["packets"], facts["is_key"], bool(facts["is_cut"][0]), turns)
+
+
+def _turns(path: Path) -> int:
+    """Only a decoded frame shows the tag. A damaged one is reported when the cache is built."""
+    with contextlib.suppress(av.FFmpegError, StopIteration), _opened(path) as container:
+        container.streams.video[0].codec_context.thread_count = 1
+        return round(next(container.decode(video=0)).rotation / 90) % 4
+    return 0
 
 
 def match_by_time(frame_times: NDArray[np.float64], row_times: NDArray[np.float64], period: float) -> NDArray[np.int64]:
@@ -127,7 +137,10 @@ class VideoFile(FrameFile):
             if not frame.is_corrupt and (self.index.is_key[number] or number == last_sound + 1):
                 last_sound = number
                 if is_wanted[number]:
-                    yield number, functools.partial(frame.to_ndarray, format="rgb24")
+                    yield number, functools.partial(self._upright, frame)
+
+    def _upright(self, frame: av.VideoFrame) -> Pixels:
+        return np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), self.index.turns))
 
     def _needed_packets(self) -> NDArray[np.bool_]:
         """From the key frame before each episode to its end, so that damage elsewhere does no harm."""

@@ -82,8 +82,12 @@ class CameraFinder:
         return present
 
     def _is_depth(self, key: str) -> bool:
-        details = [part for part in self.metadata.features.get(key, {}).values() if isinstance(part, dict)]
-        return any(part.get("video.is_depth_map") is True or part.get("is_depth_map") is True for part in details)
+        feature = self.metadata.features.get(key, {})
+        details = [part for part in feature.values() if isinstance(part, dict)]
+        is_wide_array = re.fullmatch(r"u?int(16|32|64)|float\d+", str(feature.get("dtype")))
+        return bool(is_wide_array and "depth" in key.lower()) or any(
+            part.get("video.is_depth_map") is True or part.get("is_depth_map") is True for part in details
+        )
 
     def find(self, keys: list[str]) -> dict[str, list[FrameFile]]:
         """Each camera's files, whose episodes are numbered as the user numbers them."""

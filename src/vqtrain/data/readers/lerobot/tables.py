@@ -30,6 +30,7 @@ class TableReader:
         self.lengths = {episode: int(metadata.about(episode, "length") or 0) for episode in metadata.episodes}
         self._rows_seen: Counter[int] = Counter()
         self._claimed: set[float] = set()
+        self._lost: list[str] = []  # why each table that no metadata speaks of cannot be read
 
     @property
     def column_types(self) -> dict[str, pa.DataType]:
@@ -40,6 +41,11 @@ class TableReader:
         self.findings.problem(text, [self.choice.offset + episode for episode in episodes], camera)
 
     def read(self, config: DatasetConfig) -> None:
+        if not self.files and (others := [file for file in self.source.files if file.startswith("data/")]):
+            raise UsageError(
+                f"{self.source.name} keeps its rows in files such as {others[0]}, but a LeRobot dataset has Parquet "
+                "tables there. Convert them, as with pyarrow.json.read_json and pyarrow.parquet.write_table."
+            )
         if not self.files:
             raise UsageError(f"{self.source.name} is empty: it has no Parquet tables in data/. Record or fetch them.")
         said_to_hold = defaultdict(set)
@@ -63,6 +69,12 @@ class TableReader:
             self.problem(
                 f"{self.source.name} lists {name_episodes(missing)}, but the table with the rows is missing.", missing
             )
+        for text in self._lost:
+            self.findings.has_lost_episodes = True
+            if self.episodes:
+                self.findings.warn(f"{text} Any episode in it is left out, as after a recording that crashed.")
+            else:
+                self.problem(text, [])
         self._check_widths()
         self._compare_with_metadata()
         self.lengths |= self._rows_seen
@@ -96,6 +108,10 @@ class TableReader:
                         return
                     raise ValueError("it is empty")
                 numeric = [field.name for field in opened.schema_arrow if parquet.nesting(field.type) is not None]
+                if repeated := [
+                    key for key in (*self.columns.all, *CLOCKS) if opened.schema_arrow.names.count(key) > 1
+                ]:
+                    raise ValueError(f"it has the column {repeated[0]} twice")
                 if lacking := [key for key in self.columns.all if key not in numeric]:
                     raise ValueError(f"it has no numeric column {lacking[0]}")
                 table = parquet.read_columns(opened, self.columns.all + [name for name in CLOCKS if name in numeric])
@@ -103,9 +119,10 @@ class TableReader:
             owners = self._owners(clocks, len(table), named, sorted(expected))
         except parquet.READ_ERRORS as error:
             wanted = [episode for episode in expected if episode in self.choice]
-            self.problem(
-                f"{path}{f' ({name_episodes(wanted)})' if wanted else ''} cannot be read: {first_line(error)}.", wanted
-            )
+            if wanted:
+                self.problem(f"{path} ({name_episodes(wanted)}) cannot be read: {first_line(error)}.", wanted)
+            else:
+                self._lost.append(f"{path} cannot be read: {first_line(error)}.")
             return
         order = np.argsort(owners, kind="stable")
         for rows in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):

@@ -50,6 +50,7 @@ class VideoMatcher:
         self.source.fetch(files)
         with ThreadPoolExecutor(n_workers) as pool:
             indexes = list(pool.map(self._index, files))
+        self._refuse_renumbered(dict(zip(files, indexes, strict=True)))
         frame_files = [
             self._frame_file(f, index, holders[f], chosen[f]) for f, index in zip(files, indexes, strict=True)
         ]
@@ -67,14 +68,46 @@ class VideoMatcher:
             for episode, numbers in said.items():
                 if numbers in by_numbers:
                     holders[by_numbers[numbers]].append(episode)
-            # The metadata is wrong if it leaves one video empty and puts overlapping episodes in another.
-            is_wrong = len(holders) < len(shared) and any(map(self._overlapping, holders.values()))
+            # The metadata is wrong if it leaves one video empty and puts more in another than that can hold.
+            is_wrong = len(holders) < len(shared) and any(itertools.starmap(self._is_overfull, holders.items()))
             return self._holders_by_count(shared) if is_wrong else holders
         if len(shared) == 1:
             return {shared[0]: episodes}
         if all(PurePosixPath(file).stem.isdecimal() for file in shared):
             return {file: [int(PurePosixPath(file).stem)] for file in shared}
         return self._holders_by_count(shared)
+
+    def _is_overfull(self, file: str, episodes: list[int]) -> bool:
+        if self.tables.episodes.keys().isdisjoint(episodes):
+            return False
+        self.source.fetch([file])
+        index = self._index(file)
+        return bool(self._overlapping(episodes)) or (not isinstance(index, str) and self._overruns(index, episodes))
+
+    def _overruns(self, index: video.Index, episodes: list[int]) -> bool:
+        """Whether a whole video ends before the time that is declared for its episodes."""
+        end = max(self._declared(episode, edge) or 0 for episode in episodes for edge in ("from", "to"))
+        return not index.is_cut and end > index.times[-1] + 2.5 * (index.period or 1 / self.fps)
+
+    def _refuse_renumbered(self, indexes: dict[str, video.Index | str]) -> None:
+        """Videos of one episode each that fit each other's rows, as after an episode was deleted by hand."""
+        lengths = {episode: len(rows) for episode, rows in self.tables.episodes.items()}
+        counts = {
+            episode: len(index.times)
+            for file, index in indexes.items()
+            if (episode := self.named[file]) is not None
+            and not isinstance(index, str)
+            and len(index.times) != lengths[episode]
+        }
+        misplaced = [episode for episode, count in counts.items() if count in map(lengths.get, counts)]
+        is_one_surplus = len({count - lengths[episode] for episode, count in counts.items()}) == 1
+        if misplaced and len(misplaced) >= 0.8 * (len(counts) - 1) and len(counts) > 1 and not is_one_surplus:
+            self.tables.problem(
+                f"{self.source.name}: the videos of {self.key} for {name_episodes(counts)} have as many frames as "
+                "other episodes have rows, so videos and tables seem to be numbered differently. Rename the videos.",
+                counts,
+                self.key,
+            )
 
     def _holders_by_count(self, files: list[str]) -> Holders:
         self.source.fetch(files)
@@ -139,9 +172,24 @@ class VideoMatcher:
             if start is not None and stop is not None and episode not in overlapping:
                 declared[episode] = range(*np.searchsorted(index.times, np.array([start, stop]) - index.period / 2))
         ends = np.cumsum([self.tables.lengths[episode] for episode in episodes]).tolist()
+        overruns = self._overruns(index, episodes)
         if ends[-1] != len(index.times):
-            return declared
+            n_spare = len(index.times) - max((span.stop for span in declared.values()), default=len(index.times))
+            if n_spare and len(episodes) > 1:
+                self.findings.warn(
+                    f"A video of {self.key} has {n_spare} more frames than the times of its {name_episodes(episodes)} "
+                    "account for. They are taken to lie at its end. If they lie earlier, later rows get frames that "
+                    "are too old: compare the episodes' first frames on the contact sheet of `vqtrain check`."
+                )
+            # Times that begin late and end too late have run on from another video.
+            return {} if overruns and starts[0] > index.period / 2 else declared
         counted = {e: range(end - self.tables.lengths[e], end) for e, end in zip(episodes, ends, strict=True)}
+        edges = [0, *(edge for span in declared.values() for edge in (span.start, span.stop)), len(index.times)]
+        # Equal totals prove nothing against times that account for every frame, or that give another order.
+        if (edges[::2] == edges[1::2] and len(declared) == len(episodes) and not overruns) or episodes != sorted(
+            episodes
+        ):
+            return {episode: span for episode, span in counted.items() if span == declared.get(episode)}
         if counted != declared:
             self.findings.note(f"{self.key} has one frame per row, which is trusted over the episodes' declared times.")
         return counted
@@ -149,7 +197,7 @@ class VideoMatcher:
     def _match(self, index: video.Index, span: range | None, episode: EpisodeRows) -> NDArray[np.int64]:
         if span is None:
             raise ValueError(
-                "its frames do not add up to the rows, and the metadata does not tell where the episode is"
+                "the count of its frames and the times in meta/episodes do not agree on where the episode is"
             )
         on_the_beat = np.arange(len(episode)) / self.fps
         times = episode.clocks.get("timestamp", episode.clocks.get("frame_index", np.arange(len(episode))) / self.fps)
