@@ -45,7 +45,7 @@ def dry_runs(
     config, n_executed = model.config, model.config.n_executed_actions
     actions, columns, gain, is_position = (np.array(part) for part in zip(*drives, strict=True))
     recorded, commands = dataset.state[:, columns], dataset.actions[:, actions]
-    deviations = _at_least_a_share(recorded.std(axis=0))
+    deviations, action_deviations = (_at_least_a_share(table.std(axis=0)) for table in (recorded, dataset.actions))
     rows, last = (np.array([episode[end] for episode in episodes]) for end in (0, -1))
     path, reached, distances = [recorded[rows]] * config.n_obs_steps, [], []
     advances = np.arange(2 * n_executed + 1)
@@ -54,7 +54,8 @@ def dry_runs(
             return None
         observation = dataset.windows(rows, config).observation
         observation.state[..., columns] = torch.from_numpy(np.stack(path[-config.n_obs_steps :], axis=1)).float()
-        chunks = greedy_chunks(model, observation)[:, config.n_skipped_actions :, actions]
+        executed = greedy_chunks(model, observation)[:, config.n_skipped_actions :][:, :n_executed]
+        chunks = executed[..., actions]
         for tick in range(n_executed):
             # Only the departure from the recording is simulated, so the recorded actions repeat the recorded path.
             now, then = np.minimum(rows + tick, last), np.minimum(rows + tick + 1, last)
@@ -65,7 +66,10 @@ def dry_runs(
             path.append(np.where(is_position, moved.clip(bounds[0], bounds[-1]), moved))
         ahead = np.minimum(rows[:, None] + advances, last[:, None])
         gaps = (np.abs(recorded[ahead] - path[-1][:, None]) / deviations).mean(axis=-1)
-        nearest = ((gaps + 1e-3) * (1 + _PACE_WEIGHT * np.abs(advances / n_executed - 1))).argmin(axis=1)
+        # The actions count too: a gripper that closes on something makes progress that hardly shows in the state.
+        sent = dataset.actions[np.maximum(ahead - 1, rows[:, None])]
+        unlikeness = gaps + (np.abs(sent - executed[:, -1:]) / action_deviations).mean(axis=-1)
+        nearest = ((unlikeness + 1e-3) * (1 + _PACE_WEIGHT * np.abs(advances / n_executed - 1))).argmin(axis=1)
         reached.append(rows)
         rows = ahead[np.arange(len(rows)), nearest]
         distances.append(gaps[np.arange(len(rows)), nearest])
