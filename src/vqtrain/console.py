@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import TextIO
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+# All but the newline; then those that change the direction of text, or break its line.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 _SECONDS_BETWEEN_LINES = 15
 
 
@@ -19,6 +20,11 @@ def write(text: str, stream: TextIO) -> None:
     # A closed terminal or a full log file must not end a run.
     with contextlib.suppress(OSError):
         print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def one_line(text: str) -> str:
+    """For a message that quotes the user's names, which could otherwise forge a line."""
+    return text.replace("\n", "\\n")
 
 
 def _speaks() -> bool:
@@ -32,7 +38,7 @@ def say(text: str = "") -> None:
 
 def warn(text: str) -> None:
     if _speaks():
-        write(f"Warning: {text}", sys.stderr)
+        write(f"Warning: {one_line(text)}", sys.stderr)
 
 
 def count(number: int, noun: str) -> str:
@@ -44,6 +50,7 @@ def size_in_words(n_bytes: float) -> str:
 
 
 def table(rows: list[list[str]]) -> str:
+    rows = [list(map(one_line, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

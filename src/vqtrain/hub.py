@@ -39,6 +39,10 @@ def explained(what: str) -> Iterator[None]:
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status in (401, 403):
             raise UsageError(f"The Hub refused access to {what}. Run `hf auth login` with a token for it.") from error
+        if status == 429:
+            raise HubUnreachable(
+                f"The Hub is limiting requests for {what}. Wait a few minutes, or log in with `hf auth login`."
+            ) from error
         if status == 404:
             raise UsageError(f"{what} was not found on the Hub ({first_line(error)}).") from error
         if isinstance(error, OSError) and error.filename:
@@ -55,4 +59,7 @@ def download_model(hub_id: str, patterns: list[str]) -> Path:
 
     repo_id, _, revision = hub_id.partition("@")
     with explained(hub_id):
-        return Path(snapshot_download(repo_id, revision=revision or None, allow_patterns=patterns))
+        # A pattern's star also matches slashes, and would fetch every checkpoint that was uploaded below.
+        return Path(
+            snapshot_download(repo_id, revision=revision or None, allow_patterns=patterns, ignore_patterns="*/*/*")
+        )

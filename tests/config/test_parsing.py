@@ -67,7 +67,7 @@ def test_a_value_is_read_by_its_flags_type(flags, name, value):
         ("--policy.gpt_n_head=5", "multiple of"),
         ("--policy=vqbet", "group of flags"),
         ("--mixed_precision=fp16", "no or bf16"),
-        ("--policy.n_vqvae_training_steps=10000", "never train the transformer"),
+        ("--steps=1", "never train the transformer"),
         ("--config_path=pusht_lerobo", "Did you mean pusht_lerobot?"),
         ("stray", "Unexpected argument"),
         ("--seed=1", "There is no folder"),

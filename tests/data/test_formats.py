@@ -294,7 +294,7 @@ def test_a_wrong_file_index_never_gives_an_episode_anothers_frames(tmp_path):
     edit_table(root / EPISODES, lambda columns: columns.update(times))
     assert frame_numbers(frames_of(load(root, episodes=[2, 3]))[0]) == list(range(12, 24))
     (root / SHARED_VIDEO.replace("000.mp4", "001.mp4")).unlink()
-    with pytest.raises(UsageError, match="does not tell where"):
+    with pytest.raises(UsageError, match="do not agree on where"):
         load(root, episodes=[2, 3])
 
 

@@ -1,6 +1,10 @@
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+from vqtrain import Policy
 from vqtrain.errors import UsageError
 
 from support import CAMERA, frame_numbers, frames_of, load, tiny, write_dataset
@@ -53,3 +57,22 @@ def test_each_failure_has_its_own_words(cli, hub, published):
     assert "is gated" in cli("--dataset.repo_id=lab/task", status=2)
     hub.close()
     assert "unreachable" in cli("--dataset.repo_id=lab/new", status=2)
+
+
+def test_a_local_copy_of_the_metadata_alone_does_not_hide_the_hubs(hub, toy, tmp_path, monkeypatch):
+    hub.publish("lab/toy", toy)
+    monkeypatch.setenv("HF_LEROBOT_HOME", str(tmp_path / "lerobot"))
+    shutil.copytree(toy / "meta", tmp_path / "lerobot/lab/toy/meta")
+    assert len(load(None, repo_id="lab/toy").episodes) == 5
+
+
+def test_a_limited_rate_says_to_wait_or_log_in(hub, cli):
+    assert "Wait a few minutes" in cli("check", "--dataset.repo_id=lab/busy", status=2)
+
+
+def test_a_policys_nested_checkpoints_are_not_fetched(hub, cli, toy):
+    cli(*tiny(toy, "run"))
+    hub.publish("lab/policy", Path("run/checkpoints/last/pretrained_model"))
+    hub.repositories["lab/policy"]["checkpoints/000100/pretrained_model/model.safetensors"] = b"large"
+    Policy.from_pretrained("lab/policy")
+    assert sorted(hub.downloaded) == ["checksums.json", "config.json", "model.safetensors", "train_config.json"]

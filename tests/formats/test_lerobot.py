@@ -130,5 +130,5 @@ def test_a_fine_tuned_policy_describes_its_new_data(cli, tmp_path):
     edit_json(root / "meta/info.json", lambda info: info.update(fps=12))
     cli("--policy.path=base", f"--dataset.root={root}", "--steps=1", "--batch_size=2", "--output_dir=run")
     features = load_model("run").features
-    assert (features.fps, features.cameras[0].recorded, features.cameras[0].resized) == (12, (80, 324), (32, 128))
+    assert (features.fps, features.cameras[0].recorded, features.cameras[0].resized) == (12, (80, 324), (40, 160))
     Policy.from_pretrained("run").select_action({"observation.state": np.zeros(3), CAMERA: np.zeros((80, 324, 3))})

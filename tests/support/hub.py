@@ -38,6 +38,8 @@ class Handler(BaseHTTPRequestHandler):
         match = re.fullmatch(
             r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/(revision|resolve|tree)/([^/]+)/?(.*))?", path
         )
+        if match and match[1] == "lab/busy":
+            return self.refuse(429, "TooManyRequests")
         if not match or match[1] not in hub.repositories:
             return self.refuse(401, "RepoNotFound")
         repo, action, revision, name = match.groups()
@@ -52,7 +54,7 @@ class Handler(BaseHTTPRequestHandler):
                 ]
             )
         if action != "resolve":
-            return self.reply({"id": repo, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]})
+            return self.reply({"id": repo, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files][:2]})
         if repo in hub.gated:
             return self.refuse(403, "GatedRepo")
         if name not in files:

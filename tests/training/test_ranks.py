@@ -26,7 +26,7 @@ def test_ranks_and_accumulation_do_not_change_the_result(toy):
         exact = ["--policy.dropout=0", "--policy.use_group_norm=true", "--policy.teacher_forcing=false"]
         # Adam turns rounding into a step of the full rate, so the rates are tiny, and gradients are compared.
         rates = ["--policy.optimizer_lr=1e-7", "--policy.optimizer_vqvae_lr=1e-7", "--policy.n_vqvae_training_steps=3"]
-        return [SPY, *tiny(toy, run, steps=6, device="cpu"), *exact, *rates, *more]
+        return [SPY, *tiny(toy, run, steps=6, device="cpu"), "--dataset.start_repeats=1", *exact, *rates, *more]
 
     finish([sys.executable, *flags("whole", "--batch_size=16")])
     finish([sys.executable, *flags("accumulated", "--batch_size=8", "--gradient_accumulation_steps=2")])

@@ -208,9 +208,7 @@ def test_pruning_keeps_the_newest_the_best_and_what_others_wrote(cli, toy, cut):
     cut(8)
     Path("run/checkpoints/000002/notes.txt").write_text("mine")
     lines = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
-    lines = [
-        line | {"held_out_relative_error": 0.0} if line["step"] == 6 and "loss" not in line else line for line in lines
-    ]
+    lines = [line | {"drift": 0.0} if line["step"] == 6 and "loss" not in line else line for line in lines]
     Path("run/metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     cli(*RESUME, "--keep_checkpoints=1")
     assert saved("run") == [2, 6, 9]

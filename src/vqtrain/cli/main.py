@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import importlib.metadata
+import os
 import signal
 import sys
 from pathlib import Path
@@ -127,7 +128,16 @@ def keep_freed_memory() -> None:
         mallopt(mmap_max, 0)
 
 
+def _replace_closed_streams() -> None:
+    """Otherwise the run's first file would get a stream's number, and all that a library prints."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), number)
+            setattr(sys, name, os.fdopen(number, "w" if number else "r"))
+
+
 def run() -> None:
+    _replace_closed_streams()
     # Importing torch makes a million lasting objects, which the collector would scan again and again.
     gc.set_threshold(50_000)
     keep_freed_memory()

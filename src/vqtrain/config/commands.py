@@ -1,7 +1,7 @@
 """The config of each command."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -46,6 +46,13 @@ class DatasetConfig(Group):
     @property
     def is_given(self) -> bool:
         return bool(self.root or self.repo_id)
+
+    def anchored(self) -> Self:
+        """With absolute paths."""
+        root = self.root
+        return replace(
+            self, root=list(map(Path.absolute, root)) if isinstance(root, list) else root and root.absolute()
+        )
 
     @property
     def is_demo(self) -> bool:

@@ -18,7 +18,8 @@ from vqtrain.errors import UsageError, did_you_mean
 
 Config = TypeVar("Config")
 
-_LARGEST_FILE = 2**24
+# In bytes. YAML is read at about 50 kB a second.
+_LARGEST_FILE, _LARGEST_YAML = 2**24, 2**18
 # By these a saved config is known under another name.
 _ONLY_IN_SAVED_RUNS = {"resume", "checkpoint_path", "output_dir"}
 _PACKAGE = Path(__file__).parent.parent
@@ -57,8 +58,10 @@ def find_config(name: str) -> Path:
 
 def read_config_file(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise ValueError("it is too large to be a config")
+        if path.stat().st_size > (_LARGEST_FILE if path.suffix.lower() in (".json", ".toml") else _LARGEST_YAML):
+            raise ValueError(
+                f"it is too large: the limit is {_LARGEST_FILE >> 20} MiB, or {_LARGEST_YAML >> 10} KiB of YAML"
+            )
         content = path.read_bytes()
         if path.suffix.lower() == ".json":
             tree = json.loads(content, object_pairs_hook=without_repeats)

@@ -3,6 +3,7 @@
 The declared type decides how text is read. YAML alone would make `no` a boolean and `007` a number.
 """
 
+import datetime
 import math
 import os
 import reprlib
@@ -17,6 +18,11 @@ import yaml
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
+_DEEPEST = 20
+
+
+class _Unsavable(ValueError):
+    """A value that train_config.json could not hold."""
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -85,6 +91,8 @@ def coerce(hint: Any, value: Any) -> Any:
         for option in sorted(options, key=lambda o: (_parts(o)[0] is not Literal, plain and o not in _NAMES)):
             try:
                 return _coerce_one(option, value)
+            except _Unsavable:
+                raise
             except (ValueError, TypeError, KeyError, ArithmeticError, RecursionError):
                 continue
     raise ValueError(f"takes {describe(hint)}, not {reprlib.repr(value)}")
@@ -115,12 +123,14 @@ def _coerce_one(hint: Any, value: Any) -> Any:
     raise ValueError(value)
 
 
-def _guess(value: Any) -> Any:
+def _guess(value: Any, depth: int = 0) -> Any:
     """With no type to go by, read numbers, true, false and null, and leave other text alone."""
+    if depth > _DEEPEST or isinstance(value, datetime.date | datetime.time):
+        raise _Unsavable(f"takes numbers, text, true, false and null, in up to {_DEEPEST} levels; quote a date")
     if isinstance(value, dict):
-        return {key: _guess(item) for key, item in value.items()}
+        return {key: _guess(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list):
-        return [_guess(item) for item in value]
+        return [_guess(item, depth + 1) for item in value]
     for read in (int, float, {"true": True, "false": False, "null": None}.__getitem__):
         try:
             return read(value) if isinstance(value, str) else value

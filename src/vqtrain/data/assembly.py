@@ -45,7 +45,7 @@ def load_dataset(request: Request) -> Dataset:
     dataset = survey_dataset(request, findings)
     findings.raise_problems()
     for note in findings.notes:
-        console.say(f"Note: {note}")
+        console.say(f"Note: {console.one_line(note)}")
     _warn(findings)
     dataset.frames.open(request.threads, findings)
     findings.raise_problems()

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import draccus
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save_file
 from torch import Tensor
 
 from vqtrain.checkpoints import CONFIG, FORMAT_VERSION, POLICY_CHECKSUMS, WEIGHTS, check_version
@@ -30,7 +30,8 @@ class SavedPolicy:
 def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
         refuse_lfs_pointer(path)
-        return load_file(path)
+        # Not mapped: safetensors would refuse a path that is not UTF-8, and Windows could not remove the file.
+        return load(path.read_bytes())
     except (OSError, ValueError, SafetensorError) as error:
         raise UsageError(
             f"Cannot read {path} as safetensors: {first_line(error)}. Restore it from a good copy."

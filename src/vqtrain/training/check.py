@@ -33,7 +33,7 @@ def check_dataset(config: TrainConfig) -> dict[str, Any]:
             findings.problem(str(error))
     for label, texts in (("Assumed", findings.notes), ("Warning", findings.warnings)):
         for text in texts:
-            console.say(f"{label}: {text}")
+            console.say(f"{label}: {console.one_line(text)}")
     worst_first = sorted(findings.reasons, key=lambda e: (e not in findings.bad_episodes, -len(findings.reasons[e]), e))
     content = {
         "problems": findings.problems,

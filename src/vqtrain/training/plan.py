@@ -1,7 +1,6 @@
 """The plan of a run: every setting, given or derived, fixed before step 1. Nothing else changes a config."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from vqtrain.config import layers
@@ -101,13 +100,10 @@ def resolve(
         derivations.append(
             f"a first pause of up to {max(paused) / dataset.fps:.2g} s is skipped in {len(paused)} of the episodes"
         )
-    root = config.dataset.root
     config = replace(
         with_schedule(config, saved),
         # These three are saved so that a resume works alike from any directory, and without the launcher.
-        dataset=replace(
-            config.dataset, root=list(map(Path.absolute, root)) if isinstance(root, list) else root and root.absolute()
-        ),
+        dataset=config.dataset.anchored(),
         mixed_precision=config.mixed_precision or ("bf16" if launch.is_bf16 else None),
         compile=launch.is_compiled or config.compile,
     )

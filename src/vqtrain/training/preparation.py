@@ -14,9 +14,9 @@ from vqtrain.config.commands import TrainConfig
 from vqtrain.config.features import Features
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.config.schema import given_settings
-from vqtrain.data.assembly import Request
+from vqtrain.data.assembly import Request, survey_dataset
 from vqtrain.data.dataset import Dataset, Windows
-from vqtrain.data.findings import name_episodes
+from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.demo.dataset import with_demo_written
 from vqtrain.errors import UsageError, first_line
 from vqtrain.formats.lookup import load_policy
@@ -79,6 +79,17 @@ def data_request(config: TrainConfig, start: Start) -> Request:
     return Request(
         with_demo_written(config.dataset), config.policy, config.rename_map, config.num_workers, start.features
     )
+
+
+def check_same_data(config: TrainConfig, checkpoint: Path) -> None:
+    """For a finished run. Data that is named as it was saved is not read, so it may be gone."""
+    if config.dataset.anchored() == resume.read_config(checkpoint).dataset:
+        return
+    start, findings = Start.read(config, checkpoint), Findings()
+    dataset = survey_dataset(data_request(config, start), findings)
+    findings.raise_problems()
+    split = dataset.split(config.dataset.eval_split, config.policy.tells_tasks_apart)
+    resume.check_data(resume.read_position(checkpoint).data, split.identity())
 
 
 def plan_run(config: TrainConfig, start: Start, dataset: Dataset, launch: Launch) -> RunPlan:

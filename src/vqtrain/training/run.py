@@ -50,6 +50,9 @@ def _is_complete(config: TrainConfig, launch: Launch, folder: RunFolder, checkpo
     end = max(step, config.steps)
     has_its_policy = step == end or not config.save_checkpoint
     if launch.gather(has_its_policy and folder.is_finished_at(end))[0]:
+        with launch.together():
+            if checkpoint and launch.is_main:
+                preparation.check_same_data(config, checkpoint)
         console.say(f"The run in {folder.path} is complete at step {end}. For more, raise --steps.")
         return True
     if step > config.steps:

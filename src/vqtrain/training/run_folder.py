@@ -168,18 +168,20 @@ class RunFolder:
         steps, best, marker = saved_steps(self.path), self.best(), self.path / CHECKPOINTS / checkpoints.BEST
         with self.writing():
             replace_file(marker, json_bytes(best)) if best else marker.unlink(missing_ok=True)
-            self._link("best", best["step"] if best else None)
-            self._link("last", max(steps, default=None))
+            self._link("best", best["step"] if best else None, run_id)
+            self._link("last", max(steps, default=None), run_id)
             for step in steps[:-keep] if keep else []:
                 folder = checkpoint_folder(self.path, step)
                 if not (best and step == best["step"]) and _is_ours_alone(folder, run_id):
                     shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}{PARTIAL}")))
 
-    def _link(self, name: str, step: int | None) -> None:
+    def _link(self, name: str, step: int | None, run_id: str) -> None:
         link = self.path / CHECKPOINTS / name
         with contextlib.suppress(OSError):
             if link.is_symlink():
                 link.unlink()
+            elif _is_ours_alone(link, run_id):  # `cp -rL` turned the link into a copy, which would go stale.
+                shutil.rmtree(link.rename(link.with_name(f".{name}{PARTIAL}")))
             if step is not None:
                 link.symlink_to(checkpoint_folder(self.path, step).name, target_is_directory=True)
 

@@ -13,6 +13,8 @@ from vqtrain.errors import Stopped, VQTrainError
 from vqtrain.training.launch import Launch
 from vqtrain.training.plan import RunPlan
 
+_STOPPING = ["SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP"]
+
 
 class StopRequest:
     """`number` is that of the first signal received, or 0."""
@@ -33,8 +35,10 @@ class StopRequest:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        names = ["SIGTERM", "SIGINT", "SIGUSR1"] if threading.current_thread() is threading.main_thread() else []
+        names = _STOPPING if threading.current_thread() is threading.main_thread() else []
         numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+        # Under nohup, a closed terminal is meant to stop nothing.
+        numbers = [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
         previous = {number: signal.signal(number, self._handle) for number in numbers}
         try:
             yield

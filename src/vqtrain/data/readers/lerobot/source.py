@@ -88,7 +88,8 @@ def _open_repository(repo_id: str, revision: str | None) -> Source:
     if not hub.is_hub_id(repo_id) or "@" in repo_id:
         raise UsageError(f"--dataset.repo_id takes USER/NAME, not '{repo_id}'. For a folder, use --dataset.root.")
     lerobot_home = Path(os.environ.get("HF_LEROBOT_HOME") or Path(constants.HF_HOME, "lerobot")).expanduser()
-    has_copy = (lerobot_home / repo_id / INFO).exists()
+    # LeRobot also leaves copies of the metadata alone.
+    has_copy = (lerobot_home / repo_id / INFO).exists() and any((lerobot_home / repo_id).glob("data/**/*.parquet"))
     if has_copy and revision is None:
         console.say(f"Using LeRobot's copy in {lerobot_home / repo_id}. For the Hub's, pass --dataset.revision.")
         return _open_folder(lerobot_home / repo_id)
@@ -130,7 +131,8 @@ def _list_repository(repo_id: str, revision: str | None) -> tuple[str, list[str]
                 break
         else:
             info = HfApi().dataset_info(repo_id, revision=last, timeout=30)
-    return str(info.sha), sorted(file.rfilename for file in info.siblings or [])
+        # Not `info.siblings`, which the Hub cuts short for a large repository.
+        return str(info.sha), sorted(HfApi().list_repo_files(repo_id, revision=info.sha, repo_type="dataset"))
 
 
 def _snapshot(repo_id: str, revision: str | None, caches: list[Path]) -> Path | None:

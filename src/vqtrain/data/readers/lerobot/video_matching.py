@@ -182,7 +182,7 @@ class VideoMatcher:
                     "are too old: compare the episodes' first frames on the contact sheet of `vqtrain check`."
                 )
             # Times that begin late and end too late have run on from another video.
-            return {} if overruns and starts[0] > index.period / 2 else declared
+            return {} if overruns and (starts[0] or 0) > index.period / 2 else declared
         counted = {e: range(end - self.tables.lengths[e], end) for e, end in zip(episodes, ends, strict=True)}
         edges = [0, *(edge for span in declared.values() for edge in (span.start, span.stop)), len(index.times)]
         # Equal totals prove nothing against times that account for every frame, or that give another order.
