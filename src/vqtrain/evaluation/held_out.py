@@ -66,7 +66,11 @@ class _Examiner:
         rows = _spread_out(self.dataset.rows_of(self.episodes), most_rows)
         errors = self._of_joints(rows) | self._trials() | self._dry_runs()
         # A robot that stands still never leaves the path, so stalls count too.
-        drift = errors["dry_run_departure"] + errors["dry_run_stalls"] if self.drives else errors["chunk_error"]
+        drift = (
+            errors["dry_run_departure"] + errors["dry_run_stalls"]
+            if "dry_run_stalls" in errors
+            else errors["chunk_error"]
+        )
         return {"drift": drift} | errors
 
     def _recorded(self, rows: Rows) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
@@ -180,7 +184,8 @@ class _Examiner:
         return np.asarray(starts[other] + (rows - starts[own]) * lengths[other] // lengths[own])
 
     def _dry_runs(self) -> Errors:
-        if not self.drives:
+        # A model of the robot that explains so few actions would find stalls that are its own.
+        if 2 * len(self.drives) < self.dataset.actions.shape[1]:
             return {}
         episodes = [self.active[episode] for episode in _spread_out(np.array(self.episodes), _MOST_DRY_RUNS)]
         if (runs := dry_runs(self.model, self.dataset, episodes, self.drives, self.should_stop)) is None:

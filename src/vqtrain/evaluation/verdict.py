@@ -67,7 +67,7 @@ def _learning(errors: Line) -> list[Remark]:
 
 def _dry_run(errors: Line) -> list[Remark]:
     if "dry_run_stalls" not in errors:
-        return [Remark("No state column follows the actions, so there was no dry run to find stalls or runaways.")]
+        return [Remark("The state follows too few of the actions, so there was no dry run to find stalls or runaways.")]
     stalls, runaways, remarks = errors["dry_run_stalls"], errors["dry_run_runaways"], []
     if runaways > _MOST_RUNAWAYS:
         text = f"On its own actions, it runs away from the demonstrated range in {runaways:.0%} of dry runs."
