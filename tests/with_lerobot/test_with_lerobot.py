@@ -1,6 +1,7 @@
 """Against the real LeRobot 0.6.1, in its own environment, where `make test-lerobot` installs our wheel."""
 
 import json
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -82,9 +83,8 @@ def test_lerobot_gives_our_actions(cli, tmp_path, flags, kind):
 def test_the_printed_lerobot_eval_command_runs(cli, real_data, name, flags):
     short = ["--dataset.episodes=[0]", "--env_eval_freq=0", "--policy.n_vqvae_training_steps=2"]
     cli(*tiny(real_data / name, "run"), *flags, *short)
-    program, *arguments = shlex.split(
-        cli("export", "--policy.path=run", "--format=lerobot", "--output_dir=out").splitlines()[-1]
-    )
+    printed = cli("export", "--policy.path=run", "--format=lerobot", "--output_dir=out")
+    program, *arguments = shlex.split(re.search(r"^  lerobot-eval .*", printed, re.MULTILINE)[0])
     small = ["--eval.n_episodes=2", "--eval.batch_size=2", "--eval.use_async_envs=false", "--env.episode_length=10"]
     finish([BIN / program, *arguments, *small, "--output_dir=scores"])
     assert json.loads(Path("scores/eval_info.json").read_text())["overall"]["n_episodes"] == 2
