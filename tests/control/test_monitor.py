@@ -2,6 +2,7 @@
 
 import itertools
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -62,6 +63,35 @@ def test_each_fault_is_told_once_with_its_key_and_cause(run, capsys, change, exp
     found = sorted(warnings_in_two_episodes(run, capsys, change))
     assert len(found) == len(expected), found
     assert all(text.startswith(key) and cause in text for text, (key, cause) in zip(found, expected, strict=True))
+
+
+class SparingWithFrames(gymnasium.Env):
+    """Like the simulated arms, it draws only when watched. The episode of seed 0 ends early, between two plans."""
+
+    action_space = gymnasium.spaces.Box(-np.inf, np.inf, (3,))
+    observation_space = gymnasium.spaces.Dict(
+        {arm.STATE: action_space} | dict.fromkeys((TOP, SIDE), gymnasium.spaces.Box(0, 255, (32, 32, 3), np.uint8))
+    )
+    is_watched = True
+
+    def reset(self, seed=None, options=None):
+        self.row, self.drawn, self.ends_early = 0, ordinary(0), seed == 0
+        return self.drawn, {}
+
+    def step(self, action):
+        self.row += 8
+        self.drawn = ordinary(self.row) if self.is_watched else self.drawn
+        return self.drawn | {arm.STATE: ordinary(self.row)[arm.STATE]}, 0.0, self.ends_early, False, {}
+
+
+gymnasium.register("tests/SparingWithFrames-v0", SparingWithFrames, max_episode_steps=28, disable_env_checker=True)
+
+
+def test_an_episode_that_has_ended_is_not_taken_for_a_frozen_camera(cli, run):
+    episodes = ["--env.type=tests/SparingWithFrames-v0", "--seed=0", "--eval.n_episodes=2", "--eval.n_videos=0"]
+    printed = cli("eval", f"--policy.path={run}", *episodes, "--output_dir=out")
+    assert "in 2 episodes" in printed
+    assert "Warning" not in printed
 
 
 @pytest.mark.parametrize(("rate", "n_warnings"), [(10, 0), (12, 0), (30, 1), (4, 1)])

@@ -101,10 +101,11 @@ def roll_out(
                     environment, env, seed, (model.features.fps or 10) if seed in filmed else None
                 )
             runner.reset(seed=seeds.start - seeds.start % _LANES)
-            batch = [lanes.get(place, lanes[seeds.start % _LANES]) for place in range(_LANES)]
             while running := {place: lane for place, lane in lanes.items() if not lane.is_over}:
                 if should_stop():
                     return episodes
+                # A running episode fills the empty places: an ended one's last frame would pass for a frozen camera.
+                batch = [running.get(place, running[min(running)]) for place in range(_LANES)]
                 stacked: dict[str, Any] = {
                     key: np.stack([lane.observation[key] for lane in batch]) for key in model.features.input_keys
                 }
