@@ -10,6 +10,7 @@ from torch import Tensor
 from vqtrain.checkpoints import CONFIG, WEIGHTS
 from vqtrain.config.features import Features
 from vqtrain.config.parsing import to_plain
+from vqtrain.console import count
 from vqtrain.files import json_bytes
 from vqtrain.formats import native
 from vqtrain.formats.lerobot import (
@@ -50,7 +51,7 @@ def beyond_stock(saved: SavedPolicy) -> list[str]:
         "relative actions": any(anchor is not None for anchor in features.anchors),
         "relative states": bool(config.relative_states),
         "the state's movement": config.state_movement,
-        f"{config.vqvae_n_layers} residual layers": config.vqvae_n_layers != 2,
+        count(config.vqvae_n_layers, "residual layer"): config.vqvae_n_layers != 2,
         "partly executed chunks": config.n_executed_actions != config.action_chunk_size,
     }
     return [trait for trait, applies in traits.items() if applies]
