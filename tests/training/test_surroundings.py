@@ -23,6 +23,15 @@ from support import (
 )
 
 
+@pytest.fixture
+def hangups_heard():
+    """Tests that run under nohup themselves would hand it down to every child."""
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, inherited)
+
+
+@pytest.mark.usefixtures("hangups_heard")
 @pytest.mark.parametrize(("prefix", "status"), [([], 128 + signal.SIGHUP), (["nohup"], 0)])
 def test_a_closed_terminal_saves_and_stops_unless_under_nohup(toy, prefix, status):
     with ranks(1, tiny(toy, "run", steps=120), program=[*prefix, *VQTRAIN]) as processes:
