@@ -137,7 +137,7 @@ def _refuse_unsupported() -> None:
 
 def _precision(asked: str | None) -> str:
     precision = asked or os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
-    # bf16 has cost PushT several points, and has not been shown harmless since its inputs were kept in float32.
+    # bf16 scores a little lower on PushT's keypoints, and has not been scored with cameras.
     if precision == "auto":
         return "no"
     if precision not in ("no", "bf16"):
