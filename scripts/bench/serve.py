@@ -1,6 +1,6 @@
-"""What `vqtrain serve` adds to a plan, and its memory over many requests, on Linux: `serve.py [N_REQUESTS]`.
+"""What `vqtrain serve` adds to a plan, and its memory over many requests, on Linux: `serve.py [N_REQUESTS [HEIGHT]]`.
 
-The policy is the default model, untrained, with six joints and two 480x640 cameras.
+The policy is the default model, untrained, with six joints and two cameras of 480x640, or of that shape and HEIGHT.
 """
 
 import re
@@ -21,13 +21,13 @@ from vqtrain.formats.native import SavedPolicy, write_policy
 from vqtrain.policy.model import VQBeT
 
 
-def write_untrained(folder: Path) -> dict[str, np.ndarray]:
+def write_untrained(folder: Path, size: tuple[int, int]) -> dict[str, np.ndarray]:
     """Returns an observation for it."""
     config = PolicyConfig(n_obs_steps=1, action_chunk_size=24)
-    cameras = [Camera.plan(key, (480, 640), config) for key in ("front", "wrist")]
+    cameras = [Camera.plan(key, size, config) for key in ("front", "wrist")]
     features = Features([Vector.unnamed("state", 6)], cameras, [Vector.unnamed("action", 6)], list(range(6)), 30)
     write_policy(folder, SavedPolicy(config, features, VQBeT(config, features).state_dict()))
-    frames = np.random.default_rng(0).integers(256, size=(2, 480, 640, 3), dtype=np.uint8)
+    frames = np.random.default_rng(0).integers(256, size=(2, *size, 3), dtype=np.uint8)
     return {"state": np.zeros(6, np.float32), "front": frames[0], "wrist": frames[1]}
 
 
@@ -35,9 +35,9 @@ def megabytes(pid: int) -> int:
     return int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) // 1000
 
 
-def main(n_requests: int) -> None:
+def main(n_requests: int = 1000, height: int = 480) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        observation, plans, overheads = write_untrained(Path(folder)), [], []
+        observation, plans, overheads = write_untrained(Path(folder), (height, height * 4 // 3)), [], []
         command = [sys.executable, "-m", "vqtrain", "serve", f"--policy.path={folder}", "--port=0"]
         server = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         try:
@@ -56,4 +56,4 @@ def main(n_requests: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 1000)
+    main(*map(int, sys.argv[1:]))
