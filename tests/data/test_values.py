@@ -55,6 +55,17 @@ def test_a_wild_value_is_replaced_by_its_neighbour_unless_it_is_said_to_be_real(
     np.testing.assert_array_equal(load(root, mend_wild_values=False).actions, spoiled)
 
 
+def test_a_sudden_movement_of_an_idle_joint_is_kept_if_a_gradual_one_goes_as_far(tmp_path):
+    action = 0.001 * np.sin(np.arange(2000, dtype="f4"))[:, None]
+    action[100:107, 0] = [0.005, 0.05, 0.15, 0.25, 0.15, 0.05, 0.005]
+    action[1500:1504, 0] = [0.05, 0.11, 0.28, 0.09]
+    spoiled = action.copy()
+    spoiled[750] = 250
+    action[750] = action[749]
+    root = write_dataset(tmp_path, [100] * 20, cameras={}, numbers={"action": spoiled})
+    np.testing.assert_array_equal(load(root).actions, action)
+
+
 @given(st.integers(0, 60), st.sampled_from([1e-3, 1, 1e3]))
 def test_a_pause_is_found_whatever_its_length_and_units(tmp_path_factory, pause, scale):
     dataset = load(arm.write_reaches(tmp_path_factory.mktemp("pause"), 4, (pause, pause + 1), scale=scale))

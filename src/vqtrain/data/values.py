@@ -34,16 +34,23 @@ def check_values(dataset: Dataset, mends: bool, findings: Findings) -> None:
         )
 
 
+def _widths_outside(values: NDArray[np.float32], low: float, high: float) -> NDArray[np.float64]:
+    # A switch that is seldom on has no band to speak of. Its size then tells a press from a fault.
+    width = high - low if high > low else 100 * max(1, abs(high))
+    return np.asarray(np.abs(values - values.astype(np.float64).clip(low, high)) / width)
+
+
 def _wild_rows(column: NDArray[np.float32]) -> NDArray[np.int64]:
     n_outer = max(1, len(column) // 100)
     low, high = np.sort(column.astype(np.float64))[[min(n_outer, len(column) - 1), max(-n_outer - 1, -len(column))]]
-    # A switch that is seldom on has no band to speak of. Its size then tells a press from a fault.
-    width = high - low if high > low else 100 * max(1, abs(high))
-    excess = np.maximum(low - column, column - high) / width
+    excess = _widths_outside(column, low, high)
     edges = np.flatnonzero(np.diff(excess > 1, prepend=False, append=False)).reshape(-1, 2)
     # A real movement, however rare, gets there through the values in between.
     leaps = [np.arange(start, stop) for start, stop in edges if excess[start:stop].min() > _WILD_BEYOND]
-    return np.concatenate([np.arange(0), *leaps])
+    rows = np.concatenate([np.arange(0), *leaps])
+    # A joint that is mostly idle has a narrow band, and its rare movements show how far it really goes.
+    others = np.delete(column, rows)
+    return rows[_widths_outside(column[rows], float(others.min()), float(others.max())) > _WILD_BEYOND]
 
 
 def _check_wild_values(
