@@ -48,7 +48,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-all: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --editable '.[pusht,aloha,metaworld,language,serve,tensorboard,wandb,onnx,dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[pusht,aloha,metaworld,hdf5,zarr,language,serve,tensorboard,wandb,onnx,dev]'
 	touch $(VENV)/.installed $@
 
 $(OPENPI_VENV)/.installed: | $(BIN)/pip

@@ -19,5 +19,7 @@ policy:
   bet_softmax_temperature: 0.1
   n_skipped_actions: 1
   offset_loss_weight: 100
+  # Only with --policy.goal_keys. People leave the block a few pixels off, and that is not to be copied.
+  goal_noise: 0.5
   relative_states:
     observation.environment_state: observation.state

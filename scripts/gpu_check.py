@@ -64,7 +64,7 @@ def time_a_step(recipe: str | None, cameras: list[str], device: str) -> dict:
     config = TrainConfig.load(recipe, dataset={"root": "data", "camera_keys": cameras}, policy={"device": device})
     start = preparation.Start()
     with launched(config) as launch:
-        plan = preparation.plan_run(config, start, load_dataset(preparation.data_request(config, start)), launch)
+        plan = preparation.plan_run(config, start, load_dataset(preparation.data_request(config, start, None)), launch)
         phase = transformer_phase(preparation.make_models(plan, start)[0].to(launch.device), plan)
         updater = Updater(phase, launch, config.seed, config.optimizer.grad_clip_norm)
         stream = zip(phase.steps, Batches(plan, launch.device, 0, 1).stream(phase.steps, 0, True), strict=True)

@@ -18,6 +18,7 @@ from vqtrain.control.description import describe
 from vqtrain.control.server import Session
 from vqtrain.errors import UsageError
 from vqtrain.policy.weights import load_model
+from vqtrain.training.batches import Batches
 
 from support import (
     CAMERA,
@@ -179,6 +180,16 @@ def test_a_goal_alone_tells_the_way(cli, swinging):
         assert [arm.sides(policy, 2, **goal) for goal in goals] == [{-1}, {1}]
         with pytest.raises(ValueError, match=r"lacks \['goal"):
             arm.sides(policy)
+
+
+def test_goal_noise_blurs_the_goal_alone(cli, swinging, monkeypatch):
+    sizes, draw = [], Batches._draws
+    monkeypatch.setattr(
+        Batches, "_draws", lambda *a: sizes.append((d := draw(*a))["state_noise"].std(axis=(0, 1))) or d
+    )
+    flags = [f"--policy.goal_keys=[{arm.STATE}]", "--policy.state_noise=0", "--policy.state_push=0"]
+    cli("check", f"--dataset.root={swinging[0]}", *flags, "--policy.goal_noise=0.5")
+    assert (sizes[0] > 0).tolist() == [False] * 3 + [True] * 3
 
 
 def test_a_cameras_goal_is_its_episodes_last_frame(tmp_path):

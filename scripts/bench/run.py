@@ -14,7 +14,7 @@ import torch
 from commands import output_of, seconds_of, time_steps
 from scaling import print_scaling
 
-from vqtrain.data.frames.cache import count_cores
+from vqtrain.data.frames.decoding import count_cores
 from vqtrain.device import choose_device
 
 BIN, PROBE = Path(sys.executable).parent, Path(__file__).with_name("probe.py")

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from commands import time_steps
 
-from vqtrain.data.frames.cache import count_cores
+from vqtrain.data.frames.decoding import count_cores
 
 LOG_FREQ = 10
 

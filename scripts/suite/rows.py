@@ -25,6 +25,10 @@ def single(data: str, env: Flags, *flags: str) -> Row:
     return Row([data], {"": [env]}, flags)
 
 
+def metaworld(task: str) -> Flags:
+    return "--env.type=metaworld", f"--env.task={task}-v3", PLAIN_FRAMES
+
+
 ARM_ROWS = {
     "aloha-position": single(
         "aloha-steady", ALOHA, "--dataset.camera_keys=[]", "--dataset.state_keys=[observation.state,objects]"
@@ -32,7 +36,7 @@ ARM_ROWS = {
     "aloha-steady": single("aloha-steady", ALOHA),
     "aloha-uneven": single("aloha-uneven", ALOHA),
     **{
-        task: single(task, ("--env.type=metaworld", f"--env.task={task}-v3", PLAIN_FRAMES))
+        task: single(task, metaworld(task))
         for task in ("pick-place", "assembly", "shelf-place", "basketball", "sweep-into")
     },
     "pusht-keypoints": single("pusht_keypoints", PUSHT),
@@ -52,6 +56,9 @@ REWORDED = {
     for target, env in TARGETS.items()
 }
 
+MT10 = ["reach", "push", "pick-place", "door-open", "drawer-open", "drawer-close", "button-press-topdown"]
+MT10 += ["peg-insert-side", "window-open", "window-close"]
+
 ROWS = ARM_ROWS | {
     "centre-alone": single(BOTH[0], TARGETS["centre"], RECIPE),
     "corner-alone": single(BOTH[1], TARGETS["corner"], RECIPE),
@@ -61,5 +68,8 @@ ROWS = ARM_ROWS | {
         TOLD,
         (RECIPE, "--policy.goal_keys=[observation.environment_state]", "--dataset.eval_split=0.02"),
         takes_goals=True,
+    ),
+    "mt10": Row(
+        MT10, {task: [(*metaworld(task), f"--eval.task={task}")] for task in MT10}, ("--config_path=metaworld_mt10",)
     ),
 }

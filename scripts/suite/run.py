@@ -86,8 +86,11 @@ def main() -> None:
         print("| Task | Success | By seed | Minutes of training |\n|---|---|---|---|")
         for name, pending in jobs.items():
             results = [job.result() for job in pending]
-            for label in ROWS[name].trials:
-                rates, minutes = [r["successes"][label] for r in results], max(r["minutes"] for r in results)
+            lines = {label: [r["successes"][label] for r in results] for label in ROWS[name].trials}
+            if len(lines) > 1:
+                lines["mean"] = [statistics.mean(r["successes"].values()) for r in results]
+            minutes = max(r["minutes"] for r in results)
+            for label, rates in lines.items():
                 title, each = f"{name} {label}".strip(), ", ".join(f"{rate:.0%}" for rate in rates)
                 print(f"| {title} | {statistics.mean(rates):.1%} | {each} | {minutes:.1f} |", flush=True)
 

@@ -21,7 +21,7 @@ class ImageTransformsConfig(Group):
 
 @dataclass
 class DatasetConfig(Group):
-    root: list[Path] | Path | None = flag(None, "A dataset's folder, or a list of them. Wins over repo_id.")
+    root: list[Path] | Path | None = flag(None, "A dataset's folder or file, or a list of them. Wins over repo_id.")
     repo_id: list[str] | str | None = flag(None, "A dataset on the Hub, or a list of them.")
     revision: str | None = flag(None, "Its tag, branch or commit. Unset: the newest format's tag, else main.")
     episodes: list[int] | None = flag(None, "Use only these episodes.", at_least=0)
@@ -30,7 +30,10 @@ class DatasetConfig(Group):
     state_keys: list[str] | None = flag(None, "State columns. Unset: observation.state and .environment_state.")
     action_keys: list[str] | None = flag(None, "Action columns. Unset: action.")
     eval_split: float | None = flag(
-        None, "Share of episodes held out. Unset: a tenth, from five episodes on.", at_least=0, below=1
+        None,
+        "Share of episodes held out. Unset: the data's own, or a tenth from five episodes on.",
+        at_least=0,
+        below=1,
     )
     image_transforms: ImageTransformsConfig = field(default_factory=ImageTransformsConfig)
     skip_leading_pauses: bool = flag(True, "Leave out the wait before an episode's first movement.")
@@ -42,6 +45,7 @@ class DatasetConfig(Group):
     )
     tasks: list[str] | None = flag(None, "Use only the episodes of these tasks, by their sentences. Unset: all.")
     mend_wild_values: bool = flag(True, "Replace a lone value far outside its column's range by the one beside it.")
+    fps: float | None = flag(None, "Rows a second, for data that does not say.", above=0, at_most=100_000)
 
     @property
     def is_given(self) -> bool:
@@ -147,11 +151,14 @@ class TrainConfig(Group):
         """Read a recipe's name, a file or a dict, then `overrides`: the command's flags, with a dict for a group."""
         return layers.load_for_training(cls, source, overrides.items())
 
-    def validate(self) -> None:
+    def validate(self, *, needs_dataset: bool = True) -> None:
         check_bounds(self)
         self.policy.validate()
-        if not self.dataset.is_given:
-            raise UsageError("No dataset is named. Pass --dataset.root=DIR or --dataset.repo_id=USER/NAME.")
+        if needs_dataset and not self.dataset.is_given:
+            raise UsageError(
+                "No dataset is named. Pass --dataset.root=DIR or --dataset.repo_id=USER/NAME; in Python, a Dataset "
+                "goes in train(config, dataset=...), on a resume too."
+            )
         if self.checkpoint_path and not self.resume:
             raise UsageError("--checkpoint_path needs --resume=true. To fine-tune, use --policy.path instead.")
         if self.policy.push_to_hub and not self.save_checkpoint:

@@ -36,6 +36,8 @@ class Camera:
     recorded: Size
     resized: Size
     cropped: Size
+    # For a depth camera, the distances that become levels 1 and 255, in the dataset's units.
+    depth_range: tuple[float, float] | None = None
 
     @classmethod
     def plan(cls, key: str, recorded: Size, config: PolicyConfig) -> "Camera":

@@ -153,6 +153,12 @@ class PolicyConfig(Group):
         None, "A sentence encoder's Hub id or folder, with which a new wording is taken for the nearest known task."
     )
     goal_keys: list[str] = architecture([], "States or cameras whose value at the episode's end is given as goal.KEY.")
+    goal_noise: float = flag(
+        0.0,
+        "Noise on goal states in training, as a share of each column's deviation. For demonstrations that end near "
+        "their goal and not on it.",
+        at_least=0,
+    )
     limit_range: bool = flag(True, "Keep actions within the demonstrated range, and a twentieth of it on each side.")
     limit_speed: bool = flag(True, "Move position targets at most a quarter faster than the demonstrations' fastest.")
     blend_chunks: bool = flag(True, "Glide position targets from one chunk into the next.")

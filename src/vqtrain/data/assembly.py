@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,13 +14,14 @@ from vqtrain.config.features import Camera, Features, Size, Vector
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.findings import Findings, name_episodes
-from vqtrain.data.frames.cache import count_cores
+from vqtrain.data.frames.decoding import count_cores
+from vqtrain.data.frames.depth import depth_range
 from vqtrain.data.frames.frame_file import FrameFile
 from vqtrain.data.frames.store import FrameStore
-from vqtrain.data.readers.lerobot.reader import read_lerobot
-from vqtrain.data.readers.lerobot.source import open_sources
-from vqtrain.data.readers.selection import EpisodeChoice, MissingFeature
+from vqtrain.data.readers.formats import read_each
+from vqtrain.data.readers.selection import MissingFeature
 from vqtrain.data.recording import Columns, Recording
+from vqtrain.data.suspects.ranking import find_suspects
 from vqtrain.data.tasks import check_choice, check_tasks, number_tasks
 from vqtrain.data.values import check_values
 from vqtrain.errors import UsageError
@@ -33,6 +35,7 @@ class Request:
     n_workers: int | None = None
     # A trained policy's features, which the data must then supply.
     required: Features | None = None
+    handed: Any = None  # a datasets.Dataset, in place of what `dataset` names
 
     @property
     def threads(self) -> int:
@@ -46,33 +49,28 @@ def load_dataset(request: Request) -> Dataset:
     findings.raise_problems()
     for note in findings.notes:
         console.say(f"Note: {console.one_line(note)}")
-    _warn(findings)
+    n_told = len(findings.warnings)
+    for warning in findings.warnings:  # Now, since decoding may take a while.
+        console.warn(warning)
     dataset.frames.open(request.threads, findings)
     findings.raise_problems()
-    _warn(findings)
+    find_suspects(dataset, findings)
+    for warning in findings.warnings[n_told:]:
+        console.warn(warning)
     return dataset
-
-
-def _warn(findings: Findings) -> None:
-    while findings.warnings:
-        console.warn(findings.warnings.pop(0))
 
 
 def survey_dataset(request: Request, findings: Findings) -> Dataset:
     """The sound episodes, not yet decoded; the rest goes in `findings`. Raises where nothing is left to go on with."""
     findings.already_excluded = request.dataset.exclude_episodes
     config, recordings, known, sentences = _with_required_keys(request), [], set[int](), set[str]()
-    for source in open_sources(config):
-        choice = EpisodeChoice(config, offset=max(known, default=-1) + 1)
-        try:
-            recording, numbers = read_lerobot(source, config, choice, request.threads, findings)
-        except MissingFeature as error:
-            raise UsageError(f"{error}\n{_needs(request.required)}" if request.required else str(error)) from error
-        recordings += [recording] if recording else []
-        known |= numbers
-        sentences |= choice.sentences_seen
-        if choice.offset:
-            findings.note(f"The episodes of {source.name} are numbered from {choice.offset} in flags.")
+    try:
+        for recording, numbers, seen in read_each(config, request.handed, request.threads, findings):
+            recordings += [recording] if recording else []
+            known |= numbers
+            sentences |= seen
+    except MissingFeature as error:
+        raise UsageError(f"{error}\n{_needs(request.required)}" if request.required else str(error)) from error
     # An episode in a table that cannot be read has no number here, and may well be excluded.
     for flag in ("episodes",) if findings.has_lost_episodes else ("episodes", "exclude_episodes"):
         if known and (unknown := set(getattr(request.dataset, flag) or []) - known):
@@ -204,17 +202,21 @@ def _assemble(
         actions=joined(first.actions),
         tasks=tasks,
         task_numbers=task_numbers,
+        findings=findings,
+        own_held_out=[episode for recording in recordings for episode in recording.held_out if episode in rows],
     )
+    for frame_file in itertools.chain(*frame_files.values()):
+        frame_file.frames = {episode: frames for episode, frames in frame_file.frames.items() if episode in rows}
     if request.required:
         _check_fit(dataset, request.required.without_goals, findings)
+    else:
+        dataset.cameras = [_with_range(camera, frame_files[key]) for camera, key in zip(cameras, sizes, strict=True)]
     for camera in dataset.cameras:
         if camera.visible_share < 0.5:
             findings.warn(
                 f"The crop of {camera.cropped[0]}x{camera.cropped[1]} keeps only {camera.visible_share:.0%} of "
                 f"{camera.key}'s frame. To see the whole scene, pass --policy.crop_shape=auto."
             )
-    for frame_file in itertools.chain(*frame_files.values()):
-        frame_file.frames = {episode: frames for episode, frames in frame_file.frames.items() if episode in rows}
     dataset.frames = FrameStore(dataset.cameras, [frame_files[key] for key in sizes], rows)
     _ = dataset.fingerprint  # Taken now, so that it is of the data as recorded.
     check_values(dataset, request.dataset.mend_wild_values, findings)
@@ -222,6 +224,11 @@ def _assemble(
         check_tasks(dataset, findings)
     dataset.add_goals(request.policy.goal_keys)
     return dataset
+
+
+def _with_range(camera: Camera, frame_files: list[FrameFile]) -> Camera:
+    depth_files = [frame_file for frame_file in frame_files if frame_file.is_depth and frame_file.frames]
+    return dataclasses.replace(camera, depth_range=depth_range(depth_files)) if depth_files else camera
 
 
 def _check_fit(dataset: Dataset, required: Features, findings: Findings) -> None:

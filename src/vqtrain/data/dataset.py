@@ -12,6 +12,7 @@ from torch import Tensor
 
 from vqtrain.config.features import Camera, Vector
 from vqtrain.config.policy import PolicyConfig
+from vqtrain.data.findings import Findings
 from vqtrain.data.frames.store import FrameStore
 from vqtrain.errors import UsageError
 from vqtrain.observation import Observation
@@ -39,6 +40,8 @@ class Dataset:
     actions: NDArray[np.float32]  # (rows, A)
     tasks: list[str]
     task_numbers: NDArray[np.int64]  # (rows,): 0 for none, else the place among `tasks`, from 1
+    findings: Findings  # what reading it turned up
+    own_held_out: list[int] = field(default_factory=list)  # those that the data itself keeps for validation
     frames: FrameStore = field(init=False)
     goal_keys: list[str] = field(default_factory=list)  # those of the states and cameras that are goals
 
@@ -98,6 +101,10 @@ class Dataset:
         """Its goals, as a caller gives them."""
         last, ends = np.array(self.episodes[episode][-1]), np.cumsum([v.width for v in self.state_vectors], dtype=int)
         values = [*np.split(self.state[last], ends)[:-1], *self.frames_at(last)]
+        for place, camera in enumerate(self.cameras, len(self.state_vectors)):
+            if camera.depth_range:
+                levels = values[place][..., :1]
+                values[place] = np.interp(levels, (1, 255), camera.depth_range) * (levels > 0)
         keys = [feature.key for group in (self.state_vectors, self.cameras) for feature in group]
         return {key: value for key, value in zip(keys, values, strict=True) if key in self.goal_keys}
 
@@ -125,6 +132,8 @@ class Dataset:
 
     def split(self, share: float | None, by_task: bool = False) -> "Split":
         """Hold out the last episodes of each source, as in LeRobot; `by_task`, of each task that has two or more."""
+        if share is None and 0 < len(self.own_held_out) < len(self.episodes):
+            return self.holding_out(self.own_held_out)
         lateness = {episode: n / len(source) for source in self.sources for n, episode in enumerate(source)}
         if share is None:
             share = 0.1 if len(self.episodes) >= _FEWEST_EPISODES_TO_SPLIT else 0

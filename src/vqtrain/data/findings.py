@@ -1,7 +1,10 @@
 """What reading a dataset turned up: assumptions to mention, and problems that stop training."""
 
+import math
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from vqtrain.errors import UsageError
 
@@ -28,7 +31,10 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     bad_episodes: set[int] = field(default_factory=set)
-    reasons: dict[int, list[str]] = field(default_factory=dict)  # by episode, the warnings and problems that name it
+    # By episode, what speaks against it, each with its severity.
+    reasons: dict[int, dict[str, float]] = field(default_factory=dict)
+    n_episodes: int = 0  # of those that could be read
+    episode_errors: dict[int, float] = field(default_factory=dict)  # under a trained policy
     cameras: list[str] = field(default_factory=list)
     bad_cameras: set[str] = field(default_factory=set)
     is_any_episode_sound: bool = True
@@ -38,20 +44,41 @@ class Findings:
         if text not in self.notes:
             self.notes.append(text)
 
-    def warn(self, text: str, episodes: Collection[int] = ()) -> None:
+    def warn(self, text: str, episodes: Collection[int] = (), severity: float = 1) -> None:
         if text not in self.warnings:
             self.warnings.append(text)
-            self._suspect(episodes, text)
+            for episode in episodes:
+                self.suspect(episode, text, severity)
 
     def problem(self, text: str, episodes: Collection[int] = (), camera: str | None = None) -> None:
         self.problems.append(text)
         self.bad_episodes.update(episodes)
-        self._suspect(episodes, text)
         self.bad_cameras.update([camera] if camera else [])
-
-    def _suspect(self, episodes: Iterable[int], reason: str) -> None:
         for episode in episodes:
-            self.reasons.setdefault(episode, []).append(reason)
+            self.suspect(episode, text, math.inf)
+
+    def suspect(self, episode: int, reason: str, severity: float) -> None:
+        self.reasons.setdefault(int(episode), {})[reason] = severity
+
+    def suspects(self) -> dict[int, list[str]]:
+        """Each one's reasons, worst first. A warning that names most episodes singles out none."""
+        counts = Counter(reason for reasons in self.reasons.values() for reason in reasons)
+        general = {text for text in self.warnings if counts[text] > max(1, self.n_episodes / 2)}
+        own = {e: {r: s for r, s in reasons.items() if r not in general} for e, reasons in sorted(self.reasons.items())}
+        return {e: list(own[e]) for e in sorted(own, key=lambda e: -sum(own[e].values())) if own[e]}
+
+    def flag_without_suspects(self) -> str:
+        return as_flag("dataset.exclude_episodes", sorted({*self.already_excluded, *self.suspects()}))
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "problems": self.problems,
+            "remedies": self.remedy(),
+            "warnings": self.warnings,
+            "assumptions": self.notes,
+            "suspects": [{"episode": episode, "reasons": reasons} for episode, reasons in self.suspects().items()],
+            "episode_errors": [{"episode": episode, "error": error} for episode, error in self.episode_errors.items()],
+        }
 
     def remedy(self) -> list[str]:
         ways = []

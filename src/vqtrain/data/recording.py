@@ -1,6 +1,6 @@
 """What a reader makes of one dataset, whatever its format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,3 +23,4 @@ class Recording:
     cameras: dict[str, list[FrameFile]]
     episodes: dict[int, Columns]
     sentences: dict[int, list[str]]  # each row's task; empty text where the dataset does not say
+    held_out: list[int] = field(default_factory=list)  # the episodes that the dataset itself keeps for validation

@@ -66,7 +66,7 @@ def _check_wild_values(
     ]
     more = f", and {len(rows) - len(places)} more" if len(rows) > len(places) else ""
     others = np.delete(column, rows)
-    if len(set(episodes)) >= max(2, len(numbers) / 4):
+    if is_meant := len(set(episodes)) >= max(2, len(numbers) / 4):
         mends, remedy = False, "They recur in many episodes, so they are taken to be meant. If not, mend the column."
     elif mends:
         remedy = "The row beside it stands in for each; if they are real, pass --dataset.mend_wild_values=false."
@@ -75,7 +75,7 @@ def _check_wild_values(
     findings.warn(
         f"{name} has wild values: {'; '.join(places)}{more}, where the rest lie from {others.min():g} to "
         f"{others.max():g}. {remedy}",
-        set(episodes),
+        () if is_meant else set(episodes),
     )
     for row, episode in zip(rows, episodes, strict=True) if mends else ():
         sound = np.setdiff1d(dataset.episodes[episode], rows)

@@ -22,7 +22,7 @@ Errors = dict[str, Any]
 Rows = NDArray[np.int64]
 
 _BATCH_SIZE = 32
-_MOST_ROWS_FOR_TRIALS, _MOST_DRY_RUNS = 600, 10
+_MOST_ROWS_FOR_TRIALS, _MOST_DRY_RUNS, _MOST_ROWS_FOR_EPISODES = 600, 10, 4000
 # As a share of each column's deviation.
 _PUSH = 0.1
 # A joint is idle if the mean action misses it by less than this share of its range.
@@ -41,6 +41,11 @@ def measure(
         return _Examiner(model, split, should_stop).errors(most_rows)
     except _Stopped:
         return None
+
+
+def episode_errors(model: VQBeT, split: Split) -> dict[int, float]:
+    """Each episode's error over whole chunks, as a share of the mean action's over all episodes."""
+    return _Examiner(model, split, lambda: False).by_episode()
 
 
 def _spread_out(rows: Rows, most: int | None) -> Rows:
@@ -73,6 +78,14 @@ class _Examiner:
         )
         return {"drift": drift} | errors
 
+    def by_episode(self) -> dict[int, float]:
+        most = int(np.clip(_MOST_ROWS_FOR_EPISODES // len(self.active), 4, 32))
+        rows = np.concatenate([_spread_out(np.array(span), most) for span in self.active.values()])
+        (recorded, is_real), places = self._recorded(rows), self.dataset.episode_places(rows)
+        misses, scales = np.abs(self._predict(self._observe(rows)) - recorded), self._scales(recorded, is_real)
+        errors = [misses[places == n][is_real[places == n]].mean(axis=0) @ scales for n in range(len(self.active))]
+        return dict(zip(self.active, map(float, errors), strict=True))
+
     def _recorded(self, rows: Rows) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         """The chunks (B, C, A) that follow `rows`, and which of their steps (B, C) lie inside the episode."""
         windows, first = self.dataset.windows(rows, self.config, with_frames=False), self.config.n_obs_steps - 1
@@ -103,11 +116,14 @@ class _Examiner:
 
         return np.concatenate(self._in_batches(np.arange(len(seen.state)), predict))
 
-    def _relative(self, guess: NDArray[Any], recorded: NDArray[np.float32], is_real: NDArray[np.bool_]) -> float:
-        """Joints differ in their units, so each is measured against the mean action's error."""
-        policy, mean = (np.abs(chunks - recorded)[is_real].mean(axis=0) for chunks in (guess, self.mean_action))
+    def _scales(self, recorded: NDArray[np.float32], is_real: NDArray[np.bool_]) -> NDArray[np.float64]:
+        """Joints differ in their units, so each is weighed by the mean action's error. An idle one weighs nothing."""
+        mean = np.abs(self.mean_action - recorded)[is_real].mean(axis=0)
         moves = (mean > _IDLE_BELOW * self.ranges) & (self.ranges > 1e-6 * np.maximum(1, np.abs(self.mean_action)))
-        return float((policy[moves] / mean[moves]).mean()) if moves.any() else 0.0
+        return np.asarray(1 / np.where(moves, mean * moves.sum(), np.inf))
+
+    def _relative(self, guess: NDArray[Any], recorded: NDArray[np.float32], is_real: NDArray[np.bool_]) -> float:
+        return float(np.abs(guess - recorded)[is_real].mean(axis=0) @ self._scales(recorded, is_real))
 
     def _of_joints(self, rows: Rows) -> Errors:
         """Mean absolute errors over the executed actions, in the dataset's units."""

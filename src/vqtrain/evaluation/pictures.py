@@ -12,12 +12,14 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 
 from vqtrain.data.dataset import Dataset
+from vqtrain.data.drives import find_drives
 from vqtrain.evaluation.prediction import greedy_chunks
 from vqtrain.policy.model import VQBeT
 
 _COLUMNS = 3
 _MOST_JOINTS = 9
 _MOST_POINTS = 1000
+_FELLOWS_DRAWN = 10
 _SHEET_EPISODES, _SHEET_FRAMES = 4, 6
 
 
@@ -92,10 +94,30 @@ def predictions(model: VQBeT, dataset: Dataset, episode: int) -> bytes:
     return _png(figure)
 
 
-def contact_sheet(dataset: Dataset) -> bytes:
-    """Frames from across the dataset, resized and cropped as the policy sees them."""
+def episode_curves(dataset: Dataset, episode: int, fellows: list[int]) -> bytes:
+    """Its actions, each with the state column that it drives, over some fellows' actions."""
+    names = [name for vector in dataset.action_vectors for name in vector.names][: 2 * _MOST_JOINTS]
+    rows, (figure, panels) = dataset.episodes[episode], _panels(names, "row")
+    for joint, panel in enumerate(panels):
+        for place, fellow in enumerate(fellows[:: len(fellows) // _FELLOWS_DRAWN + 1]):
+            label = None if place else "fellows' actions"
+            panel.plot(dataset.actions[dataset.episodes[fellow], joint], color="0.82", linewidth=1, label=label)
+        panel.plot(dataset.actions[rows, joint], linewidth=1.2, label="action")
+    for drive in find_drives(dataset, np.arange(len(dataset.actions))):
+        state = dataset.state[rows, drive.state]
+        if drive.action < len(panels):
+            followed = state if drive.is_position else np.diff(state) / drive.gain
+            panels[drive.action].plot(followed, linewidth=1, linestyle="--", label="what the arm did")
+    panels[0].legend(fontsize=8, frameon=False)
+    return _png(figure)
+
+
+def contact_sheet(dataset: Dataset, episodes: list[int] | None = None) -> bytes:
+    """Frames of these episodes or of some from across the dataset, resized and cropped as the policy sees them."""
     numbers = list(dataset.episodes)
-    episodes = [numbers[i] for i in np.unique(np.linspace(0, len(numbers) - 1, _SHEET_EPISODES).astype(int))]
+    episodes = episodes or [
+        numbers[i] for i in np.unique(np.linspace(0, len(numbers) - 1, _SHEET_EPISODES).astype(int))
+    ]
     caption, gap = 16, 4
     width = max(360, _SHEET_FRAMES * (max(camera.cropped[1] for camera in dataset.cameras) + gap) + gap)
     sheet = Image.new(

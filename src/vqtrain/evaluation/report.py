@@ -1,6 +1,5 @@
 """report.html: one file that tells how a run is going."""
 
-import base64
 import json
 import time
 from html import escape
@@ -10,7 +9,8 @@ from typing import Any
 from vqtrain import console
 from vqtrain.data.dataset import Split
 from vqtrain.errors import first_line
-from vqtrain.evaluation import rollouts, verdict
+from vqtrain.evaluation import page, rollouts, verdict
+from vqtrain.evaluation.check_page import CHECK_PAGE
 from vqtrain.files import inside, read_json, replace_file
 from vqtrain.policy.model import VQBeT
 
@@ -20,27 +20,10 @@ _SECONDS_BEFORE_FIRST_REFRESH = 10
 # Drawing takes a second or two, and may cost this share of the run's time.
 _SHARE_OF_TIME = 0.015
 _NOT_DRAWN = ("step", "phase", "samples", "step_seconds", "n_episodes")
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 1010px; margin: 2em auto; padding: 0 1em; color: #222 }
-h2 { margin: 1.6em 0 .3em; border-bottom: 1px solid #ddd } img { max-width: 100% } video { width: 256px; margin: 4px }
-td, th { padding: .15em 1.5em .15em 0; text-align: left } pre { overflow-x: auto; font-size: 13px }
-.warning { background: #fff3cd; border-left: 4px solid #d9a400; padding: .5em 1em }
-.remark { border-left: 4px solid #ddd; padding: 0 1em; margin: .5em 0 }
-"""
-
-
-def _embedded(kind: str, content: bytes) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
 def _picture(title: str, png: bytes, caption: str = "") -> str:
-    return f'<h2>{title}</h2><p>{escape(caption)}</p><img alt="{title}" src="{_embedded("image/png", png)}">'
-
-
-def _table(rows: list[list[str]]) -> str:
-    tags = ["th"] + ["td"] * len(rows)
-    cells = ["".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in zip(tags, rows, strict=False)]
-    return f"<table><tr>{'</tr><tr>'.join(cells)}</tr></table>"
+    return f"<h2>{title}</h2><p>{escape(caption)}</p>{page.image(title, png)}"
 
 
 def _collapses(model: VQBeT) -> list[str]:
@@ -65,26 +48,26 @@ class Report:
             return
         was_training = model.training
         try:
-            replace_file(self.path, self._page(model.eval(), lines, step).encode(errors="replace"))
+            replace_file(self.path, self._page(model.eval(), lines, step))
         except Exception as error:
             console.warn(f"The report could not be written ({first_line(error)}). The run goes on.")
         finally:
             model.train(was_training)
         self._due_at = started + (time.monotonic() - started) / _SHARE_OF_TIME
 
-    def _page(self, model: VQBeT, lines: list[Line], step: int) -> str:
+    def _page(self, model: VQBeT, lines: list[Line], step: int) -> bytes:
         from vqtrain.evaluation import pictures  # Matplotlib is slow to import, and step 1 should not wait for it.
 
         config, dataset = self._config, self._dataset
         errors = next((line for line in reversed(lines) if "joints" in line), None)
-        title = escape(f"{config['job_name']}: step {step:,} of {config['steps']:,}")
-        parts = [f"<h1>{title}</h1><p>{escape(dataset.name)}, {console.count(len(dataset.episodes), 'episode')}</p>"]
+        parts = [f"<p>{escape(dataset.name)}, {console.count(len(dataset.episodes), 'episode')}</p>"]
         remarks = [verdict.Remark(text, is_warning=True) for text in _collapses(model)]
         remarks += verdict.judge_run(lines) if errors or step == config["steps"] else []
         parts += ["<h2>Verdict</h2>"] if remarks else []
-        parts += [
-            f'<p class="{"warning" if is_warning else "remark"}">{escape(text)}</p>' for text, is_warning in remarks
-        ]
+        parts += [page.remark(*remark) for remark in remarks]
+        if step == config["steps"]:
+            standing_out = console.count(len(dataset.findings.suspects()), "suspect")
+            parts.append(f'<p><a href="{CHECK_PAGE}">Which episodes to record again</a>: {standing_out}.</p>')
         if any("success_rate" in line for line in lines):
             parts.append(self._rollouts())
         if errors:
@@ -92,9 +75,9 @@ class Report:
                 f"<h2>Held-out episodes</h2><p>Step {errors['step']:,}: {escape(verdict.describe(errors, False))}.</p>"
             )
             scores = [[label, f"{errors[key]:.3g}"] for key, label in verdict.LABELS.items() if key in errors]
-            parts.append(_table([["score", "value"], *scores]) + "<br>")
+            parts.append(page.table([["score", "value"], *scores]) + "<br>")
             parts += [
-                _table(rows) + "<br>" for rows in (verdict.joint_table(errors), verdict.task_table(errors)) if rows
+                page.table(rows) + "<br>" for rows in (verdict.joint_table(errors), verdict.task_table(errors)) if rows
             ]
         groups = {
             "Phase 1: the tokenizer": [line for line in lines if "loss" in line and line["phase"] == "vqvae"],
@@ -118,8 +101,7 @@ class Report:
         if dataset.cameras:
             parts.append(_picture("What the policy sees", pictures.contact_sheet(dataset)))
         parts.append(f"<h2>Config</h2><pre>{escape(json.dumps(config, indent=2, ensure_ascii=False))}</pre>")
-        head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{title}</title>'
-        return f'<!doctype html><html lang="en">{head}<style>{_STYLE}</style>\n' + "\n".join(parts) + "</html>\n"
+        return page.document(f"{config['job_name']}: step {step:,} of {config['steps']:,}", parts)
 
     def _rollouts(self) -> str:
         run = self.path.parent
@@ -127,5 +109,7 @@ class Report:
             return ""
         scores = read_json(run / rollouts.RESULTS)
         videos = [path.read_bytes() for name in scores["videos"][:6] if (path := inside(run, name)).is_file()]
-        tags = "".join(f'<video controls loop muted src="{_embedded("video/mp4", video)}"></video>' for video in videos)
+        tags = "".join(
+            f'<video controls loop muted src="{page.embedded("video/mp4", video)}"></video>' for video in videos
+        )
         return f"<h2>Rollouts</h2><p>Step {scores.get('step', 0):,}: {escape(rollouts.describe(scores))}.</p>{tags}"

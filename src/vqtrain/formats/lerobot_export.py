@@ -44,6 +44,7 @@ def beyond_stock(saved: SavedPolicy) -> list[str]:
         or not all(camera.key.startswith("observation.image") for camera in cameras),
         "several tasks": features.takes_task,
         "goals": bool(config.goal_keys),
+        "a depth camera": any(camera.depth_range for camera in cameras),
         "resizing": any(camera.resized != camera.recorded for camera in cameras),
         f"the {config.vision_backbone} encoder": bool(cameras) and not config.has_resnet,
         "smooth offsets": config.smooth_offsets,
@@ -65,7 +66,7 @@ def _common_settings(features: Features) -> dict[str, Any]:
         }
         for vector in features.states
     }
-    inputs |= {camera.key: {"type": "VISUAL", "shape": [3, *camera.recorded]} for camera in features.cameras}
+    inputs |= {c.key: {"type": "VISUAL", "shape": [1 if c.depth_range else 3, *c.recorded]} for c in features.cameras}
     outputs = {"action": {"type": "ACTION", "shape": [len(features.action_names)]}}
     return {"input_features": inputs, "output_features": outputs, "device": None, "push_to_hub": False}
 

@@ -88,7 +88,7 @@ class CameraEncoder(nn.Module):
     ) -> Tensor:
         """Resized uint8 frames (B, F, H, W, 3) to (B, F, D). Without `corners`, the crop is centred."""
         pixels = self._crop(frames, corners)
-        if colour_draws is not None:
+        if colour_draws is not None and not self.camera.depth_range:
             pixels = jitter_colours(pixels, colour_draws)
         # Whole rows at once: broadcasting over an axis of three is several times slower on the CPU.
         mean, std = (255 * values.repeat(pixels.shape[3]) for values in (self.pixel_mean, self.pixel_std))

@@ -1,6 +1,6 @@
 """From a robot's raw observation to checked arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,17 +101,37 @@ def _frames(value: Any, camera: Spec) -> NDArray[np.uint8]:
             "Give frames of that shape, channels first or last, one or a batch."
         )
     try:
-        return as_rgb(as_bytes(frames))
+        return as_levels(frames, camera.get("depth_range"))
     except ValueError as error:
-        raise BadInput(f"{key} cannot be used: {error}. Give frames as the camera does, in uint8.") from error
+        how = "in the dataset's units" if camera.get("depth_range") else "as the camera does, in uint8"
+        raise BadInput(f"{key} cannot be used: {error}. Give frames {how}.") from error
 
 
-def as_rgb(frames: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """Frames (..., channels) in grey or colour, with or without alpha, as (..., 3)."""
-    return frames[..., :3] if frames.shape[-1] >= 3 else frames[..., :1].repeat(3, axis=-1)
+def as_levels(frames: NDArray[Any], depth_range: Sequence[float] | None) -> NDArray[np.uint8]:
+    """Frames (..., channels) in grey or colour, with or without alpha, or of depths, as uint8 (..., 3)."""
+    levels = _depth_levels(frames, *depth_range) if depth_range else _as_bytes(frames)
+    return levels[..., :3] if levels.shape[-1] >= 3 else levels[..., :1].repeat(3, axis=-1)
 
 
-def as_bytes(frames: NDArray[Any]) -> NDArray[np.uint8]:
+def is_reading(depths: NDArray[Any]) -> NDArray[np.bool_]:
+    """Cameras mark a pixel that has none by 0, NaN, infinity or the largest number of 16 bits."""
+    return np.asarray(np.isfinite(depths) & (depths > 0) & (depths != 2**16 - 1))
+
+
+def _depth_levels(depths: NDArray[Any], nearest: float, farthest: float) -> NDArray[np.uint8]:
+    """From 1 at `nearest` to 255 at `farthest`, and 0 where there is no reading."""
+    if depths.shape[-1] != 1 or depths.dtype == np.uint8:
+        raise ValueError("it is a picture, but the policy takes a depth map: one channel, of 16 bits or floats")
+    depths = depths.astype(np.float32)
+    is_read = is_reading(depths)
+    # Metres and millimetres are a thousand apart, which no scene is from itself.
+    if is_read.any() and not farthest / 200 < (usual := np.median(depths[is_read][::7])) < farthest * 50:
+        raise ValueError(f"its depths are about {usual:g}, but those of training lie from {nearest:g} to {farthest:g}")
+    shares = (np.where(is_read, depths, nearest).clip(nearest, farthest) - nearest) / (farthest - nearest)
+    return np.asarray((1 + 254 * shares).round() * is_read, np.uint8)
+
+
+def _as_bytes(frames: NDArray[Any]) -> NDArray[np.uint8]:
     """Integer pixels from 0 to 255, or float pixels from 0 to 1, as uint8."""
     if frames.dtype == np.uint8:
         return frames

@@ -39,7 +39,9 @@ class Batches:
         share = config.batch_size * config.gradient_accumulation_steps
         self.global_size, self.own = share * n_ranks, rank * share + np.arange(share)
         deviations = dataset.state[rows].std(axis=0, dtype="f8")
-        self.noise_scale = (config.policy.state_noise * deviations).astype("f4")
+        is_goal = np.arange(len(deviations)) >= dataset.present_state.shape[1]
+        noise_shares = np.maximum(config.policy.state_noise, config.policy.goal_noise * is_goal)
+        self.noise_scale = (noise_shares * deviations).astype("f4")
         self.push_scale = (config.policy.state_push * deviations * lessons.is_the_robots(plan)).astype("f4")
         self.takes_task = plan.features.takes_task
         self.ways_back = lessons.ways_back(plan)
@@ -52,7 +54,7 @@ class Batches:
         def source(purpose: str) -> np.random.Generator:
             return generator(config.seed, purpose, step)
 
-        if policy.state_noise:
+        if policy.state_noise or self.noise_scale.any():
             shape = (size, policy.n_obs_steps, len(self.noise_scale))
             draws["state_noise"] = source("state").standard_normal(shape, np.float32) * self.noise_scale
         if policy.state_push:

@@ -9,10 +9,14 @@ from vqtrain.config.commands import TrainConfig
 from vqtrain.data.assembly import Request, survey_dataset
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.findings import Findings
+from vqtrain.data.suspects.ranking import add_policy_errors, find_suspects
 from vqtrain.errors import UsageError
+from vqtrain.evaluation.check_page import CHECK_PAGE, write_check
+from vqtrain.evaluation.held_out import episode_errors
 from vqtrain.evaluation.pictures import contact_sheet
 from vqtrain.export import upload
-from vqtrain.files import cache_folder, dated_folder, json_bytes, replace_file, writing_to
+from vqtrain.files import cache_folder, dated_folder, replace_file, writing_to
+from vqtrain.policy.weights import restore
 from vqtrain.training import preparation, resume
 from vqtrain.training.batches import Batches
 from vqtrain.training.evaluator import Evaluator
@@ -22,11 +26,12 @@ from vqtrain.training.plan import RunPlan, layered
 from vqtrain.training.trackers import Trackers
 
 
-def check_dataset(config: TrainConfig) -> dict[str, Any]:
+def check_dataset(config: TrainConfig, dataset: object = None) -> dict[str, Any]:
     """Do what `vqtrain check` does, and return check.json's content. Training will start if it has no `problems`."""
-    config, findings = layered(config), Findings()
+    inspection = _Inspection(layered(config, is_handed_data=dataset is not None))
+    config, findings = inspection.config, inspection.findings
     try:
-        _inspect(config, findings)
+        inspection.run(dataset)
     except UsageError as error:
         # This one ended the inspection. It may only be a list of those that are already recorded.
         if not (findings.problems and findings.problems[0] in str(error)):
@@ -34,45 +39,48 @@ def check_dataset(config: TrainConfig) -> dict[str, Any]:
     for label, texts in (("Assumed", findings.notes), ("Warning", findings.warnings)):
         for text in texts:
             console.say(f"{label}: {console.one_line(text)}")
-    worst_first = sorted(findings.reasons, key=lambda e: (e not in findings.bad_episodes, -len(findings.reasons[e]), e))
-    content = {
-        "problems": findings.problems,
-        "remedies": findings.remedy(),
-        "warnings": findings.warnings,
-        "assumptions": findings.notes,
-        "suspects": [{"episode": int(episode), "reasons": findings.reasons[episode]} for episode in worst_first],
-    }
-    if config.output_dir:
-        _write(config.output_dir / "check.json", json_bytes(content))
-    return content
+    suspects = {e: reasons for e, reasons in findings.suspects().items() if e not in findings.bad_episodes}
+    for episode, reasons in suspects.items():
+        console.say(f"Suspect: episode {episode}. {console.one_line(' '.join(reasons))}")
+    if suspects:
+        console.say(f"To train without the suspects: {findings.flag_without_suspects()}")
+    if config.output_dir or suspects:
+        with writing_to(inspection.folder):
+            write_check(inspection.folder, inspection.dataset, findings)
+        console.say(f"Wrote {inspection.folder / CHECK_PAGE}")
+    return findings.as_json()
 
 
-def _write(path: Path, content: bytes) -> None:
-    with writing_to(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(path, content)
+class _Inspection:
+    def __init__(self, config: TrainConfig) -> None:
+        self.config, self.findings, self.folder = config, Findings(), config.output_dir or dated_folder("check")
+        self.dataset: Dataset | None = None
 
-
-def _inspect(config: TrainConfig, findings: Findings) -> None:
-    run = config.output_dir
-    checkpoint = resume.find_checkpoint(run, config.resume, config.checkpoint_path) if run else None
-    if checkpoint:
-        resume.check_resumable(resume.read_config(checkpoint), config)
-    start = preparation.Start.read(config, checkpoint)
-    dataset = _sound_part(preparation.data_request(config, start), findings)
-    with launched(config) as launch:
-        plan = preparation.plan_run(config, start, dataset, launch)
-        _describe(plan)
-        if original := start.model_to_fine_tune(plan):
-            findings.warnings += unit_warnings(original, dataset)
-        if findings.problems:
-            return
-        Trackers(plan)
-        if config.policy.push_to_hub:
-            upload.check_credentials(config.policy)
-        model = preparation.make_models(plan, start)[0].to(launch.device)
-        Evaluator(plan, launch, model)
-        preparation.rehearse(model, Batches(plan, launch.device, launch.rank, launch.n_ranks), launch.is_bf16)
+    def run(self, handed: object) -> None:
+        config, findings, run = self.config, self.findings, self.config.output_dir
+        checkpoint = resume.find_checkpoint(run, config.resume, config.checkpoint_path) if run else None
+        if checkpoint:
+            resume.check_resumable(resume.read_config(checkpoint), config)
+        start = preparation.Start.read(config, checkpoint)
+        self.dataset = dataset = _sound_part(preparation.data_request(config, start, handed), findings)
+        if dataset.frames.is_open:
+            find_suspects(dataset, findings)
+        with launched(config) as launch:
+            plan = preparation.plan_run(config, start, dataset, launch)
+            _describe(plan, self.folder)
+            if original := start.model_to_fine_tune(plan):
+                findings.warnings += unit_warnings(original, dataset)
+            if findings.problems:
+                return
+            Trackers(plan)
+            if config.policy.push_to_hub:
+                upload.check_credentials(config.policy)
+            model = preparation.make_models(plan, start)[0].to(launch.device)
+            Evaluator(plan, launch, model)
+            preparation.rehearse(model, Batches(plan, launch.device, launch.rank, launch.n_ranks), launch.is_bf16)
+            if (saved := start.policy_for(plan)) and saved.trained == "policy":
+                errors = episode_errors(restore(saved).to(launch.device).eval(), plan.split)
+                add_policy_errors(plan.split, errors, findings)
 
 
 def _sound_part(request: Request, findings: Findings) -> Dataset:
@@ -88,14 +96,15 @@ def _sound_part(request: Request, findings: Findings) -> Dataset:
     return dataset
 
 
-def _describe(plan: RunPlan) -> None:
+def _describe(plan: RunPlan, folder: Path) -> None:
     dataset = plan.split.dataset
     lengths = [len(rows) for rows in dataset.episodes.values()]
     rows = [*preparation.describe(plan), ["lengths", f"{min(lengths)} to {max(lengths)} frames an episode"]]
     if dataset.cameras:
         rows.append(["cache", f"{console.size_in_words(dataset.frames.n_bytes)} in {cache_folder()}"])
     if dataset.cameras and dataset.frames.is_open:
-        sheet = (plan.config.output_dir or dated_folder("check")) / "contact_sheet.png"
-        _write(sheet, contact_sheet(dataset))
+        with writing_to(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            replace_file(sheet := folder / "contact_sheet.png", contact_sheet(dataset))
         rows.append(["contact sheet", str(sheet)])
     console.say(console.table(rows))

@@ -9,7 +9,11 @@ from typing import Concatenate, ParamSpec
 
 from vqtrain import console
 from vqtrain.checkpoints import POLICY
-from vqtrain.evaluation import rollouts, verdict
+from vqtrain.data.findings import name_episodes
+from vqtrain.data.suspects.ranking import add_policy_errors
+from vqtrain.errors import RunError, first_line
+from vqtrain.evaluation import held_out, rollouts, verdict
+from vqtrain.evaluation.check_page import CHECK_PAGE, write_check
 from vqtrain.evaluation.report import Report
 from vqtrain.export import upload
 from vqtrain.formats.native import SavedPolicy, Trained
@@ -95,11 +99,22 @@ class Journal:
         self.folder.mark_and_prune(self.plan.config.keep_checkpoints, self.position.run_id)
         self._saved_at = time.monotonic()
 
+    def _check_episodes(self, model: VQBeT) -> None:
+        split = self.plan.split
+        try:
+            add_policy_errors(split, held_out.episode_errors(model.eval(), split), split.dataset.findings)
+            write_check(self.folder.path, split.dataset, split.dataset.findings)
+        except (OSError, RunError) as error:
+            console.warn(f"{CHECK_PAGE} could not be written ({first_line(error)}). The policy is not affected.")
+
     @_on_first_rank
     def finish(self, model: VQBeT) -> None:
         config, folder, step = self.plan.config, self.folder, self.position.step
+        self._check_episodes(model)
         self._report.refresh(model, folder.lines, step, is_urgent=True)
         rows, is_uploaded = [["report", str(self._report.path)]], True
+        if suspects := self.plan.split.dataset.findings.suspects():
+            rows.append(["suspects", f"{folder.path / CHECK_PAGE} ({name_episodes(suspects)})"])
         if config.save_checkpoint and folder.last_good:
             rows.append(["policy", str(folder.last_good / POLICY)])
             if best := folder.best():

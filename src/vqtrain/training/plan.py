@@ -64,12 +64,12 @@ class RunPlan:
         return self.measures_at(step) or self.rolls_out_at(step)
 
 
-def layered(config: TrainConfig) -> TrainConfig:
+def layered(config: TrainConfig, is_handed_data: bool = False) -> TrainConfig:
     """A checked copy of what the user gave, over the run that it resumes or else the policy that it fine-tunes."""
     config = layers.checked_copy(config)
     if config.resume and (resumed := layers.over_saved_run(config)):
         config = resumed
-    elif config.resume and not config.dataset.is_given:
+    elif config.resume and not (config.dataset.is_given or is_handed_data):
         raise UsageError(
             f"There is no run to resume in {config.output_dir or 'an unnamed folder'}. Check --output_dir; "
             "to start there if need be, name the data or the recipe too."
@@ -78,7 +78,9 @@ def layered(config: TrainConfig) -> TrainConfig:
         config = layers.over_saved_policy(config, read_folder(find_policy(config.policy.path)).config)
     if config.resume and not config.output_dir:
         raise UsageError("--resume=true needs the run's folder: pass --output_dir=RUN.")
-    config.validate()
+    config.validate(needs_dataset=not is_handed_data)
+    if is_handed_data:  # Or the saved config would name data that the run never saw.
+        config.dataset.root = config.dataset.repo_id = None
     return config
 
 

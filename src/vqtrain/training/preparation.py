@@ -73,20 +73,19 @@ class Start(NamedTuple):
         return restore(policy) if policy else None
 
 
-def data_request(config: TrainConfig, start: Start) -> Request:
+def data_request(config: TrainConfig, start: Start, handed: object) -> Request:
     if "steps" in given_settings(config):
         with_schedule(config, start.config)  # Refuses an impossible schedule before the data is decoded.
-    return Request(
-        with_demo_written(config.dataset), config.policy, config.rename_map, config.num_workers, start.features
-    )
+    named = with_demo_written(config.dataset)
+    return Request(named, config.policy, config.rename_map, config.num_workers, start.features, handed)
 
 
-def check_same_data(config: TrainConfig, checkpoint: Path) -> None:
+def check_same_data(config: TrainConfig, checkpoint: Path, handed: object) -> None:
     """For a finished run. Data that is named as it was saved is not read, so it may be gone."""
-    if config.dataset.anchored() == resume.read_config(checkpoint).dataset:
+    if handed is None and config.dataset.anchored() == resume.read_config(checkpoint).dataset:
         return
     start, findings = Start.read(config, checkpoint), Findings()
-    dataset = survey_dataset(data_request(config, start), findings)
+    dataset = survey_dataset(data_request(config, start, handed), findings)
     findings.raise_problems()
     split = dataset.split(config.dataset.eval_split, config.policy.tells_tasks_apart)
     resume.check_data(resume.read_position(checkpoint).data, split.identity())
@@ -171,7 +170,8 @@ def describe(plan: RunPlan) -> list[list[str]]:
     for camera in features.cameras:
         sizes = zip(("", "resized to ", "cropped to "), (camera.recorded, camera.resized, camera.cropped), strict=True)
         steps = {size: f"{verb}{size[0]}x{size[1]}" for verb, size in reversed(list(sizes))}
-        rows.append(["camera", f"{camera.key}: {', '.join(reversed(steps.values()))}"])
+        depths = ", depths from {:g} to {:g}".format(*camera.depth_range) if camera.depth_range else ""
+        rows.append(["camera", f"{camera.key}: {', '.join(reversed(steps.values()))}{depths}"])
     for title, vectors in (("state", features.states), ("action", features.actions)):
         rows.append([title, ", ".join(f"{vector.key} ({vector.width})" for vector in vectors) or "none"])
     pairs = [

@@ -26,9 +26,12 @@ from vqtrain.training.run_folder import Position, RunFolder
 from vqtrain.training.signals import StopRequest
 
 
-def train(config: TrainConfig) -> Path:
-    """Train, or resume, as `config` says, and return the run's folder. `config` is left as it is."""
-    config = layered(config)
+def train(config: TrainConfig, dataset: object = None) -> Path:
+    """Train, or resume, as `config` says, and return the run's folder. `config` is left as it is.
+
+    `dataset` is a `datasets.Dataset` to use in place of the data that `config` names.
+    """
+    config = layered(config, is_handed_data=dataset is not None)
     with failures_explained(), launched(config) as launch, contextlib.ExitStack() as held:
         folder = RunFolder(launch.gather(config.output_dir or dated_folder("train", config.job_name))[0])
         checkpoint = None
@@ -37,12 +40,14 @@ def train(config: TrainConfig) -> Path:
                 held.enter_context(folder.locked())
                 checkpoint = resume.find_checkpoint(folder.path, config.resume, config.checkpoint_path)
         checkpoint = launch.gather(checkpoint)[0]
-        if not _is_complete(config, launch, folder, checkpoint):
-            _run(config, launch, folder, checkpoint, held)
+        if not _is_complete(config, launch, folder, checkpoint, dataset):
+            _run(config, launch, folder, checkpoint, dataset, held)
         return folder.path
 
 
-def _is_complete(config: TrainConfig, launch: Launch, folder: RunFolder, checkpoint: Path | None) -> bool:
+def _is_complete(
+    config: TrainConfig, launch: Launch, folder: RunFolder, checkpoint: Path | None, handed: object
+) -> bool:
     with launch.together():
         step = resume.read_position(checkpoint).step if checkpoint else 0
         if checkpoint:
@@ -52,7 +57,7 @@ def _is_complete(config: TrainConfig, launch: Launch, folder: RunFolder, checkpo
     if launch.gather(has_its_policy and folder.is_finished_at(end))[0]:
         with launch.together():
             if checkpoint and launch.is_main:
-                preparation.check_same_data(config, checkpoint)
+                preparation.check_same_data(config, checkpoint, handed)
         console.say(f"The run in {folder.path} is complete at step {end}. For more, raise --steps.")
         return True
     if step > config.steps:
@@ -63,13 +68,19 @@ def _is_complete(config: TrainConfig, launch: Launch, folder: RunFolder, checkpo
 
 
 def _run(
-    config: TrainConfig, launch: Launch, folder: RunFolder, checkpoint: Path | None, held: contextlib.ExitStack
+    config: TrainConfig,
+    launch: Launch,
+    folder: RunFolder,
+    checkpoint: Path | None,
+    handed: object,
+    held: contextlib.ExitStack,
 ) -> None:
     with launch.together():
         if config.policy.push_to_hub and launch.is_main:
             upload.check_credentials(config.policy)
         start = preparation.Start.read(config, checkpoint)
-        plan = preparation.plan_run(config, start, load_dataset(preparation.data_request(config, start)), launch)
+        dataset = load_dataset(preparation.data_request(config, start, handed))
+        plan = preparation.plan_run(config, start, dataset, launch)
         for change in resume.describe_changes(start.config, config, plan.config) if start.config else []:
             console.say(change)
         original = start.model_to_fine_tune(plan)

@@ -1,193 +1,144 @@
-"""Each camera's frames, decoded and resized once, and kept as one memory-mapped array."""
+"""The folder of packs: finding the episodes that it has, adding those that it lacks, and keeping within its limit."""
 
 import contextlib
-import functools
-import hashlib
-import itertools
+import math
 import os
 import shutil
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
-import av
-import numpy as np
 import torch
 from filelock import FileLock, Timeout
-from numpy.typing import NDArray
 
 from vqtrain import console
-from vqtrain.config.features import Camera
 from vqtrain.data.findings import Findings
-from vqtrain.data.frames.frame_file import FrameFile, Pixels
-from vqtrain.errors import UsageError, first_line
-from vqtrain.files import PARTIAL, cache_folder, flush
-from vqtrain.pixels import resize
-from vqtrain.portable.inputs import as_bytes, as_rgb
+from vqtrain.data.frames.decoding import Footage, PackBuilder
+from vqtrain.data.frames.pack import COMPRESSED, RAW, Pack, remove_if_unused
+from vqtrain.errors import UsageError
+from vqtrain.files import PARTIAL, cache_folder
 
-# Raise this when the same files would be cached differently.
-_LAYOUT_VERSION = 1
-_FRAMES_IN_FLIGHT = 16
+_DEFAULT_GIGABYTES = 20
+# Left free for checkpoints, which often share the disk.
+_RESERVE = 10**9
+_USUAL_COMPRESSION = 2
 
 
-@dataclass
+def size_limit() -> float:
+    given = os.environ.get("VQTRAIN_CACHE_GB") or _DEFAULT_GIGABYTES
+    with contextlib.suppress(ValueError):
+        if float(given) >= 0:
+            return float(given) * 1e9
+    raise UsageError(f"VQTRAIN_CACHE_GB must be a number of gigabytes, such as 50, not {given!r}.")
+
+
 class FrameCache:
-    """One camera's frames for the given episodes, in that order. The file's name is a digest of all that is in it."""
+    """Gathers the packs that hold the cameras' episodes."""
 
-    camera: Camera
-    frame_files: list[FrameFile]
-    episodes: dict[int, range]  # each episode's rows
+    def __init__(self, cameras: list[Footage], n_workers: int, findings: Findings) -> None:
+        self.cameras, self.n_workers, self.findings = cameras, n_workers, findings
+        self.folder, self.limit = cache_folder() / "frames", size_limit()
+        self.packs: dict[int, Pack] = {}  # by episode key
+        self._wanted = {key for footage in cameras for key in footage.keys.values()}
 
-    @functools.cached_property
-    def content(self) -> str:
-        """A digest of the frames, before resizing, wherever their files lie."""
-        digest = hashlib.sha256()
-        holders = {episode: frame_file for frame_file in self.frame_files for episode in frame_file.frames}
-        for episode in self.episodes:
-            digest.update(holders[episode].digest.encode() + holders[episode].frames[episode].tobytes())
-        return digest.hexdigest()
-
-    @property
-    def shape(self) -> tuple[int, int, int, int]:
-        return sum(map(len, self.episodes.values())), *self.camera.resized, 3
-
-    @property
-    def n_bytes(self) -> int:
-        return int(np.prod(self.shape))
-
-    @property
-    def path(self) -> Path:
-        # With the decoder's version, since PyAV's releases differ in how they convert colours.
-        (height, width), versions = self.camera.resized, f"v{_LAYOUT_VERSION}-av{av.__version__}"
-        name = f"{self.content[:32]}-{height}x{width}-{versions}.rgb"
-        return cache_folder() / "frames" / name
-
-    def is_built(self) -> bool:
-        return self.path.is_file() and self.path.stat().st_size == self.n_bytes
-
-
-def open_caches(caches: list[FrameCache], n_workers: int, findings: Findings) -> list[NDArray[np.uint8]]:
-    """Each cache's frames (rows, H, W, 3), built if need be. Nothing, if a frame could not be decoded."""
-    n_problems = len(findings.problems)
-    try:
-        if not all(cache.is_built() for cache in caches):
-            with _building():
-                missing = list({cache.path: cache for cache in caches if not cache.is_built()}.values())
-                _check_room(sum(cache.n_bytes for cache in missing))
-                for cache in missing:
-                    _Builder(cache, n_workers, findings).build()
-        if len(findings.problems) > n_problems:
-            return []
-        return [np.asarray(np.memmap(cache.path, np.uint8, "r", shape=cache.shape)) for cache in caches]
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write the frame cache in {cache_folder()}: {error.strerror or error}. "
-            "Make room there, or set VQTRAIN_CACHE to another folder."
-        ) from error
-
-
-@contextlib.contextmanager
-def _building() -> Iterator[None]:
-    """Hold the cache's lock. Any half-written file is then a dead process's, and is removed."""
-    folder = cache_folder() / "frames"
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
-    try:
-        lock.acquire(timeout=2)
-    except Timeout:
-        console.say("Waiting for another process, which is building the frame cache.")
-        lock.acquire()
-    n_threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # The worker threads already use every core.
-    try:
-        for leftover in folder.glob(f"*{PARTIAL}"):
-            leftover.unlink()
-        yield
-    finally:
-        torch.set_num_threads(n_threads)
-        lock.release()
-
-
-def _check_room(n_bytes: int) -> None:
-    free = shutil.disk_usage(cache_folder()).free
-    if n_bytes > free:
-        raise UsageError(
-            f"The frame cache needs {console.size_in_words(n_bytes)}, and {cache_folder()} has "
-            f"{console.size_in_words(free)} free. Lower --policy.image_size, choose fewer with --dataset.camera_keys "
-            "or --dataset.episodes, or set VQTRAIN_CACHE to a larger disk."
-        )
-
-
-class _Builder:
-    """Readers decode one file each, in order, and share a pool that converts, resizes and writes."""
-
-    def __init__(self, cache: FrameCache, n_workers: int, findings: Findings) -> None:
-        self.cache, self.n_workers, self.findings = cache, n_workers, findings
-        self.frame_files = [frame_file for frame_file in cache.frame_files if frame_file.frames]
-        self.aside = cache.path.with_suffix(PARTIAL)
-        self.written = np.zeros(cache.shape[0], bool)
-        self.reasons: dict[int, str] = {}
-        self.n_done = 0
-        self.lock, self.abandoned = threading.Lock(), threading.Event()
-
-    def build(self) -> None:
+    def fill(self) -> bool:
+        """Whether every episode is now there. A frame that cannot be decoded is a finding."""
         try:
-            with (
-                # Not memory-mapped: on a full disk, a write raises where a mapping would crash.
-                self.aside.open("wb") as self.file,
-                console.progress(f"Caching {self.cache.camera.key}", len(self.written)) as self.update,
-                ThreadPoolExecutor(self.n_workers) as self.resizers,
-                ThreadPoolExecutor(self.n_workers) as readers,
-            ):
-                try:
-                    list(readers.map(self._read, self.frame_files))
-                finally:
-                    self.abandoned.set()
-            if self.written.all():
-                flush(self.aside)
-                self.aside.replace(self.cache.path)
-        finally:
-            self.aside.unlink(missing_ok=True)
-        self._report_gaps()
+            self._look()
+            if self._wanted - self.packs.keys():
+                with self._building():
+                    self._look()  # Another process may have built them meanwhile.
+                    self._build()
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write the frame cache in {cache_folder()}: {error.strerror or error}. "
+                "Make room there, or set VQTRAIN_CACHE to another folder."
+            ) from error
+        return self._wanted <= self.packs.keys()
 
-    def _read(self, frame_file: FrameFile) -> None:
-        numbers = np.concatenate(list(frame_file.frames.values()))
-        rows = np.concatenate([self.cache.episodes[episode] for episode in frame_file.frames])
-        order = np.argsort(numbers, kind="stable")
-        numbers, rows = numbers[order], rows[order]
-        frames = frame_file.read(numbers, max(1, self.n_workers // len(self.frame_files)))
-        while not self.abandoned.is_set() and (group := list(itertools.islice(frames, _FRAMES_IN_FLIGHT))):
-            jobs = [(rows[slice(*np.searchsorted(numbers, [n, n + 1]))], pixels, frame_file) for n, pixels in group]
-            list(self.resizers.map(self._store, *zip(*jobs, strict=True)))
+    def _oldest_first(self) -> dict[Path, int]:
+        """Each pack's size. Its time of modification is that of its last use."""
+        found = []
+        for path in (path for suffix in (RAW, COMPRESSED) for path in self.folder.glob(f"*{suffix}")):
+            with contextlib.suppress(FileNotFoundError):
+                found.append((path.stat().st_mtime_ns, path, path.stat().st_size))
+        return {path: size for _, path, size in sorted(found)}
 
-    def _store(self, rows: NDArray[np.int64], pixels: Callable[[], Pixels], frame_file: FrameFile) -> None:
+    def _look(self) -> None:
+        for path in reversed(self._oldest_first()):
+            if self._wanted - self.packs.keys() and not self._adopt(path):
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+    def _adopt(self, path: Path) -> bool:
+        """Use what the pack has of ours. False if it is damaged."""
+        if "-" in path.name:  # Format 1 named its files so, and may still be installed beside us.
+            return True
         try:
-            frame = torch.from_numpy(as_rgb(as_bytes(pixels())))
-            if frame.shape[:2] != frame_file.size:
-                raise ValueError(f"the frame is {frame.shape[0]}x{frame.shape[1]}, unlike the others")
-        except ValueError as error:
-            self.reasons[int(rows[0])] = first_line(error)
+            pack = Pack(path)
+        except (FileNotFoundError, PermissionError):
+            return True
+        except ValueError:
+            return False
+        keys = list((self._wanted - self.packs.keys()) & pack.episodes.keys())
+        with ThreadPoolExecutor(self.n_workers) as pool:
+            if not all(pool.map(pack.is_intact, keys)):
+                self.findings.warn(f"The frame cache's file {path} is damaged, so its frames are decoded again.")
+                return False
+        self.packs |= dict.fromkeys(keys, pack)
+        if keys:
+            with contextlib.suppress(OSError):
+                path.touch()
+        return True
+
+    def _missing(self, footage: Footage) -> list[int]:
+        """One of each, where episodes have the same frames."""
+        return list({key: episode for episode, key in footage.keys.items() if key not in self.packs}.values())
+
+    def _build(self) -> None:
+        total = sum(footage.n_bytes(list(footage.keys)) for footage in self.cameras)
+        needed = sum(footage.n_bytes(self._missing(footage)) for footage in self.cameras)
+        if not needed:
             return
-        content = resize(frame[None], self.cache.camera.resized).contiguous().numpy().tobytes()
-        with self.lock:
-            for row in rows.tolist():
-                self.file.seek(row * len(content))
-                self.file.write(content)
-            self.written[rows] = True
-            self.n_done += len(rows)
-            self.update(self.n_done)
+        self._evict(needed if total <= self.limit else needed / _USUAL_COMPRESSION)
+        is_compressed = total > self.limit or needed + _RESERVE > shutil.disk_usage(self.folder).free
+        if is_compressed:
+            bound = "its limit, VQTRAIN_CACHE_GB" if total > self.limit else "the room on its disk"
+            console.say(
+                f"Note: The frames take {console.size_in_words(total)}, which exceeds {bound}, so the cache keeps them "
+                "compressed. The results are the same, and steps a little slower."
+            )
+        for footage in self.cameras:
+            builder = PackBuilder(footage, self._missing(footage), self.n_workers)
+            if builder.n_rows and (path := builder.build(self.folder, is_compressed, self.findings)):
+                self._adopt(path)
+        self._evict(0)
 
-    def _report_gaps(self) -> None:
-        for frame_file in self.frame_files:
-            for episode in frame_file.frames:
-                rows = self.cache.episodes[episode]
-                if len(gaps := np.flatnonzero(~self.written[rows.start : rows.stop])):
-                    reason = self.reasons.get(rows[gaps[0]], "the frame cannot be decoded, as the file is damaged")
-                    place = f"{frame_file.path}, episode {episode}, row {gaps[0]}, column {self.cache.camera.key}"
-                    self.findings.problem(f"{place}: {reason}.", [episode])
+    def _evict(self, needed: float) -> None:
+        sizes = self._oldest_first()
+        short_of_disk = needed + _RESERVE - shutil.disk_usage(self.folder).free if needed else -math.inf
+        excess = max(sum(sizes.values()) + needed - self.limit, short_of_disk)
+        ours = {pack.path for pack in self.packs.values()}
+        for path, size in sizes.items():
+            if excess > 0 and path not in ours and remove_if_unused(path):
+                excess -= size
 
-
-def count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    @contextlib.contextmanager
+    def _building(self) -> Iterator[None]:
+        """Hold the cache's lock. Any half-written file is then a dead process's, and is removed."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.folder / ".lock")
+        try:
+            lock.acquire(timeout=2)
+        except Timeout:
+            console.say("Waiting for another process, which is building the frame cache.")
+            lock.acquire()
+        n_threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # The worker threads already use every core.
+        try:
+            for leftover in self.folder.glob(f"*{PARTIAL}"):
+                leftover.unlink()
+            yield
+        finally:
+            torch.set_num_threads(n_threads)
+            lock.release()

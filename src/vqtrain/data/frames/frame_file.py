@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,12 @@ class FrameFile(ABC):
     size: Size
     digest: str
     frames: dict[int, NDArray[np.int64]]  # per episode, the frame that each row shows
+    # Whether `read` gives distances, in the dataset's units, and not a picture.
+    is_depth: bool = field(default=False, kw_only=True)
+
+    @abstractmethod
+    def content(self, episode: int) -> str:
+        """A digest of what is stored of one episode's frames. It stays the same when others are added to the file."""
 
     @abstractmethod
     def read(self, wanted: NDArray[np.int64], n_threads: int) -> Iterator[tuple[int, Callable[[], Pixels]]]:
@@ -30,6 +36,16 @@ class FrameFile(ABC):
 
         Frames that cannot be decoded are left out. The functions may be called on any thread.
         """
+
+    def first_frame(self) -> Pixels:
+        """The first that can be decoded. Raises ValueError if none can."""
+        failure = ValueError("it has no images")
+        for _, pixels in self.read(np.unique(np.concatenate(list(self.frames.values()))), 1):
+            try:
+                return pixels()
+            except ValueError as error:
+                failure = error
+        raise failure
 
 
 def check_size(height: int, width: int) -> Size:

@@ -1,51 +1,83 @@
 """A dataset's frames, by camera and row. Nothing outside this package knows how they are kept."""
 
+import hashlib
+from collections.abc import Callable
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
 from vqtrain.config.features import Camera
-from vqtrain.data.findings import Findings, name_episodes
-from vqtrain.data.frames.cache import FrameCache, open_caches
+from vqtrain.data.findings import Findings
+from vqtrain.data.frames import memo
+from vqtrain.data.frames.cache import FrameCache
+from vqtrain.data.frames.decoding import Footage
 from vqtrain.data.frames.frame_file import FrameFile
+from vqtrain.data.frames.pack import Frames, Pack
 
-_FRAMES_SAMPLED = 6
-# In levels of 255.
-_BLACK_BELOW, _FROZEN_BELOW = 10, 6
+
+class _CachedCamera:
+    def __init__(self, camera: Camera, keys: list[int], packs: dict[int, Pack]) -> None:
+        self.size, self.packs = camera.resized, list(dict.fromkeys(packs[key] for key in keys))
+        entries = [packs[key].episodes[key] for key in keys]
+        self.entries = np.concatenate(entries)
+        self.owners = np.repeat([self.packs.index(packs[key]) for key in keys], list(map(len, entries)))
+
+    def take(self, rows: NDArray[np.int64]) -> Frames:
+        entries, owners = self.entries[rows.ravel()], self.owners[rows.ravel()]
+        if len(self.packs) == 1:
+            frames = self.packs[0].take(entries, self.size)
+        else:
+            frames = np.empty((rows.size, *self.size, 3), np.uint8)
+            for owner in np.unique(owners):
+                frames[owners == owner] = self.packs[owner].take(entries[owners == owner], self.size)
+        return frames.reshape(*rows.shape, *self.size, 3)
 
 
 class FrameStore:
     def __init__(self, cameras: list[Camera], files: list[list[FrameFile]], episodes: dict[int, range]) -> None:
-        self._caches = [FrameCache(camera, own, episodes) for camera, own in zip(cameras, files, strict=True)]
-        self._arrays: list[NDArray[np.uint8]] = []
+        self._episodes = episodes
+        # A policy without a range of depths was trained on their top eight bits.
+        self._footage = [
+            Footage(camera, [replace(file, is_depth=file.is_depth and bool(camera.depth_range)) for file in own])
+            for camera, own in zip(cameras, files, strict=True)
+        ]
+        self._cached: list[_CachedCamera] = []
 
     @property
     def digest(self) -> str:
-        return "".join(cache.content for cache in self._caches)
+        """Of the frames before resizing, wherever their files lie. Checkpoints hold it, so it must never change."""
+        digests = [hashlib.sha256() for _ in self._footage]
+        for footage, digest in zip(self._footage, digests, strict=True):
+            for episode in self._episodes:
+                digest.update(footage.holders[episode].digest.encode())
+                digest.update(footage.holders[episode].frames[episode].tobytes())
+        return "".join(digest.hexdigest() for digest in digests)
 
     @property
     def n_bytes(self) -> int:
-        return sum(cache.n_bytes for cache in self._caches)
+        """In the cache; until the store is open, as if uncompressed."""
+        if self.is_open:
+            return sum(int(camera.entries["length"].sum()) for camera in self._cached)
+        return sum(footage.n_bytes(list(self._episodes)) for footage in self._footage)
 
     @property
     def is_open(self) -> bool:
-        return len(self._arrays) == len(self._caches)
+        return len(self._cached) == len(self._footage)
 
     def open(self, n_threads: int, findings: Findings) -> None:
         """Decode what is not cached yet. If a frame is damaged, that is a finding and the store stays shut."""
-        self._arrays = open_caches(self._caches, n_threads, findings)
-        for cache, frames in zip(self._caches, self._arrays, strict=False):
-            faults = {episode: _fault(frames, rows) for episode, rows in cache.episodes.items()}
-            for fault in ("black", "frozen"):
-                if episodes := [episode for episode in faults if faults[episode] == fault]:
-                    findings.warn(f"{cache.camera.key} is {fault} in {name_episodes(episodes)}.", episodes)
+        if (cache := FrameCache(self._footage, n_threads, findings)).fill():
+            self._cached = [
+                _CachedCamera(footage.camera, [footage.keys[episode] for episode in self._episodes], cache.packs)
+                for footage in self._footage
+            ]
 
-    def take(self, rows: NDArray[np.int64]) -> list[NDArray[np.uint8]]:
+    def take(self, rows: NDArray[np.int64]) -> list[Frames]:
         """Each camera's resized frames at `rows` (...), as (..., H, W, 3)."""
-        return [frames.take(rows, axis=0) for frames in self._arrays]
+        return [camera.take(np.asarray(rows)) for camera in self._cached]
 
-
-def _fault(frames: NDArray[np.uint8], rows: range) -> str | None:
-    sample = frames[np.linspace(rows[0], rows[-1], _FRAMES_SAMPLED).astype(int)]
-    if np.count_nonzero(sample >= _BLACK_BELOW) < sample.size / 1000:
-        return "black"
-    return "frozen" if len(rows) > 1 and np.ptp(sample, axis=0).max() < _FROZEN_BELOW else None
+    def summary(self, camera: int, episode: int, topic: str, sum_up: Callable[..., memo.Facts]) -> memo.Facts:
+        """`sum_up(read, rows)` of one episode, worked out once. `read` gives the camera's frames at some rows."""
+        rows, read = np.array(self._episodes[episode]), self._cached[camera].take
+        return memo.remembered(f"{topic} {self._footage[camera].keys[episode]}", [], lambda: sum_up(read, rows))

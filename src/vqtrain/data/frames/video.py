@@ -11,9 +11,11 @@ import av
 import numpy as np
 from av.container import InputContainer
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from vqtrain.config.features import Size
 from vqtrain.data.frames import memo
+from vqtrain.data.frames.depth import DepthCodes
 from vqtrain.data.frames.frame_file import FrameFile, Pixels, check_size
 from vqtrain.files import refuse_lfs_pointer
 
@@ -64,6 +66,8 @@ class Index:
     is_key: NDArray[np.bool_]  # per frame
     is_cut: bool  # whether the file ends before the frames that it announces
     turns: int  # the quarter turns to the left that its tag asks for; `size` is after them
+    digests: NDArray[np.uint64]  # per packet, of its bytes and of the stream's settings
+    is_deep: bool  # whether its first plane is grey, in more than eight bits
 
     @functools.cached_property
     def period(self) -> float:
@@ -74,10 +78,17 @@ def read_index(path: Path) -> Index:
     def work_out() -> memo.Facts:
         with _opened(path) as container:
             stream = container.streams.video[0]
-            size = check_size(stream.codec_context.height, stream.codec_context.width)
-            packets = [(p.pts, p.is_keyframe, p.is_discard) for p in container.demux(stream) if p.size]
-            if all(pts is not None for pts, _, _ in packets):
-                times = np.array([pts for pts, _, _ in packets], np.float64) * float(stream.time_base or 1)
+            codec, form = stream.codec_context, stream.codec_context.format
+            size = check_size(codec.height, codec.width)
+            settings = codec.name, codec.extradata, size, form and form.name, codec.colorspace, codec.color_range
+            seed = xxh3_64_intdigest(repr(settings).encode())
+            packets = [
+                (p.pts, p.is_keyframe, p.is_discard, xxh3_64_intdigest(bytes(p), seed))
+                for p in container.demux(stream)
+                if p.size
+            ]
+            if all(pts is not None for pts, *_ in packets):
+                times = np.array([pts for pts, *_ in packets], np.float64) * float(stream.time_base or 1)
             else:
                 times = np.arange(len(packets)) / float(stream.guessed_rate or 25)
             order = np.array([n for n in np.argsort(times, kind="stable") if not packets[n][2]], np.int64)
@@ -89,13 +100,16 @@ def read_index(path: Path) -> Index:
                 "packets": order,
                 "is_key": np.array([packets[place][1] for place in order]),
                 "is_cut": np.array(["mp4" in container.format.name and len(packets) < stream.frames]),
+                "digests": np.array([digest for *_, digest in packets], np.uint64),
+                "is_deep": np.array([bool(form and not form.is_rgb and 8 < form.components[0].bits <= 16)]),
             }
 
-    facts = memo.remembered("video index", [path], work_out)
+    facts = memo.remembered("video packets", [path], work_out)
     turns = int(memo.remembered("rotation", [path], lambda: {"turns": np.array([_turns(path)])})["turns"][0])
     memo.digest([path])  # Remembered for later: here the file is in the page cache, and we run in parallel.
     height, width = facts["size"].tolist()[:: -1 if turns % 2 else 1]
-    return Index((height, width), facts["times"], facts["packets"], facts["is_key"], bool(facts["is_cut"][0]), turns)
+    per_frame, is_cut = (facts["times"], facts["packets"], facts["is_key"]), bool(facts["is_cut"][0])
+    return Index((height, width), *per_frame, is_cut, turns, facts["digests"], bool(facts["is_deep"][0]))
 
 
 def _turns(path: Path) -> int:
@@ -127,6 +141,12 @@ def match_by_time(frame_times: NDArray[np.float64], row_times: NDArray[np.float6
 @dataclass
 class VideoFile(FrameFile):
     index: Index
+    depth_codes: DepthCodes | None = None
+
+    def content(self, episode: int) -> str:
+        frames, packets = self.frames[episode], self._packets_for(self.frames[episode])
+        stored = self.index.digests[packets].tobytes() + (self.index.packets[frames] - packets.start).tobytes()
+        return f"{xxh3_128_hexdigest(stored)} {self.index.turns} {self.depth_codes}"
 
     def read(self, wanted: NDArray[np.int64], n_threads: int) -> Iterator[tuple[int, Callable[[], Pixels]]]:
         is_wanted = np.zeros(len(self.index.times), bool)
@@ -140,16 +160,24 @@ class VideoFile(FrameFile):
                     yield number, functools.partial(self._upright, frame)
 
     def _upright(self, frame: av.VideoFrame) -> Pixels:
-        return np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), self.index.turns))
+        pixels = self._depths(frame) if self.is_depth else frame.to_ndarray(format="rgb24")
+        return np.ascontiguousarray(np.rot90(pixels, self.index.turns))
+
+    def _depths(self, frame: av.VideoFrame) -> Pixels:
+        plane = np.frombuffer(bytes(frame.planes[0]), ">u2" if frame.format.is_big_endian else "<u2")
+        codes = plane.reshape(frame.height, -1, 1)[:, : frame.width]
+        return self.depth_codes.depths(codes) if self.depth_codes else codes
+
+    def _packets_for(self, frames: NDArray[np.int64]) -> slice:
+        """From the key frame before them to the last, so that damage elsewhere does no harm."""
+        keys = np.flatnonzero(self.index.is_key[: frames.min() + 1])
+        packets = self.index.packets[keys[-1] if len(keys) else 0 : frames.max() + 1]
+        return slice(packets.min() if len(keys) else 0, packets.max() + 1)
 
     def _needed_packets(self) -> NDArray[np.bool_]:
-        """From the key frame before each episode to its end, so that damage elsewhere does no harm."""
         needed = np.zeros(self.index.packets.max() + 1, bool)
-        keys = np.flatnonzero(self.index.is_key)
         for frames in self.frames.values():
-            earlier = np.searchsorted(keys, frames.min(), side="right")
-            packets = self.index.packets[keys[earlier - 1] if earlier else 0 : frames.max() + 1]
-            needed[packets.min() if earlier else 0 : packets.max() + 1] = True
+            needed[self._packets_for(frames)] = True
         return needed
 
     def _decode(self, needed: NDArray[np.bool_], n_threads: int) -> Iterator[tuple[int, av.VideoFrame]]:

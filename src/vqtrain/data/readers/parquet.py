@@ -30,6 +30,8 @@ def opened(path: Path) -> Iterator[pq.ParquetFile]:
 
 def count_values(table: pq.ParquetFile, names: list[str]) -> int:
     """From the file's footer, before anything is unpacked."""
+    if repeated := [name for name in names if table.schema_arrow.names.count(name) > 1]:
+        raise ValueError(f"it has the column {repeated[0]} twice")
     groups = [table.metadata.row_group(index) for index in range(table.metadata.num_row_groups)]
     chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
     prefixes = tuple(f"{name}.{'list.' if is_list(table.schema_arrow.field(name).type) else ''}" for name in names)
@@ -49,6 +51,10 @@ def _storage(kind: pa.DataType) -> pa.DataType:
 
 def is_list(kind: pa.DataType) -> bool:
     return isinstance(_storage(kind), pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def is_image_struct(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0)
 
 
 def nesting(kind: pa.DataType) -> int | None:

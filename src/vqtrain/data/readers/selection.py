@@ -1,5 +1,7 @@
 """Which episodes and columns to use."""
 
+import math
+import re
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -11,7 +13,7 @@ from vqtrain.errors import UsageError, did_you_mean
 from vqtrain.portable.sentences import plain
 
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
-_USUAL_STATES = ("observation.state", "observation.environment_state")
+USUAL_STATES = ("observation.state", "observation.environment_state")
 
 
 class MissingFeature(UsageError):
@@ -64,8 +66,8 @@ def choose_columns(
             f"{', '.join(candidates('action')) or 'none'}."
         )
     if states is None:
-        states = [key for key in _USUAL_STATES if key in types]
-        if absent := [key for key in _USUAL_STATES if key in declared and key not in types]:
+        states = [key for key in USUAL_STATES if key in types]
+        if absent := [key for key in USUAL_STATES if key in declared and key not in types]:
             findings.warn(f"{name} declares {', '.join(absent)}, but has no such column. Going on without it.")
         if not states and (others := [key for key in numeric if "state" in key or key.startswith("observation")]):
             findings.note(f"No state is used. --dataset.state_keys can choose from: {', '.join(others)}.")
@@ -73,6 +75,19 @@ def choose_columns(
     check_keys("state_keys", columns.states, numeric, name)
     check_keys("action_keys", columns.actions, numeric, name)
     return columns
+
+
+def check_rate(name: str, declared: float | None, given: float | None) -> None:
+    if declared and given and not math.isclose(declared, given, rel_tol=0.01):
+        raise UsageError(
+            f"{name} declares {declared:g} fps, and --dataset.fps={given:g} is for data that declares none. "
+            "Drop the flag, or correct the dataset."
+        )
+
+
+def is_named_depth(key: str) -> bool:
+    """Not `depthai`, nor the colour stream of a camera that is named for its depth."""
+    return bool(re.search(r"(?<![a-z])depths?(map)?(?![a-z])", key.lower())) and not re.search("rgb|colou?r", key)
 
 
 def check_keys(flag: str, keys: list[str], known: list[str], name: str) -> None:

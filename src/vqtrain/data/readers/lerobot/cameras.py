@@ -2,18 +2,21 @@
 
 import re
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vqtrain.data.findings import as_flag, name_episodes
 from vqtrain.data.frames import video
+from vqtrain.data.frames.depth import DepthCodes
 from vqtrain.data.frames.frame_file import FrameFile
 from vqtrain.data.readers import parquet
-from vqtrain.data.readers.lerobot.table_images import ImageColumn, can_hold_images, is_image_struct
+from vqtrain.data.readers.lerobot.table_images import ImageColumn, can_hold_images
 from vqtrain.data.readers.lerobot.tables import TableReader
 from vqtrain.data.readers.lerobot.video_matching import VideoMatcher
-from vqtrain.data.readers.selection import check_keys
+from vqtrain.data.readers.numbers import number
+from vqtrain.data.readers.selection import check_keys, is_named_depth
 from vqtrain.errors import first_line
 
 # Anything smaller with three axes is a matrix, such as a camera's pose.
@@ -32,14 +35,15 @@ class CameraFinder:
 
     def _is_declared_camera(self, key: str) -> bool:
         sides = sorted(side or 0 for side in self.metadata.shape(key))
-        looks_like_one = len(sides) == 3 and sides[1] >= _SMALLEST_SIDE and re.search(r"image|cam|rgb|pixel", key)
+        is_named = is_named_depth(key) or (len(sides) == 3 and re.search(r"image|cam|rgb|pixel", key))
+        looks_like_one = is_named and len(sides) in (2, 3) and sides[-2] >= _SMALLEST_SIDE
         return str(self.metadata.features[key].get("dtype")).lower() in ("video", "image") or bool(looks_like_one)
 
     def _add_undeclared(self) -> None:
         claimed = {file for files in self.videos.values() for file in files}
         unclaimed = [file for file in self.all_videos if file.startswith("videos/") and file not in claimed]
         folders = sorted({part for file in unclaimed for part in file.split("/")[1:-1]})
-        found = [key for key, kind in self.columns.items() if is_image_struct(kind)]
+        found = [key for key, kind in self.columns.items() if parquet.is_image_struct(kind)]
         found += [name for name in folders if not re.fullmatch(r"(chunk|episode|ep)?[_-]?\d+", name)]
         undeclared = [key for key in dict.fromkeys(found) if key not in self.keys]
         self.videos |= {key: self._videos_of(key) for key in undeclared}
@@ -81,25 +85,38 @@ class CameraFinder:
                 )
         return present
 
+    def _details(self, key: str) -> dict[str, Any]:
+        """What the metadata says of a camera's encoding, under whichever heading, and without the prefix `video.`."""
+        parts = [part for part in self.metadata.features.get(key, {}).values() if isinstance(part, dict)]
+        return {
+            name.removeprefix("video."): value for part in parts for name, value in part.items() if value is not None
+        }
+
     def _is_depth(self, key: str) -> bool:
-        feature = self.metadata.features.get(key, {})
-        details = [part for part in feature.values() if isinstance(part, dict)]
-        is_wide_array = re.fullmatch(r"u?int(16|32|64)|float\d+", str(feature.get("dtype")))
-        return bool(is_wide_array and "depth" in key.lower()) or any(
-            part.get("video.is_depth_map") is True or part.get("is_depth_map") is True for part in details
-        )
+        return self._details(key).get("is_depth_map") is True or is_named_depth(key)
+
+    def _depth_codes(self, key: str) -> DepthCodes | None:
+        details = self._details(key)
+        nearest, farthest, shift = (number(details.get(name)) for name in ("depth_min", "depth_max", "shift"))
+        shift = shift or 0 if details.get("use_log") else None
+        if nearest is None or farthest is None or nearest >= farthest or (shift is not None and nearest + shift <= 0):
+            self.findings.note(f"The metadata does not say what {key}'s numbers mean, so they are taken as they are.")
+            return None
+        return DepthCodes(nearest, farthest, shift, 1 if details.get("depth_unit") == "m" else 1000)
+
+    def _videos(self, key: str) -> list[FrameFile]:
+        files = VideoMatcher(self.tables, key, self.videos[key], self.fps).frame_files(self.n_workers)
+        for file in files:
+            if self._is_depth(key) and file.index.is_deep:
+                file.is_depth, file.depth_codes = True, self._depth_codes(key)
+        return list(files)
 
     def find(self, keys: list[str]) -> dict[str, list[FrameFile]]:
         """Each camera's files, whose episodes are numbered as the user numbers them."""
         self.findings.cameras = keys
         frame_files: dict[str, list[FrameFile]] = {}
         for key in keys:
-            files = self.videos.get(key)
-            frame_files[key] = (
-                VideoMatcher(self.tables, key, files, self.fps).frame_files(self.n_workers)
-                if files
-                else self._images(key)
-            )
+            frame_files[key] = self._videos(key) if self.videos.get(key) else self._images(key)
             for frame_file in frame_files[key]:
                 frame_file.frames = {
                     self.tables.choice.offset + episode: rows for episode, rows in frame_file.frames.items()
@@ -124,7 +141,8 @@ class CameraFinder:
             try:
                 if key not in self.tables.schemas[table].names:
                     raise ValueError("it is missing")
-                frame_files.append(ImageColumn.open(self.source, table, key, self.metadata.shape(key), rows))
+                shape = self.metadata.shape(key)
+                frame_files.append(ImageColumn.open(self.source, table, key, shape, rows, self._is_depth(key)))
             except parquet.READ_ERRORS as error:
                 place = f"{self.source.root / table}, {name_episodes(rows)}, column {key}"
                 self.tables.problem(f"{place}: {first_line(error)}.", rows, key)

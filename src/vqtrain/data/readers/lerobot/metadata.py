@@ -1,7 +1,6 @@
 """What a dataset says about itself. All of it is a claim, to be checked against the files."""
 
 import json
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,24 +11,14 @@ import pyarrow as pa
 
 from vqtrain.data.findings import Findings
 from vqtrain.data.readers import parquet
-from vqtrain.data.readers.lerobot.source import INFO, Source
+from vqtrain.data.readers.numbers import LARGEST_EPISODE_NUMBER, number
+from vqtrain.data.readers.source import INFO, Source
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import LARGEST_JSON, read_json
 
-LARGEST_EPISODE_NUMBER = 10**9
 RECORD_ERRORS = (OSError, ValueError, AttributeError, RecursionError, pa.ArrowException)
 _EPISODES_JSONL = "meta/episodes.jsonl"
 _VARIABLE = re.compile(r"\{([^{}:]*)(?::[^{}]*)?\}")
-
-
-def number(value: Any) -> float | None:
-    """A finite number, however a writer stored it."""
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    try:
-        return float(value) if math.isfinite(float(value)) else None
-    except (TypeError, ValueError, OverflowError):
-        return None
 
 
 def whole(value: Any) -> int | None:

@@ -5,11 +5,11 @@ from vqtrain.config.features import Vector
 from vqtrain.data.findings import Findings
 from vqtrain.data.readers.lerobot.cameras import CameraFinder
 from vqtrain.data.readers.lerobot.metadata import read_metadata
-from vqtrain.data.readers.lerobot.source import Source
 from vqtrain.data.readers.lerobot.tables import TableReader
 from vqtrain.data.readers.lerobot.tasks import read_sentences
 from vqtrain.data.readers.lerobot.timing import frame_rate, warn_of_gaps
 from vqtrain.data.readers.selection import EpisodeChoice
+from vqtrain.data.readers.source import Source
 from vqtrain.data.recording import Recording
 from vqtrain.errors import UsageError
 
@@ -25,7 +25,7 @@ def read_lerobot(
     tables.episodes = {index: rows for index, rows in tables.episodes.items() if choice.wants(sentences[index])}
     if not tables.episodes:
         return None, numbers
-    fps = frame_rate(tables)
+    fps = frame_rate(tables, config.fps)
     warn_of_gaps(tables)
     finder = CameraFinder(tables, fps, n_threads)
     cameras = finder.choose(config.camera_keys)

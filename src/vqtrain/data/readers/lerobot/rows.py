@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 
 from vqtrain.data.findings import Findings
 from vqtrain.data.readers import parquet
+from vqtrain.data.readers.numbers import as_vectors
 
 CLOCKS = ("episode_index", "frame_index", "index", "timestamp", "task_index")
-_WIDEST_VECTOR = 10_000
-_LARGEST_VALUE = 1e15
 
 Rows = NDArray[np.int64]
 Clocks = dict[str, NDArray[np.float64]]
@@ -78,13 +77,4 @@ def _vector(column: pa.ChunkedArray, key: str) -> NDArray[np.float32]:
         values = parquet.to_array(column)
     except parquet.Ragged as error:
         raise ValueError(f"row {error.row}, column {key}: {error}") from error
-    if not 0 < values[0].size <= _WIDEST_VECTOR:
-        raise ValueError(f"column {key}: a row has {values[0].size:,} values; the limits are 1 to {_WIDEST_VECTOR:,}")
-    wide = values.reshape(len(values), -1).astype(np.float64)
-    if len(bad := np.argwhere(~(np.abs(wide) <= _LARGEST_VALUE))):
-        row, position = bad[0]
-        found = (
-            "NaN or null" if np.isnan(wide[row, position]) else f"{wide[row, position]:g}".replace("inf", "infinity")
-        )
-        raise ValueError(f"row {row}, column {key}[{position}]: {found} is not a usable number")
-    return wide.astype(np.float32)
+    return as_vectors(values, key)

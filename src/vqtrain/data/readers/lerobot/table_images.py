@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,26 +10,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from PIL import Image, UnidentifiedImageError
+from xxhash import xxh3_128_hexdigest
 
 from vqtrain.data.frames import memo
 from vqtrain.data.frames.frame_file import LONGEST_SIDE, FrameFile, Pixels, check_size
+from vqtrain.data.frames.images import arrange_image, cell_digest, decode_image, holds_depths
 from vqtrain.data.readers import parquet
-from vqtrain.data.readers.lerobot.source import Source
-from vqtrain.errors import UsageError, first_line
-from vqtrain.files import refuse_lfs_pointer
-from vqtrain.portable.inputs import CHANNEL_COUNTS
-
-_CODECS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
-
-
-def is_image_struct(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0)
+from vqtrain.data.readers.source import Source
 
 
 def can_hold_images(kind: pa.DataType) -> bool:
     is_text_or_bytes = str(kind).removeprefix("large_").removesuffix("_view") in ("string", "binary")
-    return is_text_or_bytes or is_image_struct(kind) or bool(parquet.nesting(kind))
+    return is_text_or_bytes or parquet.is_image_struct(kind) or bool(parquet.nesting(kind))
 
 
 def _cells(table: Path, key: str) -> Iterator[Any]:
@@ -46,87 +37,71 @@ def _cells(table: Path, key: str) -> Iterator[Any]:
                 yield from (c.get("bytes") or c.get("path") if isinstance(c, dict) else c for c in column.to_pylist())
 
 
-def _from_file(file: io.BytesIO | Path) -> Pixels:
-    if isinstance(file, Path):
-        refuse_lfs_pointer(file)
-    with Image.open(file, formats=_CODECS) as image:
-        check_size(image.height, image.width)
-        if image.mode.startswith("I"):
-            return np.asarray(np.asarray(image) >> 8, np.uint8)[..., None]
-        return np.array(image)[..., None] if image.mode == "F" else np.array(image.convert("RGB"))
-
-
-def _from_lists(values: Pixels, declared: list[int | None]) -> Pixels:
-    if values.ndim == 1 and len(declared) > 1:
-        values = values.reshape([size or 0 for size in declared])
-    if values.ndim == 2:
-        values = values[..., None]
-    if values.ndim != 3 or not (values.shape[0] in CHANNEL_COUNTS or values.shape[2] in CHANNEL_COUNTS):
-        raise ValueError(f"an array of shape {values.shape} is not an image")
-    if values.dtype.kind == "f" and values.max() > 1 and (values == values.round()).all():
-        values = values.astype(np.int64)
-    values = np.array(values if values.shape[2] in CHANNEL_COUNTS else np.moveaxis(values, 0, 2))
-    check_size(*values.shape[:2])
-    return values
-
-
 @dataclass
 class ImageColumn(FrameFile):
     key: str
     source: Source
     declared_shape: list[int | None]
+    digests: NDArray[np.uint64]  # per row of the table
 
     @classmethod
     def open(
-        cls, source: Source, table: str, key: str, shape: list[int | None], frames: dict[int, NDArray[np.int64]]
+        cls,
+        source: Source,
+        table: str,
+        key: str,
+        shape: list[int | None],
+        frames: dict[int, NDArray[np.int64]],
+        is_depth: bool,
     ) -> "ImageColumn":
-        frame_file = cls(source.path(table), (0, 0), "", frames, key, source, shape)
-        wanted = set(np.concatenate(list(frames.values())).tolist())
+        path, wanted = source.path(table), np.unique(np.concatenate(list(frames.values())))
+        facts = memo.remembered(f"cells of {key}", [path], lambda: _survey(path, key))
+        digests, files = facts["digests"].copy(), []
+        if facts["has_paths"][0]:
+            rows = set(wanted.tolist())
+            names = {row: cell for row, cell in enumerate(_cells(path, key)) if row in rows and isinstance(cell, str)}
+            source.fetch(sorted(set(names.values()) & set(source.files)))
+            present = {row: file for row, name in names.items() if (file := source.path(name)).is_file()}
+            files = list(present.values())
+            digests[list(present)] = memo.remembered("each", files, lambda: _survey_files(files))["digests"]
+        digest = f"{key}{shape}" + memo.digest([path, *files])
+        column = cls(path, (0, 0), digest, frames, key, source, shape, digests, is_depth=is_depth)
+        first = column.first_frame()
+        column.size, column.is_depth = check_size(*first.shape[:2]), is_depth and holds_depths(first)
+        return column
 
-        @functools.cache
-        def names() -> list[str]:
-            return [
-                cell for row, cell in enumerate(_cells(frame_file.path, key)) if row in wanted and isinstance(cell, str)
-            ]
-
-        def has_paths() -> memo.Facts:
-            return {"any": np.array([any(isinstance(cell, str) for cell in _cells(frame_file.path, key))])}
-
-        files = []
-        if memo.remembered(f"paths in {key}", [frame_file.path], has_paths)["any"][0]:
-            paths = [source.path(name) for name in names()]
-            source.fetch(sorted(set(names()) & set(source.files)))
-            files = [path for path in paths if path.is_file()]
-        frame_file.digest = f"{key}{shape}" + memo.digest([frame_file.path, *files])
-        failure = ValueError("it has no images")
-        for _, pixels in frame_file.read(np.array(sorted(wanted)), 1):
-            try:
-                frame_file.size = check_size(*pixels().shape[:2])
-                return frame_file
-            except ValueError as error:
-                failure = error
-        raise failure
+    def content(self, episode: int) -> str:
+        return f"{self.declared_shape} {xxh3_128_hexdigest(self.digests[self.frames[episode]].tobytes())}"
 
     def read(self, wanted: NDArray[np.int64], n_threads: int) -> Iterator[tuple[int, Callable[[], Pixels]]]:
         rows = set(wanted.tolist())
         with contextlib.suppress(*parquet.READ_ERRORS):
-            for row, cell in enumerate(_cells(self.path, self.key)):
+            for row, cell in zip(range(max(rows) + 1), _cells(self.path, self.key), strict=False):
                 if row in rows:
                     yield row, functools.partial(self._pixels, cell)
 
     def _pixels(self, cell: Any) -> Pixels:
-        try:
-            if isinstance(cell, pa.Array):
-                return _from_lists(parquet.to_array(cell)[0], self.declared_shape)
-            if isinstance(cell, bytes):
-                return _from_file(io.BytesIO(cell))
-            if not isinstance(cell, str):
-                raise ValueError("the image is missing")
-            if not (path := self.source.path(cell)).is_file():
-                raise ValueError(f"the image {cell} is missing")
-            return _from_file(path)
-        except UsageError:
-            raise
-        except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-            reason = "unknown format" if isinstance(error, UnidentifiedImageError) else first_line(error)
-            raise ValueError(f"the image is damaged ({reason})") from error
+        if isinstance(cell, pa.Array):
+            values = parquet.to_array(cell)[0]
+            is_flat = values.ndim == 1 and len(self.declared_shape) > 1
+            return arrange_image(values.reshape([size or 0 for size in self.declared_shape]) if is_flat else values)
+        if isinstance(cell, str) and not self.source.path(cell).is_file():
+            raise ValueError(f"the image {cell} is missing")
+        if not isinstance(cell, bytes | str):
+            raise ValueError("the image is missing")
+        return decode_image(self.source.path(cell) if isinstance(cell, str) else cell, self.is_depth)
+
+
+def _survey(table: Path, key: str) -> memo.Facts:
+    digests, has_paths = [], False
+    for cell in _cells(table, key):
+        has_paths |= isinstance(cell, str)
+        if isinstance(cell, pa.Array):
+            with contextlib.suppress(parquet.Ragged):  # Reported with its row when the cache is built.
+                cell = parquet.to_array(cell)
+        digests.append(cell_digest(cell))
+    return {"digests": np.array(digests, np.uint64), "has_paths": np.array([has_paths])}
+
+
+def _survey_files(files: list[Path]) -> memo.Facts:
+    return {"digests": np.array([cell_digest(file.read_bytes()) for file in files], np.uint64)}

@@ -10,10 +10,11 @@ import pyarrow as pa
 from vqtrain.config.commands import DatasetConfig
 from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.data.readers import parquet
-from vqtrain.data.readers.lerobot.metadata import LARGEST_EPISODE_NUMBER, Metadata, numbers_in_name, table_files
+from vqtrain.data.readers.lerobot.metadata import Metadata, numbers_in_name, table_files
 from vqtrain.data.readers.lerobot.rows import CLOCKS, Clocks, EpisodeRows, Rows, read_clocks, read_episode
-from vqtrain.data.readers.lerobot.source import Source
+from vqtrain.data.readers.numbers import LARGEST_EPISODE_NUMBER
 from vqtrain.data.readers.selection import ChosenKeys, EpisodeChoice, choose_columns
+from vqtrain.data.readers.source import Source
 from vqtrain.errors import UsageError, first_line
 
 
@@ -108,10 +109,6 @@ class TableReader:
                         return
                     raise ValueError("it is empty")
                 numeric = [field.name for field in opened.schema_arrow if parquet.nesting(field.type) is not None]
-                if repeated := [
-                    key for key in (*self.columns.all, *CLOCKS) if opened.schema_arrow.names.count(key) > 1
-                ]:
-                    raise ValueError(f"it has the column {repeated[0]} twice")
                 if lacking := [key for key in self.columns.all if key not in numeric]:
                     raise ValueError(f"it has no numeric column {lacking[0]}")
                 table = parquet.read_columns(opened, self.columns.all + [name for name in CLOCKS if name in numeric])

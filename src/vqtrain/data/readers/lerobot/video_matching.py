@@ -1,7 +1,9 @@
 """One camera's videos: which holds each episode, and which frame each row shows."""
 
+import contextlib
 import itertools
 from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
 
@@ -10,10 +12,10 @@ from numpy.typing import NDArray
 
 from vqtrain.data.findings import name_episodes
 from vqtrain.data.frames import memo, video
-from vqtrain.data.frames.frame_file import FrameFile
 from vqtrain.data.readers.lerobot.metadata import numbers_in_name
 from vqtrain.data.readers.lerobot.rows import EpisodeRows
 from vqtrain.data.readers.lerobot.tables import TableReader
+from vqtrain.data.readers.lerobot.video_spans import Claim, SharedVideo, overlapping, renumbered
 from vqtrain.errors import UsageError, first_line
 
 Holders = dict[str, list[int]]
@@ -30,10 +32,14 @@ class VideoMatcher:
     def _numbers(self, file: str) -> tuple[int, ...]:
         return numbers_in_name(file.replace(self.key, ""))
 
-    def _declared(self, episode: int, end: str) -> float | None:
-        return self.metadata.about(episode, f"videos/{self.key}/{end}_timestamp")
+    def _claims(self, episodes: Iterable[int]) -> list[Claim]:
+        def declared(episode: int, end: str) -> float | None:
+            return self.metadata.about(episode, f"videos/{self.key}/{end}_timestamp")
 
-    def frame_files(self, n_workers: int) -> list[FrameFile]:
+        claims = [Claim(e, declared(e, "from"), declared(e, "to"), self.tables.lengths[e]) for e in episodes]
+        return sorted(claims, key=lambda claim: (claim.start or 0, claim.episode))
+
+    def frame_files(self, n_workers: int) -> list[video.VideoFile]:
         holders, places = self._holders(), defaultdict(list)
         chosen = {file: [e for e in episodes if e in self.tables.episodes] for file, episodes in holders.items()}
         for file, episodes in chosen.items():
@@ -50,9 +56,19 @@ class VideoMatcher:
         self.source.fetch(files)
         with ThreadPoolExecutor(n_workers) as pool:
             indexes = list(pool.map(self._index, files))
-        self._refuse_renumbered(dict(zip(files, indexes, strict=True)))
+        readable = {}
+        for file, index in zip(files, indexes, strict=True):
+            if isinstance(index, str):
+                text = f"{self.source.root / file} ({name_episodes(chosen[file])}) cannot be read: {index}."
+                self.tables.problem(text, chosen[file], self.key)
+            else:
+                readable[file] = index
+        misplaced = self._misplaced(holders, readable)
         frame_files = [
-            self._frame_file(f, index, holders[f], chosen[f]) for f, index in zip(files, indexes, strict=True)
+            self._frame_file(
+                file, index, self._spans(file, index, holders), [e for e in chosen[file] if e not in misplaced]
+            )
+            for file, index in readable.items()
         ]
         return [frame_file for frame_file in frame_files if frame_file]
 
@@ -60,7 +76,7 @@ class VideoMatcher:
         shared = [file for file, episode in self.named.items() if episode is None]
         if not shared:
             return {file: [episode] for file, episode in self.named.items() if episode is not None}
-        episodes = sorted(self.tables.lengths, key=lambda episode: (self._declared(episode, "from") or 0, episode))
+        episodes = sorted(self.tables.lengths)
         said = {episode: self.metadata.file_numbers(episode, f"videos/{self.key}") for episode in episodes}
         if any(said.values()):
             by_numbers = {self._numbers(file): file for file in shared}
@@ -68,46 +84,55 @@ class VideoMatcher:
             for episode, numbers in said.items():
                 if numbers in by_numbers:
                     holders[by_numbers[numbers]].append(episode)
-            # The metadata is wrong if it leaves one video empty and puts more in another than that can hold.
-            is_wrong = len(holders) < len(shared) and any(itertools.starmap(self._is_overfull, holders.items()))
-            return self._holders_by_count(shared) if is_wrong else holders
+            if len(holders) < len(shared):
+                # The metadata is wrong if it leaves one video empty and puts more in another than that can hold.
+                if any(itertools.starmap(self._is_overfull, holders.items())):
+                    return self._holders_by_count(shared)
+                if not all(said.values()):
+                    with contextlib.suppress(UsageError):
+                        return self._agreeing(self._holders_by_count(shared), holders)
+            return holders
         if len(shared) == 1:
             return {shared[0]: episodes}
         if all(PurePosixPath(file).stem.isdecimal() for file in shared):
             return {file: [int(PurePosixPath(file).stem)] for file in shared}
         return self._holders_by_count(shared)
 
+    @staticmethod
+    def _agreeing(counted: Holders, said: Holders) -> Holders:
+        """Counting fills in for lost metadata, but does not overrule what is left of it."""
+        return counted if all(set(episodes) <= set(counted[file]) for file, episodes in said.items()) else said
+
     def _is_overfull(self, file: str, episodes: list[int]) -> bool:
         if self.tables.episodes.keys().isdisjoint(episodes):
             return False
         self.source.fetch([file])
-        index = self._index(file)
-        return bool(self._overlapping(episodes)) or (not isinstance(index, str) and self._overruns(index, episodes))
+        index, claims = self._index(file), self._claims(episodes)
+        overruns = not isinstance(index, str) and SharedVideo(index, claims, self.fps).overruns
+        return overruns or bool(overlapping(claims, self.fps))
 
-    def _overruns(self, index: video.Index, episodes: list[int]) -> bool:
-        """Whether a whole video ends before the time that is declared for its episodes."""
-        end = max(self._declared(episode, edge) or 0 for episode in episodes for edge in ("from", "to"))
-        return not index.is_cut and end > index.times[-1] + 2.5 * (index.period or 1 / self.fps)
-
-    def _refuse_renumbered(self, indexes: dict[str, video.Index | str]) -> None:
-        """Videos of one episode each that fit each other's rows, as after an episode was deleted by hand."""
-        lengths = {episode: len(rows) for episode, rows in self.tables.episodes.items()}
-        counts = {
-            episode: len(index.times)
-            for file, index in indexes.items()
-            if (episode := self.named[file]) is not None
-            and not isinstance(index, str)
-            and len(index.times) != lengths[episode]
-        }
-        misplaced = [episode for episode, count in counts.items() if count in map(lengths.get, counts)]
-        is_one_surplus = len({count - lengths[episode] for episode, count in counts.items()}) == 1
-        if misplaced and len(misplaced) >= 0.8 * (len(counts) - 1) and len(counts) > 1 and not is_one_surplus:
+    def _misplaced(self, holders: Holders, indexes: dict[str, video.Index]) -> list[int]:
+        """Episodes whose frames fit each other's rows. Excluded ones count too, or excluding would hide it."""
+        frames, rows = dict[int, int](), self.tables.lengths
+        for file, episodes in holders.items():
+            if self.named[file] is None:
+                frames |= {
+                    c.episode: round((c.stop - c.start) * self.fps)
+                    for c in self._claims(episodes)
+                    if c.stop and c.start is not None
+                }
+            elif file in indexes:
+                frames[episodes[0]] = len(indexes[file].times)
+        misplaced = [episode for episode in renumbered(frames, rows) if episode in self.tables.episodes]
+        if misplaced:
             self.tables.problem(
-                f"{self.source.name}: the videos of {self.key} for {name_episodes(counts)} have as many frames as "
-                "other episodes have rows, so videos and tables seem to be numbered differently. Rename the videos.",
-                counts,
+                f"{self.source.name}: the videos of {self.key} for {name_episodes(misplaced)} have as many frames as "
+                "other episodes have rows, so videos and tables seem to be numbered differently. Rename the videos, or "
+                "restore meta/episodes.",
+                misplaced,
                 self.key,
             )
+        return misplaced
 
     def _holders_by_count(self, files: list[str]) -> Holders:
         self.source.fetch(files)
@@ -127,17 +152,6 @@ class VideoMatcher:
         self.findings.note(f"The episodes were placed in the videos of {self.key} by counting frames.")
         return holders
 
-    def _overlapping(self, episodes: list[int]) -> set[int]:
-        """The episodes whose declared times would give them each other's frames."""
-        overlapping: set[int] = set()
-        for earlier, later in itertools.pairwise(episodes):
-            start, stop, following = (
-                self._declared(*at) for at in ((earlier, "from"), (earlier, "to"), (later, "from"))
-            )
-            if following is not None and (start == following or (stop or 0) > following + 1 / self.fps):
-                overlapping |= {earlier, later}
-        return overlapping
-
     def _index(self, file: str) -> video.Index | str:
         """A video's index, or why it cannot be read."""
         path = self.source.path(file)
@@ -147,12 +161,10 @@ class VideoMatcher:
             reason = getattr(error, "strerror", None)
             return f"it is cut short, damaged or missing ({reason})" if reason else first_line(error)
 
-    def _frame_file(self, file: str, index: video.Index | str, held: list[int], chosen: list[int]) -> FrameFile | None:
+    def _frame_file(
+        self, file: str, index: video.Index, spans: dict[int, range], chosen: list[int]
+    ) -> video.VideoFile | None:
         path = self.source.root / file
-        if isinstance(index, str):
-            self.tables.problem(f"{path} ({name_episodes(chosen)}) cannot be read: {index}.", chosen, self.key)
-            return None
-        spans = self._spans(index, held) if self.named[file] is None else {held[0]: range(len(index.times))}
         frames = {}
         for episode in chosen:
             try:
@@ -162,37 +174,36 @@ class VideoMatcher:
                 self.tables.problem(f"{path}, episode {episode}: {cut}{error}.", [episode], self.key)
         return video.VideoFile(path, index.size, memo.digest([path]), frames, index) if frames else None
 
-    def _spans(self, index: video.Index, episodes: list[int]) -> dict[int, range]:
-        """The frames that belong to each episode of a shared video."""
-        starts = [self._declared(episode, "from") for episode in episodes]
-        starts[0] = starts[0] or 0
-        declared, overlapping = {}, self._overlapping(episodes)
-        for episode, start, following in zip(episodes, starts, [*starts[1:], np.inf], strict=True):
-            stop = self._declared(episode, "to") or following
-            if start is not None and stop is not None and episode not in overlapping:
-                declared[episode] = range(*np.searchsorted(index.times, np.array([start, stop]) - index.period / 2))
-        ends = np.cumsum([self.tables.lengths[episode] for episode in episodes]).tolist()
-        overruns = self._overruns(index, episodes)
-        if ends[-1] != len(index.times):
-            n_spare = len(index.times) - max((span.stop for span in declared.values()), default=len(index.times))
-            if n_spare and len(episodes) > 1:
-                self.findings.warn(
-                    f"A video of {self.key} has {n_spare} more frames than the times of its {name_episodes(episodes)} "
-                    "account for. They are taken to lie at its end. If they lie earlier, later rows get frames that "
-                    "are too old: compare the episodes' first frames on the contact sheet of `vqtrain check`."
+    def _spans(self, file: str, index: video.Index, holders: Holders) -> dict[int, range]:
+        """The frames that belong to each episode of a video."""
+        episodes = holders[file]
+        if self.named[file] is not None:
+            return {episodes[0]: range(len(index.times))}
+        shared = SharedVideo(index, self._claims(episodes), self.fps)
+        spans = shared.spans()
+        if shared.adds_up:
+            if spans != shared.declared and len(spans) == len(episodes):
+                self.findings.note(
+                    f"{self.key} has one frame per row, which is trusted over the episodes' declared times."
                 )
-            # Times that begin late and end too late have run on from another video.
-            return {} if overruns and (starts[0] or 0) > index.period / 2 else declared
-        counted = {e: range(end - self.tables.lengths[e], end) for e, end in zip(episodes, ends, strict=True)}
-        edges = [0, *(edge for span in declared.values() for edge in (span.start, span.stop)), len(index.times)]
-        # Equal totals prove nothing against times that account for every frame, or that give another order.
-        if (edges[::2] == edges[1::2] and len(declared) == len(episodes) and not overruns) or episodes != sorted(
-            episodes
-        ):
-            return {episode: span for episode, span in counted.items() if span == declared.get(episode)}
-        if counted != declared:
-            self.findings.note(f"{self.key} has one frame per row, which is trusted over the episodes' declared times.")
-        return counted
+            return spans
+        if any(self._belongs_here(shared, other, held) for other, held in holders.items() if other != file):
+            return {}
+        if shared.n_spare and len(episodes) > 1 and spans:
+            self.findings.warn(
+                f"A video of {self.key} has {shared.n_spare} more frames than the times of its "
+                f"{name_episodes(episodes)} account for. They are taken to lie at its end. If they lie earlier, "
+                "later rows get frames that are too old: see the first frames on the contact sheet of `vqtrain check`."
+            )
+        return spans
+
+    def _belongs_here(self, shared: SharedVideo, other: str, episodes: list[int]) -> bool:
+        """Whether the episodes that are said to be in another video fit this one, and not that."""
+        claims = self._claims(episodes)
+        if shared.fits(shared.claims) or not shared.fits(claims):
+            return False
+        self.source.fetch([other])
+        return isinstance(index := self._index(other), str) or not SharedVideo(index, claims, self.fps).fits(claims)
 
     def _match(self, index: video.Index, span: range | None, episode: EpisodeRows) -> NDArray[np.int64]:
         if span is None:

@@ -1,4 +1,4 @@
-"""Where a dataset's files are: a folder, or a Hub repository whose files are fetched as they are needed."""
+"""Where a dataset's files are: a folder, one file, or a Hub repository whose files are fetched as they are needed."""
 
 import contextlib
 import hashlib
@@ -15,6 +15,7 @@ from vqtrain.files import cache_folder, inside, json_bytes, read_json, replace_f
 
 INFO = "meta/info.json"
 _FORMAT_TAGS = ("v3.0", "v2.1", "v2.0", "main")
+_ZARR = (".zarray", ".zattrs")
 _MOST_FILES = 5_000_000
 
 
@@ -29,6 +30,13 @@ class Source:
 
     def fetch(self, files: Iterable[str]) -> None:
         """Make sure that these files are on disk."""
+
+
+class FileSource(Source):
+    """A file that the user named, wherever a link to it leads."""
+
+    def path(self, file: str) -> Path:
+        return self.root / file if file in self.files else super().path(file)
 
 
 @dataclass
@@ -47,20 +55,17 @@ class HubSource(Source):
 def open_sources(config: DatasetConfig) -> list[Source]:
     if config.root:
         roots = config.root if isinstance(config.root, list) else [config.root]
-        return [_open_folder(root, config) for root in roots]
+        return [_open_path(root, config) for root in roots]
     repo_ids = [config.repo_id] if isinstance(config.repo_id, str) else config.repo_id or []
     return [_open_repository(repo_id, config.revision) for repo_id in repo_ids]
 
 
-def _open_folder(root: Path, config: DatasetConfig | None = None) -> Source:
+def _open_path(root: Path, config: DatasetConfig | None = None) -> Source:
+    if os.path.isfile(root):
+        return FileSource(str(root), root.parent, [root.name])
     if not os.path.isdir(root):
         download = f", or drop it to download {config.repo_id}" if config and config.repo_id else ""
-        raise UsageError(f"There is no folder {root}. Point --dataset.root at the one that holds {INFO}{download}.")
-    if not os.path.lexists(root / INFO):
-        below = [path.parent.parent for depth in ("*", "*/*") for path in sorted(root.glob(f"{depth}/{INFO}"))]
-        near = [parent for parent in root.absolute().parents if (parent / INFO).exists()] + below
-        hint = f"Did you mean {near[0]}?" if near else "Point --dataset.root at the folder that does."
-        raise UsageError(f"{root} is not a LeRobot dataset: it has no {INFO}. {hint}")
+        raise UsageError(f"There is no folder or file {root}. Point --dataset.root at the dataset{download}.")
     files: list[str] = []
     # Follow links, so that a file outside the dataset is refused by name and not missed. Skip links that loop.
     for folder, subfolders, names in os.walk(root, followlinks=True):
@@ -69,7 +74,7 @@ def _open_folder(root: Path, config: DatasetConfig | None = None) -> Source:
             continue
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         prefix = Path(folder).relative_to(root)
-        files += [(prefix / name).as_posix() for name in names if not name.startswith(".")]
+        files += [(prefix / name).as_posix() for name in names if not name.startswith(".") or name in _ZARR]
         if len(files) > _MOST_FILES:
             raise UsageError(f"{root} holds more than the limit of {_MOST_FILES:,} files. Split the dataset.")
     return Source(str(root), root, sorted(files))
@@ -92,7 +97,7 @@ def _open_repository(repo_id: str, revision: str | None) -> Source:
     has_copy = (lerobot_home / repo_id / INFO).exists() and any((lerobot_home / repo_id).glob("data/**/*.parquet"))
     if has_copy and revision is None:
         console.say(f"Using LeRobot's copy in {lerobot_home / repo_id}. For the Hub's, pass --dataset.revision.")
-        return _open_folder(lerobot_home / repo_id)
+        return _open_path(lerobot_home / repo_id)
 
     # The listing is kept, so that offline a file that was never fetched is not taken for one that does not exist.
     kept = cache_folder() / "hub" / f"{hashlib.sha256(f'{repo_id}@{revision}'.encode()).hexdigest()[:32]}.json"
@@ -104,20 +109,19 @@ def _open_repository(repo_id: str, revision: str | None) -> Source:
     except hub.HubUnreachable:
         if not kept.exists():
             if snapshot := _snapshot(repo_id, revision, [lerobot_home / "hub", Path(constants.HF_HUB_CACHE)]):
-                return _open_folder(snapshot)
+                return _open_path(snapshot)
             if has_copy and read_json(lerobot_home / repo_id / INFO).get("codebase_version") == revision:
-                return _open_folder(lerobot_home / repo_id)
+                return _open_path(lerobot_home / repo_id)
             raise
         listing = read_json(kept)
         commit, files = listing["commit"], listing["files"]
-    if INFO not in files:
-        raise UsageError(
-            f"{repo_id} is not a LeRobot dataset: it has no {INFO}. Check the name and --dataset.revision."
-        )
+    if not files:
+        raise UsageError(f"{repo_id} is empty. Check the name and --dataset.revision.")
     lerobots = _snapshot(repo_id, commit, [lerobot_home / "hub"])
     if lerobots and all((lerobots / file).exists() for file in files if file.startswith(("meta/", "data/", "videos/"))):
-        return _open_folder(lerobots)
-    return HubSource(repo_id, _download(repo_id, commit, INFO).parent.parent, files, commit)
+        return _open_path(lerobots)
+    first = INFO if INFO in files else files[0]  # Where it is put shows where the others will be.
+    return HubSource(repo_id, _download(repo_id, commit, first).parents[first.count("/")], files, commit)
 
 
 def _list_repository(repo_id: str, revision: str | None) -> tuple[str, list[str]]:

@@ -1,0 +1,55 @@
+"""Single frames, as image files or as arrays of any layout."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+from xxhash import xxh3_64_intdigest
+
+from vqtrain.data.frames.frame_file import Pixels, check_size
+from vqtrain.errors import first_line
+from vqtrain.files import refuse_lfs_pointer
+from vqtrain.portable.inputs import CHANNEL_COUNTS
+
+_CODECS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
+
+
+def decode_image(file: bytes | Path, is_depth: bool) -> Pixels:
+    """Of a 16-bit picture that is no depth map, the top eight bits. Raises ValueError if it is damaged."""
+    try:
+        if isinstance(file, Path):
+            refuse_lfs_pointer(file)
+        with Image.open(file if isinstance(file, Path) else io.BytesIO(file), formats=_CODECS) as image:
+            check_size(image.height, image.width)
+            if image.mode.startswith("I") and not is_depth:
+                return np.asarray(np.asarray(image) >> 8, np.uint8)[..., None]
+            return np.array(image)[..., None] if image.mode[0] in "IF" else np.array(image.convert("RGB"))
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        reason = "unknown format" if isinstance(error, UnidentifiedImageError) else first_line(error)
+        raise ValueError(f"the image is damaged ({reason})") from error
+
+
+def arrange_image(values: Pixels) -> Pixels:
+    """Channels first, last or absent, as (H, W, channels). Whole floats beyond 1 are levels of 255."""
+    if values.ndim == 2:
+        values = values[..., None]
+    if values.ndim != 3 or not (values.shape[0] in CHANNEL_COUNTS or values.shape[2] in CHANNEL_COUNTS):
+        raise ValueError(f"an array of shape {values.shape} is not an image")
+    if values.dtype.kind == "f" and 1 < values.max() < np.inf and (values == values.round()).all():
+        values = values.astype(np.int64)
+    values = np.array(values if values.shape[2] in CHANNEL_COUNTS else np.moveaxis(values, 0, 2))
+    check_size(*values.shape[:2])
+    return values
+
+
+def cell_digest(cell: object) -> int:
+    """Of a frame as it is stored: bytes or an array. Anything else cannot be decoded, and so is never cached."""
+    if isinstance(cell, np.ndarray):
+        return xxh3_64_intdigest(cell.tobytes(), xxh3_64_intdigest(f"{cell.dtype} {cell.shape}".encode()))
+    return xxh3_64_intdigest(cell) if isinstance(cell, bytes) else 0
+
+
+def holds_depths(pixels: Pixels) -> bool:
+    """Eight bits or three channels would be a picture of depths, which is used like any other."""
+    return pixels.shape[2] == 1 and pixels.dtype != np.uint8

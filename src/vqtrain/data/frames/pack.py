@@ -1,0 +1,134 @@
+"""One file of the cache: the resized frames of some episodes, then an index of them. It never changes once written."""
+
+import contextlib
+import os
+import sys
+import threading
+import weakref
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
+
+from vqtrain.config.features import Size
+from vqtrain.errors import RunError
+from vqtrain.files import flush
+
+RAW, COMPRESSED = ".rgb", ".zst"
+# One for each frame, by episode and then by row. `episode` is a digest of all that decides the episode's pixels.
+_ENTRY = np.dtype([(name, "<u8") for name in ("episode", "row", "offset", "length", "checksum")])
+_COUNT_BYTES = 8
+
+Frames = NDArray[np.uint8]
+Entries = NDArray[np.void]
+
+
+def _compress(frame: Frames) -> bytes:
+    """Without loss, so that a run cannot tell how its frames are kept. Neighbouring colours and rows are much alike."""
+    planes = np.moveaxis(frame, 2, 0).copy()
+    planes[::2] -= planes[1]
+    return bytes(pa.Codec("zstd", 1).compress(np.diff(planes, axis=1, prepend=np.uint8(0)).tobytes()))
+
+
+def _expand(contents: list[Frames], size: Size) -> Frames:
+    codec, planes = pa.Codec("zstd"), np.empty((len(contents), 3, *size), np.uint8)
+    for frame, content in zip(planes, contents, strict=True):
+        frame[:] = np.frombuffer(codec.decompress(content, frame.size), np.uint8).reshape(frame.shape)
+    for row in range(1, size[0]):  # Several times faster than cumsum.
+        planes[:, :, row] += planes[:, :, row - 1]
+    red, green, blue = planes.swapaxes(0, 1)
+    return np.stack([red + green, green, blue + green], axis=-1)
+
+
+class PackWriter:
+    """Takes frames in any order, from any thread. Not memory-mapped: on a full disk, that would crash."""
+
+    def __init__(self, file: IO[bytes], is_compressed: bool) -> None:
+        self.file, self.is_compressed, self.n_bytes = file, is_compressed, 0
+        self._entries: list[tuple[int, ...]] = []
+        self._lock = threading.Lock()
+
+    def add(self, frame: Frames, places: list[tuple[int, int]]) -> None:
+        """`places` are the episodes and rows that show this frame."""
+        content = _compress(frame) if self.is_compressed else frame.tobytes()
+        checksum = xxh3_64_intdigest(content)
+        with self._lock:
+            self.file.write(content)
+            self._entries += [(*place, self.n_bytes, len(content), checksum) for place in places]
+            self.n_bytes += len(content)
+
+    def finish(self, whole_episodes: set[int]) -> Path:
+        """Name the file by the digest of its index, which a reader checks."""
+        entries = np.array(sorted(entry for entry in self._entries if entry[0] in whole_episodes), _ENTRY)
+        self.file.write(entries.tobytes() + len(entries).to_bytes(_COUNT_BYTES, "little"))
+        self.file.close()
+        flush(aside := Path(self.file.name))
+        name = xxh3_128_hexdigest(entries.tobytes()) + (COMPRESSED if self.is_compressed else RAW)
+        return aside.replace(aside.with_name(name))
+
+
+def _lock(descriptor: int, is_shared: bool) -> None:
+    """Windows needs none, since it removes no file that is open."""
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+
+
+def remove_if_unused(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        with path.open("rb") as file:
+            _lock(file.fileno(), is_shared=False)
+        path.unlink()
+        return True
+    return False
+
+
+class Pack:
+    """While this object lives, its file is not evicted. Raises ValueError if the file's index is damaged."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        with contextlib.suppress(OSError):  # Some network file systems have no locks.
+            _lock(self._descriptor, is_shared=True)
+        self._content = np.asarray(np.memmap(path, np.uint8, "r"))
+        count = int.from_bytes(self._content[-_COUNT_BYTES:].tobytes(), "little")
+        index = self._content[-_COUNT_BYTES - count * _ENTRY.itemsize : -_COUNT_BYTES]
+        if not 0 < len(index) == count * _ENTRY.itemsize or xxh3_128_hexdigest(index.data) != path.stem:
+            raise ValueError("its index is damaged")
+        entries = index.copy().view(_ENTRY)
+        keys, starts = np.unique(entries["episode"], return_index=True)
+        self.episodes: dict[int, Entries] = dict(zip(keys.tolist(), np.split(entries, starts[1:]), strict=True))
+
+    def _contents(self, entries: Entries) -> list[Frames]:
+        spans = zip(entries["offset"].tolist(), entries["length"].tolist(), strict=True)
+        return [self._content[offset : offset + length] for offset, length in spans]
+
+    def is_intact(self, episode: int) -> bool:
+        entries = self.episodes[episode]
+        found = np.array([xxh3_64_intdigest(part.data) for part in self._contents(entries)], np.uint64)
+        return np.array_equal(found, entries["checksum"])
+
+    def take(self, entries: Entries, size: Size) -> Frames:
+        """The frames (B, H, W, 3) of these entries."""
+        # Reading a mapping past its file's end would kill the process without a word.
+        if os.fstat(self._descriptor).st_size < len(self._content):
+            raise self._spoiled("cut short")
+        if self.path.suffix == RAW:
+            n_bytes = size[0] * size[1] * 3
+            frames = self._content[: len(self._content) // n_bytes * n_bytes].reshape(-1, *size, 3)
+            return frames.take(entries["offset"].astype(np.int64) // n_bytes, axis=0)
+        try:
+            return _expand(self._contents(entries), size)
+        except (OSError, pa.ArrowException) as error:
+            raise self._spoiled("damaged") from error
+
+    def _spoiled(self, how: str) -> RunError:
+        return RunError(
+            f"The frame cache's file {self.path} was {how} while in use. Run the command again, with --resume=true "
+            "if it was training: the frames are then decoded afresh."
+        )

@@ -1,0 +1,187 @@
+"""HDF5, as robomimic and LIBERO write it (`data/demo_N`), and as ACT and ALOHA do (a file for each episode)."""
+
+import contextlib
+import functools
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vqtrain.data.findings import Findings
+from vqtrain.data.readers.arrays.archive import Archive, Column, Episode, kind_of
+from vqtrain.data.readers.numbers import number
+from vqtrain.data.readers.source import Source
+from vqtrain.errors import UsageError, first_line, import_extra
+from vqtrain.files import refuse_lfs_pointer
+
+SUFFIXES = (".hdf5", ".h5", ".hdf")
+_CAMERA = re.compile(r"image|rgb|cam|depth", re.IGNORECASE)
+# No vector is this wide, and no encoded frame this short.
+_SHORTEST_IMAGE = 64
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    h5py = import_extra("h5py", "hdf5")
+    try:
+        refuse_lfs_pointer(path)
+        with h5py.File(path, "r", locking="best-effort") as file:
+            yield file
+    except (OSError, KeyError, RuntimeError, TypeError) as error:
+        raise ValueError(f"it is cut short, damaged or still being written ({first_line(error)})") from error
+
+
+def _refuse_outside(file: Any, path: Path) -> None:
+    h5py = import_extra("h5py", "hdf5")
+
+    def leads_out(name: str, link: Any) -> str | None:
+        item = file[name] if isinstance(link, h5py.HardLink) else None
+        is_borrowed = isinstance(item, h5py.Dataset) and (item.external or item.is_virtual)
+        return name if is_borrowed or isinstance(link, h5py.ExternalLink) else None
+
+    if name := file.visititems_links(leads_out):
+        raise UsageError(f"{name} in {path} leads outside that file, so it is not read. Copy the data into the file.")
+
+
+def _read(path: Path, name: str, is_encoded: bool, rows: slice) -> Any:
+    with _opened(path) as file:
+        array = file[name]
+        # What was never written reads as zeros.
+        n_chunks = math.prod(-(-side // part) for side, part in zip(array.shape, array.chunks or (), strict=False))
+        if array.id.get_num_chunks() < n_chunks if array.chunks else not array.id.get_storage_size():
+            raise ValueError("part of it was never written, as after a recording that crashed")
+        if not is_encoded:
+            return array[rows]
+        # As bytes, since NumPy would drop the zeros with which a fixed-width string ends.
+        cells = array[rows].view(np.uint8).reshape(-1, array.dtype.itemsize) if array.dtype.kind == "S" else array[rows]
+        return [bytes(cell) for cell in cells]
+
+
+def _columns(group: Any, path: Path) -> dict[str, Column]:
+    columns, names = {}, list[str]()
+    group.visit_links(names.append)
+    for name in names:
+        if not getattr(array := group.get(name), "shape", None) or name.startswith(("next_obs/", "compress_len")):
+            continue
+        is_padded = array.dtype == np.uint8 and array.ndim == 2 and array.shape[1] >= _SHORTEST_IMAGE
+        is_encoded = bool(_CAMERA.search(name)) and (is_padded or (array.ndim == 1 and array.dtype.kind in "OSV"))
+        read = functools.partial(_read, path, f"{group.name}/{name}", is_encoded)
+        if is_encoded:
+            # ALOHA hands RGB frames to OpenCV's encoder, which takes them for BGR.
+            columns[name] = Column("frames", array.shape[:1], read, swaps_colours="compress_len" in group)
+        else:
+            columns[name] = Column(
+                kind_of(array.shape[1:]) if array.dtype.kind in "biuf" else "other", array.shape, read
+            )
+    return columns
+
+
+def _stated(attributes: Any, name: str, *keys: str) -> Any:
+    """An attribute, or a value within the JSON that it holds."""
+    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+        value = (
+            functools.reduce(lambda node, key: node[key], keys, json.loads(attributes[name]))
+            if keys
+            else attributes[name]
+        )
+        return value.decode() if isinstance(value, bytes) else value
+    return None
+
+
+def _sentence(*groups: Any) -> str:
+    places = [("problem_info", "language_instruction"), ("ep_meta", "lang"), ("language_instruction",), ("task",)]
+    found = (_stated(group.attrs, *place) for group in groups for place in places)
+    return next((sentence.strip('"') for sentence in found if isinstance(sentence, str)), "")
+
+
+@dataclass
+class _File:
+    episodes: dict[int, Episode]
+    fps: float | None = None
+    is_one_episode: bool = True
+
+
+def _survey(path: Path, findings: Findings) -> _File:
+    with _opened(path) as file:
+        _refuse_outside(file, path)
+        data: Any = file["data"] if hasattr(file.get("data"), "keys") else {}
+        demos = [name for name in data if re.fullmatch(r"demo_?\d{1,9}", name) and hasattr(data[name], "keys")]
+        rates = [_stated(file.attrs, "fps"), data and _stated(data.attrs, "env_args", "env_kwargs", "control_freq")]
+        fps = next((rate for rate in map(number, rates) if rate and rate > 0), None)
+        if not demos:
+            return _File({0: Episode(path, _columns(file, path), _sentence(file))}, fps)
+        if strays := [name for name in data if name not in demos]:
+            findings.warn(f"{path} has {', '.join(strays[:5])} beside its demo_N groups, which alone are read.")
+        valid = set(np.asarray(file.get("mask/valid", [])).astype(str).tolist())
+        if others := [name for name in file.get("mask", []) if name not in ("train", "valid")]:
+            findings.note(f"The masks {', '.join(others)} are not used. --dataset.episodes chooses demos by number.")
+        episodes = [Episode(path, _columns(data[n], path), _sentence(data[n], data), n in valid) for n in demos]
+        if len(numbered := dict(zip(map(_number_in, demos), episodes, strict=True))) < len(demos):
+            raise UsageError(f"Two groups in {path} have the same number, as demo_1 and demo_01 would. Rename one.")
+        return _File(dict(sorted(numbered.items())), fps, is_one_episode=False)
+
+
+def _number_in(name: str) -> int:
+    """The number with which a name ends, or -1."""
+    found = re.search(r"(?<!\d)(\d{1,9})$", name)
+    return int(found[1]) if found else -1
+
+
+def open_hdf5(source: Source, names: list[str], findings: Findings) -> Archive:
+    source.fetch(names)
+    files = {}
+    for name in sorted(names, key=lambda name: (re.sub(r"\d+", "", name), _number_in(Path(name).stem), name)):
+        try:
+            files[name] = _survey(source.path(name), findings)
+        except UsageError:
+            raise
+        except ValueError as error:
+            if len(names) == 1:
+                raise UsageError(f"Cannot read {source.path(name)}: {error}. Restore it from a good copy.") from error
+            files[name] = _File({0: Episode(source.path(name), damage=str(error))})
+    if len(rates := {file.fps for file in files.values() if file.fps}) > 1:
+        raise UsageError(f"The files in {source.name} declare different rates: {sorted(rates)}. Name those of one.")
+    is_file_each = all(file.is_one_episode for file in files.values())
+    episodes = _one_a_file(files, findings) if is_file_each else _numbered_on(files, source, findings)
+    if any(column.swaps_colours for episode in episodes.values() for column in episode.columns.values()):
+        findings.note("The JPEG frames are taken to have red and blue swapped, as ALOHA's do. See the contact sheet.")
+    return Archive(source.name, episodes, lambda episode, name: [episodes[episode].path], min(rates, default=None))
+
+
+def _one_a_file(files: dict[str, _File], findings: Findings) -> dict[int, Episode]:
+    named = {name: _number_in(Path(name).stem) for name in files if re.fullmatch(r"episode_?\d{1,9}", Path(name).stem)}
+    if 2 * len(named) <= len(files) or len(set(named.values())) < len(named):
+        if len(files) > 1:
+            findings.note(
+                "The files are not all named episode_N, so episodes are numbered in the order of their names."
+            )
+        return {index: file.episodes[0] for index, file in enumerate(files.values())}
+    if strays := [name for name in files if name not in named]:
+        findings.warn(f"Left out, as they are not named episode_N like the other files: {', '.join(strays[:5])}.")
+    return {named[name]: files[name].episodes[0] for name in sorted(named, key=named.__getitem__)}
+
+
+def _numbered_on(files: dict[str, _File], source: Source, findings: Findings) -> dict[int, Episode]:
+    episodes: dict[int, Episode] = {}
+    layouts: dict[frozenset[str], str] = {}
+    for name, file in files.items():
+        if file.is_one_episode:
+            reason = file.episodes[0].damage or "it has no data/demo_N groups"
+            findings.warn(f"{source.path(name)} is left out: {reason}.")
+            continue
+        layouts[frozenset(column for episode in file.episodes.values() for column in episode.columns)] = name
+        if offset := max(episodes, default=-1) + 1:
+            findings.note(f"The episodes of {name} are numbered from {offset}.")
+        episodes |= {offset + index: episode for index, episode in file.episodes.items()}
+    # robomimic publishes the same demonstrations several times, with other observations.
+    if len(layouts) > 1:
+        raise UsageError(
+            f"The files in {source.name} have different columns: {', '.join(layouts.values())}. Point --dataset.root "
+            "at one of them, or at a list."
+        )
+    return episodes

@@ -1,0 +1,105 @@
+"""Which of an archive's columns are the actions, the states and the cameras, and what a policy calls them."""
+
+import re
+from dataclasses import dataclass
+
+from vqtrain.config.commands import DatasetConfig
+from vqtrain.data.findings import Findings, as_flag
+from vqtrain.data.readers.arrays.archive import Kind
+from vqtrain.data.readers.selection import USUAL_STATES, check_keys, is_named_depth
+from vqtrain.errors import UsageError
+
+_OBSERVED = re.compile(r"(obs|observations?)[/.]")
+_STATE = re.compile(r"((obs|observations?)[/.])?(state|qpos|agent_pos)|obs|observations?")
+# What robomimic, LIBERO and Diffusion Policy's real robot give their own policies.
+_PROPRIOCEPTION = re.compile(r"(obs/)?(robot\d_(eef_pos|eef_quat|gripper_qpos)|(joint|gripper)_states|robot_eef_pose)")
+_OUTCOME = re.compile(r"(next[._/].*|rewards?|dones?|success|terminals?|truncated|discount|is_\w+|stage|timestamps?)")
+
+Keys = dict[str, str]
+"""From a policy's name for a feature to the dataset's own."""
+
+
+@dataclass
+class Choice:
+    states: Keys
+    actions: Keys
+    cameras: Keys
+
+
+def _lerobot_name(own: str, kind: Kind) -> str:
+    """So that LeRobot's robots, our simulators and LeRobot datasets all fit with no renaming."""
+    if own.startswith("observation.") and (kind != "frames" or "image" in own):
+        return own
+    last = re.split(r"[/.]", own)[-1]
+    if kind == "frames":
+        last += "_depth" * (is_named_depth(own) and not is_named_depth(last))
+        return "observation.image" if last in ("img", "image", "pixels") else f"observation.images.{last}"
+    if own == "actions" or _STATE.fullmatch(own):
+        return "action" if own == "actions" else "observation.state"
+    return _OBSERVED.sub("observation.", own, count=1).replace("/", ".") if _OBSERVED.match(own) else own
+
+
+class _Columns:
+    """Those of one kind."""
+
+    def __init__(self, kinds: dict[str, Kind], kind: Kind, name: str) -> None:
+        self.own, self.name = [own for own in kinds if kinds[own] == kind], name
+        usual = [_lerobot_name(own, kind) for own in self.own]
+        self.names = {own: key if usual.count(key) == 1 else own for own, key in zip(self.own, usual, strict=True)}
+
+    def keys(self, chosen: list[str]) -> Keys:
+        return {self.names[own]: own for own in chosen}
+
+    def asked(self, flag: str, keys: list[str]) -> Keys:
+        """A key keeps the user's spelling: ours, the dataset's, or the end of the dataset's."""
+        found = {}
+        for key in keys:
+            exact = [own for own in self.own if key in (own, self.names[own], f"data/{own}", f"/{own}")]
+            matches = exact or [own for own in self.own if own.endswith(f"/{key}")]
+            if len(matches) != 1:
+                check_keys(flag, [key], self.own, self.name)
+            found[key] = matches[0]
+        check_keys(flag, [found[key] for key in keys], self.own, self.name)
+        return found
+
+
+def choose(kinds: dict[str, Kind], config: DatasetConfig, name: str, findings: Findings) -> Choice:
+    numbers, frames = _Columns(kinds, "numbers", name), _Columns(kinds, "frames", name)
+
+    def refusal(what: str, flag: str, likely: list[str]) -> UsageError:
+        return UsageError(
+            f"{name} {what}. Its numbers are: {', '.join(numbers.own) or 'none'}; its frames: "
+            f"{', '.join(frames.own) or 'none'}. Choose with --dataset.action_keys, --dataset.state_keys and "
+            f"--dataset.camera_keys, as in {as_flag(f'dataset.{flag}', likely[:1] or ['NAME'])}."
+        )
+
+    actions = numbers.keys([own for own in numbers.own if numbers.names[own] == "action"])
+    if not (actions := numbers.asked("action_keys", config.action_keys) if config.action_keys else actions):
+        raise refusal("has no plain column of actions", "action_keys", [own for own in numbers.own if "act" in own])
+    if config.camera_keys is None:
+        cameras = frames.keys([own for own in frames.own if not (is_named_depth(own) or re.search("segm|_seg", own))])
+    else:
+        cameras = frames.asked("camera_keys", config.camera_keys)
+    candidates = [own for own in numbers.own if own not in actions.values() and not _OUTCOME.fullmatch(own)]
+    if config.state_keys is not None:
+        states = numbers.asked("state_keys", config.state_keys)
+    elif not (states := numbers.keys(_usual_states(numbers, candidates, bool(cameras)))) and candidates:
+        raise refusal("does not show which numbers a robot observes", "state_keys", candidates)
+    if not (states or cameras):
+        raise refusal("would give the policy no input", "state_keys", candidates)
+
+    chosen = states | actions | cameras
+    if renamed := [f"{own} as {key}" for key, own in chosen.items() if key != own]:
+        findings.note(f"The policy will know {', '.join(renamed)}.")
+    if unused := [own for own in candidates + frames.own if own not in chosen.values()]:
+        findings.note(f"Used only if --dataset.state_keys, action_keys or camera_keys says so: {', '.join(unused)}.")
+    return Choice(states, actions, cameras)
+
+
+def _usual_states(numbers: _Columns, candidates: list[str], has_cameras: bool) -> list[str]:
+    if named := [own for key in USUAL_STATES for own in candidates if numbers.names[own] == key]:
+        return named
+    if known := [own for own in candidates if _PROPRIOCEPTION.fullmatch(own)]:
+        # A simulator's knowledge of the objects stands in for a camera, and would keep one from being used.
+        return known + [own for own in candidates if own == "obs/object" and not has_cameras]
+    return [own for own in candidates if _OBSERVED.match(own)]

@@ -1,0 +1,120 @@
+"""Where plain tables come from: `datasets`, or Parquet files."""
+
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from vqtrain.data.findings import Findings
+from vqtrain.data.readers import parquet
+from vqtrain.data.readers.arrays.tables import Rows, Table
+from vqtrain.data.readers.source import Source
+from vqtrain.errors import UsageError, first_line
+from vqtrain.files import read_json
+
+SAVED, SAVED_SPLITS = "state.json", "dataset_dict.json"
+
+
+class HuggingFaceTable(Table):
+    """A `Dataset` as its user sees it: filtered, mapped and in its order. `source` is where it was saved."""
+
+    def __init__(self, dataset: Any, source: Source | None = None) -> None:
+        import datasets
+
+        if not isinstance(dataset, datasets.Dataset):
+            raise UsageError(
+                f"dataset must be a datasets.Dataset, not {type(dataset).__name__}. Of a DatasetDict, pass one split, "
+                "as in dataset['train']; name a folder with --dataset.root."
+            )
+        if dataset.format["type"] == "custom":
+            raise UsageError(
+                "The dataset's transform would not be applied. Use Dataset.map in place of with_transform."
+            )
+        self.source, self.name = source, source.name if source else "the Dataset in memory"
+        self.schema, self.n_rows = dataset.features.arrow_schema, len(dataset)
+        self.files = [Path(file["filename"]) for file in dataset.cache_files] if source else None
+        self._columns = {name: dataset.select_columns(name).with_format("arrow") for name in dataset.column_names}
+
+    def take(self, column: str, rows: Rows) -> pa.ChunkedArray:
+        is_run = (np.diff(rows) == 1).all()
+        return self._columns[column][slice(int(rows[0]), int(rows[-1]) + 1) if is_run else rows.tolist()][column]
+
+    def image_file(self, path: str) -> Path:
+        return self.source.path(path) if self.source else Path(path)
+
+
+def open_saved(source: Source, findings: Findings) -> Table:
+    """A folder from `save_to_disk`."""
+    import datasets
+
+    prefix = ""
+    if SAVED_SPLITS in source.files:
+        splits = [file.removesuffix(f"/{SAVED}") for file in source.files if re.fullmatch(rf"[^/]+/{SAVED}", file)]
+        if "train" not in splits and len(splits) != 1:
+            raise UsageError(
+                f"{source.name} has the splits {splits}, and none named train. Point --dataset.root at one."
+            )
+        prefix = "train/" if "train" in splits else f"{splits[0]}/"
+        if others := [split for split in splits if f"{split}/" != prefix]:
+            findings.note(f"Only the train split is read, and not {', '.join(others)}.")
+    source.fetch([file for file in source.files if file.startswith(prefix)])
+    parts = []
+    try:
+        names = [prefix + entry["filename"] for entry in read_json(source.path(prefix + SAVED))["_data_files"]]
+    except (KeyError, TypeError) as error:
+        raise UsageError(f"{source.path(prefix + SAVED)} lists no data files. Save the dataset again.") from error
+    # File by file, since load_from_disk takes a path for a URL, and would open whatever state.json names.
+    for path in map(source.path, names):
+        try:
+            parts.append(datasets.Dataset.from_file(str(path)))
+        except parquet.READ_ERRORS as error:
+            raise UsageError(f"Cannot read {path}: {first_line(error)}. Restore it from a good copy.") from error
+    if not parts:
+        raise UsageError(f"{source.name} has no rows. Check how it was filtered.")
+    return HuggingFaceTable(datasets.concatenate_datasets(parts), source)
+
+
+class ParquetTable(Table):
+    """Files of one schema, end to end, read a row group at a time."""
+
+    def __init__(self, source: Source, names: list[str], findings: Findings) -> None:
+        training = [name for name in names if re.search(r"(?<![a-z])train(?![a-z])", name)] or names
+        if others := [name for name in names if name not in training]:
+            findings.note(f"Only the train split is read, and not {len(others)} file(s) such as {others[0]}.")
+        source.fetch(training)
+        self.source, self.name, self.files = source, source.name, [source.path(name) for name in training]
+        self._groups, sizes, schemas = list[tuple[Path, int]](), [0], {}
+        for path in self.files:
+            try:
+                with parquet.opened(path) as file:
+                    schemas[path] = file.schema_arrow
+                    self._groups += [(path, group) for group in range(file.num_row_groups)]
+                    sizes += [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
+            except parquet.READ_ERRORS as error:
+                # An episode may run on into the next file, so the others are not known to be whole.
+                raise UsageError(f"Cannot read {path}: {first_line(error)}. Restore it, or move it away.") from error
+        self.schema, self._edges = schemas[self.files[0]], np.cumsum(sizes)
+        self.n_rows = int(self._edges[-1])
+        for path, schema in schemas.items():
+            if {field.name: field.type for field in schema} != {field.name: field.type for field in self.schema}:
+                raise UsageError(f"{path} has other columns or types than {self.files[0]}. Move one of them away.")
+        self._read = functools.lru_cache(2 * len(self.schema))(self._read_group)
+
+    def _read_group(self, column: str, group: int) -> pa.ChunkedArray:
+        path, place = self._groups[group]
+        with parquet.opened(path) as file:
+            return file.read_row_group(place, [column], use_threads=False)[column]
+
+    def take(self, column: str, rows: Rows) -> pa.ChunkedArray:
+        groups = np.searchsorted(self._edges, rows, side="right") - 1
+        order, parts = np.argsort(groups, kind="stable"), []
+        for group in np.unique(groups).tolist():
+            parts += self._read(column, group).take(rows[groups == group] - self._edges[group]).chunks
+        return pa.chunked_array(parts).take(np.argsort(order))
+
+    def image_file(self, path: str) -> Path:
+        self.source.fetch({path} & set(self.source.files))
+        return self.source.path(path)

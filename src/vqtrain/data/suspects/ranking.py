@@ -1,0 +1,42 @@
+"""All the checks of episodes, and what they add up to."""
+
+import numpy as np
+
+from vqtrain.data.dataset import Dataset, Split
+from vqtrain.data.drives import find_drives
+from vqtrain.data.findings import Findings, name_episodes
+from vqtrain.data.suspects.fellows import FEWEST_FELLOWS, excess, groups
+from vqtrain.data.suspects.motion import MotionCheck
+from vqtrain.data.suspects.sight import SightCheck
+
+
+def find_suspects(dataset: Dataset, findings: Findings) -> None:
+    """The dataset's frames must be open."""
+    findings.n_episodes = len(dataset.episodes)
+    sight = SightCheck(dataset)
+    sight.warn_of_dead_cameras(findings)
+    drives = find_drives(dataset, np.arange(len(dataset.actions)))
+    motion = MotionCheck(dataset, drives)
+    found = [one for group in groups(dataset) for check in (motion, sight) for one in check.suspicions(group)]
+    for episode, severity, reason in sorted(found, key=lambda one: -one.severity):
+        findings.suspect(episode, reason, severity)
+    if found:
+        worst = max(found, key=lambda one: one.severity)
+        findings.warn(
+            f"The policy may be the worse for {name_episodes({one.episode for one in found})}, unlike the others. "
+            f"Episode {worst.episode} most: {worst.reason} `vqtrain check` gives each one's reasons, with pictures."
+        )
+
+
+def add_policy_errors(split: Split, errors: dict[int, float], findings: Findings) -> None:
+    """An episode that was trained on is compared with others that were."""
+    findings.episode_errors = errors
+    for episodes in (
+        [e for e in group if e in side] for group in groups(split.dataset) for side in (split.training, split.held_out)
+    ):
+        if len(episodes) >= FEWEST_FELLOWS:
+            values = np.array([errors[episode] for episode in episodes]) + 0.02
+            for episode, value, severity in zip(episodes, values, excess(values, 2.5), strict=True):
+                if severity > 1:
+                    reason = f"The policy's error on it is {value / np.median(values):.1f} times the usual one."
+                    findings.suspect(episode, reason, float(severity))

@@ -1,0 +1,53 @@
+"""check.json and check.html: what was found in the data, and the episodes to look at."""
+
+from html import escape
+from pathlib import Path
+
+from vqtrain.data.dataset import Dataset
+from vqtrain.data.findings import Findings
+from vqtrain.evaluation import page
+from vqtrain.files import json_bytes, replace_file
+
+CHECK_JSON, CHECK_PAGE = "check.json", "check.html"
+_MOST_PICTURED = 20
+
+
+def write_check(folder: Path, dataset: Dataset | None, findings: Findings) -> None:
+    """`dataset` is None where none of it could be read."""
+    folder.mkdir(parents=True, exist_ok=True)
+    replace_file(folder / CHECK_JSON, json_bytes(findings.as_json()))
+    parts = [page.remark(text, is_warning=True) for text in (*findings.problems, *findings.remedy())]
+    if suspects := findings.suspects():
+        parts.append(
+            "<p>The worst come first. An unusual episode is not always a bad one, so look before you leave it out. "
+            f"To train without them all:</p><pre>{escape(findings.flag_without_suspects())}</pre>"
+        )
+    elif dataset:
+        parts.append("<p>No episode stands out from its fellows.</p>")
+    for rank, (episode, reasons) in enumerate(suspects.items()):
+        parts += [f"<h2>Episode {episode}</h2>", *(page.remark(reason, is_warning=True) for reason in reasons)]
+        if dataset and episode in dataset.episodes and rank < _MOST_PICTURED:
+            parts += _pictures(dataset, episode, set(suspects))
+    if findings.episode_errors:
+        errors = sorted(findings.episode_errors.items(), key=lambda pair: -pair[1])
+        parts += [
+            "<h2>Each episode's error under the policy</h2><p>As a share of the mean action's. Episodes that were held "
+            "out of training have more.</p>",
+            page.table([["episode", "error"], *([str(episode), f"{error:.1%}"] for episode, error in errors)]),
+        ]
+    for heading, texts in (("Warnings", findings.warnings), ("Assumed", findings.notes)):
+        parts += [f"<h2>{heading}</h2>"] * bool(texts) + [page.remark(text, is_warning=False) for text in texts]
+    replace_file(folder / CHECK_PAGE, page.document(f"Check of {dataset.name if dataset else 'the data'}", parts))
+
+
+def _pictures(dataset: Dataset, episode: int, suspects: set[int]) -> list[str]:
+    from vqtrain.evaluation import pictures  # Matplotlib is slow to import.
+
+    fellows = next(group for group in dataset.episodes_by_task.values() if episode in group)
+    sound = [fellow for fellow in fellows if fellow not in suspects]
+    parts = [page.image("Its actions and states", pictures.episode_curves(dataset, episode, sound))]
+    if dataset.cameras and dataset.frames.is_open:
+        parts.append(
+            page.image("Its frames, above a sound episode's", pictures.contact_sheet(dataset, [episode, *sound[:1]]))
+        )
+    return parts
