@@ -107,6 +107,10 @@ DAMAGE = {
 )
 @example({"times run on": 0, "all in one video": 1}, (0,) * 5)
 @example({"times run on": 0}, (0, 0, 30, 0, 0))
+@example({"all in one video": 1, "one in the other video": 3}, (0,) * 5)
+@example({"one starts late": 4, "times of other episodes": 2}, (0,) * 5)
+@example({"one in the other video": 0, "times are zero": 0}, (0,) * 5)
+@example({"places of other episodes": 2, "times run on": 0}, (0,) * 5)
 @example({}, (3, -3, -2, 0, 2))
 def test_every_row_is_paired_rightly_or_refused(tmp_path_factory, damages, surplus):
     """Under any two faults, of which a surplus of frames is one. Three can look just like a sound dataset."""

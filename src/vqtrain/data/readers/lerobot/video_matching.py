@@ -198,12 +198,17 @@ class VideoMatcher:
         return spans
 
     def _belongs_here(self, shared: SharedVideo, other: str, episodes: list[int]) -> bool:
-        """Whether the episodes that are said to be in another video fit this one, and not that."""
+        """Whether episodes that are said to be in another video fit this one and not that, or fill what it lacks."""
         claims = self._claims(episodes)
-        if shared.fits(shared.claims) or not shared.fits(claims):
+        fits_here = shared.fits(claims) and not shared.fits(shared.claims)
+        has_odd_times = not shared.is_tiled or any(claim.start is None or not claim.stop for claim in shared.claims)
+        if not (fits_here or has_odd_times):
             return False
         self.source.fetch([other])
-        return isinstance(index := self._index(other), str) or not SharedVideo(index, claims, self.fps).fits(claims)
+        if isinstance(index := self._index(other), str):
+            return fits_here
+        there = SharedVideo(index, claims, self.fps)
+        return (fits_here and not there.fits(claims)) or (has_odd_times and there.n_surplus == -shared.n_surplus)
 
     def _match(self, index: video.Index, span: range | None, episode: EpisodeRows) -> NDArray[np.int64]:
         if span is None:

@@ -60,7 +60,9 @@ class SharedVideo:
         self.n_spare = len(index.times) - ends[-1]
         self._n_uncovered = max([self.n_spare, *(span.start - end for span, end in zip(spans, ends, strict=False))])
         self._is_in_order = claims == sorted(claims, key=lambda claim: claim.episode)
-        self.adds_up = sum(claim.n_rows for claim in claims) == len(index.times)
+        self.n_surplus = len(index.times) - sum(claim.n_rows for claim in claims)
+        self.adds_up = not self.n_surplus
+        self.is_tiled = len(spans) == len(claims) and not (self.overlaps or self.overruns or self._n_uncovered)
 
     def fits(self, claims: list[Claim]) -> bool:
         """Whether it is just as long as these episodes, by their rows or by their times."""
@@ -79,11 +81,10 @@ class SharedVideo:
     def _counted(self) -> dict[int, range]:
         ends = np.cumsum([claim.n_rows for claim in self.claims])
         counted = {c.episode: range(end - c.n_rows, end) for c, end in zip(self.claims, ends.tolist(), strict=True)}
-        is_tiled = len(self.declared) == len(self.claims) and not (self.overlaps or self.overruns or self._n_uncovered)
         # Equal totals prove nothing against times that account for every frame, or that give another order.
-        if is_tiled or not self._is_in_order:
-            return {episode: span for episode, span in counted.items() if span == self.declared.get(episode)}
-        return counted
+        if self.is_tiled:
+            return {episode: span for episode, span in counted.items() if span == self.declared[episode]}
+        return counted if self._is_in_order else {}
 
     def _trusted(self) -> dict[int, range]:
         end = len(self.index.times) if self.overruns or self.index.is_cut else np.inf
