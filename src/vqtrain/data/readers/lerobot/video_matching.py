@@ -114,10 +114,11 @@ class VideoMatcher:
     def _misplaced(self, holders: Holders, indexes: dict[str, video.Index]) -> list[int]:
         """Episodes whose frames fit each other's rows. Excluded ones count too, or excluding would hide it."""
         frames, rows = dict[int, int](), self.tables.lengths
+        period = next((index.period for index in indexes.values() if index.period), 1 / self.fps)
         for file, episodes in holders.items():
             if self.named[file] is None:
                 frames |= {
-                    c.episode: round((c.stop - c.start) * self.fps)
+                    c.episode: round((c.stop - c.start) / period)
                     for c in self._claims(episodes)
                     if c.stop and c.start is not None
                 }

@@ -109,13 +109,14 @@ def renumbered(frames: dict[int, int], rows: dict[int, int]) -> list[int]:
     Or all of them, if most are far too long or far too short: a recorder errs in one direction.
     """
     surpluses = np.sort(list(frames.values())) - np.sort([rows[episode] for episode in frames])
-    for surplus in {0, *(common for common, _ in Counter(surpluses.tolist()).most_common(1))}:
+    differences = np.array([frames[episode] - rows[episode] for episode in frames])
+    is_mostly_exact = 2 * (differences == 0).sum() > len(frames)
+    for surplus in {0, *(common for common, _ in Counter(surpluses.tolist()).most_common(1) if not is_mostly_exact)}:
         off = [episode for episode in frames if frames[episode] - surplus != rows[episode]]
         n_fitting = (Counter(frames[e] - surplus for e in off) & Counter(rows[e] for e in off)).total()
         is_one_surplus = len({frames[episode] - rows[episode] for episode in off}) == 1
         if n_fitting and n_fitting >= 0.7 * (len(off) - 1) and not is_one_surplus:
             return off
-    differences = np.array([frames[episode] - rows[episode] for episode in frames])
     n_long, n_short = (differences > _USUAL_SURPLUS).sum(), (differences < -_USUAL_SURPLUS).sum()
     return (
         list(frames) if min(n_long, n_short) >= max(1, len(frames) / 5) and 2 * (n_long + n_short) > len(frames) else []
