@@ -11,7 +11,7 @@ from vqtrain.policy.heads import drawn_codes
 from vqtrain.policy.losses import TokenizerLoss, TransformerLoss
 from vqtrain.policy.normalization import Scaler
 from vqtrain.policy.tokenizer import ResidualQuantizer
-from vqtrain.policy.vision import crop_each, spatial_softmax
+from vqtrain.policy.vision import crop_each, places_on_a_map, spatial_softmax
 from vqtrain.training.batches import map_tensors
 
 from support import DEVICE, make_batch, make_model
@@ -76,7 +76,7 @@ def test_padding_is_left_out_of_the_loss_when_asked(masked):
 def test_spatial_softmax_gives_x_along_the_width():
     maps = torch.zeros(1, 2, 3, 5)
     maps[0, 0, 0, 3] = maps[0, 1, 1, 0] = 100
-    assert spatial_softmax(maps).tolist() == [[0.5, -1, -1, 0]]
+    assert spatial_softmax(maps, places_on_a_map(*maps.shape[2:])).tolist() == [[0.5, -1, -1, 0]]
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 6)), min_size=1, max_size=4))
@@ -180,3 +180,8 @@ def test_movement_is_scaled_by_its_own_size_wherever_the_joint_is():
     windows = torch.tensor([[[0.0], [0.02]], [[3.0], [2.99]], [[0.0], [5.0]]])
     expected = torch.tensor([[0.0, 2], [0, -1], [0, 10]])
     torch.testing.assert_close(state_input(windows)[..., -1], expected, atol=1e-3, rtol=0)
+
+
+def test_a_lone_token_gives_what_it_would_as_the_first_of_two():
+    transformer, tokens, first = make_model().transformer.eval(), torch.randn(6, 2, 12), torch.tensor([0])
+    torch.testing.assert_close(transformer(tokens[:, :1], first), transformer(tokens, first))

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from vqtrain.training.muon import Muon
@@ -28,3 +29,16 @@ def test_a_convolution_moves_as_the_matrix_of_its_filters():
     matrix.grad = filters.grad.flatten(1)
     Muon([filters, matrix], 0.01, 0.1).step()
     torch.testing.assert_close(filters.flatten(1), matrix)
+
+
+@pytest.mark.parametrize("rank", [0, 1, 5, 64])
+def test_it_is_the_plain_iteration_even_for_a_gradient_of_low_rank(rank):
+    torch.manual_seed(0)
+    weight = torch.zeros(64, 200, requires_grad=True)
+    weight.grad = torch.randn(64, rank) @ torch.randn(rank, 200)
+    x = weight.grad.double() / weight.grad.norm().clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
+    Muon([weight], 1, 0).step()
+    assert (weight / (0.2 * 200**0.5) + x).norm() <= 0.01 * x.norm()

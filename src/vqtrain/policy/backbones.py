@@ -11,6 +11,17 @@ from vqtrain.policy.winograd import Conv3x3
 Norm = Callable[[int], nn.Module]
 
 
+class BatchNorm(nn.BatchNorm2d):
+    """On MPS, its gradients are wrong for channels-last tensors (pytorch/pytorch#175189)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (x.is_mps and x.requires_grad):
+            return super().forward(x)
+        normed = super().forward(x.contiguous())
+        normed.register_hook(Tensor.contiguous)
+        return normed
+
+
 def _conv(n_in: int, n_out: int, size: int, stride: int = 1) -> nn.Conv2d:
     if (size, stride) == (3, 1):
         return Conv3x3(n_in, n_out)
@@ -104,7 +115,7 @@ _RESNETS: dict[str, tuple[type[BasicBlock | Bottleneck], tuple[int, ...]]] = {
 
 def make_backbone(config: PolicyConfig) -> ResNet | PlainBackbone:
     def norm(channels: int) -> nn.Module:
-        return nn.GroupNorm(channels // 16, channels) if config.use_group_norm else nn.BatchNorm2d(channels)
+        return nn.GroupNorm(channels // 16, channels) if config.use_group_norm else BatchNorm(channels)
 
     if config.has_resnet:
         return ResNet(*_RESNETS[config.vision_backbone], norm)

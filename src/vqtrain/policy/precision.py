@@ -1,11 +1,26 @@
-"""Where bf16 must not go. Its 8 bits would place a joint or a keypoint only to a 256th of its range."""
+"""Where lower precision must not go."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 
 
 def in_float32(like: Tensor) -> AbstractContextManager[object]:
+    """bf16's 8 bits would place a joint or a keypoint only to a 256th of its range."""
     kind = like.device.type
     return torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext()
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """A GPU's float32 products and convolutions otherwise round their factors to 11 bits."""
+    products, convolutions = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(products)
+        torch.backends.cudnn.allow_tf32 = convolutions

@@ -32,17 +32,27 @@ class Block(nn.Module):
         self.mlp_input = _linear(width, 4 * width)
         self.mlp_output = _linear(4 * width, width)
 
-    def forward(self, x: Tensor, wanted: Tensor | None = None) -> Tensor:
-        """(B, T, D) to the same, or to the outputs at the `wanted` positions alone."""
-        q, k, v = rearrange(self.qkv(self.attention_norm(x)), "b t (qkv h d) -> qkv b h t d", qkv=3, h=self.n_heads)
+    def _attend(self, normed: Tensor, wanted: Tensor | None) -> Tensor:
+        dropout = self.dropout.p if self.training else 0.0
+        if normed.shape[1] == 1 and not dropout:
+            # A lone token attends to itself alone, so it needs its value, and no query or key.
+            values = slice(2 * normed.shape[2], None)
+            return F.linear(normed, self.qkv.weight[values], self.qkv.bias[values])
+        qkv = rearrange(self.qkv(normed), "b t (qkv h d) -> qkv b h t d", qkv=3, h=self.n_heads)
+        # MPS attends wrongly to strided keys and values (pytorch/pytorch#181133).
+        q, k, v = qkv.contiguous() if normed.is_mps else qkv
         visible = None
         if wanted is not None:
-            visible = torch.arange(x.shape[1], device=x.device) <= wanted[:, None]
-            x, q = x.index_select(1, wanted), q.index_select(2, wanted)
-        attended = F.scaled_dot_product_attention(
-            q, k, v, visible, dropout_p=self.dropout.p if self.training else 0.0, is_causal=visible is None
-        )
-        x = x + self.dropout(self.attention_output(rearrange(attended, "b h t d -> b t (h d)")))
+            visible = torch.arange(normed.shape[1], device=normed.device) <= wanted[:, None]
+            q = q.index_select(2, wanted)
+        attended = F.scaled_dot_product_attention(q, k, v, visible, dropout_p=dropout, is_causal=visible is None)
+        return rearrange(attended, "b h t d -> b t (h d)")
+
+    def forward(self, x: Tensor, wanted: Tensor | None = None) -> Tensor:
+        """(B, T, D) to the same, or to the outputs at the `wanted` positions alone."""
+        wanted = None if x.shape[1] == 1 else wanted
+        attended = self._attend(self.attention_norm(x), wanted)
+        x = (x if wanted is None else x.index_select(1, wanted)) + self.dropout(self.attention_output(attended))
         output: Tensor = x + self.dropout(self.mlp_output(F.gelu(self.mlp_input(self.mlp_norm(x)))))
         return output
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from vqtrain.config.features import Camera
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.policy.backbones import make_backbone
+from vqtrain.policy.precision import in_float32
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -15,21 +16,25 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 _SHARPNESS, _KEYPOINT_GAIN = 2.0, 3.0
 
 
-def spatial_softmax(maps: Tensor) -> Tensor:
-    """Maps (B, keypoints, H, W) to the expected (x, y) of each, from -1 to 1, as (B, 2 * keypoints)."""
-    height, width = maps.shape[-2:]
-    weights = maps.float().flatten(2).softmax(dim=-1).unflatten(2, (height, width))
-    x = (weights.sum(dim=2) * torch.linspace(-1, 1, width, device=maps.device)).sum(dim=-1)
-    y = (weights.sum(dim=3) * torch.linspace(-1, 1, height, device=maps.device)).sum(dim=-1)
-    return torch.stack([x, y], dim=-1).flatten(1)
+def places_on_a_map(height: int, width: int) -> Tensor:
+    """The (x, y) of each place, from -1 to 1, as (H * W, 2)."""
+    return torch.cartesian_prod(torch.linspace(-1, 1, height), torch.linspace(-1, 1, width)).flip(-1)
+
+
+def spatial_softmax(maps: Tensor, places: Tensor) -> Tensor:
+    """Maps (B, keypoints, H, W) to the expected (x, y) of each, as (B, 2 * keypoints)."""
+    with in_float32(maps):
+        return (maps.float().flatten(2).softmax(dim=-1) @ places).flatten(1)
 
 
 def crop_each(frames: Tensor, corners: Tensor, height: int, width: int) -> Tensor:
     """Cut (B, F, H, W, 3) at each sample's own (top, left) in `corners` (B, 2)."""
-    # A view of every possible crop, so that one gather copies whole rows.
-    crops = frames.flatten(3).unfold(2, height, 1).unfold(3, width * 3, 3)
-    samples = torch.arange(len(frames), device=frames.device)
-    return torch.unflatten(crops[samples, :, corners[:, 0], corners[:, 1]], -1, (width, 3))
+    rows = torch.arange(0, frames.numel(), frames.shape[3] * 3, device=frames.device).view(frames.shape[:3])
+    offsets = 3 * corners[:, 1].add(corners[:, 0], alpha=frames.shape[3])
+    starts = (rows[..., :height] + offsets[:, None, None]).flatten()
+    # A view of the row that would start at each byte. On the CPU, index_select copies those 14 times as fast.
+    runs = frames.flatten().unfold(0, width * 3, 1)
+    return (runs.index_select(0, starts) if frames.is_cpu else runs[starts]).view(*frames.shape[:2], height, width, 3)
 
 
 def jitter_colours(pixels: Tensor, draws: Tensor) -> Tensor:
@@ -45,6 +50,9 @@ class CameraEncoder(nn.Module):
     pixel_mean: Tensor
     pixel_std: Tensor
     background: Tensor | None
+    places: Tensor
+    centred_corner: Tensor
+    shift_per_pixel: Tensor
 
     def __init__(self, config: PolicyConfig, camera: Camera) -> None:
         super().__init__()
@@ -60,6 +68,16 @@ class CameraEncoder(nn.Module):
         # With the scenery taken away, a small object stands out from the first step of training.
         grey = torch.full((*camera.resized, 3), 127, dtype=torch.uint8)
         self.register_buffer("background", grey if config.vision_backbone == "foreground" else None)
+        map_size = torch.tensor([-(-side // self.backbone.stride) for side in camera.cropped])
+        # From a crop's move (down, across) to that of a keypoint's (x, y).
+        shift = (2 / (self.backbone.stride * (map_size - 1).clamp(min=1))).diag().flip(-1)
+        derived = {
+            "places": places_on_a_map(*map_size.tolist()),
+            "centred_corner": torch.tensor([float(axis.start) for axis in camera.centre_crop]),
+            "shift_per_pixel": shift.repeat(1, self.width // 2),
+        }
+        for name, value in derived.items():
+            self.register_buffer(name, value, persistent=False)
 
     def fit(self, frames: Tensor) -> None:
         """Take the scenery from resized frames (B, H, W, 3)."""
@@ -70,14 +88,6 @@ class CameraEncoder(nn.Module):
         if corners is None:
             return frames[:, :, *self.camera.centre_crop].float()
         return crop_each(frames, corners, *self.camera.cropped).float()
-
-    def _crop_shift(self, corners: Tensor, maps: Tensor) -> Tensor:
-        """How far each crop lies from the centred one, in the keypoints' units, as (B, 1, D)."""
-        y, x = (
-            (corners[:, axis] - centred.start) * 2 / (self.backbone.stride * max(1, maps.shape[2 + axis] - 1))
-            for axis, centred in enumerate(self.camera.centre_crop)
-        )
-        return torch.stack([x, y], dim=-1).repeat(1, self.width // 2)[:, None]
 
     def forward(
         self,
@@ -91,16 +101,19 @@ class CameraEncoder(nn.Module):
         if colour_draws is not None and not self.camera.depth_range:
             pixels = jitter_colours(pixels, colour_draws)
         # Whole rows at once: broadcasting over an axis of three is several times slower on the CPU.
-        mean, std = (255 * values.repeat(pixels.shape[3]) for values in (self.pixel_mean, self.pixel_std))
-        if self.background is not None:
+        std = (255 * self.pixel_std).repeat(pixels.shape[3])
+        if self.background is None:
+            mean = (255 * self.pixel_mean).repeat(pixels.shape[3])
+        else:
             mean = self._crop(self.background.expand(len(frames), 1, -1, -1, -1), corners).flatten(3)
         rows = pixels.flatten(3).sub_(mean).div_(std)
         # This view is channels-last in memory, the layout in which convolutions are fastest.
         maps = self.keypoints(self.backbone(rearrange(rows, "b f h (w rgb) -> (b f) rgb h w", rgb=3)))
-        points = spatial_softmax(_SHARPNESS * maps.float() if self.output is None else maps)
+        points = spatial_softmax(_SHARPNESS * maps.float() if self.output is None else maps, self.places)
         points = points.reshape(-1, frames.shape[1], self.width)
         if self.is_fixed and corners is not None:
-            points = points + self._crop_shift(corners, maps)
+            with in_float32(points):
+                points = points + ((corners - self.centred_corner) @ self.shift_per_pixel)[:, None]
         if keypoint_noise is not None:
-            points = points + keypoint_noise / _KEYPOINT_GAIN
+            points = points.add(keypoint_noise, alpha=1 / _KEYPOINT_GAIN)
         return _KEYPOINT_GAIN * points if self.output is None else F.relu(self.output(points))

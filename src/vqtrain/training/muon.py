@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from vqtrain.policy.precision import without_tf32
+
 _MOMENTUM = 0.95
 # The quintic Newton-Schulz iteration of Jordan et al. (2024).
 _LINEAR, _CUBIC, _QUINTIC, _ITERATIONS = 3.4445, -4.7750, 2.0315, 5
@@ -19,44 +21,66 @@ _LINEAR, _CUBIC, _QUINTIC, _ITERATIONS = 3.4445, -4.7750, 2.0315, 5
 _ADAMW_RMS = 0.2
 
 
-def _orthogonalize(matrices: Tensor) -> Tensor:
-    """A stack of matrices that are no taller than wide."""
-    x: Tensor = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7)
-    for _ in range(_ITERATIONS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC), x, beta=_LINEAR)
-    return x
+def _orthogonalizers(grams: Tensor) -> Tensor:
+    """For each X Xᵀ, the symmetric matrix by which the iteration multiplies X in all.
+
+    Iterating on these small squares takes fewer products than on X, and serves matrices of every width at once.
+    """
+    squared_norms = grams.diagonal(dim1=1, dim2=2).sum(dim=1).clamp(min=1e-14)[:, None, None]
+    grams = grams / squared_norms
+    # Each iteration multiplies X by _LINEAR + terms.
+    terms = torch.baddbmm(grams, grams, grams, beta=_CUBIC, alpha=_QUINTIC)
+    product = terms.clone()
+    product.diagonal(dim1=1, dim2=2).add_(_LINEAR)
+    for _ in range(_ITERATIONS - 1):
+        half = torch.baddbmm(grams, terms, grams, beta=_LINEAR)
+        grams = torch.baddbmm(half, half, terms, beta=_LINEAR)
+        terms = torch.baddbmm(grams, grams, grams, beta=_CUBIC, alpha=_QUINTIC)
+        product = torch.baddbmm(product, terms, product, beta=_LINEAR)
+    return product.mul_(squared_norms.rsqrt())
 
 
-def _is_tall(weight: Tensor) -> bool:
-    """A convolution's weight counts as a matrix with a row for each filter."""
-    return len(weight) > weight[0].numel()
+def _updates(stacks: list[Tensor]) -> list[Tensor]:
+    """Stacks of matrices whose shorter sides are equal, orthogonalized and brought to the size of AdamW's updates."""
+    are_tall = [x.shape[1] > x.shape[2] for x in stacks]
+    grams = torch.cat([x.mT.bmm(x) if is_tall else x.bmm(x.mT) for x, is_tall in zip(stacks, are_tall, strict=True)])
+    factors = _orthogonalizers(grams).split([len(x) for x in stacks])
+    return [
+        x.baddbmm(*((x, factor) if is_tall else (factor, x)), beta=0, alpha=_ADAMW_RMS * math.sqrt(max(x.shape[1:])))
+        for x, factor, is_tall in zip(stacks, factors, are_tall, strict=True)
+    ]
 
 
 class Muon(Optimizer):
+    """A convolution's weight counts as a matrix with a row for each filter. The rate may be a tensor."""
+
     def __init__(self, weights: Iterable[Tensor], lr: float, weight_decay: float) -> None:
         super().__init__(weights, {"lr": lr, "weight_decay": weight_decay})
 
-    def _direction(self, weight: Tensor, gradient: Tensor) -> Tensor:
-        """Nesterov momentum, as a matrix that is no taller than wide."""
-        state = self.state[weight]
-        if not state:
-            state["momentum"] = torch.zeros_like(weight)
-        direction = gradient.lerp(state["momentum"].lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM).flatten(1)
-        return direction.T if _is_tall(weight) else direction
+    def _nesterov_momenta(self, weights: list[Tensor]) -> tuple[Tensor, ...]:
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+        momenta = [self.state[weight]["momentum"] for weight in weights]
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+        return torch._foreach_lerp(gradients, momenta, _MOMENTUM)
 
     @torch.no_grad()
+    @without_tf32()  # The iteration magnifies an error in X Xᵀ up to 200,000 times.
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            by_shape: dict[torch.Size, dict[Tensor, Tensor]] = defaultdict(dict)
-            for weight in group["params"]:
-                direction = self._direction(weight, weight.grad)
-                by_shape[direction.shape][weight] = direction
-            for (_, width), directions in by_shape.items():
-                updates = _orthogonalize(torch.stack(list(directions.values())))
-                for weight, update in zip(directions, updates, strict=True):
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    weight.sub_(
-                        (update.T if _is_tall(weight) else update).reshape_as(weight),
-                        alpha=group["lr"] * _ADAMW_RMS * math.sqrt(width),
-                    )
+            by_side: dict[int, dict[torch.Size, dict[Tensor, Tensor]]] = defaultdict(lambda: defaultdict(dict))
+            for weight, direction in zip(group["params"], self._nesterov_momenta(group["params"]), strict=True):
+                # With the channels last, as they are in memory, this copies nothing.
+                matrix = direction.movedim(1, -1).flatten(1)
+                by_side[min(matrix.shape)][matrix.shape][weight.movedim(1, -1)] = matrix
+            weights, updates = list[Tensor](), list[Tensor]()
+            for by_shape in by_side.values():
+                stacks = _updates([torch.stack(list(matrices.values())) for matrices in by_shape.values()])
+                for matrices, stack in zip(by_shape.values(), stacks, strict=True):
+                    weights += matrices
+                    updates += [update.view_as(weight) for weight, update in zip(matrices, stack, strict=True)]
+            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+            torch._foreach_mul_(updates, group["lr"])
+            torch._foreach_sub_(weights, updates)
