@@ -27,9 +27,9 @@ from vqtrain.data.assembly import load_dataset
 from vqtrain.device import choose_device
 from vqtrain.training import preparation
 from vqtrain.training.batches import Batches
+from vqtrain.training.cuda_graph import updater_for
 from vqtrain.training.launch import launched
 from vqtrain.training.phases import transformer_phase
-from vqtrain.training.update import Updater
 from vqtrain.video_writer import VideoWriter
 
 PROJECT = Path(__file__).resolve().parent.parent
@@ -39,6 +39,7 @@ N_EPISODES, EPISODE_LENGTH = 6, 60
 CAMERAS = {"observation.images.top": (96, 128), "observation.images.wrist": (96, 128), "observation.image": (96, 96)}
 TWO_CAMERAS, PUSHT_CAMERA = list(CAMERAS)[:2], list(CAMERAS)[2:]
 DEVICE_TESTS = ["tests/policy/test_model.py", "tests/training/test_training.py", "tests/training/test_resume.py"]
+DEVICE_TESTS += ["tests/training/test_cuda_graph.py"]
 
 
 def write_dataset(root: Path) -> None:
@@ -58,16 +59,20 @@ def write_dataset(root: Path) -> None:
     pq.write_table(pa.table(columns | {"episode_index": rows // EPISODE_LENGTH}), root / "data/file-000.parquet")
 
 
-def time_a_step(recipe: str | None, cameras: list[str], device: str) -> dict:
+def time_a_step(recipe: str | None, cameras: list[str], device: str, flags: dict) -> dict:
     """A phase-2 update. The host's time is that of launching it; when it is most of the step's, the device idles."""
     keep_freed_memory()
-    config = TrainConfig.load(recipe, dataset={"root": "data", "camera_keys": cameras}, policy={"device": device})
+    data = {"root": "data", "camera_keys": cameras}
+    config = TrainConfig.load(recipe, dataset=data, policy={"device": device}, **flags)
     start = preparation.Start()
     with launched(config) as launch:
         plan = preparation.plan_run(config, start, load_dataset(preparation.data_request(config, start, None)), launch)
         phase = transformer_phase(preparation.make_models(plan, start)[0].to(launch.device), plan)
-        updater = Updater(phase, launch, config.seed, config.optimizer.grad_clip_norm)
-        stream = zip(phase.steps, Batches(plan, launch.device, 0, 1).stream(phase.steps, 0, True), strict=True)
+        updater = updater_for(phase, launch, config)
+        batches = Batches(plan, launch.device, 0, 1)
+        if config.frames_on_device:
+            batches.keep_frames_on_device()
+        stream = zip(phase.steps, batches.stream(phase.steps, 0, True), strict=True)
 
         def take(n_steps: int) -> tuple[float, float]:
             started = time.perf_counter()
@@ -77,7 +82,7 @@ def time_a_step(recipe: str | None, cameras: list[str], device: str) -> dict:
             updater.metrics()  # Waits for the device.
             return (launched_at - started) / n_steps, (time.perf_counter() - started) / n_steps
 
-        take(2)
+        take(5 if launch.records_graphs else 2)
         host, step = take(min(200, max(1, round(SECONDS_TIMED / take(1)[1]))))
         with torch.profiler.profile() as profile:
             take(STEPS_PROFILED)
@@ -109,6 +114,10 @@ class Checks:
             "auto_and_cpu": self.auto_and_cpu,
             "default_step": partial(self.step, None, TWO_CAMERAS),
             "lerobot_step": partial(self.step, "pusht_lerobot", PUSHT_CAMERA),
+            "cuda_graph": partial(self.same_with, "--cuda_graph=true"),
+            "frames_on_device": partial(self.same_with, "--frames_on_device=true"),
+            "default_step_graphed": partial(self.step, None, TWO_CAMERAS, cuda_graph=True, frames_on_device=True),
+            "lerobot_step_graphed": partial(self.step, "pusht_lerobot", PUSHT_CAMERA, cuda_graph=True),
             "tests": self.tests,
             "float32_compiled": partial(self.train, "no", True),
             "bf16_compiled": partial(self.train, "bf16", True),
@@ -130,7 +139,8 @@ class Checks:
             except subprocess.TimeoutExpired:
                 os.killpg(process.pid, signal.SIGKILL)  # The compiler's and pytest's workers too.
                 printed = process.communicate()[0] + "\nOut of time."
-        if process.returncode:
+        # On CUDA, a flag that is ignored would pass its check unseen.
+        if process.returncode or (self.device.startswith("cuda") and "is ignored:" in printed):
             raise RuntimeError(printed[-6000:])
         return printed
 
@@ -173,6 +183,17 @@ class Checks:
             found.append(said)
         return found
 
+    def same_with(self, flag: str) -> dict:
+        """A flag that is for speed must leave the losses as they were."""
+        common = ["--steps=24", "--policy.n_vqvae_training_steps=12", "--cudnn_deterministic=true"]
+        plain, flagged = (
+            [line["loss"] for line in self.vqtrain(f"{flag[2:]}-{len(more)}", self.device, *common, *more)[1]]
+            for more in ([], [flag])
+        )
+        if not np.allclose(flagged, plain, rtol=0.02):
+            raise RuntimeError(f"With {flag} the losses are {flagged}, and without it {plain}.")
+        return {"largest_difference": np.abs(np.subtract(flagged, plain)).max()}
+
     def auto_and_cpu(self) -> dict[str, str]:
         found = {asked: self.vqtrain(asked, asked, "--steps=4")[0] for asked in ("auto", "cpu")}
         kind = self.device.partition(":")[0]
@@ -180,8 +201,8 @@ class Checks:
             raise RuntimeError(f"The wrong device was taken: {found}")
         return found
 
-    def step(self, recipe: str | None, cameras: list[str]) -> dict:
-        call = f"gpu_check.time_a_step({recipe!r}, {cameras!r}, {self.device!r})"
+    def step(self, recipe: str | None, cameras: list[str], **flags: bool) -> dict:
+        call = f"gpu_check.time_a_step({recipe!r}, {cameras!r}, {self.device!r}, {flags!r})"
         self.python("-c", f"import gpu_check, json, pathlib; pathlib.Path('step.json').write_text(json.dumps({call}))")
         return json.loads((self.folder / "step.json").read_text())
 

@@ -21,6 +21,7 @@ LAYERS = [
     {"checkpoints"},
     {"console", "files"},
     {"errors", "portable"},
+    {"shell"},
 ]
 DEPTH = {room: depth for depth, rooms in enumerate(LAYERS) for room in rooms}
 

@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+from vqtrain import shell
+
 
 class VQTrainError(Exception):
     """An error whose message says all that the user needs, so the command prints no traceback."""
@@ -60,5 +62,6 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UsageError(
-            f"This needs the '{extra}' extra ({first_line(error)}). Add it with: pip install 'vqtrain[{extra}]'"
+            f"This needs the '{extra}' extra ({first_line(error)}). Add it with: "
+            + shell.command(["pip", "install", f"vqtrain[{extra}]"])
         ) from error

@@ -198,10 +198,18 @@ def test_the_first_bad_step_is_remembered_until_the_next_look(cli, toy):
     assert "non-finite at step 6," in late
 
 
-def test_out_of_memory_names_the_flags_that_help(cli, toy):
-    printed = cli(*flags(toy, "run"), "--policy.vqvae_enc_hidden_dim=1e14", status=1)
-    assert "--batch_size" in printed
-    assert "--gradient_accumulation_steps" in printed
+@pytest.mark.parametrize(
+    ("flag", "said", "unsaid"),
+    [
+        (f"--batch_size={10**14}", "Lower --batch_size", "smaller model"),
+        (f"--policy.gpt_hidden_dim={10**13}", f"--policy.gpt_hidden_dim={10**13}", "--batch_size"),
+    ],
+)
+def test_out_of_memory_names_the_flag_that_caused_it(cli, toy, flag, said, unsaid):
+    printed = cli(*tiny(toy, "run", device="cpu"), flag, status=1)
+    assert "Out of memory" in printed
+    assert said in printed
+    assert unsaid not in printed
 
 
 def test_pruning_keeps_the_newest_the_best_and_what_others_wrote(cli, toy, cut):

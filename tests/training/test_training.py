@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 
 from vqtrain import Policy, TrainConfig, train
 from vqtrain.cli.main import main, train_config
+from vqtrain.data.frames.store import FrameStore
 from vqtrain.data.order import SampleOrder
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model, load_weights
-from vqtrain.training import batches, preparation
+from vqtrain.training import batches, preparation, run
 from vqtrain.training.launch import launched
 from vqtrain.training.plan import resolve
 from vqtrain.training.update import Updater
@@ -139,13 +140,13 @@ def test_an_unsupported_launch_is_refused(cli, toy, monkeypatch, variable, value
 
 
 def test_buffers_keep_their_identity_and_device_through_revival_the_phase_change_and_loading(cli, toy, monkeypatch):
-    seen, rehearse = [], preparation.rehearse
+    seen, rehearse = [], run.rehearse
 
     def watch(model, *arguments):
         seen.extend([model, {name: (buffer, buffer.data_ptr()) for name, buffer in model.named_buffers()}])
         rehearse(model, *arguments)
 
-    monkeypatch.setattr(preparation, "rehearse", watch)
+    monkeypatch.setattr(run, "rehearse", watch)
     cli(*tiny(toy, "run", steps=32), "--policy.n_vqvae_training_steps=30")
     model, before = seen
     load_weights(model, load_model("run").state_dict(), "The weights")
@@ -156,14 +157,17 @@ def test_buffers_keep_their_identity_and_device_through_revival_the_phase_change
 
 
 def test_phase_1_reads_no_frame(cli, toy, monkeypatch):
-    from vqtrain.data.dataset import Dataset
+    take, update, n_read = FrameStore.take, Updater.update, [0]
 
-    windows, with_frames = Dataset.windows, []
-    monkeypatch.setattr(
-        Dataset, "windows", lambda *a: with_frames.append(bool((w := windows(*a)).observation.frames)) or w
-    )
+    def count_reads(store, rows):
+        n_read[-1] += 1
+        return take(store, rows)
+
+    monkeypatch.setattr(FrameStore, "take", count_reads)
+    monkeypatch.setattr(Updater, "update", lambda *arguments: n_read.append(0) or update(*arguments))
+    monkeypatch.setattr("vqtrain.evaluation.report.Report.refresh", lambda *arguments, **options: None)
     cli(*tiny(toy, "run", steps=12), "--policy.n_vqvae_training_steps=10", "--dataset.eval_split=0")
-    assert sum(with_frames) == 3  # The rehearsal, and phase 2.
+    assert n_read[1:-1] == [0] * 9 + [1, 1]  # Before each update but the first.
 
 
 @pytest.mark.parametrize(("group_norm", "sizes"), [(True, [4, 4, 3]), (False, [11])])

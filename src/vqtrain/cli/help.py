@@ -17,7 +17,7 @@ CONFIGS: dict[str, type] = {
 }
 
 _USAGE = """\
-Train VQ-BeT robot policies from LeRobot datasets.
+Train VQ-BeT robot policies from demonstrations: LeRobot datasets, HDF5, zarr or plain tables.
 
   vqtrain                                     run the demo
   vqtrain [train] --dataset.root=DIR [flags]  train
@@ -30,6 +30,7 @@ Train VQ-BeT robot policies from LeRobot datasets.
 _EXECUTION = "policy.n_action_steps policy.n_skipped_actions policy.bet_softmax_temperature"
 _DATA = (
     "dataset.root dataset.repo_id dataset.exclude_episodes dataset.camera_keys dataset.state_keys dataset.action_keys"
+    " dataset.fps"
 )
 _COMMON = {
     "train": {

@@ -129,6 +129,8 @@ class TrainConfig(Group):
         None, "auto: the fastest that is known to lose nothing, which is float32. Unset: the launcher's, else no."
     )
     compile: bool | None = flag(None, "Use torch.compile. Unset: the launcher's dynamo setting, else false.")
+    cuda_graph: bool = flag(False, "Replay each update as a CUDA graph, on one GPU. Has not been run on a GPU.")
+    frames_on_device: bool = flag(False, "Keep the frames on the GPU, if they fit. Has not been run on a GPU.")
     cudnn_deterministic: bool = flag(False, "Deterministic GPU kernels, for an exact resume there. Slower.")
     num_workers: int | None = flag(None, "Threads that build the frame cache. Unset: one per core.", at_least=0)
     rename_map: dict[str, str] = flag({}, "From the dataset's feature names to the policy's.")

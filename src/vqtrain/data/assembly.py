@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vqtrain import console
+from vqtrain import console, shell
 from vqtrain.config.commands import DatasetConfig
 from vqtrain.config.features import Camera, Features, Size, Vector
 from vqtrain.config.policy import PolicyConfig
@@ -96,7 +96,7 @@ def survey_dataset(request: Request, findings: Findings) -> Dataset:
 
 def _needs(features: Features) -> str:
     needs = _describe(features.without_goals)
-    return f"The policy needs {needs}. Map the dataset's names to those with --rename_map='{{OLD: NEW}}'."
+    return f"The policy needs {needs}. Map the dataset's names to those with --rename_map={shell.quoted('{OLD: NEW}')}."
 
 
 def _describe(features: Features | Dataset) -> str:

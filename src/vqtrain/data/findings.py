@@ -6,14 +6,15 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from vqtrain import shell
 from vqtrain.errors import UsageError
 
 _PROBLEMS_SHOWN = 5
 
 
 def as_flag(name: str, values: Iterable[object]) -> str:
-    """A list flag that can be pasted into any shell."""
-    return f"--{name}='[" + ",".join(map(str, values)).replace("'", "'\\''") + "]'"
+    """A list flag, to be pasted."""
+    return f"--{name}=" + shell.quoted(f"[{','.join(map(str, values))}]")
 
 
 def name_episodes(numbers: Iterable[int]) -> str:

@@ -6,11 +6,13 @@ import itertools
 import numpy as np
 from numpy.typing import NDArray
 
+from vqtrain import shell
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.errors import UsageError
 from vqtrain.portable.sentences import nearest_known, plain
 
+_WITH_A_COMMA = '["a, b"]'
 _MOST_COMPARED = 300
 
 
@@ -32,7 +34,7 @@ def check_choice(chosen: list[str], seen: set[str]) -> None:
             raise UsageError(
                 f"--dataset.tasks names {sentence!r}, which no episode has. "
                 + (nearest_known(sentence, known) if known else "The data names no task: drop the flag.")
-                + " Quote a sentence that has a comma: '[\"a, b\"]'."
+                + f" Quote a sentence that has a comma: {shell.quoted(_WITH_A_COMMA)}."
             )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vqtrain import console
+from vqtrain import console, shell
 from vqtrain.config.commands import DEMO, EnvConfig
 from vqtrain.config.features import Features
 from vqtrain.control.description import describe
@@ -91,7 +91,7 @@ class Environment:
         if missing := [key for key in self.features.input_keys if key not in mapped]:
             raise UsageError(
                 f"The policy needs {', '.join(missing)}, but {self.id} observes {', '.join(named)}. "
-                f"Map them with --env.features_map='{{{next(iter(named))}: {missing[0]}}}'."
+                f"Map them with --env.features_map={shell.quoted(f'{{{next(iter(named))}: {missing[0]}}}')}."
                 + " Or take the goals from recorded episodes, with --dataset.root."
                 * missing[0].startswith(GOAL)
             )

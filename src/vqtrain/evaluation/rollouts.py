@@ -172,7 +172,20 @@ def describe(scores: dict[str, Any]) -> str:
 
 def write_results(folder: Path, results: dict[str, Any], episodes: list[Rollout]) -> None:
     videos = {f"{VIDEOS}/seed_{episode.seed}.mp4": episode.video for episode in episodes if episode.video}
-    for name, video in videos.items():
+    for name, video in list(videos.items()):
         (folder / VIDEOS).mkdir(exist_ok=True)
-        replace_file(folder / name, video)
-    replace_file(folder / RESULTS, json_bytes(results | {"videos": list(videos)}))
+        if not _replace_unless_open(folder / name, video):
+            del videos[name]
+    _replace_unless_open(folder / RESULTS, json_bytes(results | {"videos": list(videos)}))
+
+
+def _replace_unless_open(path: Path, content: bytes) -> bool:
+    """Windows replaces no file that another program has open, such as a video in a player."""
+    try:
+        replace_file(path, content)
+    except PermissionError as error:
+        if error.filename2 is None:  # It was the writing that failed, and not the renaming.
+            raise
+        console.warn(f"{path} is open in another program, so it still shows an earlier evaluation.")
+        return False
+    return True

@@ -2,12 +2,11 @@
 
 import json
 import os
-import shlex
 import shutil
 from pathlib import Path
 from typing import Any
 
-from vqtrain import console
+from vqtrain import console, shell
 from vqtrain.config import layers
 from vqtrain.config.commands import ExportConfig
 from vqtrain.config.features import Features
@@ -70,8 +69,8 @@ def _for_lerobot(folder: Path, model: VQBeT, config: ExportConfig, output: Path)
     rollout = ["lerobot-rollout", "--strategy.type=base", *flags, *_robot_flags(features)]
     return (
         f"Wrote {output}. {how}\n{_terms(features)}\nOn a robot, with your own in place of the capitals:\n"
-        f"  {shlex.join(rollout)}\nOr in simulation, with your --env.type:\n"
-        f"  {shlex.join(['lerobot-eval', *flags, *env])}"
+        f"  {shell.command(rollout)}\nOr in simulation, with your --env.type:\n"
+        f"  {shell.command(['lerobot-eval', *flags, *env])}"
     )
 
 

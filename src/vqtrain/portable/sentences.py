@@ -42,7 +42,7 @@ def _encoder(name: str) -> tuple[Any, Any]:
             model = transformers.AutoModel.from_pretrained(name, use_safetensors=True, trust_remote_code=False)
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False), model.requires_grad_(False)
     except ImportError as error:
-        raise BadInput("The task encoder needs an extra. Add it with: pip install 'vqtrain[language]'") from error
+        raise BadInput('The task encoder needs an extra. Add it with: pip install "vqtrain[language]"') from error
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise BadInput(f"Cannot load the task encoder {name}: {reason} Check its name and the network.") from error

@@ -10,7 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vqtrain import console
 from vqtrain.data.order import SampleOrder, generator
+from vqtrain.device import free_memory
 from vqtrain.policy.losses import Batch
 from vqtrain.training import lessons
 from vqtrain.training.plan import RunPlan
@@ -19,6 +21,7 @@ from vqtrain.training.plan import RunPlan
 _MOST_PIXELS_ON_A_CPU = 800_000
 # This share of the samples goes without its task, so that the policy can also act when it is given none.
 _UNTOLD_SHARE = 0.1
+_ROWS_IN_A_COPY = 256
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
@@ -46,6 +49,25 @@ class Batches:
         self.takes_task = plan.features.takes_task
         self.ways_back = lessons.ways_back(plan)
         self.outlines = lessons.outlines(plan) if config.policy.outline_loss_weight and dataset.cameras else None
+        self._kept_frames: list[Tensor] = []  # per camera, (rows, H, W, 3) on the device
+
+    def keep_frames_on_device(self) -> None:
+        """From now on, a batch on the host has its frames' rows in their place, and the device gathers them."""
+        dataset, n_rows = self.dataset, len(self.dataset.actions)
+        needed = n_rows * sum(3 * math.prod(camera.resized) for camera in dataset.cameras)
+        # The other half is for the update.
+        if needed > (room := free_memory(self.device) / 2):
+            console.warn(
+                f"--frames_on_device is ignored: the frames take {console.size_in_words(needed)}, and {self.device} "
+                f"has room for {console.size_in_words(room)} of them."
+            )
+            return
+        self._kept_frames = [
+            torch.empty(n_rows, *camera.resized, 3, dtype=torch.uint8, device=self.device) for camera in dataset.cameras
+        ]
+        for rows in np.array_split(np.arange(n_rows), n_rows // _ROWS_IN_A_COPY + 1):
+            for kept, frames in zip(self._kept_frames, dataset.frames_at(rows), strict=True):
+                kept[rows[0] : rows[-1] + 1] = torch.from_numpy(frames)
 
     def _draws(self, step: int) -> dict[str, NDArray[Any]]:
         config, policy, size = self.config, self.config.policy, self.global_size
@@ -79,7 +101,8 @@ class Batches:
 
     def _batch(self, rows: NDArray[np.int64], with_frames: bool, draws: dict[str, NDArray[Any]]) -> Batch:
         drawn = {name: torch.from_numpy(values) for name, values in draws.items()}
-        observation, actions, is_padding = self.dataset.windows(rows, self.config.policy, with_frames)
+        read = (lambda shown: [shown] * len(self._kept_frames)) if self._kept_frames else None
+        observation, actions, is_padding = self.dataset.windows(rows, self.config.policy, with_frames, read)
         if "is_told" in drawn and observation.task is not None:
             observation = observation._replace(task=observation.task * drawn.pop("is_told"))
         if self.config.policy.state_push and "state_noise" in draws:
@@ -108,6 +131,9 @@ class Batches:
         moved: Batch = map_tensors(
             batch, lambda t: (t.pin_memory() if is_cuda else t).to(self.device, non_blocking=is_cuda)
         )
+        if self._kept_frames:
+            frames = [kept[rows] for kept, rows in zip(self._kept_frames, moved.observation.frames, strict=False)]
+            return moved._replace(observation=moved.observation._replace(frames=frames))
         return moved
 
     def same_on_every_rank(self, step: int, size: int) -> Batch:
@@ -121,7 +147,7 @@ class Batches:
             return self.on_host(step, n_samples_before + (step - steps.start) * self.global_size, observes)
 
         if self.device.type == "cpu" or not steps:
-            yield from map(gather, steps)
+            yield from (list(map(self.to_device, gather(step))) for step in steps)
         elif self.device.type == "cuda":
             yield from self._copied_aside(gather, steps)
         else:

@@ -23,6 +23,7 @@ from vqtrain.training.evaluator import Evaluator
 from vqtrain.training.fine_tuning import unit_warnings
 from vqtrain.training.launch import launched
 from vqtrain.training.plan import RunPlan, layered
+from vqtrain.training.rehearsal import rehearse
 from vqtrain.training.trackers import Trackers
 
 
@@ -77,7 +78,7 @@ class _Inspection:
                 upload.check_credentials(config.policy)
             model = preparation.make_models(plan, start)[0].to(launch.device)
             Evaluator(plan, launch, model)
-            preparation.rehearse(model, Batches(plan, launch.device, launch.rank, launch.n_ranks), launch.is_bf16)
+            rehearse(model, Batches(plan, launch.device, launch.rank, launch.n_ranks), launch.is_bf16)
             if (saved := start.policy_for(plan)) and saved.trained == "policy":
                 errors = episode_errors(restore(saved).to(launch.device).eval(), plan.split)
                 add_policy_errors(plan.split, errors, findings)

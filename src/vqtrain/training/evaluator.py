@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from vqtrain.evaluation import held_out, rollouts
 from vqtrain.evaluation.environments import Environment
 from vqtrain.policy.model import VQBeT
+from vqtrain.training.failures import memory_explained
 from vqtrain.training.launch import Launch
 from vqtrain.training.plan import RunPlan
 
@@ -32,7 +33,7 @@ class Evaluator:
         errors, episodes = None, []
         launch.share_buffers(model)
         model.eval()
-        with launch.together():
+        with launch.together(), memory_explained("evaluating", config):
             if self.plan.measures_at(step) and launch.is_main:
                 errors = held_out.measure(model, split, _MOST_HELD_OUT_ROWS, should_stop)
             if self.plan.rolls_out_at(step) and self.environment:

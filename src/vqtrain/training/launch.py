@@ -17,9 +17,10 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import patch_environment
 from torch import Tensor
 
+from vqtrain import console
 from vqtrain.config.commands import TrainConfig
 from vqtrain.device import choose_device, world_size
-from vqtrain.errors import RunError, UsageError, VQTrainError, first_line
+from vqtrain.errors import UsageError, VQTrainError
 
 T = TypeVar("T")
 
@@ -36,6 +37,7 @@ class Launch:
     device_reason: str
     is_compiled: bool
     host_group: Any  # a gloo group, or None for a single process
+    records_graphs: bool = False
 
     @property
     def rank(self) -> int:
@@ -128,6 +130,8 @@ def _refuse_unsupported() -> None:
     lacking = [
         name for name in ("WORLD_SIZE", "RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ
     ]
+    if n_tasks > 1 and not dist.is_available():
+        raise UsageError("This PyTorch is built without torch.distributed. Start one process, or get another build.")
     if n_tasks > 1 and lacking:
         raise UsageError(
             f"{n_tasks} processes were started without {', '.join(lacking)}, so they would not be synchronised. "
@@ -145,6 +149,14 @@ def _precision(asked: str | None) -> str:
             f"The launcher asks for {precision}, which is not supported. Pass --mixed_precision=bf16 or no."
         )
     return precision
+
+
+def _can_record_graphs(launch: Launch) -> bool:
+    """No error, so that a run which began with graphs resumes anywhere."""
+    if launch.device.type == "cuda" and launch.n_ranks == 1 and not launch.is_compiled:
+        return True
+    console.warn("--cuda_graph is ignored: it needs one process on a CUDA GPU, without --compile.")
+    return False
 
 
 def _tune(device: torch.device, deterministic: bool) -> None:
@@ -174,6 +186,7 @@ def launched(config: TrainConfig) -> Iterator[Launch]:
     AcceleratorState._reset_state(reset_partial_state=True)
     try:
         with _joined(device, reason, _precision(config.mixed_precision), backend) as launch:
+            launch.records_graphs = config.cuda_graph and _can_record_graphs(launch)
             yield launch
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
@@ -181,9 +194,13 @@ def launched(config: TrainConfig) -> Iterator[Launch]:
             torch.use_deterministic_algorithms(was_deterministic)
 
 
+def _has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 @contextlib.contextmanager
 def _joined(device: torch.device, reason: str, precision: str, dynamo_backend: str) -> Iterator[Launch]:
-    had_group = dist.is_initialized()
+    had_group = _has_group()
     if world_size() > 1:
         # Import it before the group exists: its default arguments would keep the group, and its threads, alive.
         importlib.import_module("torch.distributed.nn")
@@ -198,7 +215,7 @@ def _joined(device: torch.device, reason: str, precision: str, dynamo_backend: s
             launch.host_group = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
         yield launch
     finally:
-        if dist.is_initialized():
+        if _has_group():
             _leave(launch, owns_world=not had_group)
 
 
@@ -233,25 +250,3 @@ def _accelerator(device: torch.device, precision: str, dynamo_backend: str) -> A
         )
     except (ValueError, NotImplementedError) as error:
         raise UsageError(f"Accelerate cannot start on {device} with --mixed_precision={precision}: {error}") from error
-
-
-@contextlib.contextmanager
-def failures_explained() -> Iterator[None]:
-    try:
-        yield
-    except VQTrainError:
-        raise
-    except (RuntimeError, MemoryError) as error:
-        text = str(error).lower()
-        if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
-            raise RunError(
-                f"Out of memory ({first_line(error)}). Lower --batch_size, and raise --gradient_accumulation_steps to "
-                "keep the global batch; then --resume=true goes on. --mixed_precision=bf16 and, in a new run, a "
-                "smaller --policy.image_size help too."
-            ) from error
-        if isinstance(error, torch.distributed.DistError) or "gloo" in text:
-            raise RunError(
-                f"Lost contact with another rank ({first_line(error)}). Its own output has the cause; "
-                "--resume=true goes on from the last checkpoint."
-            ) from error
-        raise

@@ -5,11 +5,11 @@ import time
 from vqtrain import console
 from vqtrain.errors import RunError
 from vqtrain.training.batches import Batches
+from vqtrain.training.cuda_graph import updater_for
 from vqtrain.training.evaluator import Evaluator
 from vqtrain.training.journal import Journal
 from vqtrain.training.phases import Phase
 from vqtrain.training.signals import StopRequest, stopped
-from vqtrain.training.update import Updater
 
 
 class Loop:
@@ -20,7 +20,7 @@ class Loop:
     ) -> None:
         self.phase, self.batches, self.evaluator, self.journal, self.stop = phase, batches, evaluator, journal, stop
         self.plan, self.launch, self.position = journal.plan, journal.launch, journal.position
-        self.updater = Updater(phase, self.launch, self.plan.config.seed, self.plan.config.optimizer.grad_clip_norm)
+        self.updater = updater_for(phase, self.launch, self.plan.config)
         self._saved_step, self._logged = self.position.step, (self.position.step, time.monotonic())
 
     def run(self) -> None:
@@ -43,7 +43,7 @@ class Loop:
     def _log(self) -> str:
         self._refuse_divergence()
         step, metrics, now = self.position.step, self.updater.metrics(), time.monotonic()
-        seconds, rate = (now - self._logged[1]) / (step - self._logged[0]), self.phase.rate(step)
+        seconds, rate = (now - self._logged[1]) / (step - self._logged[0]), float(self.phase.pace(step).rate)
         self._logged = (step, now)
         progress = {"lr": rate, "samples": self.position.n_samples, "step_seconds": round(seconds, 6)}
         self.journal.log(self.phase, metrics | progress)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,14 @@ _STEPS_BETWEEN_REVIVALS = 20
 _REVIVAL_SHARE = 0.8
 
 
+class Pace(NamedTuple):
+    """Every number of an update that changes with the step. A CUDA graph is given them as tensors."""
+
+    step: int | Tensor
+    rate: float | Tensor
+    average_weight: float | Tensor = 0.0  # that of the newest weights in their average
+
+
 @dataclass
 class Phase:
     name: str
@@ -26,10 +35,10 @@ class Phase:
     loss: nn.Module
     observes: bool  # whether it reads frames and augments
     optimizers: list[Optimizer]
-    rate: Callable[[int], float]
+    pace: Callable[[int], Pace]
     before_update: Callable[[int], None]
-    # Takes the step and the loss's totals, added over micro-batches and ranks.
-    after_update: Callable[[int, dict[str, Tensor]], None]
+    # Takes the loss's totals, added over micro-batches and ranks.
+    after_update: Callable[[Pace, dict[str, Tensor]], None]
     # What to log beside the loss's own terms.
     gauges: Callable[[], dict[str, Tensor]]
     model: VQBeT  # the one that is trained
@@ -55,9 +64,9 @@ def tokenizer_phase(model: VQBeT, plan: RunPlan, batches: Batches) -> Phase:
         loss=TokenizerLoss(model),
         observes=False,
         optimizers=optimizers.for_tokenizer(model),
-        rate=lambda step: policy.optimizer_vqvae_lr,
+        pace=lambda step: Pace(step, policy.optimizer_vqvae_lr),
         before_update=revive_codes,
-        after_update=lambda step, totals: quantizer.update(totals["counts"], totals["sums"]),
+        after_update=lambda pace, totals: quantizer.update(totals["counts"], totals["sums"]),
         gauges=lambda: {f"code_usage_{n}": used.float().mean() for n, used in enumerate(quantizer.in_use(), 1)},
         model=model,
         policy_model=model,
@@ -71,15 +80,15 @@ def transformer_phase(model: VQBeT, plan: RunPlan, average: VQBeT | None = None)
     policy_model = (average or copy.deepcopy(model)) if policy.ema_decay else model
     averages, latest = _learned(policy_model), _learned(model)
 
-    def update_average(step: int, totals: dict[str, Tensor]) -> None:
+    def update_average(pace: Pace, totals: dict[str, Tensor]) -> None:
         if policy_model is not model:
-            # A shorter memory at first, or the random initial weights would linger.
-            done = step - steps.start
-            torch._foreach_lerp_(averages, latest, 1 - min(policy.ema_decay, (done + 1) / (done + 10)))
+            torch._foreach_lerp_(averages, latest, [pace.average_weight] * len(latest))  # type: ignore[list-item]
 
-    def rate(step: int) -> float:
-        share = optimizers.warmup_then_cosine(step - steps.start, policy.scheduler_warmup_steps or 0, len(steps))
-        return policy.optimizer_lr * share
+    def pace(step: int) -> Pace:
+        done = step - steps.start
+        share = optimizers.warmup_then_cosine(done, policy.scheduler_warmup_steps or 0, len(steps))
+        # A shorter memory at first, or the random initial weights would linger.
+        return Pace(step, policy.optimizer_lr * share, 1 - min(policy.ema_decay, (done + 1) / (done + 10)))
 
     return Phase(
         name="transformer",
@@ -87,7 +96,7 @@ def transformer_phase(model: VQBeT, plan: RunPlan, average: VQBeT | None = None)
         loss=TransformerLoss(model),
         observes=True,
         optimizers=optimizers.for_transformer(model, plan.config.optimizer.type),
-        rate=rate,
+        pace=pace,
         before_update=lambda step: None,
         after_update=update_average,
         gauges=dict,

@@ -1,6 +1,5 @@
 """All that is read, built and checked before step 1."""
 
-import copy
 import dataclasses
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -18,15 +17,12 @@ from vqtrain.data.assembly import Request, survey_dataset
 from vqtrain.data.dataset import Dataset, Windows
 from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.demo.dataset import with_demo_written
-from vqtrain.errors import UsageError, first_line
 from vqtrain.formats.lookup import load_policy
 from vqtrain.formats.native import SavedPolicy
-from vqtrain.policy.losses import TokenizerLoss, TransformerLoss
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.vision import CameraEncoder
 from vqtrain.policy.weights import load_pretrained_backbones, restore, with_tasks_added
 from vqtrain.training import resume
-from vqtrain.training.batches import Batches, map_tensors
 from vqtrain.training.launch import Launch
 from vqtrain.training.plan import RunPlan, resolve, with_schedule
 from vqtrain.training.run_folder import Snapshot
@@ -140,22 +136,6 @@ def _sampled_windows(dataset: Dataset, rows: NDArray[np.int64], config: PolicyCo
     tables = (dataset.actions[rows], dataset.state[rows])
     extremes = rows[np.concatenate([find(table, axis=0) for table in tables for find in (np.argmin, np.argmax)])]
     return dataset.windows(np.union1d(sampled, extremes), config, False)
-
-
-def rehearse(model: VQBeT, batches: Batches, is_bf16: bool) -> None:
-    """Run two samples through both phases of a copy, so that phase 2 cannot fail hours from now."""
-    batch = batches.to_device(map_tensors(batches.on_host(0, 0, observes=True)[0], lambda tensor: tensor[:2]))
-    double = copy.deepcopy(model).train()
-    try:
-        for loss in (TokenizerLoss(double), TransformerLoss(double)):
-            with torch.autocast(batches.device.type, torch.bfloat16, enabled=is_bf16):
-                value = loss(batch).loss
-            value.backward()
-    except (ValueError, NotImplementedError) as error:
-        raise UsageError(
-            f"The model cannot train with these settings: {first_line(error)}. "
-            "Try a larger --batch_size or --policy.image_size, or another --policy.device."
-        ) from error
 
 
 def describe(plan: RunPlan) -> list[list[str]]:

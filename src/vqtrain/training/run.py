@@ -16,12 +16,14 @@ from vqtrain.policy.model import VQBeT
 from vqtrain.training import optimizers, preparation, resume
 from vqtrain.training.batches import Batches
 from vqtrain.training.evaluator import Evaluator
+from vqtrain.training.failures import lost_ranks_explained, memory_explained
 from vqtrain.training.fine_tuning import unit_warnings
 from vqtrain.training.journal import Journal
-from vqtrain.training.launch import Launch, failures_explained, launched
+from vqtrain.training.launch import Launch, launched
 from vqtrain.training.loop import Loop
 from vqtrain.training.phases import tokenizer_phase, transformer_phase
 from vqtrain.training.plan import RunPlan, layered
+from vqtrain.training.rehearsal import rehearse
 from vqtrain.training.run_folder import Position, RunFolder
 from vqtrain.training.signals import StopRequest
 
@@ -32,7 +34,8 @@ def train(config: TrainConfig, dataset: object = None) -> Path:
     `dataset` is a `datasets.Dataset` to use in place of the data that `config` names.
     """
     config = layered(config, is_handed_data=dataset is not None)
-    with failures_explained(), launched(config) as launch, contextlib.ExitStack() as held:
+    with lost_ranks_explained(), launched(config) as launch, contextlib.ExitStack() as held:
+        held.enter_context(memory_explained("training", config))
         folder = RunFolder(launch.gather(config.output_dir or dated_folder("train", config.job_name))[0])
         checkpoint = None
         with launch.together():
@@ -79,8 +82,9 @@ def _run(
         if config.policy.push_to_hub and launch.is_main:
             upload.check_credentials(config.policy)
         start = preparation.Start.read(config, checkpoint)
-        dataset = load_dataset(preparation.data_request(config, start, handed))
-        plan = preparation.plan_run(config, start, dataset, launch)
+        with memory_explained("reading the data", config):
+            dataset = load_dataset(preparation.data_request(config, start, handed))
+            plan = preparation.plan_run(config, start, dataset, launch)
         for change in resume.describe_changes(start.config, config, plan.config) if start.config else []:
             console.say(change)
         original = start.model_to_fine_tune(plan)
@@ -89,9 +93,11 @@ def _run(
         is_scored_first = bool(
             start.policy and start.policy.trained == "policy" and plan.evaluates_at(plan.config.steps)
         )
-        model, average = preparation.make_models(plan, start)
-        batches, evaluator = Batches(plan, launch.device, launch.rank, launch.n_ranks), Evaluator(plan, launch, model)
-        preparation.rehearse(model.to(launch.device), batches, launch.is_bf16)
+        with memory_explained("building the model", config):
+            model, average = preparation.make_models(plan, start)
+            evaluator = Evaluator(plan, launch, model.to(launch.device))
+        batches = Batches(plan, launch.device, launch.rank, launch.n_ranks)
+        rehearse(model, batches, launch.is_bf16)
     position = _position(plan, launch, batches.global_size, start.snapshot.position if start.snapshot else None)
     if checkpoint and checkpoint != checkpoint_folder(folder.path, position.step):
         position.branched_from, position.run_id = position.name, _new_run_id(launch)
@@ -119,6 +125,8 @@ def _run(
     phase = transformer_phase(model, plan, average and average.to(launch.device))
     optimizers.load_state(phase.optimizers, model, optimizer_state)
     del optimizer_state
+    if plan.config.frames_on_device:
+        batches.keep_frames_on_device()
     Loop(phase, batches, evaluator, journal, stop).run()
     journal.finish(phase.policy_model)
 
@@ -148,9 +156,10 @@ def _summarize(
     plan: RunPlan, launch: Launch, model: VQBeT, position: Position, run: Path, checkpoint: Path | None
 ) -> None:
     config, precision = plan.config, "bf16" if launch.is_bf16 else "float32"
+    graphs = ", as CUDA graphs" * launch.records_graphs
     factors = f"{config.batch_size} x {launch.n_ranks} ranks x {config.gradient_accumulation_steps} accumulated"
     rows = [
-        ["device", f"{launch.device} ({launch.device_reason}), {precision}{', compiled' * launch.is_compiled}"],
+        ["device", f"{launch.device} ({launch.device_reason}), {precision}{', compiled' * launch.is_compiled}{graphs}"],
         *preparation.describe(plan),
         ["parameters", f"{sum(parameter.numel() for parameter in model.parameters()):,}"],
         ["global batch", f"{position.global_batch_size} = {factors}"],

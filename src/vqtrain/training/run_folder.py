@@ -173,7 +173,9 @@ class RunFolder:
             for step in steps[:-keep] if keep else []:
                 folder = checkpoint_folder(self.path, step)
                 if not (best and step == best["step"]) and _is_ours_alone(folder, run_id):
-                    shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}{PARTIAL}")))
+                    # Windows moves no folder in which a program has a file open. The next pruning tries again.
+                    with contextlib.suppress(PermissionError):
+                        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}{PARTIAL}")))
 
     def _link(self, name: str, step: int | None, run_id: str) -> None:
         link = self.path / CHECKPOINTS / name

@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-import shlex
 import signal
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
+from vqtrain import shell
 from vqtrain.errors import Stopped, VQTrainError
 from vqtrain.training.launch import Launch
 from vqtrain.training.plan import RunPlan
@@ -59,7 +59,7 @@ def stopped(number: int, step: int, run: Path, plan: RunPlan, launch: Launch) ->
         command.append(f"--policy.device={'cpu' if launch.device.type == 'cpu' else config.policy.device}")
     if ":" in (config.env.type or ""):
         command.append(f"--env.type={config.env.type}")
-    how = shlex.join(command)
+    how = shell.command(command)
     if int(os.environ.get("LOCAL_WORLD_SIZE", n_ranks)) != n_ranks:
         how = "the same command on each machine, with --resume=true"
     return launch.told_once(Stopped(f"{what}, and saved. To go on:\n  {how}", number))

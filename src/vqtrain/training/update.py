@@ -8,7 +8,7 @@ from torch import Tensor
 from vqtrain.data.order import generator
 from vqtrain.policy.losses import Batch, Losses
 from vqtrain.training.launch import Launch
-from vqtrain.training.phases import Phase
+from vqtrain.training.phases import Pace, Phase
 
 _NEVER = 2**62
 
@@ -27,6 +27,10 @@ class Updater:
     def update(self, step: int, batches: list[Batch]) -> None:
         self.phase.before_update(step)
         self._seed_dropout(step)
+        self._compute(self.phase.pace(step), batches)
+
+    def _compute(self, pace: Pace, batches: list[Batch]) -> None:
+        """All that happens on the device."""
         n_samples = sum(len(batch.actions) for batch in batches)
         self._shares = [len(batch.actions) / n_samples for batch in batches]
         self._latest = [
@@ -42,16 +46,17 @@ class Updater:
             torch.nn.utils.clip_grads_with_norm_(self.parameters, self.max_grad_norm, self._grad_norm, foreach)
         for optimizer in self.phase.optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = self.phase.rate(step)
+                group["lr"] = pace.rate
             optimizer.step()
             optimizer.zero_grad()
         totals = {
             name: torch.stack([part.totals[name] for part in self._latest]).sum(0) for name in self._latest[0].totals
         }
-        self.phase.after_update(step, {name: self.launch.sum_(total) for name, total in totals.items()})
+        self.phase.after_update(pace, {name: self.launch.sum_(total) for name, total in totals.items()})
 
         is_finite = torch.stack([self._grad_norm, *(part.loss for part in self._latest)]).isfinite().all()
-        self._first_bad_step = torch.where(is_finite, self._first_bad_step, self._first_bad_step.clamp(max=step))
+        first_bad = self._first_bad_step
+        torch.where(is_finite, first_bad, first_bad.clamp_max(pace.step), out=first_bad)
 
     def _seed_dropout(self, step: int) -> None:
         seed = int(generator(self.seed, "dropout", step, self.launch.rank).integers(2**63))

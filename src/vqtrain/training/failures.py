@@ -1,0 +1,61 @@
+"""Putting torch's failures into words that name a remedy."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Literal
+
+import torch.distributed as dist
+
+from vqtrain.config.commands import TrainConfig
+from vqtrain.config.schema import flags_of, settings_of
+from vqtrain.errors import RunError, VQTrainError, first_line
+
+Stage = Literal["reading the data", "building the model", "training", "evaluating"]
+
+_REMEDIES: dict[Stage, str] = {
+    "reading the data": "Choose less of it with --dataset.episodes or --dataset.camera_keys, or lower --num_workers.",
+    "building the model": "Choose a smaller model, or a device with more memory.",
+    "training": "Lower --batch_size, and raise --gradient_accumulation_steps to keep the global batch; then "
+    "--resume=true goes on. --mixed_precision=bf16 helps too.",
+    "evaluating": "Go on with --resume=true and a lower --eval.n_videos, or with --eval_steps=0 --env_eval_freq=0.",
+}
+
+
+def _enlarged(config: TrainConfig) -> list[str]:
+    """The flags that make the model larger than the default one."""
+    flags, found = flags_of(TrainConfig), []
+    for name, value in settings_of(config).items():
+        is_larger = type(value) is int and value > (flags[name].default or 0)
+        if flags[name].is_architecture and (is_larger or str(value).startswith("resnet")):
+            found.append(f"--{name}={value}")
+    return found
+
+
+@contextlib.contextmanager
+def memory_explained(stage: Stage, config: TrainConfig) -> Iterator[None]:
+    try:
+        yield
+    except VQTrainError:
+        raise
+    except (RuntimeError, MemoryError) as error:
+        text = str(error).lower()
+        if not (isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text):
+            raise
+        enlarged = _enlarged(config) if stage in ("building the model", "training") else []
+        sizes = f" The model is as large as it is because of {', '.join(enlarged)}." if enlarged else ""
+        raise RunError(f"Out of memory while {stage} ({first_line(error)}). {_REMEDIES[stage]}{sizes}") from error
+
+
+@contextlib.contextmanager
+def lost_ranks_explained() -> Iterator[None]:
+    try:
+        yield
+    except VQTrainError:
+        raise
+    except RuntimeError as error:
+        if not (dist.is_available() and (isinstance(error, dist.DistError) or "gloo" in str(error).lower())):
+            raise
+        raise RunError(
+            f"Lost contact with another rank ({first_line(error)}). Its own output has the cause; "
+            "--resume=true goes on from the last checkpoint."
+        ) from error
