@@ -7,8 +7,10 @@ LEROBOT_PYTHON ?= python3.12
 LEROBOT_VENV ?= .venv-lerobot
 # openpi's client needs NumPy 1.
 OPENPI_VENV := $(VENV)/openpi
+LOWEST_VENV ?= .venv-lowest
+EXTRAS := pusht,aloha,metaworld,hdf5,zarr,language,serve,tensorboard,wandb,onnx
 
-.PHONY: train test test-lerobot suite bench gpu-check lint format with-lerobot
+.PHONY: train test test-lowest test-lerobot suite bench gpu-check lint format with-lerobot
 
 # Flags go in ARGS: make train ARGS="--dataset.root=my_dataset"
 train: $(VENV)/.installed
@@ -16,6 +18,9 @@ train: $(VENV)/.installed
 
 test: $(VENV)/.installed-all $(OPENPI_VENV)/.installed
 	VQTRAIN_OPENPI_PYTHON=$(abspath $(OPENPI_VENV))/bin/python $(BIN)/pytest --numprocesses=2 --dist=worksteal $(ARGS)
+
+test-lowest: $(LOWEST_VENV)/.installed
+	$(LOWEST_VENV)/bin/pytest --numprocesses=2 --dist=worksteal $(ARGS)
 
 test-lerobot: with-lerobot
 	$(LEROBOT_VENV)/bin/pytest tests/with_lerobot $(ARGS)
@@ -48,8 +53,16 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-all: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --editable '.[pusht,aloha,metaworld,hdf5,zarr,language,serve,tensorboard,wandb,onnx,dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[$(EXTRAS),dev]'
 	touch $(VENV)/.installed $@
+
+# The lowest versions that pyproject.toml allows, which uv can choose and pip cannot.
+$(LOWEST_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST_VENV)
+	$(LOWEST_VENV)/bin/pip install uv hypothesis pytest pytest-xdist
+	$(LOWEST_VENV)/bin/uv pip install --python $(LOWEST_VENV) --resolution lowest-direct --editable '.[$(EXTRAS)]'
+	$(LOWEST_VENV)/bin/uv pip install --python $(LOWEST_VENV) wandb==0.22.0  # Passed over for a newer protobuf.
+	touch $@
 
 $(OPENPI_VENV)/.installed: | $(BIN)/pip
 	$(PYTHON) -m venv $(OPENPI_VENV)
