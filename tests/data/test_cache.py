@@ -114,7 +114,7 @@ def test_added_episodes_alone_are_decoded_even_in_a_shared_file(tmp_path, capsys
 
 def test_another_decoder_decodes_afresh(toy, monkeypatch, capsys):
     load(toy)
-    monkeypatch.setattr(av, "__version__", "15.0.0")
+    monkeypatch.setattr(av, "__version__", "14.0.0")
     load(toy)
     assert capsys.readouterr().out.count("56/56") == 2
 

@@ -54,7 +54,9 @@ class Handler(BaseHTTPRequestHandler):
                 ]
             )
         if action != "resolve":
-            return self.reply({"id": repo, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files][:2]})
+            # As the Hub cuts short the list of a large dataset.
+            listed = list(files)[: 2 if "/datasets/" in self.path else None]
+            return self.reply({"id": repo, "sha": COMMIT, "siblings": [{"rfilename": file} for file in listed]})
         if repo in hub.gated:
             return self.refuse(403, "GatedRepo")
         if name not in files:

@@ -30,7 +30,6 @@ Train VQ-BeT robot policies from demonstrations: LeRobot datasets, HDF5, zarr or
 _EXECUTION = "policy.n_action_steps policy.n_skipped_actions policy.bet_softmax_temperature"
 _DATA = (
     "dataset.root dataset.repo_id dataset.exclude_episodes dataset.camera_keys dataset.state_keys dataset.action_keys"
-    " dataset.fps"
 )
 _COMMON = {
     "train": {
@@ -40,7 +39,7 @@ _COMMON = {
         "Policy": "policy.path policy.vision_backbone policy.image_size",
         "Evaluation": "dataset.eval_split env.type eval.n_episodes",
     },
-    "check": {"Data": f"{_DATA} policy.image_size"},
+    "check": {"Data": f"{_DATA} dataset.fps policy.image_size"},
     "eval": {
         "Policy": f"policy.path policy.device {_EXECUTION} output_dir",
         "Rollouts": "env.type env.task env.features_map eval.n_episodes eval.n_videos seed",
