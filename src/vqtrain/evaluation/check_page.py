@@ -44,7 +44,7 @@ def _pictures(dataset: Dataset, episode: int, suspects: set[int]) -> list[str]:
     from vqtrain.evaluation import pictures  # Matplotlib is slow to import.
 
     fellows = next(group for group in dataset.episodes_by_task.values() if episode in group)
-    sound = [fellow for fellow in fellows if fellow not in suspects]
+    sound = [e for e in fellows if e not in suspects] or [e for e in dataset.episodes if e not in suspects]
     parts = [page.image("Its actions and states", pictures.episode_curves(dataset, episode, sound))]
     if dataset.cameras and dataset.frames.is_open:
         parts.append(

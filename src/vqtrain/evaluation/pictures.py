@@ -95,19 +95,20 @@ def predictions(model: VQBeT, dataset: Dataset, episode: int) -> bytes:
 
 
 def episode_curves(dataset: Dataset, episode: int, fellows: list[int]) -> bytes:
-    """Its actions, each with the state column that it drives, over some fellows' actions."""
-    names = [name for vector in dataset.action_vectors for name in vector.names][: 2 * _MOST_JOINTS]
-    rows, (figure, panels) = dataset.episodes[episode], _panels(names, "row")
-    for joint, panel in enumerate(panels):
+    """Its actions, each with the state column that it drives, over some fellows' actions. Constant ones come last."""
+    names = [name for vector in dataset.action_vectors for name in vector.names]
+    joints = np.argsort(np.ptp(dataset.actions, axis=0) == 0, kind="stable")[: 2 * _MOST_JOINTS].tolist()
+    rows, (figure, panels) = dataset.episodes[episode], _panels([names[joint] for joint in joints], "row")
+    for joint, panel in zip(joints, panels, strict=True):
         for place, fellow in enumerate(fellows[:: len(fellows) // _FELLOWS_DRAWN + 1]):
             label = None if place else "fellows' actions"
             panel.plot(dataset.actions[dataset.episodes[fellow], joint], color="0.82", linewidth=1, label=label)
         panel.plot(dataset.actions[rows, joint], linewidth=1.2, label="action")
     for drive in find_drives(dataset, np.arange(len(dataset.actions))):
         state = dataset.state[rows, drive.state]
-        if drive.action < len(panels):
+        if drive.action in joints:
             followed = state if drive.is_position else np.diff(state) / drive.gain
-            panels[drive.action].plot(followed, linewidth=1, linestyle="--", label="what the arm did")
+            panels[joints.index(drive.action)].plot(followed, linewidth=1, linestyle="--", label="what the arm did")
     panels[0].legend(fontsize=8, frameon=False)
     return _png(figure)
 
