@@ -1,6 +1,6 @@
 """Time and memory as a dataset of two cameras grows: `cache.py VIDEO`. Linux only.
 
-Every episode shows VIDEO on both cameras, in files that differ, so that each is decoded and cached.
+Every episode shows VIDEO on both cameras, in H.264 packets that differ, so that each is decoded and cached.
 """
 
 import json
@@ -8,7 +8,6 @@ import os
 import re
 import shutil
 import statistics
-import struct
 import subprocess
 import sys
 import tempfile
@@ -19,6 +18,8 @@ import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+from vqtrain.video_writer import VideoWriter
 
 CAMERAS, N_JOINTS = ("observation.images.top", "observation.images.wrist"), 6
 FLAGS = ["--steps=220", "--policy.n_vqvae_training_steps=20", "--log_freq=10", "--batch_size=32", "--eval_steps=0"]
@@ -34,9 +35,7 @@ CASES = [
 ]
 
 
-def add_episodes(root: Path, video: Path, n_episodes: int) -> None:
-    with av.open(video) as container:
-        n_rows, fps = container.streams.video[0].frames, float(container.streams.video[0].average_rate)
+def add_episodes(root: Path, video: bytes, n_rows: int, fps: float, n_episodes: int) -> None:
     for folder in ("meta", "data", *(f"videos/{camera}" for camera in CAMERAS)):
         (root / folder).mkdir(parents=True, exist_ok=True)
     (root / "meta/info.json").write_text(json.dumps({"fps": fps}))
@@ -45,8 +44,9 @@ def add_episodes(root: Path, video: Path, n_episodes: int) -> None:
         table = pa.table({"observation.state": list(joints[:-1]), "action": list(joints[1:])})
         pq.write_table(table, root / f"data/episode_{episode:06d}.parquet")
         for place, camera in enumerate(CAMERAS):
-            unused_box = struct.pack(">I4sII", 16, b"free", episode, place)
-            (root / f"videos/{camera}/episode_{episode:06d}.mp4").write_bytes(video.read_bytes() + unused_box)
+            # The word is in the encoder's remark, which no decoder reads.
+            own = video.replace(b"Copyleft", f"{episode:07d}{place}".encode())
+            (root / f"videos/{camera}/episode_{episode:06d}.mp4").write_bytes(own)
 
 
 def measure(folder: Path, run: Path, n_episodes: int, limit: int) -> str:
@@ -69,14 +69,20 @@ def measure(folder: Path, run: Path, n_episodes: int, limit: int) -> str:
     return f"{waited:.0f} | {1000 * step:.0f} | {peak / 1e6:,.0f} | {size / 1e9:.1f}"
 
 
-def main(video: Path) -> None:
+def main(path: Path) -> None:
+    with av.open(path) as container:
+        n_rows, fps = container.streams.video[0].frames, float(container.streams.video[0].average_rate)
+        writer = VideoWriter(fps, quality=18)
+        for frame in container.decode(video=0):
+            writer.add(frame.to_ndarray(format="rgb24"))
+    video = writer.finish()
     print("| Run | To step 1, s | Step, ms | Memory, MB | Cache, GB |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for number, (title, n_episodes, limit, is_warm) in enumerate(CASES):
             if not is_warm:
                 shutil.rmtree(folder / "cache", ignore_errors=True)
-            add_episodes(folder / "data", video, n_episodes)
+            add_episodes(folder / "data", video, n_rows, fps, n_episodes)
             print(f"| {title} | {measure(folder, folder / f'run{number}', n_episodes, limit)} |", flush=True)
 
 

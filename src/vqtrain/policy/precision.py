@@ -16,6 +16,9 @@ def in_float32(like: Tensor) -> AbstractContextManager[object]:
 @contextmanager
 def without_tf32() -> Iterator[None]:
     """A GPU's float32 products and convolutions otherwise round their factors to 11 bits."""
+    if not torch.cuda.is_initialized():
+        yield
+        return
     products, convolutions = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
