@@ -22,7 +22,7 @@ def measure(flags: list[str]) -> None:
     """In a process of its own, with either side's vqtrain."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    from vqtrain.cli.main import keep_freed_memory, main
+    from vqtrain.cli.main import run
     from vqtrain.training.update import Updater
 
     class Counter(TorchDispatchMode):
@@ -46,8 +46,8 @@ def measure(flags: list[str]) -> None:
         os._exit(0)
 
     Updater.update = timed
-    keep_freed_memory()
-    sys.exit(main(flags) or "The run was too short.")
+    sys.argv[1:] = flags
+    run()
 
 
 def compare(commit: str, flags: list[str]) -> None:
