@@ -147,6 +147,7 @@ def test_the_unfinished_tables_of_a_crashed_recording_cost_nothing_else(tmp_path
     assert "file-001.parquet cannot be read" in capsys.readouterr().err
 
 
+@pytest.mark.skipif(not hasattr(av.VideoStream, "set_display_rotation"), reason="this PyAV cannot write the tag")
 @pytest.mark.parametrize("turns", [1, 2, 3])
 def test_a_video_is_turned_as_its_tag_asks(tmp_path, turns):
     root = write_dataset(tmp_path, [3, 3], "v2.1")

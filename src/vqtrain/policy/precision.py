@@ -9,8 +9,7 @@ from torch import Tensor
 
 def in_float32(like: Tensor) -> AbstractContextManager[object]:
     """bf16's 8 bits would place a joint or a keypoint only to a 256th of its range."""
-    kind = like.device.type
-    return torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext()
+    return nullcontext() if like.is_meta else torch.autocast(like.device.type, enabled=False)
 
 
 @contextmanager
