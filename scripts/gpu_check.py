@@ -125,7 +125,7 @@ class Checks:
 
     def python(self, *arguments: str) -> str:
         environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join([str(PROJECT / "src"), str(PROJECT / "scripts")]),
+            "PYTHONPATH": os.pathsep.join([str(PROJECT / "src"), *sys.path]),
             "VQTRAIN_CACHE": str(self.folder / "cache"),
             "VQTRAIN_TEST_DEVICE": self.device,
             "HF_HUB_OFFLINE": "1",
