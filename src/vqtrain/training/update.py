@@ -74,8 +74,8 @@ class Updater:
     def first_bad_step(self, step: int) -> int | None:
         """The first step so far with a non-finite loss, gradient or weight on any rank. Waits for the device."""
         # The last update's gradient can be finite and its result not. The range of actions may be infinite by design.
-        tensors = [tensor for name, tensor in self.phase.model.state_dict().items() if not name.startswith("targets.")]
-        is_finite = torch.stack([tensor.isfinite().all() for tensor in tensors]).all()
+        tensors = [tensor for name, tensor in self.phase.loss.state_dict().items() if "targets." not in name]
+        is_finite = torch.stack([tensor.sum() for tensor in tensors]).isfinite().all()
         first = -self.launch.max_over_ranks(-min(int(self._first_bad_step), _NEVER if is_finite else step))[0]
         return None if first == _NEVER else first
 

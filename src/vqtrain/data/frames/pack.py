@@ -109,9 +109,13 @@ class Pack:
         return [self._content[offset : offset + length] for offset, length in spans]
 
     def is_intact(self, episode: int) -> bool:
-        entries = self.episodes[episode]
-        found = np.array([xxh3_64_intdigest(part.data) for part in self._contents(entries)], np.uint64)
-        return np.array_equal(found, entries["checksum"])
+        # Not through the mapping, whose pages would all count as this process's memory.
+        with self.path.open("rb", buffering=0) as file:
+            for offset, length, checksum in self.episodes[episode][["offset", "length", "checksum"]].tolist():
+                file.seek(offset)
+                if xxh3_64_intdigest(file.read(length)) != checksum:
+                    return False
+        return True
 
     def take(self, entries: Entries, size: Size) -> Frames:
         """The frames (B, H, W, 3) of these entries."""
