@@ -54,6 +54,8 @@ def test_a_finished_run_refuses_other_data_but_needs_none(cli, tmp_path):
     assert "is complete" in cli(*resume, "--dataset.root=moved")
     other = write_dataset(tmp_path / "other", [6, 8, 6])
     assert "not the data that the run began with" in cli(*resume, f"--dataset.root={other}", status=2)
+    write_dataset(tmp_path / "data", [6, 8, 7, 9])  # One more episode is recorded.
+    assert "not the data that the run began with" in cli(*resume, status=2)
 
 
 def test_copies_in_place_of_the_links_do_not_go_stale(cli, toy):

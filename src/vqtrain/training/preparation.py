@@ -17,6 +17,7 @@ from vqtrain.data.assembly import Request, survey_dataset
 from vqtrain.data.dataset import Dataset, Windows
 from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.demo.dataset import with_demo_written
+from vqtrain.errors import UsageError
 from vqtrain.formats.lookup import load_policy
 from vqtrain.formats.native import SavedPolicy
 from vqtrain.policy.model import VQBeT
@@ -77,12 +78,15 @@ def data_request(config: TrainConfig, start: Start, handed: object) -> Request:
 
 
 def check_same_data(config: TrainConfig, checkpoint: Path, handed: object) -> None:
-    """For a finished run. Data that is named as it was saved is not read, so it may be gone."""
-    if handed is None and config.dataset.anchored() == resume.read_config(checkpoint).dataset:
-        return
+    """For a finished run, whose own data may be gone."""
     start, findings = Start.read(config, checkpoint), Findings()
-    dataset = survey_dataset(data_request(config, start, handed), findings)
-    findings.raise_problems()
+    try:
+        dataset = survey_dataset(data_request(config, start, handed), findings)
+        findings.raise_problems()
+    except UsageError:
+        if handed is None and start.config and config.dataset.anchored() == start.config.dataset:
+            return
+        raise
     split = dataset.split(config.dataset.eval_split, config.policy.tells_tasks_apart)
     resume.check_data(resume.read_position(checkpoint).data, split.identity())
 

@@ -134,5 +134,5 @@ def check_data(saved: dict[str, Any], found: dict[str, Any]) -> None:
     ]:
         raise UsageError(
             f"This is not the data that the run began with: {'; '.join(changes)}. "
-            "Point it at the same data, or fine-tune on this with --policy.path and a new --output_dir."
+            "Point it at the same data, or train on this in a new --output_dir, with --policy.path to fine-tune."
         )
