@@ -91,7 +91,14 @@ def survey_dataset(request: Request, findings: Findings) -> Dataset:
         findings.is_any_episode_sound = False
         findings.raise_problems()
         raise UsageError("There is no episode to use: the dataset is empty, or the flags exclude all of it.")
-    return _assemble(recordings, episodes, frame_files, sizes, request, findings)
+    dataset = _joined(recordings, episodes, sizes, request, findings)
+    _attach_frames(dataset, [frame_files[key] for key in sizes], request, findings)
+    _ = dataset.fingerprint  # Taken now, so that it is of the data as recorded.
+    check_values(dataset, request.dataset.mend_wild_values, findings)
+    if request.policy.use_tasks:
+        check_tasks(dataset, findings)
+    dataset.add_goals(request.policy.goal_keys)
+    return dataset
 
 
 def _needs(features: Features) -> str:
@@ -161,16 +168,15 @@ def _usual_size(key: str, frame_files: list[FrameFile], findings: Findings) -> S
     return usual
 
 
-def _assemble(
+def _joined(
     recordings: list[Recording],
     episodes: dict[int, Columns],
-    frame_files: dict[str, list[FrameFile]],
     sizes: dict[str, Size],
     request: Request,
     findings: Findings,
 ) -> Dataset:
     first, rename = recordings[0], request.rename_map
-    used = [vector.key for vector in first.states + first.actions] + list(frame_files)
+    used = [vector.key for vector in first.states + first.actions] + list(first.cameras)
     if unknown := [key for key in rename if key not in used]:
         raise UsageError(f"--rename_map has {', '.join(unknown)}, but the features are: {', '.join(used)}.")
 
@@ -180,7 +186,7 @@ def _assemble(
             Vector(k, v.names) if v.is_named else Vector.unnamed(k, v.width) for k, v in zip(keys, vectors, strict=True)
         ]
 
-    def joined(vectors: list[Vector]) -> np.ndarray:
+    def table(vectors: list[Vector]) -> np.ndarray:
         columns = [np.concatenate([episode[vector.key] for episode in episodes.values()]) for vector in vectors]
         return np.concatenate([np.zeros((ends[-1], 0), np.float32), *columns], axis=1)
 
@@ -190,7 +196,7 @@ def _assemble(
     cameras = [Camera.plan(rename.get(key, key), size, request.policy) for key, size in sizes.items()]
     sentences = [s for recording in recordings for n, own in recording.sentences.items() if n in rows for s in own]
     tasks, task_numbers = number_tasks(sentences, request.required.tasks if request.required else [])
-    dataset = Dataset(
+    return Dataset(
         name=" + ".join(recording.name for recording in recordings),
         fps=first.fps,
         state_vectors=renamed(first.states),
@@ -198,32 +204,30 @@ def _assemble(
         cameras=cameras,
         episodes=rows,
         sources=[[episode for episode in recording.episodes if episode in rows] for recording in recordings],
-        state=joined(first.states),
-        actions=joined(first.actions),
+        state=table(first.states),
+        actions=table(first.actions),
         tasks=tasks,
         task_numbers=task_numbers,
         findings=findings,
         own_held_out=[episode for recording in recordings for episode in recording.held_out if episode in rows],
     )
-    for frame_file in itertools.chain(*frame_files.values()):
-        frame_file.frames = {episode: frames for episode, frames in frame_file.frames.items() if episode in rows}
+
+
+def _attach_frames(dataset: Dataset, frame_files: list[list[FrameFile]], request: Request, findings: Findings) -> None:
+    """`frame_files` are those of each camera. A trained policy's cameras keep its sizes."""
+    for frame_file in itertools.chain(*frame_files):
+        frame_file.frames = {n: frames for n, frames in frame_file.frames.items() if n in dataset.episodes}
     if request.required:
         _check_fit(dataset, request.required.without_goals, findings)
     else:
-        dataset.cameras = [_with_range(camera, frame_files[key]) for camera, key in zip(cameras, sizes, strict=True)]
+        dataset.cameras = [_with_range(camera, own) for camera, own in zip(dataset.cameras, frame_files, strict=True)]
     for camera in dataset.cameras:
         if camera.visible_share < 0.5:
             findings.warn(
                 f"The crop of {camera.cropped[0]}x{camera.cropped[1]} keeps only {camera.visible_share:.0%} of "
                 f"{camera.key}'s frame. To see the whole scene, pass --policy.crop_shape=auto."
             )
-    dataset.frames = FrameStore(dataset.cameras, [frame_files[key] for key in sizes], rows)
-    _ = dataset.fingerprint  # Taken now, so that it is of the data as recorded.
-    check_values(dataset, request.dataset.mend_wild_values, findings)
-    if request.policy.use_tasks:
-        check_tasks(dataset, findings)
-    dataset.add_goals(request.policy.goal_keys)
-    return dataset
+    dataset.frames = FrameStore(dataset.cameras, frame_files, dataset.episodes)
 
 
 def _with_range(camera: Camera, frame_files: list[FrameFile]) -> Camera:

@@ -58,13 +58,17 @@ def _agreement(pair: Pair, lags: range) -> Numbers:
     return np.arctanh(0.98 * correlations)
 
 
-def out_of_step(
+def agreement_curves(
     changes: list[Numbers], cells_of: Callable[[int], NDArray[Any]], states: list[Numbers], fps: float
-) -> Iterator[tuple[float, str]]:
-    """Each episode's severity and fault. `cells_of` gives an episode's coarse frames (rows, cells) by its place."""
+) -> Numbers:
+    """(episodes, lags). `cells_of` gives an episode's coarse frames (rows, cells) by its place."""
     longest = round(min(_LONGEST_SECONDS * fps, float(np.median(list(map(len, states)))) / 3))
     lags, rules = range(-longest, longest + 1), (_by_speed(changes, states), _by_direction(cells_of, states))
-    curves = np.mean([[_agreement(pair, lags) for pair in rule] for rule in rules], axis=0)
+    return np.asarray(np.mean([[_agreement(pair, lags) for pair in rule] for rule in rules], axis=0))
+
+
+def out_of_step(curves: Numbers, fps: float) -> Iterator[tuple[float, str]]:
+    """Each episode's severity and fault."""
     # Every camera lags a little, and the policy can learn a lag that all episodes share.
     usual_lag = int(np.median(curves, axis=0).argmax())
     fits, gains = curves[:, usual_lag], curves.max(axis=1) - curves[:, usual_lag]

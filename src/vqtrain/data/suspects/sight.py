@@ -6,12 +6,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
+from xxhash import xxh3_128_hexdigest
 
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.data.frames import memo
 from vqtrain.data.suspects.fellows import Numbers, Suspicion, excess, loneliness, scaled
-from vqtrain.data.suspects.lag import moves, out_of_step
+from vqtrain.data.suspects.lag import agreement_curves, moves, out_of_step
 from vqtrain.portable.monitor import BLACK_BELOW
 
 # In levels of 255: what a codec's noise stays below.
@@ -109,8 +110,17 @@ class SightCheck:
 
     def _lags(self, key: str, episodes: list[int]) -> Iterator[tuple[float, str]]:
         changes = [self.facts[key][episode]["change"] for episode in episodes]
-        states = list(map(self._state, episodes))
-        return out_of_step(changes, lambda n: self._summary(key, episodes[n])["cells"], states, self.dataset.fps)
+        states, fps = list(map(self._state, episodes)), self.dataset.fps
+
+        def work_out() -> memo.Facts:
+            return {
+                "curves": agreement_curves(changes, lambda n: self._summary(key, episodes[n])["cells"], states, fps)
+            }
+
+        # The slowest of the checks, so a later start looks it up.
+        views = [self.facts[key][episode]["view"] for episode in episodes]
+        digests = [xxh3_128_hexdigest(values.tobytes()) for values in (*changes, *views, *states)]
+        return out_of_step(memo.remembered(f"lags {fps} {digests}", [], work_out)["curves"], fps)
 
 
 def _dead(facts: memo.Facts) -> str | None:
