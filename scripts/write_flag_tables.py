@@ -21,13 +21,10 @@ def flag_table(flags: list[Flag]) -> str:
 def all_flags() -> str:
     train = grouped_flags("train")
     sections = [f"## train and check: {group}\n\n{flag_table(flags)}" for group, flags in train.items()]
-    for command, note in (
-        ("eval", "It also takes the `dataset`, `env` and `eval` flags above.\n\n"),
-        ("export", ""),
-        ("serve", ""),
-    ):
-        groups = grouped_flags(command)
-        sections.append(f"## {command}\n\n{note}{flag_table(groups['policy'] + groups['general'])}")
+    sections.append(f"## eval, export and serve: policy\n\n{flag_table(grouped_flags('eval')['policy'])}")
+    notes = {"eval": "It also takes the `dataset`, `env` and `eval` flags above.\n\n", "export": "", "serve": ""}
+    for command, note in notes.items():
+        sections.append(f"## {command}\n\n{note}{flag_table(grouped_flags(command)['general'])}")
     return "\n\n".join(sections)
 
 

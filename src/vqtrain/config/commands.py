@@ -26,7 +26,7 @@ class DatasetConfig(Group):
     revision: str | None = flag(None, "Its tag, branch or commit. Unset: the newest format's tag, else main.")
     episodes: list[int] | None = flag(None, "Use only these episodes.", at_least=0)
     exclude_episodes: list[int] = flag([], "Leave these episodes out.", at_least=0)
-    camera_keys: list[str] | None = flag(None, "Cameras to use; [] for none. Unset: all.")
+    camera_keys: list[str] | None = flag(None, "Cameras to use; [] for none. Unset: all but depth maps.")
     state_keys: list[str] | None = flag(None, "State columns. Unset: observation.state and .environment_state.")
     action_keys: list[str] | None = flag(None, "Action columns. Unset: action.")
     eval_split: float | None = flag(
@@ -118,9 +118,7 @@ class TrainConfig(Group):
     resume: bool = flag(False, "Continue the run in output_dir, or start it if it has no checkpoint yet.")
     checkpoint_path: Path | None = flag(None, "With resume and a new output_dir: the checkpoint to branch from.")
     seed: int = flag(1000, "Decides the weights, the samples, augmentation and rollouts.", at_least=0)
-    steps: int = derived(
-        flag, 10_000, "Updates, of both phases. Unset: 3,500, and one for every eight frames of data.", at_least=1
-    )
+    steps: int = derived(flag, 10_000, "Updates, of both phases. Unset: 3,500 to 30,000, by the data.", at_least=1)
     batch_size: int = derived(
         flag, 64, "Samples per process and micro-batch. Unset: 32 to 256, by the data.", at_least=1
     )
@@ -170,7 +168,7 @@ class TrainConfig(Group):
 @dataclass
 class SavedPolicyConfig(Group):
     path: str | None = flag(None, "A run, a checkpoint, a policy folder or a Hub id.")
-    device: str | None = flag("auto", "auto, cpu, cuda, cuda:1, mps or xpu.")
+    device: str | None = flag("auto", "auto, cpu, cuda, cuda:1, mps or xpu. An export is made on the CPU.")
     n_action_steps: int | None = flag(None, "Actions executed from each chunk. Unset: as saved.", at_least=1)
     n_skipped_actions: int | None = flag(None, "Actions passed over before those. Unset: as saved.", at_least=0)
     bet_softmax_temperature: float | None = flag(None, "0 is greedy. Unset: as saved.", at_least=0)
@@ -207,7 +205,7 @@ class EvalConfig(Group):
 class ExportConfig(Group):
     policy: SavedPolicyConfig = field(default_factory=SavedPolicyConfig)
 
-    format: Literal["lerobot", "onnx"] | None = flag(None, "What to write.")
+    format: Literal["lerobot", "onnx"] | None = flag(None, "lerobot or onnx.")
     output_dir: Path | None = flag(None, "A new or empty folder.")
     clip_actions: bool = flag(False, "Hold actions to the range seen in training.")
 

@@ -45,7 +45,7 @@ class PolicyConfig(Group):
     action_chunk_size: int = derived(
         architecture,
         8,
-        "Actions in a chunk. Unset: 0.8 s or an eighth of an episode, whichever is less, and 8 at least.",
+        "Actions in a chunk. Unset: 8 to 100, by the data's rate and episodes.",
         at_least=1,
         at_most=1000,
     )
@@ -56,7 +56,7 @@ class PolicyConfig(Group):
         0, "Actions passed over at the start of each chunk, so that the robot runs ahead.", at_least=0
     )
     token_layout: Literal["per_step", "per_input"] = architecture(
-        "per_step", "One token a step, with the newest frames only; or LeRobot's token per camera, state and query."
+        "per_step", "per_step: one token a step, with the newest frames only. per_input: LeRobot's token per input."
     )
     relative_actions: list[int | None] | Literal["auto", "none"] = architecture(
         "auto",
@@ -71,7 +71,7 @@ class PolicyConfig(Group):
     normalization_mapping: NormalizationConfig = field(default_factory=NormalizationConfig)
 
     vision_backbone: Literal["foreground", "small", "resnet18", "resnet34", "resnet50"] = architecture(
-        "foreground", "The camera encoder. foreground takes away the usual scene."
+        "foreground", "The camera encoder: foreground (subtracts the usual scene), small, or resnet18, 34 or 50."
     )
     pretrained_backbone_weights: str | None = flag(
         "auto", "A Hub id, a safetensors file or null. auto: ImageNet weights for a ResNet with BatchNorm."
@@ -94,7 +94,7 @@ class PolicyConfig(Group):
 
     n_vqvae_training_steps: int | None = flag(
         None,
-        "Updates that train the tokenizer (phase 1), out of --steps. Unset: 8% of them, more in a short run.",
+        "Updates that train the tokenizer (phase 1), out of --steps. Unset: 8% to 25% of them.",
         at_least=0,
     )
     vqvae_n_layers: int = architecture(1, "Residual layers, so codes per chunk.", at_least=1, at_most=64)

@@ -21,7 +21,7 @@ LABELS = {
 _MOST_RUNAWAYS, _MOST_STALLS, _MOST_DRIFT = 0.25, 0.5, 0.6
 # Each of these is a multiple of the error over a chunk.
 _BRITTLE_ABOVE, _SEEING_ABOVE, _MEMORIZING_BELOW = 4, 1.1, 0.7
-_STEADIER = "--policy.state_movement=false --policy.state_push=0.1"
+_STEADIER = "Train for more --steps, with --policy.state_movement and --policy.state_push at their defaults."
 _CAVEAT = (
     "No offline score can know whether a grasp holds, or what happens in a place that no episode shows. "
     "Only trials on the robot tell the success rate: start slowly."
@@ -59,7 +59,7 @@ def _learning(errors: Line) -> list[Remark]:
         factor = errors["pushed_error"] / errors["chunk_error"]
         text = (
             f"The policy does not find its way back: a small push off the demonstration makes its error {factor:.0f} "
-            f"times as large. Its low error flatters it. Train with {_STEADIER}."
+            f"times as large. Its low error flatters it. {_STEADIER}"
         )
         return [Remark(text, True)]
     return []
@@ -71,7 +71,7 @@ def _dry_run(errors: Line) -> list[Remark]:
     stalls, runaways, remarks = errors["dry_run_stalls"], errors["dry_run_runaways"], []
     if runaways > _MOST_RUNAWAYS:
         text = f"On its own actions, it runs away from the demonstrated range in {runaways:.0%} of dry runs."
-        remarks.append(Remark(f"{text} Do not put it on a robot. Train with {_STEADIER}, or for more --steps.", True))
+        remarks.append(Remark(f"{text} Do not put it on a robot. {_STEADIER}", True))
     elif errors["dry_run_departure"] > _MOST_DRIFT:
         text = "On its own actions, it strays far from the demonstrations."
         remarks.append(Remark(f"{text} Unless the task has many routes, train for more --steps.", True))

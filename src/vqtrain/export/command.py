@@ -89,6 +89,7 @@ def _robot_flags(features: Features) -> list[str]:
         f"--fps={features.fps:g}" if features.fps else "--fps=DATASET_FPS",
         "--robot.type=ROBOT",
         "--robot.port=PORT",
+        "--robot.id=RECORDING_ID",
     ]
     flags += [f"--task={features.tasks[0]}"] if features.takes_task else []
     return flags + [f"--robot.cameras={json.dumps(cameras)}"] * bool(cameras)
