@@ -7,6 +7,7 @@ from torch import Tensor
 
 from vqtrain.data.order import generator
 from vqtrain.policy.losses import Batch, Losses
+from vqtrain.training.cpu_products import fastest_products
 from vqtrain.training.launch import Launch
 from vqtrain.training.phases import Pace, Phase
 
@@ -27,7 +28,8 @@ class Updater:
     def update(self, step: int, batches: list[Batch]) -> None:
         self.phase.before_update(step)
         self._seed_dropout(step)
-        self._compute(self.phase.pace(step), batches)
+        with fastest_products(self.launch.device):
+            self._compute(self.phase.pace(step), batches)
 
     def _compute(self, pace: Pace, batches: list[Batch]) -> None:
         """All that happens on the device."""
