@@ -102,10 +102,10 @@ class Bench:
 
 
 def summary(values: list[float]) -> str:
-    def name_episodes(value: float) -> str:
+    def brief(value: float) -> str:
         return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
-    return f"{name_episodes(statistics.median(values))} ({name_episodes(min(values))} to {name_episodes(max(values))})"
+    return f"{brief(statistics.median(values))} ({brief(min(values))} to {brief(max(values))})"
 
 
 def compare(measure: Callable[[str], Figures], repeats: int) -> Figures:
