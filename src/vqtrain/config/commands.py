@@ -115,7 +115,7 @@ class TrainConfig(Group):
 
     output_dir: Path | None = flag(None, "The run's folder. Unset: outputs/train/<date>/<time>_<job_name>.")
     job_name: str = flag("vqbet", "The run's name.")
-    resume: bool = flag(False, "Continue the run in output_dir, or start it if it has no checkpoint yet.")
+    resume: bool = flag(False, "Continue the run in output_dir, or start it if it has no checkpoint.")
     checkpoint_path: Path | None = flag(None, "With resume and a new output_dir: the checkpoint to branch from.")
     seed: int = flag(1000, "Decides the weights, the samples, augmentation and rollouts.", at_least=0)
     steps: int = derived(flag, 10_000, "Updates, of both phases. Unset: 3,500 to 30,000, by the data.", at_least=1)
