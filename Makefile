@@ -8,7 +8,10 @@ LEROBOT_VENV ?= .venv-lerobot
 # openpi's client needs NumPy 1.
 OPENPI_VENV := $(VENV)/openpi
 LOWEST_VENV ?= .venv-lowest
-EXTRAS := pusht,aloha,metaworld,hdf5,zarr,language,serve,tensorboard,wandb,onnx
+EXTRAS := pusht,aloha,metaworld,so101,hdf5,zarr,language,serve,tensorboard,wandb,onnx
+
+# The tests never reach the Hub, so the default encoder's weights are put in its cache first.
+FETCH_WEIGHTS := -c "from vqtrain import hub; from vqtrain.policy.trunk import HUB_ID; hub.download_model(HUB_ID, ['model.safetensors'])"
 
 .PHONY: train test test-lowest test-lerobot suite bench gpu-check lint format with-lerobot
 
@@ -17,12 +20,15 @@ train: $(VENV)/.installed
 	$(BIN)/vqtrain --policy.device=auto $(ARGS)
 
 test: $(VENV)/.installed-all $(OPENPI_VENV)/.installed
+	$(BIN)/python $(FETCH_WEIGHTS)
 	VQTRAIN_OPENPI_PYTHON=$(abspath $(OPENPI_VENV))/bin/python $(BIN)/pytest --numprocesses=2 --dist=worksteal $(ARGS)
 
 test-lowest: $(LOWEST_VENV)/.installed
+	$(LOWEST_VENV)/bin/python $(FETCH_WEIGHTS)
 	$(LOWEST_VENV)/bin/pytest --numprocesses=2 --dist=worksteal $(ARGS)
 
 test-lerobot: with-lerobot
+	$(LEROBOT_VENV)/bin/python $(FETCH_WEIGHTS)
 	$(LEROBOT_VENV)/bin/pytest tests/with_lerobot $(ARGS)
 
 suite: $(VENV)/.installed-all

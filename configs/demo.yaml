@@ -11,6 +11,8 @@ batch_size: 64
 optimizer:
   type: adamw
 policy:
+  # From scratch, so that the demo needs no download.
+  vision_backbone: small
   gpt_n_layer: 2
   gpt_input_dim: 64
   gpt_hidden_dim: 64

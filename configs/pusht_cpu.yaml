@@ -4,6 +4,7 @@ dataset:
   repo_id: lerobot/pusht
   eval_split: 0
   skip_leading_pauses: false
+  skip_waits: false
   start_repeats: 1
 steps: 13000
 batch_size: 128

@@ -4,6 +4,7 @@ dataset:
   repo_id: lerobot/pusht_keypoints
   eval_split: 0
   skip_leading_pauses: false
+  skip_waits: false
   start_repeats: 1
 steps: 4800
 batch_size: 256

@@ -22,9 +22,14 @@ import pyarrow.parquet as pq
 import torch
 
 from vqtrain import TrainConfig
+from vqtrain.checkpoints import WEIGHTS
 from vqtrain.cli.main import keep_freed_memory
+from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.assembly import load_dataset
 from vqtrain.device import choose_device
+from vqtrain.formats.native import write_tensors
+from vqtrain.policy.backbones import make_backbone
+from vqtrain.policy.trunk import HUB_ID
 from vqtrain.training import preparation
 from vqtrain.training.batches import Batches
 from vqtrain.training.cuda_graph import updater_for
@@ -59,6 +64,15 @@ def write_dataset(root: Path) -> None:
     pq.write_table(pa.table(columns | {"episode_index": rows // EPISODE_LENGTH}), root / "data/file-000.parquet")
 
 
+def write_weights(hub_cache: Path) -> None:
+    """Random ones, where the default encoder looks for ImageNet's. They cost the same, and need no network."""
+    name, revision = HUB_ID.split("@")
+    folder = hub_cache / f"models--{name.replace('/', '--')}" / "snapshots" / revision
+    folder.mkdir(parents=True)
+    torch.manual_seed(0)
+    write_tensors(folder / WEIGHTS, make_backbone(PolicyConfig(vision_backbone="resnet18")).state_dict())
+
+
 def time_a_step(recipe: str | None, cameras: list[str], device: str, flags: dict) -> dict:
     """A phase-2 update. The host's time is that of launching it; when it is most of the step's, the device idles."""
     keep_freed_memory()
@@ -70,9 +84,9 @@ def time_a_step(recipe: str | None, cameras: list[str], device: str, flags: dict
         phase = transformer_phase(preparation.make_models(plan, start)[0].to(launch.device), plan)
         updater = updater_for(phase, launch, config)
         batches = Batches(plan, launch.device, 0, 1)
-        if config.frames_on_device:
-            batches.keep_frames_on_device()
-        stream = zip(phase.steps, batches.stream(phase.steps, 0, True), strict=True)
+        batches.prepare_frames(phase.model)
+        n_samples_before = len(plan.tokenizer_steps) * batches.global_size
+        stream = zip(phase.steps, batches.stream(phase.steps, n_samples_before, True), strict=True)
 
         def take(n_steps: int) -> tuple[float, float]:
             started = time.perf_counter()
@@ -115,8 +129,8 @@ class Checks:
             "default_step": partial(self.step, None, TWO_CAMERAS),
             "lerobot_step": partial(self.step, "pusht_lerobot", PUSHT_CAMERA),
             "cuda_graph": partial(self.same_with, "--cuda_graph=true"),
-            "frames_on_device": partial(self.same_with, "--frames_on_device=true"),
-            "default_step_graphed": partial(self.step, None, TWO_CAMERAS, cuda_graph=True, frames_on_device=True),
+            "frames_on_device": partial(self.same_with, "--frames_on_device=true", "--policy.vision_backbone=small"),
+            "default_step_graphed": partial(self.step, None, TWO_CAMERAS, cuda_graph=True),
             "lerobot_step_graphed": partial(self.step, "pusht_lerobot", PUSHT_CAMERA, cuda_graph=True),
             "tests": self.tests,
             "float32_compiled": partial(self.train, "no", True),
@@ -128,6 +142,7 @@ class Checks:
             "PYTHONPATH": os.pathsep.join([str(PROJECT / "src"), *sys.path]),
             "VQTRAIN_CACHE": str(self.folder / "cache"),
             "VQTRAIN_TEST_DEVICE": self.device,
+            "HF_HUB_CACHE": str(self.folder / "hub"),
             "HF_HUB_OFFLINE": "1",
         }
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
@@ -183,9 +198,9 @@ class Checks:
             found.append(said)
         return found
 
-    def same_with(self, flag: str) -> dict:
+    def same_with(self, flag: str, *flags: str) -> dict:
         """A flag that is for speed must leave the losses as they were."""
-        common = ["--steps=24", "--policy.n_vqvae_training_steps=12", "--cudnn_deterministic=true"]
+        common = ["--steps=24", "--policy.n_vqvae_training_steps=12", "--cudnn_deterministic=true", *flags]
         plain, flagged = (
             [line["loss"] for line in self.vqtrain(f"{flag[2:]}-{len(more)}", self.device, *common, *more)[1]]
             for more in ([], [flag])
@@ -232,6 +247,7 @@ def main() -> int:
     options.output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         write_dataset(Path(folder, "data"))
+        write_weights(Path(folder, "hub"))
         checks = Checks(device, Path(folder))
         for title, check in checks.all().items():
             if options.only and title not in options.only:

@@ -67,12 +67,12 @@ def test_a_device_that_disagrees_with_the_cpu_stops_before_step_1(cli, toy, monk
 
     monkeypatch.setattr("vqtrain.training.launch.choose_device", lambda *a, **k: Choice(gpu, "as asked"))
     monkeypatch.setattr(rehearsal, "_results", on_either)
-    printed = cli(*tiny(toy, "run", steps=2, device="cpu"), status=2 * is_faulty)
+    printed = cli(*tiny(toy, "run", steps=2, device="cpu"), "--policy.vision_backbone=small", status=2 * is_faulty)
     assert ("the gradient of cameras.0.backbone" in printed and "--policy.device=cpu" in printed) == is_faulty
     assert Path("run").exists() != is_faulty
 
 
-@pytest.mark.parametrize("backbone", ["foreground", "resnet50"])
+@pytest.mark.parametrize("backbone", ["frozen", "small", "resnet50"])
 def test_rounding_is_no_disagreement(monkeypatch, backbone):
     """Other kernels, and the other layout in memory, stand in for another device."""
     model, results = make_model(vision_backbone=backbone), rehearsal._results

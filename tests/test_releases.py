@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 from vqtrain import Policy, TrainConfig, checkpoints
-from vqtrain.checkpoints import FORMAT_VERSION
 from vqtrain.config.parsing import SettingsReader, released_defaults
 from vqtrain.config.schema import flags_of
 
@@ -20,7 +19,7 @@ from support import edit_json, finish, frames_of, load, metrics
 
 RELEASES = Path(__file__).with_name("releases")
 # Commit 22c5172 saved format_1/defaults. That format's others are older, and lack `n_skipped_actions`.
-RUNS = ["format_1/camera", "format_1/averaged", *(f"format_{n}/defaults" for n in range(1, FORMAT_VERSION + 1))]
+RUNS = ["format_1/camera", "format_1/averaged", "format_1/defaults", "format_2/defaults"]
 
 
 @pytest.fixture(params=RUNS)

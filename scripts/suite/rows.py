@@ -11,6 +11,11 @@ Flags = tuple[str, ...]
 PLAIN_FRAMES = "--env.kwargs={effects: false}"
 ALOHA = ("--env.type=aloha", "--env.task=AlohaTransferCube-v0", PLAIN_FRAMES)
 PUSHT = ("--env.type=pusht",)
+ROOMS = ["home", "light", "bump", "clutter", "cloth", "tomorrow"]
+TOP_CAMERA = "--dataset.camera_keys=[observation.images.top]"
+BLOCKS = ["so101-pick-red", "so101-pick-blue"]
+# These are recorded with a wrist camera too.
+WITH_A_WRIST = {"pick-place", "assembly", "aloha-uneven", "so101-pick-place", *BLOCKS}
 
 
 @dataclass(frozen=True)
@@ -20,25 +25,38 @@ class Row:
     flags: Flags = ()
     takes_goals: bool = False
 
+    @property
+    def has_rooms(self) -> bool:
+        return not self.data[0].startswith("pusht") and "--dataset.camera_keys=[]" not in self.flags
+
+
+def n_demonstrations(data: str) -> int:
+    return 30 if data in BLOCKS else 50
+
 
 def single(data: str, env: Flags, *flags: str) -> Row:
     return Row([data], {"": [env]}, flags)
 
 
 def metaworld(task: str) -> Flags:
-    return "--env.type=metaworld", f"--env.task={task}-v3", PLAIN_FRAMES
+    return "--env.type=metaworld", f"--env.task={task}-v3", "--env.episode_length=200", PLAIN_FRAMES
 
 
+def so101(data: str) -> Flags:
+    return "--env.type=so101", f"--env.task={data.removeprefix('so101-')}", PLAIN_FRAMES
+
+
+TUNED_ON = {"pick-place": metaworld("pick-place"), "assembly": metaworld("assembly"), "aloha-uneven": ALOHA}
 ARM_ROWS = {
+    **{task: single(task, env, TOP_CAMERA) for task, env in TUNED_ON.items()},
+    **{f"{task}-wrist": single(task, env) for task, env in TUNED_ON.items()},
+    **{task: single(task, metaworld(task)) for task in ("shelf-place", "basketball", "sweep-into")},
+    "so101": single("so101-pick-place", so101("pick-place")),
+    "so101-named-block": Row(BLOCKS, {"": [(*so101(data), f"--eval.task={data}") for data in BLOCKS]}),
+    "aloha-steady": single("aloha-steady", ALOHA),
     "aloha-position": single(
         "aloha-steady", ALOHA, "--dataset.camera_keys=[]", "--dataset.state_keys=[observation.state,objects]"
     ),
-    "aloha-steady": single("aloha-steady", ALOHA),
-    "aloha-uneven": single("aloha-uneven", ALOHA),
-    **{
-        task: single(task, metaworld(task))
-        for task in ("pick-place", "assembly", "shelf-place", "basketball", "sweep-into")
-    },
     "pusht-keypoints": single("pusht_keypoints", PUSHT),
     "pusht-camera": single("pusht", PUSHT),
 }
@@ -70,6 +88,8 @@ ROWS = ARM_ROWS | {
         takes_goals=True,
     ),
     "mt10": Row(
-        MT10, {task: [(*metaworld(task), f"--eval.task={task}")] for task in MT10}, ("--config_path=metaworld_mt10",)
+        MT10,
+        {task: [(*metaworld(task), f"--eval.task={task}")] for task in MT10},
+        ("--config_path=metaworld_mt10", TOP_CAMERA),
     ),
 }

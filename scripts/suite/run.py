@@ -1,4 +1,4 @@
-"""Record each task's demonstrations, train on them with the bare defaults, score by rollouts, and print the table.
+"""Record each task's demonstrations at home, train with the bare defaults, score in every room, and print the table.
 
 What is already in the folder is kept, so the suite can be stopped and started again.
 """
@@ -13,9 +13,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from rows import ARM_ROWS, ROWS
+from rows import ARM_ROWS, ROOMS, ROWS, WITH_A_WRIST, Flags, n_demonstrations
 
-N_DEMONSTRATIONS = 50
 FIRST_SCORED_SEED = 100_000
 VQTRAIN = [sys.executable, "-m", "vqtrain"]
 
@@ -35,40 +34,63 @@ def record(name: str, options: argparse.Namespace) -> Path | None:
         return options.pusht and options.pusht / name
     folder = options.folder / "data" / name
     if not folder.exists():
-        script = Path(__file__).with_name("record.py")
-        call([sys.executable, str(script), name, str(folder), str(N_DEMONSTRATIONS)], folder.with_suffix(".log"))
+        arguments = [name, str(folder), str(n_demonstrations(name)), *["--wrist"] * (name in WITH_A_WRIST)]
+        call([sys.executable, str(Path(__file__).with_name("record.py")), *arguments], folder.with_suffix(".log"))
     return folder
 
 
+def success(run: Path, trials: list[Flags], flags: list[str], n_episodes: int) -> float:
+    n_each, rates = max(1, n_episodes // len(trials)), []
+    for number, own in enumerate(trials):
+        episodes = [f"--eval.n_episodes={n_each}", f"--seed={FIRST_SCORED_SEED + number * n_each}", "--eval.n_videos=0"]
+        policy = [f"--policy.path={run}", f"--output_dir={run}"]
+        call([*VQTRAIN, "eval", *policy, *own, *flags, *episodes], run.with_suffix(".log"))
+        rates.append(json.loads((run / "eval.json").read_text())["success_rate"])
+    return statistics.mean(rates)
+
+
 def train_and_score(name: str, seed: int, folders: dict[str, Path | None], options: argparse.Namespace) -> dict:
+    """The minutes of training, and for each line of the table the success in each room."""
     row, run = ROWS[name], options.folder / "runs" / f"{name}-{seed}"
-    result, log, roots = run / "suite.json", run.with_suffix(".log"), [folders[data] for data in row.data]
-    if result.exists():
-        return json.loads(result.read_text())
+    file, roots = run / "rooms.json", [folders[data] for data in row.data]
     dataset = (
         f"--dataset.root={json.dumps(roots, default=str)}" if all(roots) else f"--dataset.repo_id=lerobot/{row.data[0]}"
     )
-    began = time.monotonic()
-    call([*VQTRAIN, dataset, *row.flags, f"--seed={seed}", f"--output_dir={run}", "--resume=true", *options.flag], log)
-    minutes, successes = (time.monotonic() - began) / 60, {}
+    if not file.exists():
+        began, flags = time.monotonic(), [*row.flags, f"--seed={seed}", f"--output_dir={run}", "--resume=true"]
+        call([*VQTRAIN, dataset, *flags, *options.flag], run.with_suffix(".log"))
+        file.write_text(json.dumps({"minutes": (time.monotonic() - began) / 60, "lines": {}}))
+    result = json.loads(file.read_text())
     for label, trials in row.trials.items():
-        n_episodes, rates = max(1, options.episodes // len(trials)), []
-        for number, flags in enumerate(trials):
-            episodes = [f"--eval.n_episodes={n_episodes}", f"--seed={FIRST_SCORED_SEED + number * n_episodes}"]
-            policy = [f"--policy.path={run}", f"--output_dir={run}", *[dataset] * row.takes_goals]
-            call([*VQTRAIN, "eval", *policy, *flags, *episodes, "--eval.n_videos=0"], log)
-            rates.append(json.loads((run / "eval.json").read_text())["success_rate"])
-        successes[label] = statistics.mean(rates)
-    result.write_text(json.dumps({"successes": successes, "minutes": minutes}))
-    return json.loads(result.read_text())
+        line = result["lines"].setdefault(label, {})
+        for room in options.rooms if row.has_rooms else ["home"]:
+            if room not in line:
+                flags = [f"--env.room={room}"] * row.has_rooms + [dataset] * row.takes_goals
+                line[room] = success(run, trials, flags, options.episodes)
+                file.write_text(json.dumps(result))
+    return result
+
+
+def print_lines(name: str, results: list[dict], rooms: list[str]) -> None:
+    labels, minutes = list(ROWS[name].trials), max(result["minutes"] for result in results)
+    lines = {label: [label] for label in labels} | ({"mean": labels} if len(labels) > 1 else {})
+    for title, own in lines.items():
+        cells = [f"{name} {title}".strip()]
+        for room in rooms:
+            rates = [[r["lines"][label][room] for label in own if room in r["lines"][label]] for r in results]
+            by_seed = [statistics.mean(seeds_own) for seeds_own in rates if seeds_own]
+            each = ", ".join(f"{100 * rate:.0f}" for rate in by_seed)
+            cells.append(f"{statistics.mean(by_seed):.0%} ({each})" if by_seed else "")
+        print(f"| {' | '.join(cells)} | {minutes:.1f} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("outputs/suite"))
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ARM_ROWS), help="unset: those of one task each")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ARM_ROWS), help="unset: the arms and PushT")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2], help="training seeds")
-    parser.add_argument("--episodes", type=int, default=100)
+    parser.add_argument("--rooms", nargs="+", choices=ROOMS, default=ROOMS)
+    parser.add_argument("--episodes", type=int, default=50, help="in each room")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, each on one core")
     parser.add_argument("--pusht", type=Path, help="a folder with the PushT datasets, in place of the Hub")
     parser.add_argument("--flag", action="append", default=[], help="for every training, as in --flag=--steps=2000")
@@ -83,16 +105,9 @@ def main() -> None:
             name: [pool.submit(train_and_score, name, seed, folders, options) for seed in options.seeds]
             for name in options.rows
         }
-        print("| Task | Success | By seed | Minutes of training |\n|---|---|---|---|")
+        print(f"| Task (by seed) | {' | '.join(options.rooms)} | Minutes |\n{'|---' * (len(options.rooms) + 2)}|")
         for name, pending in jobs.items():
-            results = [job.result() for job in pending]
-            lines = {label: [r["successes"][label] for r in results] for label in ROWS[name].trials}
-            if len(lines) > 1:
-                lines["mean"] = [statistics.mean(r["successes"].values()) for r in results]
-            minutes = max(r["minutes"] for r in results)
-            for label, rates in lines.items():
-                title, each = f"{name} {label}".strip(), ", ".join(f"{rate:.0%}" for rate in rates)
-                print(f"| {title} | {statistics.mean(rates):.1%} | {each} | {minutes:.1f} |", flush=True)
+            print_lines(name, [job.result() for job in pending], options.rooms)
 
 
 if __name__ == "__main__":

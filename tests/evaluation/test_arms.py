@@ -4,10 +4,12 @@ import json
 import sys
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 
 from vqtrain.config.commands import EnvConfig
+from vqtrain.evaluation import arms
 from vqtrain.evaluation.environments import Environment
 from vqtrain.formats.native import SavedPolicy, write_policy
 from vqtrain.policy.weights import load_model
@@ -59,3 +61,46 @@ def test_a_missing_opengl_is_named_with_its_remedy(aloha_policy):
     printed = finish([*VQTRAIN, *aloha_policy, "--env.task=AlohaTransferCube-v0"], 2, env={"MUJOCO_GL": "none-such"})
     assert "apt install libosmesa6" in printed
     assert "Traceback" not in printed
+
+
+def test_an_so101_is_recorded_and_scored_with_both_cameras(cli):
+    finish([sys.executable, PROJECT / "scripts/suite/record.py", "so101-pick-red", "data", 1, "--wrist"])
+    env = ["--env.type=so101", "--env.task=pick-red", "--env.room=tomorrow", PLAIN, "--env.episode_length=3"]
+    printed = cli(*tiny("data", "run", steps=2), *env, "--eval.n_episodes=1", "--eval.n_videos=0")
+    assert "success rate 0.0%" in printed
+    dataset = load(Path("data"))
+    assert [camera.mount for camera in dataset.cameras] == ["fixed", "moving"]
+
+    def replay(task, mirror=1):
+        config = EnvConfig(type="so101", task=task, room="home", kwargs={"effects": False})
+        environment = Environment(config, load_model("run").features)
+        with environment.make() as arm:
+            seen = environment.observe(arm.reset(seed=1)[0])
+            arm.unwrapped.is_watched = False
+            return seen, [arm.step(action * [mirror, 1, 1, 1, 1, 1])[4] for action in dataset.actions]
+
+    seen, infos = replay("pick-red")
+    assert any(info["is_success"] for info in infos)
+    for camera, frames in zip(dataset.cameras, dataset.frames_at(np.array(0)), strict=True):
+        assert np.abs(thumbnail(frames) - thumbnail(seen[camera.key])).mean() < 5
+    assert not any(info["is_success"] for info in replay("pick-red", mirror=-1)[1])
+
+
+@pytest.mark.parametrize("room", ["light", "bump", "clutter", "cloth", "tomorrow"])
+def test_a_room_changes_the_picture_by_its_seed_and_nothing_else(room):
+    arms.import_simulator("so101")
+
+    def first_seen(room):
+        with gymnasium.make(
+            arms.IDS["so101"], task="pick-place", size=(60, 80), effects=False, room=room, disable_env_checker=True
+        ) as arm:
+            return arm.reset(seed=3)[0]
+
+    home, there, again = first_seen("home"), first_seen(room), first_seen(room)
+    np.testing.assert_array_equal(there["pixels"], again["pixels"])
+    np.testing.assert_array_equal(there["environment_state"], home["environment_state"])
+    assert (np.abs(there["pixels"].astype(int) - home["pixels"]).max(axis=-1) > 15).mean() > 0.005
+
+
+def test_a_room_needs_a_simulated_arm(cli, aloha_policy):
+    assert "--env.room needs a simulated arm" in cli(*aloha_policy, "--env.type=demo", "--env.room=light", status=2)

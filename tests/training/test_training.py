@@ -78,9 +78,8 @@ def plain_losses(toy, tmp_path_factory):
         ("--seed=5", 1),
         # Step 1 is the tokenizer's, so its update shows in step 2, and that of phase 2's first in step 3.
         ("--optimizer.grad_clip_norm=1e-9", 2),
-        ("--dataset.image_transforms.enable=false", 2),
         ("--policy.crop_is_random=false", 2),
-        ("--policy.fixed_cameras=false", 2),
+        ("--policy.fixed_cameras=true", 2),
         ("--policy.state_movement=true", 2),
         ("--policy.state_push=0", 2),
         ("--policy.outline_loss_weight=1", 2),
@@ -95,6 +94,15 @@ def test_a_flag_takes_effect_at_its_step_and_no_sooner(cli, toy, plain_losses, f
     cli(*tiny(toy, "changed", steps=4), flag)
     pairs = zip(metrics("changed"), plain_losses, strict=True)
     assert next((line["step"] for line, plain in pairs if line["loss"] != plain), None) == first_changed_step
+
+
+@pytest.mark.parametrize(
+    "flag", ["--dataset.image_transforms.enable=false", "--policy.crop_is_random=false", "--policy.fixed_cameras=false"]
+)
+def test_an_encoder_that_is_trained_has_its_own_augmentation(cli, toy, flag):
+    for folder, flags in (("plain", []), ("changed", [flag])):
+        cli(*tiny(toy, folder, steps=2), "--policy.vision_backbone=small", "--policy.fixed_cameras=true", *flags)
+    assert [one == other for one, other in zip(metrics("plain"), metrics("changed"), strict=True)] == [True, False]
 
 
 def test_the_launchers_settings_apply_unless_a_flag_says_otherwise(cli, toy, monkeypatch):

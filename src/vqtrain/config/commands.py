@@ -16,7 +16,7 @@ DEMO = "demo"
 
 @dataclass
 class ImageTransformsConfig(Group):
-    enable: bool = flag(False, "Vary brightness, contrast, saturation and tint in training.")
+    enable: bool = flag(False, "Vary the light in training. The frozen encoder always does.")
 
 
 @dataclass
@@ -37,6 +37,7 @@ class DatasetConfig(Group):
     )
     image_transforms: ImageTransformsConfig = field(default_factory=ImageTransformsConfig)
     skip_leading_pauses: bool = flag(True, "Leave out the wait before an episode's first movement.")
+    skip_waits: bool = flag(True, "Leave out waits in mid-task, unless the state or a camera shows something happen.")
     start_repeats: int = flag(
         3,
         "How many times an epoch shows each episode's first fifth, where only the scene tells where to go.",
@@ -66,12 +67,15 @@ class DatasetConfig(Group):
 @dataclass
 class EnvConfig(Group):
     type: str | None = flag(
-        None, "Roll out in: pusht, aloha, metaworld, demo, or a Gymnasium id (module:Id imports the module first)."
+        None, "Roll out in: pusht, aloha, metaworld, so101, demo, or a Gymnasium id (module:Id imports the module)."
     )
     episode_length: int | None = flag(None, "The most steps in an episode. Unset: the environment's.", at_least=1)
     features_map: dict[str, str] = flag({}, "From the environment's observation names to the policy's features.")
     kwargs: dict[str, Any] = flag({}, "Arguments for gymnasium.make.")
-    task: str | None = flag(None, "For aloha or metaworld, such as AlohaTransferCube-v0 or pick-place-v3.")
+    task: str | None = flag(None, "For a simulated arm, such as AlohaTransferCube-v0 or pick-place-v3.")
+    room: Literal["home", "light", "bump", "clutter", "cloth", "tomorrow"] | None = flag(
+        None, "A simulated arm's room: home, light, bump, clutter, cloth or tomorrow. Unset: a studio."
+    )
 
 
 @dataclass
@@ -128,7 +132,7 @@ class TrainConfig(Group):
     )
     compile: bool | None = flag(None, "Use torch.compile. Unset: the launcher's dynamo setting, else false.")
     cuda_graph: bool = flag(False, "Replay each update as a CUDA graph, on one GPU. Has not been run on a GPU.")
-    frames_on_device: bool = flag(False, "Keep the frames on the GPU, if they fit. Has not been run on a GPU.")
+    frames_on_device: bool = flag(False, "Keep a trained encoder's frames on the GPU. Has not been run on a GPU.")
     cudnn_deterministic: bool = flag(False, "Deterministic GPU kernels, for an exact resume there. Slower.")
     num_workers: int | None = flag(None, "Threads that build the frame cache. Unset: one per core.", at_least=0)
     rename_map: dict[str, str] = flag({}, "From the dataset's feature names to the policy's.")

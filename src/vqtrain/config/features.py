@@ -1,6 +1,7 @@
 """What a policy reads and writes: found in the data, then saved with the policy."""
 
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.errors import UsageError
@@ -10,6 +11,7 @@ _DEFAULT_CROP_SHARE = 7 / 8
 
 Size = tuple[int, int]
 """Height, then width."""
+Mount = Literal["fixed", "moving"]
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,15 @@ class Camera:
     cropped: Size
     # For a depth camera, the distances that become levels 1 and 255, in the dataset's units.
     depth_range: tuple[float, float] | None = None
+    # None until a run has looked at the frames, and in a policy of format 1 or 2.
+    mount: Mount | None = None
 
     @classmethod
     def plan(cls, key: str, recorded: Size, config: PolicyConfig) -> "Camera":
         """Work out the resize and the crop for a camera of the given size."""
         crop = config.crop_shape
         # A crop in pixels means the camera's own pixels, as in LeRobot, unless a size is asked for too.
-        usual = 192 if config.vision_backbone == "foreground" else 128
+        usual = 192 if config.vision_backbone in ("frozen", "foreground") else 128
         longest = config.image_size or (usual if crop in ("auto", None) else max(recorded))
         resized = _scaled(recorded, min(1, longest / max(recorded)))
         if crop is None or crop == "auto":

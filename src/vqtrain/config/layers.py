@@ -23,7 +23,7 @@ _PHASE_1 = "policy.n_vqvae_training_steps"
 # Flags that do nothing unless another is set.
 _DEPENDENTS = {
     "policy.push_to_hub": ("policy.repo_id", "policy.private", "policy.tags", "policy.license"),
-    "env.type": ("env_eval_freq", "eval.", "env.task", "env.episode_length", "env.features_map", "env.kwargs"),
+    "env.type": ("env_eval_freq", "eval.", "env."),
     "wandb.enable": ("wandb.project", "wandb.entity", "wandb.notes", "wandb.run_id", "wandb.mode"),
 }
 # Flags that do nothing when another is set.

@@ -70,11 +70,13 @@ class PolicyConfig(Group):
     state_movement: bool = architecture(False, "Also give each state column's change since the step before.")
     normalization_mapping: NormalizationConfig = field(default_factory=NormalizationConfig)
 
-    vision_backbone: Literal["foreground", "small", "resnet18", "resnet34", "resnet50"] = architecture(
-        "foreground", "The camera encoder: foreground (subtracts the usual scene), small, or resnet18, 34 or 50."
+    # foreground was format 2's default, which stored runs and policies still name.
+    vision_backbone: Literal["frozen", "small", "resnet18", "resnet34", "resnet50", "foreground"] = architecture(
+        "frozen",
+        "The camera encoder: frozen (half an ImageNet ResNet-18), small (from scratch), or resnet18, 34 or 50.",
     )
     pretrained_backbone_weights: str | None = flag(
-        "auto", "A Hub id, a safetensors file or null. auto: ImageNet weights for a ResNet with BatchNorm."
+        "auto", "A Hub id or a safetensors file. auto: ImageNet's. null: none, and by default the small encoder."
     )
     use_group_norm: bool = architecture(False, "GroupNorm in place of BatchNorm. Excludes pretrained weights.")
     spatial_softmax_num_keypoints: int = architecture(32, "Keypoints found in each frame.", at_least=1)
@@ -86,10 +88,9 @@ class PolicyConfig(Group):
     crop_shape: tuple[int, int] | Literal["auto"] | None = architecture(
         "auto", "[height, width] cut from the resized frame. auto: 7/8 of each side. null: no crop.", at_least=1
     )
-    crop_is_random: bool = flag(True, "Place the crop at random in training.")
-    fixed_cameras: bool = flag(
-        True,
-        "Rely on cameras staying as they were mounted, to locate things more precisely. false if they get bumped.",
+    crop_is_random: bool = flag(True, "Shift the frames at random in training.")
+    fixed_cameras: dict[str, bool] | bool | None = flag(
+        None, "Whether a camera stands still, as '{KEY: false}', or true or false for all. Unset: as its frames show."
     )
 
     n_vqvae_training_steps: int | None = flag(
@@ -201,8 +202,9 @@ class PolicyConfig(Group):
             )
         if self.pretrained_backbone_weights not in ("auto", None) and not self.takes_pretrained_weights:
             raise UsageError(
-                "Pretrained weights need a ResNet with BatchNorm. Pass --policy.pretrained_backbone_weights=null, "
-                "or --policy.vision_backbone=resnet18 --policy.use_group_norm=false."
+                "Pretrained weights need the frozen encoder, or a ResNet with BatchNorm. Pass "
+                "--policy.pretrained_backbone_weights=null, or "
+                "--policy.vision_backbone=resnet18 --policy.use_group_norm=false."
             )
         if len(set(self.goal_keys)) < len(self.goal_keys):
             raise UsageError(f"--policy.goal_keys names a key twice: {self.goal_keys}. Name each once.")
@@ -219,4 +221,8 @@ class PolicyConfig(Group):
 
     @property
     def takes_pretrained_weights(self) -> bool:
-        return self.has_resnet and not self.use_group_norm
+        return self.is_frozen or (self.has_resnet and not self.use_group_norm)
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.vision_backbone == "frozen"

@@ -26,7 +26,7 @@ class TorchNetwork:
         tasks: NDArray[np.int64],
         noise: NDArray[np.float32],
     ) -> Actions:
-        encoded = [torch.cat(camera, dim=1) for camera in zip(*steps, strict=True)]
-        observation = Observation(torch.from_numpy(states), [], encoded, torch.from_numpy(tasks))
+        encoded, task = [torch.cat(camera, dim=1) for camera in zip(*steps, strict=True)], torch.from_numpy(tasks)
+        observation = Observation(torch.from_numpy(states), [], self.model.camera_features(encoded, task), task)
         chunk = self.model.predict_chunk(observation, torch.from_numpy(noise))
         return chunk[:, self.model.config.n_skipped_actions :].cpu().numpy()

@@ -21,6 +21,7 @@ from vqtrain.data.frames.store import FrameStore
 from vqtrain.data.readers.formats import read_each
 from vqtrain.data.readers.selection import MissingFeature
 from vqtrain.data.recording import Columns, Recording
+from vqtrain.data.scenery import with_mounts
 from vqtrain.data.suspects.ranking import find_suspects
 from vqtrain.data.tasks import check_choice, check_tasks, number_tasks
 from vqtrain.data.values import check_values
@@ -54,10 +55,16 @@ def load_dataset(request: Request) -> Dataset:
         console.warn(warning)
     dataset.frames.open(request.threads, findings)
     findings.raise_problems()
-    find_suspects(dataset, findings)
+    look_at_frames(dataset, request.policy, findings)
     for warning in findings.warnings[n_told:]:
         console.warn(warning)
     return dataset
+
+
+def look_at_frames(dataset: Dataset, policy: PolicyConfig, findings: Findings) -> None:
+    """What can be found out only once the frames are open."""
+    dataset.cameras = with_mounts(dataset, policy.fixed_cameras)
+    find_suspects(dataset, findings)
 
 
 def survey_dataset(request: Request, findings: Findings) -> Dataset:

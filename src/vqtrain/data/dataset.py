@@ -45,6 +45,27 @@ class Dataset:
     own_held_out: list[int] = field(default_factory=list)  # those that the data itself keeps for validation
     frames: FrameStore = field(init=False)
     goal_keys: list[str] = field(default_factory=list)  # those of the states and cameras that are goals
+    # For a dataset that was cut from another: that one, and each row's place in it.
+    cut_from: tuple["Dataset", NDArray[np.int64]] | None = None
+
+    @property
+    def as_recorded(self) -> "Dataset":
+        return self.cut_from[0] if self.cut_from else self
+
+    def keeping(self, is_kept: NDArray[np.bool_], velocities: list[int]) -> "Dataset":
+        """With only these rows, and the `velocities` of the others added to the kept row before, so no way is lost."""
+        kept = np.flatnonzero(is_kept)
+        actions = self.actions[kept]
+        actions[:, velocities] = np.add.reduceat(self.actions[:, velocities], kept)
+        edges = np.searchsorted(kept, self._edges).tolist()
+        return replace(
+            self,
+            episodes=dict(zip(self.episodes, map(range, edges, edges[1:]), strict=False)),
+            state=self.state[kept],
+            actions=actions,
+            task_numbers=self.task_numbers[kept],
+            cut_from=(self, kept),
+        )
 
     @functools.cached_property
     def _edges(self) -> NDArray[np.int64]:
@@ -94,9 +115,17 @@ class Dataset:
 
     def frames_at(self, rows: NDArray[np.int64]) -> list[NDArray[np.uint8]]:
         """Each camera's resized frames at `rows` (...), as (..., H, W, 3)."""
-        frames, keys = self.frames.take(rows), [camera.key for camera in self.cameras]
-        ends = self.frames.take(self._last_rows(rows)) if len(frames) < len(keys) else []
-        return frames + [ends[keys.index(key.removeprefix(GOAL))] for key in keys[len(frames) :]]
+        if self.cut_from:
+            return self.as_recorded.frames_at(self.cut_from[1][rows])
+        frames = self.frames.take(rows)
+        ends = self.frames.take(self._last_rows(rows)) if len(frames) < len(self.cameras) else []
+        return frames + [ends[source] for source in self.camera_sources[len(frames) :]]
+
+    @property
+    def camera_sources(self) -> list[int]:
+        """For each camera, the place of the one that took its frames: its own, unless it is a goal."""
+        keys = [camera.key for camera in self.cameras]
+        return [keys.index(key.removeprefix(GOAL) if key in self.goal_keys else key) for key in keys]
 
     def goal_of(self, episode: int) -> dict[str, NDArray[Any]]:
         """Its goals, as a caller gives them."""
@@ -175,7 +204,7 @@ class Split:
         return self.dataset.rows_of(self.training)
 
     def identity(self) -> dict[str, Any]:
-        dataset = self.dataset
+        dataset = self.dataset.as_recorded
         return {
             "features": [
                 item.key for group in (dataset.state_vectors, dataset.cameras, dataset.action_vectors) for item in group

@@ -38,6 +38,14 @@ def leading_pauses(dataset: Dataset, drives: list[Drive]) -> list[int]:
 
 
 def _pause(path: NDArray[np.float64]) -> int:
+    if (length := _rest(path)) or len(path) < 2:
+        return length
+    # Some recorders leave the last episode's reading in the first row.
+    is_stale = np.abs(path[1] - path[0]).max() > _TREMOR and (length := _rest(path[1:])) > 1
+    return length + 1 if is_stale else 0
+
+
+def _rest(path: NDArray[np.float64]) -> int:
     distances = np.abs(path - path[0]).max(axis=1)
     onset = int((distances > _MOVEMENT).argmax())
     if not onset:

@@ -10,6 +10,7 @@ from vqtrain.config.commands import EvalConfig
 from vqtrain.data.assembly import Request, load_dataset
 from vqtrain.data.dataset import Dataset, Split
 from vqtrain.data.findings import name_episodes
+from vqtrain.data.waits import without_waits
 from vqtrain.demo.dataset import with_demo_written
 from vqtrain.device import choose_device, world_size
 from vqtrain.errors import UsageError
@@ -66,8 +67,10 @@ def _recordings(config: EvalConfig, model: VQBeT, folder: Path) -> Split:
     if model.task and (unknown := dataset.tasks[len(model.features.tasks) :]):
         console.warn(f"The policy is scored without a task on those that it does not know, such as {unknown[0]!r}.")
     if config.dataset.eval_split is None:
-        return _as_in_training(dataset, folder)
-    return dataset.split(config.dataset.eval_split, model.config.tells_tasks_apart)
+        split = _as_in_training(dataset, folder)
+    else:
+        split = dataset.split(config.dataset.eval_split, model.config.tells_tasks_apart)
+    return without_waits(split) if config.dataset.skip_waits else split
 
 
 def _on_recordings(model: VQBeT, split: Split) -> dict[str, Any]:

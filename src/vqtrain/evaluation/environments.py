@@ -42,16 +42,22 @@ class Environment:
         self._present = features = features.without_goals
         self.id, self.kwargs = config.type or "", dict(config.kwargs)
         self._target = self.kwargs.pop("goal_pose", None) if config.type == "pusht" else None
+        self._cameras = {arms.MAIN_CAMERA: features.cameras[0]} if len(features.cameras) == 1 else {}
         if config.type == DEMO:
             self.id = DEMO_ENV_ID
         elif config.type == "pusht":
             self.id, self.kwargs = "gym_pusht/PushT-v0", _pusht_arguments(features) | self.kwargs
         if config.type in arms.IDS:
             arms.import_simulator(self.id)
-            size = features.cameras[0].recorded if features.cameras else None
-            self.id, self.kwargs = arms.IDS[self.id], {"task": config.task or "", "size": size} | self.kwargs
+            self._cameras = {arms.WRIST_CAMERA if "wrist" in c.key else arms.MAIN_CAMERA: c for c in features.cameras}
+            sizes = {name: camera.recorded for name, camera in self._cameras.items()}
+            scene = {"size": sizes.get(arms.MAIN_CAMERA), "wrist_size": sizes.get(arms.WRIST_CAMERA)}
+            self.id = arms.IDS[self.id]
+            self.kwargs = scene | {"task": config.task or "", "room": config.room} | self.kwargs
+        elif config.room:
+            raise UsageError(f"--env.room needs a simulated arm: --env.type={' or '.join(arms.IDS)}.")
         elif config.task and config.task.lower() != "pusht-v0":
-            raise UsageError(f"--env.task={config.task} needs --env.type=aloha or metaworld. Otherwise drop it.")
+            raise UsageError(f"--env.task={config.task} needs --env.type={' or '.join(arms.IDS)}. Otherwise drop it.")
 
     def make(self, filmed: bool = False) -> gymnasium.Env[Any, Any]:
         try:
@@ -66,18 +72,18 @@ class Environment:
                 return self.make()
             raise UsageError(
                 f"Cannot make the environment {self.id}: {first_line(error)}. --env.type takes pusht, aloha, "
-                "metaworld, demo, a Gymnasium id, or module:Id; --env.kwargs holds its arguments."
+                "metaworld, so101, demo, a Gymnasium id, or module:Id; --env.kwargs holds its arguments."
             ) from error
         return env if self._target is None else _WithTarget(env, self._target)
 
     def _feature_for(self, name: str, n_names: int) -> str:
-        inputs, cameras = self._present.input_keys, self._present.cameras
+        inputs = self._present.input_keys
         if name in self.config.features_map:
             return self.config.features_map[name]
         if n_names == len(inputs) == 1:
             return inputs[0]
         # LeRobot's conventions.
-        usual = {"agent_pos": "observation.state", "pixels": cameras[0].key if len(cameras) == 1 else ""}
+        usual = {"agent_pos": "observation.state"} | {own: camera.key for own, camera in self._cameras.items()}
         candidates = [name, usual.get(name), f"observation.{name}", name.replace("pixels/", "observation.images.")]
         return next((key for key in candidates if key in inputs), name)
 

@@ -1,5 +1,6 @@
 """Errors on recorded episodes, beside those of policies that learn nothing, and under conditions that a robot meets."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +11,13 @@ from numpy.typing import NDArray
 
 from vqtrain.data.anchors import find_targets
 from vqtrain.data.dataset import Split
+from vqtrain.data.disturbances import Disturbance
 from vqtrain.data.drives import find_drives
 from vqtrain.data.order import generator
 from vqtrain.data.pauses import skipped_rows
+from vqtrain.data.scenery import find_scenes
 from vqtrain.evaluation.dry_run import dry_runs
+from vqtrain.evaluation.heading import Compass
 from vqtrain.evaluation.prediction import greedy_chunks
 from vqtrain.observation import Observation
 from vqtrain.policy.model import VQBeT
@@ -23,6 +27,14 @@ Rows = NDArray[np.int64]
 
 _BATCH_SIZE = 32
 _MOST_ROWS_FOR_TRIALS, _MOST_DRY_RUNS, _MOST_ROWS_FOR_EPISODES = 600, 10, 4000
+# Each frame costs a hundred times what a state does.
+_MOST_FRAMES_FOR_TRIALS, _MOST_FRAMES_FOR_EPISODES = 128, 600
+CHANGES = {
+    "other light": Disturbance(light=True),
+    "a shifted camera": Disturbance(nudge=True),
+    "added things": Disturbance(things=True),
+    "another tablecloth": Disturbance(paint=True),
+}
 # As a share of each column's deviation.
 _PUSH = 0.1
 # A joint is idle if the mean action misses it by less than this share of its range.
@@ -34,11 +46,16 @@ class _Stopped(Exception):
 
 
 def measure(
-    model: VQBeT, split: Split, most_rows: int | None = None, should_stop: Callable[[], bool] = lambda: False
+    model: VQBeT,
+    split: Split,
+    most_rows: int | None = None,
+    should_stop: Callable[[], bool] = lambda: False,
+    in_changed_rooms: bool = True,
 ) -> Errors | None:
     """On the held-out episodes, or if there are none, on all. None if it gave up because of `should_stop`."""
     try:
-        return _Examiner(model, split, should_stop).errors(most_rows)
+        examiner = _Examiner(model, split, should_stop)
+        return examiner.errors(most_rows) | (examiner.in_changed_rooms() if in_changed_rooms else {})
     except _Stopped:
         return None
 
@@ -69,7 +86,7 @@ class _Examiner:
 
     def errors(self, most_rows: int | None) -> Errors:
         rows = _spread_out(self.dataset.rows_of(self.episodes), most_rows)
-        errors = self._of_joints(rows) | self._trials() | self._dry_runs()
+        errors = self._of_joints(rows) | self._trials() | self._heeding() | self._dry_runs()
         # A robot that stands still never leaves the path, so stalls count too.
         drift = (
             errors["dry_run_departure"] + errors["dry_run_stalls"]
@@ -79,7 +96,8 @@ class _Examiner:
         return {"drift": drift} | errors
 
     def by_episode(self) -> dict[int, float]:
-        most = int(np.clip(_MOST_ROWS_FOR_EPISODES // len(self.active), 4, 32))
+        in_all = _MOST_FRAMES_FOR_EPISODES if self.dataset.cameras else _MOST_ROWS_FOR_EPISODES
+        most = int(np.clip(in_all // len(self.active), 4, 32))
         rows = np.concatenate([_spread_out(np.array(span), most) for span in self.active.values()])
         (recorded, is_real), places = self._recorded(rows), self.dataset.episode_places(rows)
         misses, scales = np.abs(self._predict(self._observe(rows)) - recorded), self._scales(recorded, is_real)
@@ -101,13 +119,17 @@ class _Examiner:
         return results
 
     @torch.no_grad()
-    def _observe(self, rows: Rows) -> Observation:
-        """With the frames encoded, so that several trials share that work."""
-        parts = self._in_batches(
-            rows, lambda part: self.model.encode_frames(self.dataset.windows(part, self.config).observation.frames)
-        )
-        seen = self.dataset.windows(rows, self.config, with_frames=False).observation
-        return seen._replace(encoded=[torch.cat(camera) for camera in zip(*parts, strict=True)])
+    def _observe(self, rows: Rows, change: Callable[[Observation, Rows], Observation] | None = None) -> Observation:
+        """With the frames encoded, so that several trials share that work. `change` alters a batch before that."""
+
+        def encode(part: Rows) -> tuple[torch.Tensor, ...]:
+            seen = self.dataset.windows(part, self.config).observation
+            seen = change(seen, part) if change else seen
+            assert seen.task is not None
+            return seen.state, seen.task, *self.model.camera_features(self.model.encode_frames(seen.frames), seen.task)
+
+        state, task, *cameras = map(torch.cat, zip(*self._in_batches(rows, encode), strict=True))
+        return Observation(state, [], cameras, task)
 
     def _predict(self, seen: Observation) -> NDArray[np.float32]:
         def predict(part: Rows) -> NDArray[np.float32]:
@@ -157,7 +179,8 @@ class _Examiner:
         }
 
     def _active_rows(self, episodes: list[int]) -> Rows:
-        return _spread_out(np.concatenate([np.array(self.active[e]) for e in episodes]), _MOST_ROWS_FOR_TRIALS)
+        most = _MOST_FRAMES_FOR_TRIALS if self.dataset.cameras else _MOST_ROWS_FOR_TRIALS
+        return _spread_out(np.concatenate([np.array(self.active[e]) for e in episodes]), most)
 
     def _trials(self) -> Errors:
         """Relative errors over whole chunks: as recorded, with the state pushed, and with each camera shuffled."""
@@ -177,6 +200,8 @@ class _Examiner:
         if self.split.held_out:
             known = self._active_rows(self.split.training)
             errors["training_chunk_error"] = self._relative(self._predict(self._observe(known)), *self._recorded(known))
+        if self._is_mostly_driven:
+            errors |= Compass(self.split, self.drives, self.config.action_chunk_size).scores(rows, chunks)
         if self.drives:
             columns, push = [drive.state for drive in self.drives], torch.zeros_like(seen.state[:, :1])
             sizes = _PUSH * self.dataset.state[self.split.training_rows][:, columns].std(axis=0)
@@ -192,6 +217,43 @@ class _Examiner:
                 errors["cameras"].append({"name": camera.key, "shuffled_error": error})
         return errors
 
+    def in_changed_rooms(self) -> Errors:
+        """The relative error over whole chunks under each change to the frames."""
+        if not self.dataset.cameras:
+            return {}
+        rows, scenes = self._active_rows(self.episodes), find_scenes(self.split)
+
+        def disturb(how: Disturbance, seen: Observation, part: Rows) -> Observation:
+            for camera, scene, stacks in zip(self.dataset.cameras, scenes, seen.frames, strict=True):
+                for row, stack in zip(part.tolist(), stacks, strict=True):
+                    how.change_stack(stack, camera, scene, functools.partial(generator, 0, camera.key, row))
+            return seen
+
+        chunks = {
+            name: self._predict(self._observe(rows, functools.partial(disturb, how))) for name, how in CHANGES.items()
+        }
+        recorded = self._recorded(rows)
+        return {
+            "changes": [{"name": name, "chunk_error": self._relative(own, *recorded)} for name, own in chunks.items()]
+        }
+
+    def _heeding(self) -> Errors:
+        """Errors in episodes' first fifths, where the robot's pose does not yet give the task away."""
+        n_tasks = len(self.model.features.tasks)
+        if n_tasks < 2:
+            return {}
+        starts = [np.array(span[: len(span) // 5 + 1]) for span in map(self.active.__getitem__, self.episodes)]
+        rows = _spread_out(np.concatenate(starts), _MOST_FRAMES_FOR_TRIALS)
+
+        def misname(seen: Observation, part: Rows) -> Observation:
+            others = (self.dataset.task_numbers[part] + part % (n_tasks - 1)) % n_tasks + 1
+            return seen._replace(task=torch.from_numpy(others))
+
+        return {
+            name: self._relative(self._predict(self._observe(rows, change)), *self._recorded(rows))
+            for name, change in (("start_error", None), ("wrong_task_start_error", misname))
+        }
+
     def _as_far_into_another_episode(self, rows: Rows) -> Rows:
         """There the robot looks much the same, and what differs is what only a camera can tell."""
         starts, lengths = np.array([(span.start, len(span)) for span in self.active.values()]).T
@@ -199,9 +261,13 @@ class _Examiner:
         other = (own + generator(0, "shuffle").integers(1, len(starts), len(rows))) % len(starts)
         return np.asarray(starts[other] + (rows - starts[own]) * lengths[other] // lengths[own])
 
+    @property
+    def _is_mostly_driven(self) -> bool:
+        """A model of the robot that explains fewer actions would find faults that are its own."""
+        return 2 * len(self.drives) >= len(self.model.features.action_names)
+
     def _dry_runs(self) -> Errors:
-        # A model of the robot that explains so few actions would find stalls that are its own.
-        if 2 * len(self.drives) < self.dataset.actions.shape[1]:
+        if not self._is_mostly_driven:
             return {}
         episodes = [self.active[episode] for episode in _spread_out(np.array(self.episodes), _MOST_DRY_RUNS)]
         if (runs := dry_runs(self.model, self.dataset, episodes, self.drives, self.should_stop)) is None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 from vqtrain.data.dataset import Dataset
@@ -20,7 +21,7 @@ _COLUMNS = 3
 _MOST_JOINTS = 9
 _MOST_POINTS = 1000
 _FELLOWS_DRAWN = 10
-_SHEET_EPISODES, _SHEET_FRAMES = 4, 6
+_SHEET_EPISODES, SHEET_FRAMES = 4, 6
 
 
 def _panels(titles: list[str], x_label: str) -> tuple[Figure, list[Axes]]:
@@ -119,21 +120,26 @@ def contact_sheet(dataset: Dataset, episodes: list[int] | None = None) -> bytes:
     episodes = episodes or [
         numbers[i] for i in np.unique(np.linspace(0, len(numbers) - 1, _SHEET_EPISODES).astype(int))
     ]
-    caption, gap = 16, 4
-    width = max(360, _SHEET_FRAMES * (max(camera.cropped[1] for camera in dataset.cameras) + gap) + gap)
-    sheet = Image.new(
-        "RGB", (width, len(episodes) * sum(c.cropped[0] + caption + gap for c in dataset.cameras)), "white"
-    )
-    top = 0
+    strips = {}
     for index, camera in enumerate(dataset.cameras):
         for episode in episodes:
-            ImageDraw.Draw(sheet).text((gap, top + 2), f"{camera.key}, episode {episode}", fill="black")
             rows = dataset.episodes[episode]
-            frames = dataset.frames_at(np.linspace(rows[0], rows[-1], _SHEET_FRAMES).astype(int))[index]
-            for place, frame in enumerate(frames):
-                corner = (gap + place * (camera.cropped[1] + gap), top + caption)
-                sheet.paste(Image.fromarray(frame[camera.centre_crop]), corner)
-            top += camera.cropped[0] + caption + gap
+            frames = dataset.frames_at(np.linspace(rows[0], rows[-1], SHEET_FRAMES).astype(int))[index]
+            strips[f"{camera.key}, episode {episode}"] = frames[:, *camera.centre_crop]
+    return sheet(strips)
+
+
+def sheet(strips: dict[str, NDArray[np.uint8]]) -> bytes:
+    """A row of frames (B, H, W, 3) under each caption."""
+    caption, gap = 16, 4
+    width = max(360, *(len(frames) * (frames.shape[2] + gap) + gap for frames in strips.values()))
+    image = Image.new("RGB", (width, sum(frames.shape[1] + caption + gap for frames in strips.values())), "white")
+    top = 0
+    for text, frames in strips.items():
+        ImageDraw.Draw(image).text((gap, top + 2), text, fill="black")
+        for place, frame in enumerate(frames):
+            image.paste(Image.fromarray(frame), (gap + place * (frames.shape[2] + gap), top + caption))
+        top += frames.shape[1] + caption + gap
     content = io.BytesIO()
-    sheet.save(content, "PNG")
+    image.save(content, "PNG")
     return content.getvalue()

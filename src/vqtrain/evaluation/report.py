@@ -9,7 +9,7 @@ from typing import Any
 from vqtrain import console
 from vqtrain.data.dataset import Split
 from vqtrain.errors import first_line
-from vqtrain.evaluation import page, rollouts, verdict
+from vqtrain.evaluation import page, rollouts, sight, verdict
 from vqtrain.evaluation.check_page import CHECK_PAGE
 from vqtrain.files import inside, read_json, replace_file
 from vqtrain.policy.model import VQBeT
@@ -40,6 +40,7 @@ class Report:
     def __init__(self, run: Path, config: dict[str, Any], split: Split) -> None:
         self.path = run / "report.html"
         self._config, self._dataset, self._held_out = config, split.dataset, split.held_out
+        self._split = split
         self._due_at = time.monotonic() + _SECONDS_BEFORE_FIRST_REFRESH
 
     def refresh(self, model: VQBeT, lines: list[Line], step: int, is_urgent: bool) -> None:
@@ -75,6 +76,9 @@ class Report:
                 f"<h2>Held-out episodes</h2><p>Step {errors['step']:,}: {escape(verdict.describe(errors, False))}.</p>"
             )
             scores = [[label, f"{errors[key]:.3g}"] for key, label in verdict.LABELS.items() if key in errors]
+            scores += [
+                [f"error over a chunk, with {c['name']}", f"{c['chunk_error']:.3g}"] for c in errors.get("changes", [])
+            ]
             parts.append(page.table([["score", "value"], *scores]) + "<br>")
             parts += [
                 page.table(rows) + "<br>" for rows in (verdict.joint_table(errors), verdict.task_table(errors)) if rows
@@ -99,9 +103,23 @@ class Report:
                 _picture("Predicted and recorded actions", pictures.predictions(model, dataset, episode), caption)
             )
         if dataset.cameras:
-            parts.append(_picture("What the policy sees", pictures.contact_sheet(dataset)))
+            parts += self._cameras(model, is_finished=step == config["steps"])
         parts.append(f"<h2>Config</h2><pre>{escape(json.dumps(config, indent=2, ensure_ascii=False))}</pre>")
         return page.document(f"{config['job_name']}: step {step:,} of {config['steps']:,}", parts)
+
+    def _cameras(self, model: VQBeT, is_finished: bool) -> list[str]:
+        from vqtrain.evaluation import pictures
+
+        def by_camera(strips: list[sight.Frames]) -> bytes:
+            return pictures.sheet({c.key: strip for c, strip in zip(self._dataset.cameras, strips, strict=True)})
+
+        parts = [_picture("What the policy sees", pictures.contact_sheet(self._dataset))]
+        if is_finished:
+            looks = by_camera(sight.where_it_looks(model, self._split, pictures.SHEET_FRAMES))
+            parts.append(_picture("Where it looks", looks, "The glow marks the pixels that sway its actions most."))
+            caption = "All the training episodes' first frames in one. Record more where things may lie, but never did."
+            parts.append(_picture("Where things lay", by_camera(sight.where_things_lay(self._split)), caption))
+        return parts
 
     def _rollouts(self) -> str:
         run = self.path.parent

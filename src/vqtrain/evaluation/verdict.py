@@ -10,6 +10,8 @@ from vqtrain import console
 Line = dict[str, Any]
 
 LABELS = {
+    "heading": "heading",
+    "lookup_heading": "the same, of a lookup that sees only the joints",
     "drift": "drift",
     "chunk_error": "error over a chunk",
     "pushed_error": "the same, pushed off the path",
@@ -21,6 +23,9 @@ LABELS = {
 _MOST_RUNAWAYS, _MOST_STALLS, _MOST_DRIFT = 0.25, 0.5, 0.6
 # Each of these is a multiple of the error over a chunk.
 _BRITTLE_ABOVE, _SEEING_ABOVE, _MEMORIZING_BELOW = 4, 1.1, 0.7
+_TROUBLED_ABOVE, _HEEDING_ABOVE = 1.4, 1.2
+# Sampling moves a heading by about this much.
+_HEADING_MARGIN = 0.05
 _STEADIER = "Train for more --steps, with --policy.state_movement and --policy.state_push at their defaults."
 _CAVEAT = (
     "No offline score can know whether a grasp holds, or what happens in a place that no episode shows. "
@@ -37,7 +42,8 @@ def judge(errors: Line, start: Line | None = None) -> list[Remark]:
     """Warnings first. `start` holds the scores of the policy that a fine-tune began with."""
     if "joints" not in errors:
         return [*_change(errors, start), Remark("Nothing was scored on held-out episodes, so there is no more to say.")]
-    remarks = [*_learning(errors), *_dry_run(errors), *_cameras(errors), *_what_helps(errors), *_change(errors, start)]
+    checks = (_learning, _dry_run, _cameras, _rooms, _heeding, _what_helps)
+    remarks = [*(remark for check in checks for remark in check(errors)), *_change(errors, start)]
     return [*sorted(remarks, key=lambda remark: not remark.is_warning), Remark(_CAVEAT)]
 
 
@@ -51,10 +57,15 @@ def judge_run(lines: list[Line]) -> list[Remark]:
 def _learning(errors: Line) -> list[Remark]:
     remedy = "Train for more --steps, and look at the data with `vqtrain check`."
     ratios = [joint["policy"] / joint["staying"] for joint in errors["joints"] if joint["staying"]]
-    if errors["held_out_relative_error"] >= 1:
+    lead = errors.get("heading", 0) - errors.get("lookup_heading", 0)
+    # A person's timing can spoil an error taken tick by tick, even of a policy that knows the way.
+    knows_the_way = lead > _HEADING_MARGIN
+    if errors["held_out_relative_error"] >= 1 and not knows_the_way:
         return [Remark(f"The policy is no better than always taking the mean action. {remedy}", True)]
-    if ratios and np.median(ratios) >= 1:
+    if ratios and np.median(ratios) >= 1 and not knows_the_way:
         return [Remark(f"The policy is no better than staying at the current state. {remedy}", True)]
+    if lead < -_HEADING_MARGIN:
+        return [Remark(f"It heads the right way less often than a lookup that sees only the joints. {remedy}", True)]
     if errors.get("pushed_error", 0) > _BRITTLE_ABOVE * errors.get("chunk_error", 0) > 0:
         factor = errors["pushed_error"] / errors["chunk_error"]
         text = (
@@ -98,6 +109,29 @@ def _cameras(errors: Line) -> list[Remark]:
         else Remark(f"It hardly uses {name}: another episode's frames serve about as well. {advice}", is_blind)
         for name, factor in factors.items()
     ]
+
+
+def _rooms(errors: Line) -> list[Remark]:
+    factors = {c["name"]: c["chunk_error"] / max(errors["chunk_error"], 1e-9) for c in errors.get("changes", [])}
+
+    def listed(is_troubled: bool) -> str:
+        return ", ".join(f"{name} ({f:.1f})" for name, f in factors.items() if (f > _TROUBLED_ABOVE) == is_troubled)
+
+    remedy = "Keep those as they were recorded, or record episodes with them changed, and use the default encoder."
+    remarks = [Remark(f"It cannot bear, with its error so many times as large: {listed(True)}. {remedy}", True)]
+    remarks.append(Remark(f"It bears, with its error so many times as large: {listed(False)}."))
+    return [remark for remark in remarks if listed(remark.is_warning)]
+
+
+def _heeding(errors: Line) -> list[Remark]:
+    if "start_error" not in errors:
+        return []
+    factor = errors["wrong_task_start_error"] / max(errors["start_error"], 1e-9)
+    evidence = f"at an episode's start, another task's sentence makes its error {factor:.1f} times as large."
+    if factor >= _HEEDING_ABOVE:
+        return [Remark(f"It heeds its task: {evidence}")]
+    remedy = "Unless the scene alone tells the task, it will do the wrong one: record more of each, in the same scenes."
+    return [Remark(f"It hardly heeds its task: {evidence} {remedy}", True)]
 
 
 def _what_helps(errors: Line) -> list[Remark]:
@@ -148,7 +182,14 @@ def task_table(errors: Line) -> list[list[str]]:
 
 
 def describe(errors: Line, per_joint: bool) -> str:
-    headline = (f"drift {errors['drift']:.3g} (lower is better); " if "drift" in errors else "") + (
+    headline = ""
+    if "heading" in errors:
+        headline += (
+            f"heading {errors['heading']:.2f} of 1, against {errors['lookup_heading']:.2f} by the joints alone; "
+        )
+    if "drift" in errors:
+        headline += f"drift {errors['drift']:.3g} (lower is better); "
+    headline += (
         f"held-out action error {errors['held_out_error']:.4g} in the dataset's units, "
         f"{errors['held_out_relative_error']:.0%} of the mean action's"
     )

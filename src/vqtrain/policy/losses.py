@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from vqtrain.observation import Observation
+from vqtrain.policy.frozen import FrozenEncoder
 from vqtrain.policy.heads import drawn_codes, given_codes
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.precision import in_float32
@@ -25,6 +26,7 @@ class Batch(NamedTuple):
     keypoint_noise: Tensor | None = None  # (B, cameras, F, D)
     code_noise: Tensor | None = None  # (B, Q, G, K), uniform; without it the true codes are used
     outline: Tensor | None = None  # (B, N_OUTLINE_STEPS, S): how the episode's states differ from the others'
+    views: list[Tensor] | None = None  # per camera, in place of frames, the frozen network's features (B, F, h, w, D)
 
 
 class Losses(NamedTuple):
@@ -58,11 +60,19 @@ class TransformerLoss(nn.Module):
         self.model = model
 
     def _cameras(self, batch: Batch) -> list[Tensor]:
-        draws = (batch.crop_corners, batch.colour_draws, batch.keypoint_noise)
-        return [
-            encoder(batch.observation.frames[index], *(None if drawn is None else drawn[:, index] for drawn in draws))
-            for index, encoder in enumerate(self.model.cameras)
-        ]
+        def own(drawn: Tensor | None, index: int) -> Tensor | None:
+            return None if drawn is None else drawn[:, index]
+
+        seen, features = batch.observation, []
+        for index, encoder in enumerate(self.model.cameras):
+            noise = own(batch.keypoint_noise, index)
+            if isinstance(encoder, FrozenEncoder):
+                maps = batch.views[index] if batch.views else encoder(seen.frames[index])
+                features.append(encoder.keypoints_of(maps, seen.task, noise))
+            else:
+                corners, colours = own(batch.crop_corners, index), own(batch.colour_draws, index)
+                features.append(encoder(seen.frames[index], corners, colours, noise))
+        return features
 
     def forward(self, batch: Batch) -> Losses:
         model, config, true_state = self.model, self.model.config, batch.observation.state

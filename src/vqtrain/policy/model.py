@@ -7,6 +7,7 @@ from vqtrain.config.features import Features
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.observation import Observation
 from vqtrain.pixels import resize
+from vqtrain.policy.frozen import FrozenEncoder
 from vqtrain.policy.heads import Chooser, CodeHead, OffsetHead, OutlineHead, SmoothOffsetHead, drawn_codes
 from vqtrain.policy.normalization import ActionTargets, StateInput
 from vqtrain.policy.precision import in_float32
@@ -24,7 +25,11 @@ class VQBeT(nn.Module):
         self.targets = ActionTargets(config, features)
         self.tokenizer = Tokenizer(config, action_width)
         self.state = StateInput(config, features)
-        encoders = [CameraEncoder(config, camera) for camera in features.cameras]
+        n_tasks = len(features.tasks) * features.takes_task
+        encoders = [
+            FrozenEncoder(config, camera, n_tasks) if config.is_frozen else CameraEncoder(config, camera)
+            for camera in features.cameras
+        ]
         self.cameras = nn.ModuleList(encoders)
         self.tokens = LAYOUTS[config.token_layout](config, self.state.width, [encoder.width for encoder in encoders])
         self.task = TaskInput(config, len(features.tasks)) if features.takes_task else None
@@ -40,10 +45,18 @@ class VQBeT(nn.Module):
         return self.tokens.query.device
 
     def encode_frames(self, frames: list[Tensor]) -> list[Tensor]:
-        """Each camera's uint8 frames (B, F, H, W, 3), of any resolution, to its features (B, F, D)."""
+        """Each camera's uint8 frames (B, F, H, W, 3), of any resolution, encoded as far as the task plays no part."""
         return [
             encoder(resize(stack.flatten(0, 1), camera.resized).unflatten(0, stack.shape[:2]).to(self.device))
             for encoder, camera, stack in zip(self.cameras, self.features.cameras, frames, strict=True)
+        ]
+
+    def camera_features(self, encoded: list[Tensor], task: Tensor | None) -> list[Tensor]:
+        """From `encode_frames` on to each camera's features (B, F, D)."""
+        task = None if task is None else task.to(self.device)
+        return [
+            encoder.keypoints_of(own, task) if isinstance(encoder, FrozenEncoder) else own
+            for encoder, own in zip(self.cameras, encoded, strict=True)
         ]
 
     def told(self, tokens: Tensor, observation: Observation) -> Tensor:
@@ -63,7 +76,7 @@ class VQBeT(nn.Module):
     def predict_chunk(self, observation: Observation, noise: Tensor) -> Tensor:
         """The chunk (B, C, A) from the newest step on, in the dataset's units. Uniform noise (B, G, K) draws codes."""
         state, noise = observation.state.to(self.device), noise.to(self.device)
-        cameras = observation.encoded or self.encode_frames(observation.frames)
+        cameras = observation.encoded or self.camera_features(self.encode_frames(observation.frames), observation.task)
         tokens = self.told(self.tokens.observed(self.state(state), cameras), observation)
         newest = self.tokens.query_positions[self.config.n_frames - 1, None]
         _, _, chunks = self.predict(tokens, newest, drawn_codes(noise[:, None], self.config.bet_softmax_temperature))

@@ -75,7 +75,10 @@ class TaskInput(nn.Module):
         self.vectors = nn.Parameter(torch.zeros(1 + n_tasks, config.gpt_input_dim))
 
     def forward(self, tokens: Tensor, task: Tensor) -> Tensor:
-        known = task * (task < len(self.vectors))
-        # A product, since the gradient of a lookup is summed in no fixed order.
-        is_chosen = known[:, None, None] == torch.arange(len(self.vectors), device=task.device)
-        return tokens + is_chosen.to(self.vectors.dtype) @ self.vectors
+        return tokens + one_hot_tasks(task, self.vectors)[:, None] @ self.vectors
+
+
+def one_hot_tasks(task: Tensor, vectors: Tensor) -> Tensor:
+    """Tasks (B,) as rows to multiply `vectors` by. The gradient of a lookup would be summed in no fixed order."""
+    known = task * (task < len(vectors))
+    return (known[:, None] == torch.arange(len(vectors), device=task.device)).to(vectors.dtype)

@@ -12,8 +12,8 @@ from vqtrain.policy.precision import in_float32
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
-# For the plain encoders: maps peak sooner, and keypoints vary about as much as the scaled state beside them.
-_SHARPNESS, _KEYPOINT_GAIN = 2.0, 3.0
+# For all but the trained ResNets: maps peak sooner, and keypoints vary about as much as the scaled state beside them.
+SHARPNESS, KEYPOINT_GAIN = 2.0, 3.0
 
 
 def places_on_a_map(height: int, width: int) -> Tensor:
@@ -56,7 +56,7 @@ class CameraEncoder(nn.Module):
 
     def __init__(self, config: PolicyConfig, camera: Camera) -> None:
         super().__init__()
-        self.camera, self.is_fixed = camera, config.fixed_cameras
+        self.camera, self.is_fixed = camera, camera.mount == "fixed"
         self.width = 2 * config.spatial_softmax_num_keypoints
         standardized = config.normalization_mapping.VISUAL == "MEAN_STD"
         self.register_buffer("pixel_mean", torch.tensor(IMAGENET_MEAN) if standardized else torch.zeros(3))
@@ -109,11 +109,11 @@ class CameraEncoder(nn.Module):
         rows = pixels.flatten(3).sub_(mean).div_(std)
         # This view is channels-last in memory, the layout in which convolutions are fastest.
         maps = self.keypoints(self.backbone(rearrange(rows, "b f h (w rgb) -> (b f) rgb h w", rgb=3)))
-        points = spatial_softmax(_SHARPNESS * maps.float() if self.output is None else maps, self.places)
+        points = spatial_softmax(SHARPNESS * maps.float() if self.output is None else maps, self.places)
         points = points.reshape(-1, frames.shape[1], self.width)
         if self.is_fixed and corners is not None:
             with in_float32(points):
                 points = points + ((corners - self.centred_corner) @ self.shift_per_pixel)[:, None]
         if keypoint_noise is not None:
-            points = points.add(keypoint_noise, alpha=1 / _KEYPOINT_GAIN)
-        return _KEYPOINT_GAIN * points if self.output is None else F.relu(self.output(points))
+            points = points.add(keypoint_noise, alpha=1 / KEYPOINT_GAIN)
+        return KEYPOINT_GAIN * points if self.output is None else F.relu(self.output(points))

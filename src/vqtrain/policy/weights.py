@@ -11,9 +11,13 @@ from torch import Tensor, nn
 
 from vqtrain import hub
 from vqtrain.checkpoints import WEIGHTS
+from vqtrain.config.policy import PolicyConfig
 from vqtrain.errors import UsageError
 from vqtrain.formats.lookup import load_policy
 from vqtrain.formats.native import SavedPolicy, read_tensors
+from vqtrain.policy import trunk
+from vqtrain.policy.backbones import make_backbone
+from vqtrain.policy.frozen import FrozenEncoder, hidden_width
 from vqtrain.policy.model import VQBeT
 
 
@@ -37,9 +41,14 @@ def restore(saved: SavedPolicy) -> VQBeT:
 
 def with_tasks_added(saved: SavedPolicy) -> SavedPolicy:
     """With a vector for each of its features' tasks. A new task starts as none does."""
-    known = saved.weights.get("task.vectors", torch.zeros(1, saved.config.gpt_input_dim))
-    added = known[:1].expand(max(0, 1 + len(saved.features.tasks) - len(known)), -1)
-    return replace(saved, weights=saved.weights | {"task.vectors": torch.cat([known, added])})
+    widths = {"task.vectors": saved.config.gpt_input_dim}
+    if saved.config.is_frozen:
+        widths |= {f"cameras.{n}.task_gains": hidden_width(saved.config) for n in range(len(saved.features.cameras))}
+    grown = {}
+    for name, width in widths.items():
+        known = saved.weights.get(name, torch.zeros(1, width))
+        grown[name] = torch.cat([known, known[:1].expand(max(0, 1 + len(saved.features.tasks) - len(known)), -1)])
+    return replace(saved, weights=saved.weights | grown)
 
 
 def load_model(name: str | Path, **changes: Any) -> VQBeT:
@@ -52,26 +61,42 @@ def load_model(name: str | Path, **changes: Any) -> VQBeT:
     return restore(saved).eval()
 
 
-def load_pretrained_backbones(model: VQBeT) -> None:
-    config, source = model.config, model.config.pretrained_backbone_weights
-    if not (source and model.cameras and config.takes_pretrained_weights):
-        return
-    if source == "auto":
-        source = f"timm/{config.vision_backbone}.a1_in1k"
-    elif match := re.fullmatch(r"ResNet(\d+)_Weights\.(?:IMAGENET1K_V([12])|DEFAULT)", source):
+def _pretrained_source(config: PolicyConfig, asked: str) -> str:
+    if asked == "auto":
+        return trunk.HUB_ID if config.is_frozen else f"timm/{config.vision_backbone}.a1_in1k"
+    if match := re.fullmatch(r"ResNet(\d+)_Weights\.(?:IMAGENET1K_V([12])|DEFAULT)", asked):
         second = match[2] == "2" or (not match[2] and match[1] == "50")
-        source = f"timm/resnet{match[1]}.{'tv2' if second else 'tv'}_in1k"
+        return f"timm/resnet{match[1]}.{'tv2' if second else 'tv'}_in1k"
+    return asked
+
+
+def _load_resnet(resnet: nn.Module, weights: dict[str, Tensor]) -> None:
+    own = resnet.state_dict()
+    if extra := [name for name in weights if name.startswith("layer") and name not in own]:
+        raise UsageError(f"They are for a deeper network: they have {extra[0]}.")
+    load_weights(resnet, {name: n for name, n in own.items() if name.endswith("num_batches_tracked")} | weights, "They")
+
+
+def load_pretrained_backbones(model: VQBeT) -> None:
+    config = model.config
+    if config.is_frozen and model.cameras and not config.pretrained_backbone_weights:
+        raise UsageError("A frozen network needs pretrained weights. To do without, drop --policy.vision_backbone.")
+    if not (config.pretrained_backbone_weights and model.cameras and config.takes_pretrained_weights):
+        return
+    source = _pretrained_source(config, config.pretrained_backbone_weights)
     try:
         path = Path(os.path.expanduser(source))
         if not os.path.exists(path) and hub.is_hub_id(source) and path.suffix != ".safetensors":
             path = hub.download_model(source, [WEIGHTS])
         weights = read_tensors(path / WEIGHTS if os.path.isdir(path) else path)
         for encoder in model.cameras:
-            backbone = encoder.get_submodule("backbone")
-            counters = {name: n for name, n in backbone.state_dict().items() if name.endswith("num_batches_tracked")}
-            if extra := [name for name in weights if name.startswith("layer") and name not in backbone.state_dict()]:
-                raise UsageError(f"They are for a deeper network than {config.vision_backbone}: they have {extra[0]}.")
-            load_weights(backbone, counters | weights, "They")
+            if isinstance(encoder, FrozenEncoder):
+                with torch.device("meta"):
+                    resnet = make_backbone(replace(config, vision_backbone="resnet18", use_group_norm=False))
+                _load_resnet(resnet.to_empty(device="cpu"), weights)
+                encoder.trunk.copy_from(resnet)
+            else:
+                _load_resnet(encoder.get_submodule("backbone"), weights)
     except UsageError as error:
         raise UsageError(
             f"The pretrained weights {source} cannot be had. {error} "

@@ -14,8 +14,10 @@ from vqtrain import console
 from vqtrain.data.order import SampleOrder, generator
 from vqtrain.device import free_memory
 from vqtrain.policy.losses import Batch
+from vqtrain.policy.model import VQBeT
 from vqtrain.training import lessons
 from vqtrain.training.plan import RunPlan
+from vqtrain.training.views import Views
 
 # A ResNet-18 keeps about half a gigabyte of activations for this many pixels.
 _MOST_PIXELS_ON_A_CPU = 800_000
@@ -37,7 +39,7 @@ class Batches:
 
     def __init__(self, plan: RunPlan, device: torch.device, rank: int, n_ranks: int) -> None:
         config, dataset, rows = plan.config, plan.split.dataset, plan.split.training_rows
-        self.config, self.dataset, self.rows, self.device = config, dataset, rows, device
+        self.plan, self.config, self.dataset, self.rows, self.device = plan, config, dataset, rows, device
         self.order = SampleOrder(lessons.rows_of_an_epoch(plan), config.seed)
         share = config.batch_size * config.gradient_accumulation_steps
         self.global_size, self.own = share * n_ranks, rank * share + np.arange(share)
@@ -50,8 +52,16 @@ class Batches:
         self.ways_back = lessons.ways_back(plan)
         self.outlines = lessons.outlines(plan) if config.policy.outline_loss_weight and dataset.cameras else None
         self._kept_frames: list[Tensor] = []  # per camera, (rows, H, W, 3) on the device
+        self._views: Views | None = None
 
-    def keep_frames_on_device(self) -> None:
+    def prepare_frames(self, model: VQBeT) -> None:
+        """For phase 2. Under a frozen encoder, batches then hold its features of disturbed views, and no frames."""
+        if self.config.policy.is_frozen and model.cameras:
+            self._views = Views(self.plan, self.order, model, len(self.plan.transformer_steps) * self.global_size)
+        elif self.config.frames_on_device:
+            self._keep_frames_on_device()
+
+    def _keep_frames_on_device(self) -> None:
         """From now on, a batch on the host has its frames' rows in their place, and the device gathers them."""
         dataset, n_rows = self.dataset, len(self.dataset.actions)
         needed = n_rows * sum(3 * math.prod(camera.resized) for camera in dataset.cameras)
@@ -84,12 +94,12 @@ class Batches:
             pushes = source("push").standard_normal((size, 1, len(self.push_scale)), np.float32) * self.push_scale
             pushes *= source("push size").standard_exponential((size, 1, 1), np.float32)
             draws["state_noise"] = draws.get("state_noise", 0) + pushes
-        if cameras and policy.crop_is_random:
+        if cameras and policy.crop_is_random and not policy.is_frozen:
             margins = np.array([np.subtract(camera.resized, camera.cropped) for camera in cameras])
             draws["crop_corners"] = source("crop").integers(margins + 1, size=(size, *margins.shape))
-        if cameras and config.dataset.image_transforms.enable:
+        if cameras and config.dataset.image_transforms.enable and not policy.is_frozen:
             draws["colour_draws"] = source("colour").random((size, len(cameras), 6), np.float32)
-        if cameras and policy.fixed_cameras:
+        if any(policy.is_frozen or camera.mount == "fixed" for camera in cameras):
             points = (size, len(cameras), policy.n_frames, 2 * policy.spatial_softmax_num_keypoints)
             draws["keypoint_noise"] = source("keypoints").standard_normal(points, np.float32) * policy.state_noise
         if self.takes_task:
@@ -107,7 +117,7 @@ class Batches:
             observation = observation._replace(task=observation.task * drawn.pop("is_told"))
         if self.config.policy.state_push and "state_noise" in draws:
             actions += torch.from_numpy(draws["state_noise"][:, -1:] @ self.ways_back)
-        return Batch(observation, actions, is_padding, **drawn)
+        return Batch(observation, actions, is_padding, views=None, **drawn)
 
     def _parts_of_a_batch(self, observes: bool) -> int:
         """Splitting a large batch saves memory, and costs a CPU no time. Under BatchNorm it would change the result."""
@@ -119,12 +129,20 @@ class Batches:
 
     def on_host(self, step: int, n_samples_before: int, observes: bool) -> list[Batch]:
         """Without `observes`, no frame is read and nothing is augmented."""
-        rows = self.order.take(n_samples_before, self.global_size)
+        if views := self._views:
+            n_in_phase = max(0, n_samples_before - len(self.plan.tokenizer_steps) * self.global_size)
+            rows = views.rows[shown := views.numbers(n_in_phase, self.global_size)]
+        else:
+            rows = self.order.take(n_samples_before, self.global_size)
         draws = self._draws(step) if observes else {}
         if observes and self.outlines is not None:
             draws["outline"] = self.outlines[self.dataset.episode_places(rows)]
         parts = np.array_split(self.own, self.config.gradient_accumulation_steps * self._parts_of_a_batch(observes))
-        return [self._batch(rows[part], observes, {n: values[part] for n, values in draws.items()}) for part in parts]
+        batches = []
+        for part in parts:
+            batch = self._batch(rows[part], observes and not views, {n: values[part] for n, values in draws.items()})
+            batches.append(batch._replace(views=views.take(shown[part])) if views else batch)
+        return batches
 
     def to_device(self, batch: Batch) -> Batch:
         is_cuda = self.device.type == "cuda"

@@ -6,10 +6,10 @@ from typing import Any
 
 from vqtrain import console
 from vqtrain.config.commands import TrainConfig
-from vqtrain.data.assembly import Request, survey_dataset
+from vqtrain.data.assembly import Request, look_at_frames, survey_dataset
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.findings import Findings
-from vqtrain.data.suspects.ranking import add_policy_errors, find_suspects
+from vqtrain.data.suspects.ranking import add_policy_errors
 from vqtrain.errors import UsageError
 from vqtrain.evaluation.check_page import CHECK_PAGE, write_check
 from vqtrain.evaluation.held_out import episode_errors
@@ -65,7 +65,7 @@ class _Inspection:
         start = preparation.Start.read(config, checkpoint)
         self.dataset = dataset = _sound_part(preparation.data_request(config, start, handed), findings)
         if dataset.frames.is_open:
-            find_suspects(dataset, findings)
+            look_at_frames(dataset, config.policy, findings)
         with launched(config) as launch:
             plan = preparation.plan_run(config, start, dataset, launch)
             _describe(plan, self.folder)
@@ -98,7 +98,7 @@ def _sound_part(request: Request, findings: Findings) -> Dataset:
 
 
 def _describe(plan: RunPlan, folder: Path) -> None:
-    dataset = plan.split.dataset
+    dataset = plan.split.dataset.as_recorded
     lengths = [len(rows) for rows in dataset.episodes.values()]
     rows = [*preparation.describe(plan), ["lengths", f"{min(lengths)} to {max(lengths)} frames an episode"]]
     if dataset.cameras:

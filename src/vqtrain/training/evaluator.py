@@ -11,7 +11,7 @@ from vqtrain.training.failures import memory_explained
 from vqtrain.training.launch import Launch
 from vqtrain.training.plan import RunPlan
 
-_MOST_HELD_OUT_ROWS = 2000
+_MOST_HELD_OUT_ROWS, _MOST_HELD_OUT_FRAMES = 2000, 256
 
 
 class Evaluation(NamedTuple):
@@ -35,7 +35,8 @@ class Evaluator:
         model.eval()
         with launch.together(), memory_explained("evaluating", config):
             if self.plan.measures_at(step) and launch.is_main:
-                errors = held_out.measure(model, split, _MOST_HELD_OUT_ROWS, should_stop)
+                most_rows = _MOST_HELD_OUT_FRAMES if model.cameras else _MOST_HELD_OUT_ROWS
+                errors = held_out.measure(model, split, most_rows, should_stop, in_changed_rooms=step == config.steps)
             if self.plan.rolls_out_at(step) and self.environment:
                 groups = rollouts.seed_groups(config.seed, config.eval.n_episodes)[launch.rank :: launch.n_ranks]
                 filmed = range(config.seed, config.seed + config.eval.n_videos)

@@ -103,7 +103,7 @@ class Journal:
         split = self.plan.split
         try:
             add_policy_errors(split, held_out.episode_errors(model.eval(), split), split.dataset.findings)
-            write_check(self.folder.path, split.dataset, split.dataset.findings)
+            write_check(self.folder.path, split.dataset.as_recorded, split.dataset.findings)
         except (OSError, RunError) as error:
             console.warn(f"{CHECK_PAGE} could not be written ({first_line(error)}). The policy is not affected.")
 

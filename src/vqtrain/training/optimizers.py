@@ -25,17 +25,17 @@ def for_tokenizer(model: VQBeT) -> list[Optimizer]:
 
 
 def _is_hidden_weight(name: str, parameter: Tensor) -> bool:
-    """The transformer's blocks and the backbones' filters, but for those that read the three colours."""
+    """The transformer's blocks and the cameras' filters, but for those that read the three colours."""
     if parameter.ndim == 4:
-        return ".backbone." in name and parameter.shape[1] > 3
-    return parameter.ndim == 2 and name.startswith("transformer.blocks.")
+        return (".backbone." in name or ".context." in name) and parameter.shape[1] > 3
+    return parameter.ndim == 2 and (name.startswith("transformer.blocks.") or ".reduce." in name)
 
 
 def for_transformer(model: VQBeT, kind: str) -> list[Optimizer]:
     policy = model.config
     decayed, undecayed, orthogonalized = [], [], []
     for name, parameter in model.named_parameters():
-        if name.startswith("tokenizer."):
+        if name.startswith("tokenizer.") or not parameter.requires_grad:
             continue
         if kind == "muon" and _is_hidden_weight(name, parameter):
             orthogonalized.append(parameter)

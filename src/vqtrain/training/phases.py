@@ -108,7 +108,9 @@ def transformer_phase(model: VQBeT, plan: RunPlan, average: VQBeT | None = None)
 def _learned(model: VQBeT) -> list[Tensor]:
     """What phase 2 changes: the parameters outside the tokenizer, and BatchNorm's statistics."""
     parameters = [
-        parameter.detach() for name, parameter in model.named_parameters() if not name.startswith("tokenizer.")
+        parameter.detach()
+        for name, parameter in model.named_parameters()
+        if not name.startswith("tokenizer.") and ".trunk." not in name
     ]
     return parameters + [
         buffer for name, buffer in model.named_buffers() if name.endswith(("running_mean", "running_var"))

@@ -7,12 +7,14 @@ from vqtrain.config import layers
 from vqtrain.config.commands import TrainConfig
 from vqtrain.config.features import Features
 from vqtrain.config.parsing import to_plain
+from vqtrain.config.schema import given_settings
 from vqtrain.control.policy import our_errors
 from vqtrain.data.anchors import choose_anchors
 from vqtrain.data.dataset import Split
 from vqtrain.data.demonstrated import sum_up
 from vqtrain.data.drives import Drive, find_drives
 from vqtrain.data.pauses import skipped_rows
+from vqtrain.data.waits import without_waits
 from vqtrain.errors import UsageError
 from vqtrain.formats.lookup import find_policy, read_folder
 from vqtrain.portable.sentences import embed
@@ -78,6 +80,9 @@ def layered(config: TrainConfig, is_handed_data: bool = False) -> TrainConfig:
         config = layers.over_saved_policy(config, read_folder(find_policy(config.policy.path)).config)
     if config.resume and not config.output_dir:
         raise UsageError("--resume=true needs the run's folder: pass --output_dir=RUN.")
+    is_from_scratch = not config.policy.pretrained_backbone_weights or config.policy.use_group_norm
+    if is_from_scratch and "vision_backbone" not in given_settings(config.policy):
+        config.policy.vision_backbone = "small"
     config.validate(needs_dataset=not is_handed_data)
     if is_handed_data:  # Or the saved config would name data that the run never saw.
         config.dataset.root = config.dataset.repo_id = None
@@ -88,10 +93,13 @@ def resolve(
     config: TrainConfig, saved: TrainConfig | None, required: Features | None, split: Split, launch: Launch
 ) -> RunPlan:
     """`saved` is the config of the checkpoint to resume, and `required` the features of the weights to start from."""
-    dataset = split.dataset
     if config.eval_steps and not split.held_out:
         raise UsageError("--eval_steps needs held-out episodes. Raise --dataset.eval_split, or pass --eval_steps=0.")
-    config, derivations = fitted(config, split)
+    if config.dataset.skip_waits:
+        split = without_waits(split)
+    dataset, (config, derivations) = split.dataset, fitted(config, split)
+    if n_waited := len(dataset.as_recorded.actions) - len(dataset.actions):
+        derivations.append(f"{n_waited / dataset.fps:,.1f} s of waits in mid-task are skipped")
     drives = find_drives(dataset, split.training_rows)
     pauses = (
         skipped_rows(dataset, drives, config.policy)
@@ -110,10 +118,8 @@ def resolve(
         compile=launch.is_compiled or config.compile,
     )
     anchors = required.anchors if required else choose_anchors(config.policy, dataset, split.training_rows)
-    vectors, tasks = (
-        (dataset.state_vectors, dataset.cameras, dataset.action_vectors),
-        dataset.tasks * config.policy.use_tasks,
-    )
+    vectors = dataset.state_vectors, dataset.cameras, dataset.action_vectors
+    tasks = dataset.tasks * config.policy.use_tasks
     features = Features(
         *vectors, anchors, dataset.fps, sum_up(split, anchors), tasks, _embedded(tasks, config, saved, required)
     )

@@ -20,6 +20,7 @@ from vqtrain.demo.dataset import with_demo_written
 from vqtrain.errors import UsageError
 from vqtrain.formats.lookup import load_policy
 from vqtrain.formats.native import SavedPolicy
+from vqtrain.policy.frozen import FrozenEncoder
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.vision import CameraEncoder
 from vqtrain.policy.weights import load_pretrained_backbones, restore, with_tasks_added
@@ -124,7 +125,9 @@ def _new_model(plan: RunPlan, start: SavedPolicy | None) -> VQBeT:
         model.state.fit(torch.from_numpy(dataset.state[rows]), window_state)
     shown = rows[np.linspace(0, len(rows) - 1, _FRAMES_FOR_THE_SCENERY).astype(int)]
     for encoder, frames in zip(model.cameras, dataset.frames_at(shown), strict=True):
-        cast(CameraEncoder, encoder).fit(torch.from_numpy(frames))
+        # A trained frozen encoder keeps its statistics, and the scene that its keypoints are measured in.
+        if not (start and config.policy.is_frozen):
+            cast(CameraEncoder | FrozenEncoder, encoder).fit(torch.from_numpy(frames))
     if plan.tokenizer_steps:
         model.tokenizer.load_state_dict(fresh.tokenizer.state_dict())
         targets = model.targets
@@ -144,7 +147,7 @@ def _sampled_windows(dataset: Dataset, rows: NDArray[np.int64], config: PolicyCo
 
 def describe(plan: RunPlan) -> list[list[str]]:
     """Rows for a table of what the policy will learn from."""
-    data, dataset, features = plan.split, plan.split.dataset, plan.features
+    data, dataset, features = plan.split, plan.split.dataset.as_recorded, plan.features
     size = f"{console.count(len(dataset.episodes), 'episode')}, {len(dataset.actions):,} frames at {dataset.fps:g} fps"
     rows = [
         ["data", f"{dataset.name}: {size}"],
@@ -155,7 +158,7 @@ def describe(plan: RunPlan) -> list[list[str]]:
         sizes = zip(("", "resized to ", "cropped to "), (camera.recorded, camera.resized, camera.cropped), strict=True)
         steps = {size: f"{verb}{size[0]}x{size[1]}" for verb, size in reversed(list(sizes))}
         depths = ", depths from {:g} to {:g}".format(*camera.depth_range) if camera.depth_range else ""
-        rows.append(["camera", f"{camera.key}: {', '.join(reversed(steps.values()))}{depths}"])
+        rows.append(["camera", f"{camera.key}: {', '.join(reversed(steps.values()))}{depths}; {camera.mount}"])
     for title, vectors in (("state", features.states), ("action", features.actions)):
         rows.append([title, ", ".join(f"{vector.key} ({vector.width})" for vector in vectors) or "none"])
     pairs = [

@@ -125,8 +125,7 @@ def _run(
     phase = transformer_phase(model, plan, average and average.to(launch.device))
     optimizers.load_state(phase.optimizers, model, optimizer_state)
     del optimizer_state
-    if plan.config.frames_on_device:
-        batches.keep_frames_on_device()
+    batches.prepare_frames(model)
     Loop(phase, batches, evaluator, journal, stop).run()
     journal.finish(phase.policy_model)
 

@@ -4,7 +4,7 @@ gym-aloha's own environment draws three cameras at each step, and declares bound
 """
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium
 import numpy as np
@@ -13,8 +13,8 @@ from gym_aloha import constants, utils
 from gym_aloha.tasks import sim
 from numpy.typing import NDArray
 
-from vqtrain.config.features import Size
 from vqtrain.errors import UsageError
+from vqtrain.evaluation.arms import MAIN_CAMERA, WRIST_CAMERA
 from vqtrain.evaluation.arms.arm import Arm
 
 _TASKS = {
@@ -29,13 +29,14 @@ def _scene(name: str) -> Physics:
 
 
 class Aloha(Arm):
-    camera = "top"
+    cameras: ClassVar = {MAIN_CAMERA: "top", WRIST_CAMERA: "right_wrist"}
+    free_places: ClassVar = [(x, y) for x in (-0.3, 0.0, 0.3) for y in (0.3, 0.78)]
     action_space = gymnasium.spaces.Box(-np.inf, np.inf, (14,))
 
-    def __init__(self, task: str, size: Size | None, effects: bool = True, render_mode: str | None = None) -> None:
+    def __init__(self, task: str, **options: Any) -> None:
         if task not in _TASKS:
             raise UsageError(f"--env.type=aloha needs --env.task={' or '.join(_TASKS)}.")
-        super().__init__(task, size, effects, render_mode)
+        super().__init__(task, **options)
         scene, rules, self._place_objects = _TASKS[task]
         self.physics, self.rules = _scene(scene).copy(), rules()
         self.model, self.data = self.physics.model.ptr, self.physics.data.ptr
@@ -45,10 +46,9 @@ class Aloha(Arm):
         positions = poses.reshape(-1, 7)[:, :3].ravel()
         return {"agent_pos": self.rules.get_qpos(self.physics), "environment_state": poses, "objects": positions}
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def set_up(self, seed: int | None) -> None:
         sim.BOX_POSE[0] = np.ravel(self._place_objects(seed))  # gym-aloha's tasks read this global.
         self.rules.initialize_episode(self.physics)
-        return self.observe(), {}
 
     def step(self, action: NDArray[np.float32]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self.rules.before_step(action.astype(np.float64), self.physics)

@@ -1,6 +1,6 @@
 """Meta-World's Sawyer. An action is the hand's velocity and the grip, from -1 to 1, at 80 a second."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium
 import mujoco
@@ -10,45 +10,48 @@ from numpy.typing import NDArray
 
 from vqtrain.config.features import Size
 from vqtrain.errors import UsageError, did_you_mean
-from vqtrain.evaluation.arms.arm import Arm, Frame
+from vqtrain.evaluation.arms import MAIN_CAMERA, WRIST_CAMERA
+from vqtrain.evaluation.arms.arm import Arm
+from vqtrain.evaluation.arms.rooms import Frame
 
 # Where LeRobot moves the camera to.
 _CAMERA_POSITION = (0.75, 0.075, 0.7)
 
 
 class MetaWorld(Arm):
-    camera = "corner2"
+    cameras: ClassVar = {MAIN_CAMERA: "corner2", WRIST_CAMERA: "gripperPOV"}
+    free_places: ClassVar = [(x, y) for x in (-0.33, 0.33) for y in (0.45, 0.65, 0.85)]
     action_space = gymnasium.spaces.Box(-1, 1, (4,))
 
-    def __init__(self, task: str, size: Size | None, effects: bool = True, render_mode: str | None = None) -> None:
+    def __init__(self, task: str, **options: Any) -> None:
         name = task.removeprefix("metaworld-").removesuffix("-v3") + "-v3"
         if name not in ALL_V3_ENVIRONMENTS:
             raise UsageError(
                 "--env.type=metaworld needs one of its tasks, such as --env.task=pick-place-v3."
                 + did_you_mean(name, ALL_V3_ENVIRONMENTS)
             )
-        super().__init__(name, size, effects, render_mode)
+        super().__init__(name, **options)
         self._env: Any = ALL_V3_ENVIRONMENTS[name]()
         # Meta-World's own tasks each freeze one placement. Here every reset draws one from its seed.
         self._env._set_task_called = self._env.seeded_rand_vec = True
         self._env._freeze_rand_vec = self._env._partially_observable = False
         vars(self._env).pop("sawyer_observation_space", None)  # Cached with bounds that hide the goal.
         self.model, self.data = self._env.model, self._env.data
-        self.model.camera(self.camera).pos = _CAMERA_POSITION
+        self.model.camera(self.cameras[MAIN_CAMERA]).pos = _CAMERA_POSITION
 
     def numbers(self) -> dict[str, NDArray[Any]]:
         state = self._state
         return {"agent_pos": state[:4], "environment_state": state, "objects": np.concatenate([state[4:7], state[-3:]])}
 
-    def draw(self, size: Size) -> Frame:
-        return np.ascontiguousarray(np.rot90(super().draw(size), 2))  # This camera hangs upside down.
+    def draw(self, name: str, size: Size) -> Frame:
+        frame = super().draw(name, size)
+        return np.ascontiguousarray(np.rot90(frame, 2)) if name == MAIN_CAMERA else frame  # It hangs upside down.
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def set_up(self, seed: int | None) -> None:
         if seed is not None:
             self._env.seed(seed)
         self._state: NDArray[np.float64] = self._env.reset()[0]
         mujoco.mj_forward(self.model, self.data)  # Or the first frame shows the goal where it was before.
-        return self.observe(), {}
 
     def step(self, action: NDArray[np.float32]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._state, reward, _, is_out_of_time, info = self._env.step(action)

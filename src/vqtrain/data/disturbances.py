@@ -1,0 +1,126 @@
+"""Changes to a frame that would not trouble a person: to train under, and to test a policy by.
+
+Only the scene is repainted or covered. Whatever moves in it keeps its colour, which may be what a task names.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.random import Generator
+from numpy.typing import ArrayLike, NDArray
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+from vqtrain.config.features import Camera
+from vqtrain.data.scenery import Scene, as_pictures, relit, unlikeness
+
+# The deviation of a shift, as a share of the width. A camera on the robot is seldom knocked, and its shifts are signal.
+_NUDGES = {"fixed": 0.012, "moving": 0.006}
+
+
+@dataclass(frozen=True)
+class Disturbance:
+    """The kinds of change to make. Each is drawn afresh for every frame."""
+
+    light: bool = False
+    nudge: bool = False
+    things: bool = False
+    paint: bool = False
+
+    @classmethod
+    def for_training(cls, random: Generator, nudge: bool) -> "Disturbance":
+        return cls(light=True, nudge=nudge, things=random.random() < 0.7, paint=random.random() < 0.5)
+
+    def change_stack(self, frames: Tensor, camera: Camera, scene: Scene, source: Callable[[], Generator]) -> None:
+        """Change one sample's frames (F, H, W, 3) in place, all alike: `source` makes the same generator each time."""
+        for frame in frames:
+            frame.copy_(self(frame.numpy(), camera, scene, source()))
+
+    def __call__(self, frame: NDArray[np.uint8], camera: Camera, scene: Scene, random: Generator) -> Tensor:
+        """A resized frame (H, W, 3), changed. Light and paint mean nothing to a depth camera, which is only nudged."""
+        picture, is_depth = as_pictures(frame), bool(camera.depth_range)
+        if (self.things or self.paint) and not is_depth:
+            picture = self._in_another_scene(picture, scene, camera.mount != "moving", random)
+        if self.nudge:
+            picture = _nudged(picture, _NUDGES[camera.mount or "fixed"], random)
+        if self.light and not is_depth:
+            picture = _lit(picture, random)
+        return picture.clamp_(0, 255).round_().byte().permute(1, 2, 0)
+
+    def _in_another_scene(self, picture: Tensor, scene: Scene, is_fixed: bool, random: Generator) -> Tensor:
+        """As with a green screen, for which the usual scene serves."""
+        usual = relit(scene.picture, picture) if is_fixed else scene.picture
+        other = _repainted(usual, random) if self.paint else usual
+        if self.things:
+            other = _with_things(other, 1 if is_fixed else 2, random)
+        # What the frame has beyond the usual scene is its grain and faint shadows, and a cloth may hide the grain.
+        grain = (picture - usual).mul_(random.random() if self.paint else 1)
+        return torch.lerp(picture, grain.add_(other), _is_like(picture, usual, scene.tolerance))
+
+
+def _floats(values: ArrayLike) -> Tensor:
+    return torch.from_numpy(np.asarray(values, np.float32))
+
+
+def _is_like(first: Tensor, second: Tensor, tolerance: Tensor | float) -> Tensor:
+    """1 within the tolerance, fading to 0 at twice that."""
+    return (2 - unlikeness(first, second) / tolerance).clamp_(0, 1)
+
+
+def _smooth_noise(n_channels: int, cells: Sequence[int], like: Tensor, random: Generator) -> Tensor:
+    coarse = _floats(random.uniform(-1, 1, (1, n_channels, *cells)))
+    return F.interpolate(coarse, like.shape[1:], mode="bilinear", align_corners=True)[0]
+
+
+def _repainted(scene: Tensor, random: Generator) -> Tensor:
+    """With up to three surfaces, such as the table or a wall, in another colour or pattern."""
+    painted = scene
+    for _ in range(random.integers(1, 4)):
+        y, x = (int(side * random.beta(2, 2)) for side in scene.shape[1:])
+        surface = _is_like(scene, scene[:, y, x, None, None], random.uniform(20, 50))
+        colour = random.uniform(0, 255, 3)
+        colour += random.random() ** 2 * (colour.mean() - colour)  # Real surfaces are often greyish.
+        paint = _floats(colour)[:, None, None] * (1 + 0.25 * _smooth_noise(1, (3, 3), scene, random))
+        if random.random() < 0.4:
+            cells = np.geomspace(3, 64, 20, dtype=int)[random.integers(20, size=2)].tolist()
+            paint += random.uniform(0, 60) * _smooth_noise(random.choice([1, 3]), cells, scene, random)
+        painted = torch.lerp(painted, paint, surface)
+    return painted
+
+
+def _with_things(scene: Tensor, scale: float, random: Generator) -> Tensor:
+    """With up to eight polygons of any colour, each with a shaded side."""
+    layer = Image.new("RGBA", (2 * scene.shape[2], 2 * scene.shape[1]))  # Halved later, which smooths the edges.
+    pen = ImageDraw.Draw(layer)
+    for _ in range(random.integers(1, 9)):
+        n_corners, tilt = random.choice([3, 4, 4, 4, 5, 6, 6, 16, 16]), random.choice([0.5, random.random()])
+        angles = 2 * np.pi * (np.arange(n_corners) + tilt) / n_corners
+        radii = scale * layer.width * 0.012 * 5 ** random.random() * random.uniform(0.7, 1.4, 2)
+        corners = random.beta(1.5, 1.5, 2) * layer.size + radii * np.stack([np.cos(angles), np.sin(angles)], axis=1)
+        colour = random.uniform(0, 255, 3)
+        for offset, shade in ((random.normal(0, 0.3, 2) * radii, random.uniform(0.4, 0.9)), (0, 1)):
+            pen.polygon((corners + offset).ravel().tolist(), fill=(*(shade * colour).astype(int).tolist(), 255))
+    things = as_pictures(np.array(layer.reduce(2)))
+    return torch.lerp(scene, things[:3], things[3:] / 255)
+
+
+def _nudged(picture: Tensor, deviation: float, random: Generator) -> Tensor:
+    aspect = picture.shape[2] / picture.shape[1]
+    # The grid runs from -1 to 1 on both axes.
+    right, down, turn, zoom = deviation * random.normal(size=4) * [2, 2 * aspect, 1, 0.5]
+    matrix = _floats([[[1 + zoom, turn / aspect, right], [-turn * aspect, 1 + zoom, down]]])
+    grid = F.affine_grid(matrix, [1, *picture.shape], align_corners=False)
+    return F.grid_sample(picture[None], grid, padding_mode="border", align_corners=False)[0]
+
+
+def _lit(picture: Tensor, random: Generator) -> Tensor:
+    """With another exposure, tint, shading, saturation, contrast and noise. The hues stay."""
+    gains = _floats(np.exp(random.uniform(-0.45, 0.35) + random.uniform(-0.11, 0.11, 3)))
+    shading = 1 + random.uniform(0, 0.25) * _smooth_noise(1, random.integers(2, 6, 2).tolist(), picture, random)
+    picture = picture * gains[:, None, None] * shading
+    picture = torch.lerp(picture.mean(dim=0), picture, random.uniform(0.8, 1.2))
+    picture = torch.lerp(_floats(picture.numpy().mean()), picture, random.uniform(0.85, 1.1))
+    return picture.add_(_floats(random.standard_normal(picture.shape[1:], np.float32)), alpha=random.uniform(0, 3))

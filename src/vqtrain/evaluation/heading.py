@@ -1,0 +1,68 @@
+"""Whether a policy heads where the person went next. Unlike an error taken tick by tick, that ignores their pace."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vqtrain.data.dataset import Split
+from vqtrain.data.drives import Drive
+
+Rows = NDArray[np.int64]
+Ways = NDArray[np.float64]
+
+_NEIGHBOURS, _MOST_KNOWN_ROWS, _ROWS_AHEAD = 15, 3000, 1000
+# A move under this share of the usual one counts as standing still, and scores 0.
+_STILL = 0.1
+
+
+class Compass:
+    """A way is a direction among the joints that the actions drive, each counted in its own deviations."""
+
+    def __init__(self, split: Split, drives: list[Drive], chunk_size: int) -> None:
+        self.dataset, self.known = (
+            split.dataset,
+            split.training_rows[:: len(split.training_rows) // _MOST_KNOWN_ROWS + 1],
+        )
+        self.actions, columns, self.gains, self.is_position = (np.array(part) for part in zip(*drives, strict=True))
+        joints = self.dataset.state[:, columns].astype(np.float64)
+        deviations = joints[self.known].std(axis=0)
+        # A joint that only trembles counts for little.
+        self.scales = 1 / np.maximum(deviations, 0.25 * np.median(deviations) + 1e-12)
+        self.places = joints * self.scales
+        self.ends = np.array([rows.stop for rows in self.dataset.episodes.values()])
+        later = np.minimum(self.known + chunk_size, self.ends[self.dataset.episode_places(self.known)] - 1)
+        self.usual_move = np.linalg.norm(self.places[later] - self.places[self.known], axis=1).mean() + 1e-12
+
+    def _ways(self, rows: Rows) -> Ways:
+        """Towards the first later place that is a usual move away; zeros where the episode gets no further."""
+        ways = np.zeros((len(rows), len(self.scales)))
+        for way, row, end in zip(ways, rows, self.ends[self.dataset.episode_places(rows)], strict=True):
+            moves = self.places[row : min(end, row + _ROWS_AHEAD)] - self.places[row]
+            distances = np.linalg.norm(moves, axis=1)
+            if len(far := np.flatnonzero(distances > self.usual_move)):
+                way[:] = moves[far[0]] / distances[far[0]]
+        return ways
+
+    def _moves(self, rows: Rows, chunks: NDArray[np.float32]) -> Ways:
+        driving = chunks[..., self.actions]
+        to_targets = driving[:, -1] - self.dataset.actions[rows][:, self.actions]
+        moves = np.where(self.is_position, to_targets, self.gains * driving.sum(axis=1))
+        return np.asarray(moves * self.scales / self.usual_move)
+
+    def _looked_up(self, rows: Rows) -> Ways:
+        """The mean way from the nearest training poses."""
+        ways = self._ways(self.known)
+        ways, places = ways[ways.any(axis=1)], self.places[self.known][ways.any(axis=1)]
+        nearest = (np.square(places - self.places[row]).sum(axis=1).argsort()[:_NEIGHBOURS] for row in rows)
+        return np.array([ways[own].sum(axis=0) / _NEIGHBOURS for own in nearest])
+
+    def scores(self, rows: Rows, chunks: NDArray[np.float32]) -> dict[str, float]:
+        """The mean cosine of the policy's chunks (B, C, A) at `rows`, and of a lookup that sees only the joints."""
+        ways = self._ways(rows)
+        if not (goes_on := ways.any(axis=1)).any():
+            return {}
+
+        def agreement(moves: Ways) -> float:
+            sizes = np.linalg.norm(moves, axis=1)
+            return float(((moves * ways).sum(axis=1) / np.maximum(sizes, _STILL) * (sizes > _STILL))[goes_on].mean())
+
+        return {"heading": agreement(self._moves(rows, chunks)), "lookup_heading": agreement(self._looked_up(rows))}

@@ -1,0 +1,53 @@
+"""Pictures that show a person what to record more of: where the policy looks, and where things have lain."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+
+from vqtrain.data.dataset import Split
+from vqtrain.data.scenery import as_pictures, relit, unlikeness
+from vqtrain.policy.model import VQBeT
+
+Frames = NDArray[np.uint8]
+
+_DIRECTIONS, _MOST_STARTS = 3, 200
+_GLOW = torch.tensor([0, 255, 255.0])
+
+
+def influence(model: VQBeT, split: Split, rows: NDArray[np.int64]) -> list[torch.Tensor]:
+    """Per camera (B, H, W): how much the chunk at each row changes with the pixels around each place."""
+    seen = split.dataset.windows(rows, model.config).observation
+    pixels = [stack.float().requires_grad_() for stack in seen.frames]
+    even_noise = torch.full((len(rows), model.config.vqvae_n_layers, model.config.vqvae_n_embed), 0.5)
+    with torch.enable_grad():
+        chunks = model.predict_chunk(seen._replace(frames=[stack.clone() for stack in pixels]), even_noise)
+        scaled = model.targets.scaler(chunks).mean(dim=1).cpu()
+    directions = torch.randn(_DIRECTIONS, *scaled.shape, generator=torch.Generator().manual_seed(0))
+    slopes = [torch.autograd.grad(scaled, pixels, direction, retain_graph=True) for direction in directions]
+    energies = (torch.stack(own).square().sum(dim=(0, 2, -1)) for own in zip(*slopes, strict=True))
+    return [F.avg_pool2d(F.avg_pool2d(energy, 5, 1, 2), 5, 1, 2).sqrt() for energy in energies]
+
+
+def where_it_looks(model: VQBeT, split: Split, n_frames: int) -> list[Frames]:
+    """Per camera, frames from across one episode, dimmed, and glowing where they sway the policy."""
+    span = split.dataset.episodes[(split.held_out or split.training)[0]]
+    rows = np.linspace(span[0], span[-1], n_frames, endpoint=False, dtype=int)
+    strips = []
+    for frames, sway in zip(split.dataset.frames_at(rows), influence(model, split, rows), strict=True):
+        glow = (sway / sway.amax(dim=(1, 2), keepdim=True).clamp(min=1e-30))[..., None] ** 2
+        strips.append(torch.lerp(0.7 * torch.from_numpy(frames), _GLOW, 0.8 * glow).byte().numpy())
+    return strips
+
+
+def where_things_lay(split: Split) -> list[Frames]:
+    """Per camera, the training episodes' first frames as one: each pixel is from the one that differs most there."""
+    starts = np.array([split.dataset.episodes[episode].start for episode in split.training])
+    overlays = []
+    for frames in split.dataset.frames_at(starts[:: len(starts) // _MOST_STARTS + 1]):
+        usual = as_pictures(np.median(frames, axis=0).astype(np.uint8))
+        overlay = usual
+        for picture in (relit(as_pictures(frame), usual) for frame in frames):
+            overlay = torch.where(unlikeness(picture, usual) > unlikeness(overlay, usual), picture, overlay)
+        overlays.append(overlay.clamp(0, 255).byte().permute(1, 2, 0).numpy()[None])
+    return overlays

@@ -1,0 +1,101 @@
+"""The default camera encoder: keypoints that are learned on a frozen network's features."""
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from vqtrain.config.features import Camera
+from vqtrain.config.policy import PolicyConfig
+from vqtrain.policy.alignment import Aligner
+from vqtrain.policy.precision import in_float32
+from vqtrain.policy.tokens import one_hot_tasks
+from vqtrain.policy.trunk import Trunk
+from vqtrain.policy.vision import IMAGENET_MEAN, IMAGENET_STD, KEYPOINT_GAIN, SHARPNESS, places_on_a_map
+
+# These parameters start at zero, and the factors set how fast each grows beside the others.
+_TASK_FACTOR, _REGION_FACTOR, _OFFSET_FACTOR = 3.0, 5.0, 0.1
+_FRAMES_FOR_STATISTICS = 20
+
+
+def hidden_width(config: PolicyConfig) -> int:
+    return max(8, config.spatial_softmax_num_keypoints // 2)
+
+
+class FrozenEncoder(nn.Module):
+    """`forward` is the part that never learns, so training can reuse its results. `keypoints_of` is the rest."""
+
+    pixel_mean: Tensor
+    pixel_std: Tensor
+    feature_mean: Tensor
+    feature_std: Tensor
+    places: Tensor
+    place_terms: Tensor
+    places_per_pixel: Tensor
+
+    def __init__(self, config: PolicyConfig, camera: Camera, n_tasks: int) -> None:
+        super().__init__()
+        n_keypoints, n_hidden = config.spatial_softmax_num_keypoints, hidden_width(config)
+        self.camera, self.width = camera, 2 * n_keypoints
+        self.trunk, self.aligner = Trunk(), Aligner(camera.resized)
+        self.register_buffer("feature_mean", torch.zeros(Trunk.n_channels))
+        self.register_buffer("feature_std", torch.ones(()))
+        self.reduce = nn.Linear(Trunk.n_channels, n_hidden)
+        # The task weighs the features, so that one keypoint can find whichever thing is named.
+        self.task_gains = nn.Parameter(torch.zeros(1 + n_tasks, n_hidden)) if n_tasks else None
+        self.context = nn.Conv2d(n_hidden, n_hidden, 3, padding=1)
+        self.keypoints = nn.Linear(n_hidden, n_keypoints, bias=False)
+        # Each keypoint favours a region, as a quadratic in (x, y), so that a lookalike elsewhere is passed over.
+        self.regions = nn.Parameter(torch.zeros(n_keypoints, 5))
+        # A place on the map is eight pixels wide, and its features tell where in it a thing lies.
+        self.offsets = nn.Parameter(torch.zeros(n_keypoints, 2, n_hidden))
+        map_size = Trunk.map_size(camera.cropped)
+        places = places_on_a_map(*map_size)
+        derived = {
+            "pixel_mean": 255 * torch.tensor(IMAGENET_MEAN),
+            "pixel_std": 255 * torch.tensor(IMAGENET_STD),
+            "places": places,
+            "place_terms": torch.cat([places, places**2, places.prod(dim=1, keepdim=True)], dim=1).T,
+            "places_per_pixel": 2 / (Trunk.stride * (torch.tensor(map_size[::-1]) - 1).clamp(min=1)),
+        }
+        for name, value in derived.items():
+            self.register_buffer(name, value, persistent=False)
+
+    def fit(self, frames: Tensor) -> None:
+        """Take the usual scene and the features' statistics from resized frames (B, H, W, 3)."""
+        if self.camera.mount == "fixed":
+            self.aligner.fit(frames)
+        sampled = frames[:: len(frames) // _FRAMES_FOR_STATISTICS + 1, None]
+        features = self(sampled)[..., : Trunk.n_channels].flatten(0, -2).double()
+        self.feature_mean.copy_(features.mean(dim=0))
+        self.feature_std.copy_(features.var(dim=0).mean().sqrt().clamp(min=0.1))
+
+    def forward(self, frames: Tensor) -> Tensor:
+        """Resized frames (B, F, H, W, 3) to maps (B, F, h, w, D): the trunk's features, then the camera's shift."""
+        pixels = frames.flatten(0, 1).float()
+        standardized = (pixels[:, *self.camera.centre_crop] - self.pixel_mean) / self.pixel_std
+        maps = self.trunk(standardized.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        with in_float32(pixels):
+            shifts = self.aligner(pixels.detach()) if self.camera.mount == "fixed" else pixels.new_zeros(len(pixels), 2)
+        shifts = shifts[:, None, None].expand(*maps.shape[:3], -1)
+        return torch.cat([maps.float(), shifts], dim=-1).unflatten(0, frames.shape[:2])
+
+    def keypoints_of(self, maps: Tensor, task: Tensor | None, noise: Tensor | None = None) -> Tensor:
+        """Maps (B, F, h, w, D) to keypoints (B, F, D), at the places where a camera that was not knocked has them."""
+        features, shifts = maps[..., : Trunk.n_channels].float(), maps[:, :, 0, 0, Trunk.n_channels :].float()
+        # Standardizing the weights is the same as standardizing the features, and far less work.
+        weight = self.reduce.weight / self.feature_std
+        hidden = F.linear(features, weight, self.reduce.bias - weight @ self.feature_mean)
+        if self.task_gains is not None:
+            named = torch.zeros(len(maps), dtype=torch.long, device=maps.device) if task is None else task
+            gains = 1 + _TASK_FACTOR * one_hot_tasks(named, self.task_gains) @ self.task_gains
+            hidden = hidden * gains[:, None, None, None]
+        hidden = self.context(rearrange(F.relu_(hidden), "b f h w d -> (b f) d h w"))
+        with in_float32(hidden):
+            hidden = rearrange(F.relu_(hidden), "b d h w -> b (h w) d").float()
+            regions = _REGION_FACTOR * self.regions @ self.place_terms
+            attention = (SHARPNESS * self.keypoints.weight @ hidden.mT + regions).softmax(dim=-1)
+            offsets = _OFFSET_FACTOR * ((attention @ hidden)[:, :, None] * self.offsets).sum(dim=-1)
+            points: Tensor = attention @ self.places + offsets - shifts.reshape(-1, 1, 2) * self.places_per_pixel
+        points = KEYPOINT_GAIN * points.reshape(*maps.shape[:2], self.width)
+        return points if noise is None else points + noise

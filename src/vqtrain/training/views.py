@@ -1,0 +1,65 @@
+"""Disturbed views of the frames. The frozen network is most of an update's work, so each view is shown many times."""
+
+import functools
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vqtrain.data.disturbances import Disturbance
+from vqtrain.data.order import SampleOrder, generator
+from vqtrain.data.scenery import find_scenes
+from vqtrain.policy.model import VQBeT
+from vqtrain.policy.trunk import Trunk
+from vqtrain.training.plan import RunPlan
+
+_SHOWINGS = 16
+# A short run has time to show its views less often.
+_FEWEST_VIEWS = 2000
+_MOST_BYTES = 1.4e9
+# Views are always encoded in the same groups, since rounding depends on a batch's size.
+_GROUP = 4
+
+
+class Views:
+    """The run's samples come in rounds. A round has as many views as fit in memory, and passes over them many times.
+
+    A view is encoded when it is first needed, from the seed and its number alone. So nothing need be saved.
+    """
+
+    def __init__(self, plan: RunPlan, order: SampleOrder, model: VQBeT, n_samples: int) -> None:
+        self.plan, self.model, self.scenes = plan, model, find_scenes(plan.split)
+        n_views = max(n_samples / _SHOWINGS, min(n_samples, _FEWEST_VIEWS))
+        n_places = sum(math.prod(Trunk.map_size(camera.cropped)) for camera in plan.features.cameras)
+        n_rounds = math.ceil(n_views * model.config.n_frames * n_places * Trunk.n_channels * 2 / _MOST_BYTES)
+        n_groups = math.ceil(n_views / n_rounds / _GROUP)
+        self.views_in_a_round, self.samples_in_a_round = n_groups * _GROUP, math.ceil(n_samples / n_rounds)
+        self.rows = order.take(0, n_rounds * self.views_in_a_round)  # by view
+        self._order = SampleOrder(np.arange(self.views_in_a_round), plan.config.seed)
+        self._encoded = functools.lru_cache(n_groups)(self._encode)
+
+    def numbers(self, start: int, count: int) -> NDArray[np.int64]:
+        """The view that each of the samples from `start` on shows."""
+        rounds, places = np.divmod(np.arange(start, start + count), self.samples_in_a_round)
+        shuffled = [self._order.take(int(own[0]), len(own)) for r in np.unique(rounds) for own in [places[rounds == r]]]
+        # The first pass goes in order, which spreads the encoding evenly over its steps.
+        within = np.where(places < self.views_in_a_round, places, np.concatenate(shuffled))
+        return np.asarray((rounds * self.views_in_a_round + within) % len(self.rows))
+
+    def take(self, numbers: NDArray[np.int64]) -> list[Tensor]:
+        """Each camera's features (B, F, h, w, D), on the host."""
+        views = [[own[n % _GROUP] for own in self._encoded(n // _GROUP)] for n in numbers.tolist()]
+        return [torch.stack(own) for own in zip(*views, strict=True)]
+
+    @torch.no_grad()
+    def _encode(self, group: int) -> list[Tensor]:
+        seed, numbers = self.plan.config.seed, np.arange(group * _GROUP, (group + 1) * _GROUP)
+        is_shifted = self.plan.config.policy.crop_is_random
+        frames = self.plan.split.dataset.windows(self.rows[numbers], self.model.config).observation.frames
+        for camera, scene, stacks in zip(self.plan.features.cameras, self.scenes, frames, strict=True):
+            for number, stack in zip(numbers.tolist(), stacks, strict=True):
+                how = Disturbance.for_training(generator(seed, f"kinds of {camera.key}", number), is_shifted)
+                how.change_stack(stack, camera, scene, functools.partial(generator, seed, camera.key, number))
+        return [features.half().cpu() for features in self.model.encode_frames(frames)]

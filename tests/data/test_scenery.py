@@ -1,0 +1,79 @@
+"""Mounts, the usual scene, and the disturbances that rest on them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from vqtrain.data.disturbances import Disturbance
+from vqtrain.data.scenery import find_scenes
+
+from support import load, tiny
+from support.table import BLUE, FRONT, RED, WRIST, write_table
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    return write_table(tmp_path_factory.mktemp("table") / "data", n_episodes=12, cameras=(FRONT, WRIST))
+
+
+def mounts(printed):
+    return {
+        line.split()[1].rstrip(":"): line.split()[-1] for line in printed.splitlines() if line.startswith("  camera")
+    }
+
+
+def test_each_mount_is_found_shown_and_stored(cli, table):
+    assert mounts(cli(*tiny(table, "run", steps=2))) == {FRONT: "fixed", WRIST: "moving"}
+    saved = json.loads(Path("run/checkpoints/last/pretrained_model/config.json").read_text())
+    assert [camera["mount"] for camera in saved["features"]["cameras"]] == ["fixed", "moving"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "expected"),
+    [
+        (f"{{{FRONT}: false}}", ["moving", "moving"]),
+        (f"{{{WRIST}: true}}", ["fixed", "fixed"]),
+        ("false", ["moving"] * 2),
+    ],
+)
+def test_a_flag_overrules_one_mount_or_all(cli, table, flag, expected):
+    assert list(mounts(cli("check", f"--dataset.root={table}", f"--policy.fixed_cameras={flag}")).values()) == expected
+
+
+def test_a_mount_for_an_unknown_camera_is_refused(cli, table):
+    printed = cli(*tiny(table, "run"), "--policy.fixed_cameras={wrist: false}", status=2)
+    assert f"names wrist, but the cameras are: {FRONT}, {WRIST}" in printed
+
+
+def test_a_goal_has_the_mount_of_its_camera(cli, table):
+    assert mounts(cli("check", f"--dataset.root={table}", f"--policy.goal_keys=[{WRIST}]"))[f"goal.{WRIST}"] == "moving"
+
+
+@pytest.mark.parametrize(("name", "mount"), [("cr5_v21", "moving"), ("pusht", "fixed")])
+def test_real_cameras(real_data, name, mount):
+    assert load(real_data / name, episodes=[0, 1]).cameras[0].mount == mount
+
+
+@pytest.mark.parametrize("colour", [RED, BLUE])
+def test_things_keep_their_colour_while_the_table_changes(table, colour):
+    dataset = load(table)
+    scene, frame = find_scenes(dataset.split(0))[0], dataset.frames_at(np.array(0))[0]
+    is_block = torch.from_numpy(np.abs(frame - np.array(colour)).max(axis=-1) < 20)
+    how = Disturbance(things=True, paint=True)
+    views = torch.stack([how(frame, dataset.cameras[0], scene, np.random.default_rng(seed)) for seed in range(30)])
+    changes = (views.float() - torch.from_numpy(frame)).abs().amax(dim=-1)
+    assert is_block.sum() > 20
+    assert changes[:, is_block].max() == 0
+    assert (changes.amax(dim=0) > 40).float().mean() > 0.9
+
+
+def test_light_never_turns_red_into_blue(table):
+    dataset = load(table)
+    scene, frame = find_scenes(dataset.split(0))[0], np.full((48, 64, 3), RED, np.uint8)
+    how = Disturbance(light=True)
+    views = torch.stack([how(frame, dataset.cameras[0], scene, np.random.default_rng(seed)) for seed in range(50)])
+    assert (views.argmax(dim=-1) == 0).all()
+    assert views[..., 0].float().mean(dim=(1, 2)).std() > 20

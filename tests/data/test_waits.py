@@ -1,0 +1,86 @@
+"""Waits in mid-task are left out, unless something happens in them."""
+
+import numpy as np
+import pytest
+
+from vqtrain import Policy
+from vqtrain.data.waits import without_waits
+
+from support import CAMERA, arm, encoded, load, write_dataset
+
+WAIT = slice(20, 45)
+LENGTH = 70
+
+
+def halting_path(seed):
+    """Two joints that move, wait with a tremor, move on and come to rest."""
+    random, speeds = np.random.default_rng(seed), np.ones(LENGTH)
+    speeds[WAIT] = speeds[-8:] = 0
+    return speeds.cumsum()[:, None] * random.uniform(1, 2, 2) + random.normal(0, 0.1, (LENGTH, 2))
+
+
+def cut(tmp_path, columns=lambda path: {}, **options):
+    paths = [halting_path(seed) for seed in range(4)]
+    episodes = [{arm.STATE: np.vstack([p[:1], p[:-1]]), "action": p} | columns(p) for p in paths]
+    numbers = {key: np.concatenate([episode[key] for episode in episodes]) for key in episodes[0]}
+    root = write_dataset(tmp_path / "data", [LENGTH] * 4, numbers=numbers, **({"cameras": {}} | options))
+    dataset = without_waits(load(root).split(0)).dataset
+    return dataset, [LENGTH - len(rows) for rows in dataset.episodes.values()]
+
+
+def test_a_trembling_wait_goes_and_the_rest_at_the_end_stays(tmp_path):
+    dataset, n_cut = cut(tmp_path)
+    assert all(20 <= n <= 26 for n in n_cut)
+    np.testing.assert_array_equal(dataset.actions[-12:], dataset.as_recorded.actions[-12:])
+
+
+def test_velocities_still_add_up_to_the_path(tmp_path):
+    dataset, n_cut = cut(tmp_path, lambda path: {"action": np.diff(path, axis=0, prepend=path[:1])})
+    assert min(n_cut) >= 20
+    for rows in dataset.episodes.values():
+        np.testing.assert_allclose(dataset.actions[rows][:-1], np.diff(dataset.state[rows], axis=0), atol=1e-3)
+
+
+def test_a_wait_stays_while_the_state_shows_something_happen(tmp_path):
+    level = np.interp(np.arange(LENGTH), [WAIT.start, WAIT.stop], [0, 1])[:, None]
+    assert cut(tmp_path, lambda path: {arm.GOAL: level})[1] == [0] * 4
+
+
+@pytest.mark.parametrize("arrives", [False, True])
+def test_a_wait_stays_while_a_camera_sees_something_arrive(tmp_path, arrives):
+    def draw(key, row):
+        frame = np.full((48, 64, 3), 90, np.uint8)
+        frame[:6], frame[-6:], frame[0, 0] = 200, 20, row % 256
+        frame[20:26, 30:36] = 250 if arrives and row % LENGTH > WAIT.stop - 6 else 90
+        return frame
+
+    dataset, n_cut = cut(tmp_path, cameras={CAMERA: (48, 64)}, cell=encoded, draw=draw)
+    assert (max(n_cut) == 0) if arrives else (min(n_cut) >= 20)
+    # Each row that is left still has its own frame.
+    recorded_rows = dataset.frames_at(np.arange(len(dataset.state)))[0][: LENGTH - n_cut[0], 0, 0, 0]
+    np.testing.assert_array_equal(dataset.as_recorded.state[recorded_rows], dataset.state[: len(recorded_rows)])
+
+
+def test_a_gripper_that_the_state_lacks_gets_time_to_close(tmp_path):
+    grip = (np.arange(LENGTH) >= 30)[:, None]
+    dataset, n_cut = cut(tmp_path, lambda path: {"action": np.hstack([path, grip])})
+    closed = dataset.actions[dataset.episodes[0]]
+    closed = closed[closed[:, 2] == 1]
+    assert min(n_cut) >= 15
+    assert 4 <= (np.abs(closed[:, 0] - closed[0, 0]) < 0.7).sum() <= 7
+
+
+@pytest.mark.parametrize(("flags", "lowest", "highest"), [([], 0.9, 1), (["--dataset.skip_waits=false"], 0, 0.5)])
+def test_a_policy_gets_past_the_place_where_people_waited(cli, tmp_path, flags, lowest, highest):
+    episodes = []
+    for goal in arm.goals(30, seed=0):
+        done = np.concatenate([np.linspace(0, 0.5, 12), np.full(40, 0.5), np.linspace(0.5, 1, 12), np.ones(8)])
+        actions, states = arm.HOME + (goal - arm.HOME) * done[:, None], [arm.HOME]
+        for action in actions[:-1]:
+            states.append(states[-1] + arm.LAG * (action - states[-1]))
+        episodes.append({arm.STATE: np.array(states), arm.GOAL: goal + 0 * actions, "action": actions})
+    numbers = {key: np.concatenate([episode[key] for episode in episodes]) for key in episodes[0]}
+    root = write_dataset(tmp_path / "data", [len(done)] * 30, cameras={}, numbers=numbers)
+    printed = cli(f"--dataset.root={root}", "--output_dir=run", *arm.QUICK, *flags)
+    assert ("of waits in mid-task are skipped" in printed) == (not flags)
+    assert lowest <= arm.arrivals(Policy.from_pretrained("run", "cpu", temperature=0)) <= highest
