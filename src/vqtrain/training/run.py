@@ -125,7 +125,8 @@ def _run(
     phase = transformer_phase(model, plan, average and average.to(launch.device))
     optimizers.load_state(phase.optimizers, model, optimizer_state)
     del optimizer_state
-    batches.prepare_frames(model)
+    if position.step < plan.config.steps:
+        batches.prepare_frames(model, position.n_samples, lambda: bool(stop.number))
     Loop(phase, batches, evaluator, journal, stop).run()
     journal.finish(phase.policy_model)
 

@@ -2,12 +2,14 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vqtrain import console
 from vqtrain.data.disturbances import Disturbance
 from vqtrain.data.order import SampleOrder, generator
 from vqtrain.data.scenery import find_scenes
@@ -26,7 +28,7 @@ _GROUP = 4
 class Views:
     """The run's samples come in rounds. A round has as many views as fit in memory, and passes over them many times.
 
-    A view is encoded when it is first needed, from the seed and its number alone. So nothing need be saved.
+    A view follows from the seed and its number alone, so none need be saved.
     """
 
     def __init__(self, plan: RunPlan, order: SampleOrder, model: VQBeT, n_samples: int) -> None:
@@ -44,9 +46,19 @@ class Views:
         """The view that each of the samples from `start` on shows."""
         rounds, places = np.divmod(np.arange(start, start + count), self.samples_in_a_round)
         shuffled = [self._order.take(int(own[0]), len(own)) for r in np.unique(rounds) for own in [places[rounds == r]]]
-        # The first pass goes in order, which spreads the encoding evenly over its steps.
+        # The first pass goes in order, which spreads a later round's encoding evenly over its steps.
         within = np.where(places < self.views_in_a_round, places, np.concatenate(shuffled))
         return np.asarray((rounds * self.views_in_a_round + within) % len(self.rows))
+
+    def encode_ahead(self, start: int, should_stop: Callable[[], bool]) -> None:
+        """Encode what is left of the round of sample `start`. Among the first steps, that would spoil their ETA."""
+        groups = np.unique(self.numbers(start, -start % self.samples_in_a_round or self.samples_in_a_round) // _GROUP)
+        with console.progress("Encoding views", len(groups) * _GROUP) as show:
+            for done, group in enumerate(groups.tolist(), 1):
+                if should_stop():
+                    return
+                self._encoded(group)
+                show(done * _GROUP)
 
     def take(self, numbers: NDArray[np.int64]) -> list[Tensor]:
         """Each camera's features (B, F, h, w, D), on the host."""
