@@ -172,3 +172,35 @@ def test_a_limit_that_is_no_number_is_refused(toy, monkeypatch):
     monkeypatch.setenv("VQTRAIN_CACHE_GB", "20 GB")
     with pytest.raises(UsageError, match="VQTRAIN_CACHE_GB must be a number"):
         load(toy)
+
+
+def test_files_that_the_cache_did_not_write_stay(toy, empty_cache, monkeypatch):
+    monkeypatch.setenv("VQTRAIN_CACHE_GB", "0")
+    theirs = [empty_cache / "frames" / name for name in ("day1.tar.zst", "cam0.rgb", "day-2.rgb", "film.partial")]
+    theirs[0].parent.mkdir(parents=True)
+    for path in theirs:
+        path.write_bytes(b"the only copy")
+    load(toy)
+    assert [path.read_bytes() for path in theirs] == [b"the only copy"] * 4
+
+
+def test_each_demo_keeps_its_own_frames_as_files_come_and_go(tmp_path):
+    import h5py
+
+    random, root, present = np.random.default_rng(0), tmp_path / "data", {}
+    root.mkdir()
+    for _ in range(12):
+        name = f"{random.choice(list('abcd'))}.hdf5"
+        if name in present and len(present) > 1 and random.random() < 0.5:
+            (root / name).unlink()
+            del present[name]
+        else:
+            present[name] = random.integers(2**16, size=random.integers(1, 4)).tolist()
+            with h5py.File(root / name, "w") as file:
+                for index, number in enumerate(present[name]):
+                    columns = {"actions": np.full((3, 1), float(number)), "obs/joints": random.random((3, 2))}
+                    file.create_group(f"data/demo_{index}").update(
+                        columns | {"obs/image": [numbered_frame(number)] * 3}
+                    )
+        dataset = load(root, fps=10, mend_wild_values=False)
+        assert frame_numbers(frames_of(dataset)[0]) == dataset.actions[:, 0].tolist()

@@ -25,13 +25,21 @@ def save(**settings):
     "settings",
     [
         {"image_size": 40, "states": (2, 6), "relative_states": {"state1": "state0"}},
-        {"token_layout": "per_input", "states": (), "anchors": (None,), "use_group_norm": True, "n_cameras": 1},
+        {
+            "token_layout": "per_input",
+            "states": (),
+            "anchors": (None,),
+            "vision_backbone": "small",
+            "use_group_norm": True,
+            "n_cameras": 1,
+        },
     ],
 )
 def test_the_control_loop_acts_as_the_policy_does(cli, settings):
     model = save(**settings)
     assert "of PyTorch's" in cli(*EXPORT, "--clip_actions", "--policy.n_skipped_actions=1")
     assert sorted(path.name for path in Path("out").iterdir()) == ["onnx_policy", "policy.json", "policy.onnx"]
+    assert str(PROJECT).encode() not in Path("out/policy.onnx").read_bytes()
     ours, exported = Policy.from_pretrained("policy", "cpu", clip_actions=True, n_skipped_actions=1), OnnxPolicy("out")
     assert exported.spec["output"]["shape"] == exported.session.get_outputs()[0].shape
     ours.reset(seed=3)

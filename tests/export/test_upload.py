@@ -46,3 +46,15 @@ def test_a_failed_upload_does_not_fail_the_run_and_a_resume_retries_it(cli, hub,
     hub.refuses_uploads = False
     cli("--resume=true", "--output_dir=run")
     assert "model.safetensors" in hub.repositories["lab/policy"]
+
+
+@pytest.mark.parametrize(("flags", "is_private"), [([], True), (["--policy.private=false"], False)])
+def test_an_upload_is_private_by_default_and_holds_no_local_path(
+    cli, hub, toy, monkeypatch, tmp_path, flags, is_private
+):
+    monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
+    cli(*tiny(toy, "first", steps=2))
+    cli(*tiny(toy, "run", steps=2), f"--policy.path={tmp_path / 'first'}", *PUSH, *flags)
+    assert (hub.created.get("private") or hub.created.get("visibility") == "private") == is_private
+    for content in hub.repositories["lab/policy"].values():
+        assert str(toy.parents[1]).encode() not in content

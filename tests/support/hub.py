@@ -75,6 +75,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/api/repos/create":
             repo = "{organization}/{name}".format(**json.loads(body))
             hub.repositories.setdefault(repo, {})
+            hub.created = json.loads(body)
             return self.reply({"url": f"{hub.url}/{repo}"})
         repo, action = re.match(r"/api/models/([^/]+/[^/]+)/(\w+)", self.path).groups()
         if action == "preupload":

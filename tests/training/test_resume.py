@@ -242,6 +242,11 @@ def test_it_saves_by_the_clock_too(cli, toy):
     assert saved("run") == list(range(1, 10))
 
 
+def test_saves_by_the_clock_do_not_push_out_those_that_were_asked_for(cli, toy):
+    cli(*flags(toy, "run"), "--save_freq=4", "--save_minutes=1e-9", "--keep_checkpoints=3", "--eval_steps=0")
+    assert saved("run") == [4, 7, 8, 9]
+
+
 def test_an_unwritable_folder_is_refused_before_step_1(cli, toy):
     Path("file").touch()
     assert "Cannot write to file/run" in cli(*flags(toy, "file/run"), status=2)

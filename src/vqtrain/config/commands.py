@@ -144,7 +144,7 @@ class TrainConfig(Group):
         at_least=0,
     )
     save_minutes: float = flag(10.0, "Also save when this many minutes have passed; 0: never.", at_least=0)
-    keep_checkpoints: int = flag(10, "Keep this many of the newest checkpoints, and the best; 0: all.", at_least=0)
+    keep_checkpoints: int = flag(10, "Keep the best, this many newest, and as many of save_freq's; 0: all.", at_least=0)
     eval_steps: int | None = flag(
         None, "Measure held-out error every this many steps and at the end; 0: never. Unset: as save_freq.", at_least=0
     )

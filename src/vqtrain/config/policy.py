@@ -10,7 +10,16 @@ Scaling = Literal["MIN_MAX", "MEAN_STD", "IDENTITY"]
 
 GUARDS = ("limit_range", "limit_speed", "blend_chunks")
 # These describe a launch, so a saved policy leaves them out.
-LAUNCH_FIELDS = ("device", "path", "push_to_hub", "repo_id", "private", "tags", "license")
+LAUNCH_FIELDS = (
+    "device",
+    "path",
+    "push_to_hub",
+    "repo_id",
+    "private",
+    "tags",
+    "license",
+    "pretrained_backbone_weights",
+)
 
 
 @dataclass
@@ -28,7 +37,7 @@ class PolicyConfig(Group):
     path: str | None = flag(None, "Fine-tune this policy: a run, a checkpoint, a policy folder or a Hub id.")
     push_to_hub: bool = flag(False, "Upload the finished policy to --policy.repo_id.")
     repo_id: str | None = flag(None, "The Hub repository to upload to.")
-    private: bool | None = flag(None, "Whether a new Hub repository is private.")
+    private: bool | None = flag(None, "Whether a new Hub repository is private. Unset: it is.")
     tags: list[str] | None = flag(None, "More tags for the model card.")
     license: str | None = flag(None, "The licence that the model card names.")
 

@@ -93,10 +93,12 @@ def write_onnx(folder: Path, model: VQBeT, clip_actions: bool) -> float:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
-        options: dict[str, Any] = {"input_names": names, "output_names": [_OUTPUT], "external_data": False}
-        torch.onnx.export(
-            graph, tuple(example), folder / GRAPH, opset_version=18, dynamo=True, verbose=False, **options
-        )
+        options: dict[str, Any] = {"input_names": names, "output_names": [_OUTPUT], "opset_version": 18}
+        program = torch.onnx.export(graph, tuple(example), dynamo=True, verbose=False, **options)
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, with the paths of this installation.
+    program.save(folder / GRAPH, external_data=False)
     description = _describe(model, clip_actions, dict(zip(names, example, strict=True)), folder / GRAPH)
     (folder / DESCRIPTION).write_bytes(json_bytes(description))
     _copy_loop(folder / LOOP)

@@ -1,6 +1,7 @@
 """Uploading a finished policy, with a model card."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from vqtrain.checkpoints import CONFIG, POLICY_CHECKSUMS, TRAIN_CONFIG, WEIGHTS
 from vqtrain.config.commands import DatasetConfig
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.errors import UsageError, first_line
-from vqtrain.files import read_json
+from vqtrain.files import json_bytes, read_json
 
 
 def check_credentials(config: PolicyConfig) -> None:
@@ -65,7 +66,9 @@ def model_card(
     rows += [["task", task] for task in features.get("tasks", [])]
     last: dict[str, Any] = next((line for line in reversed(lines) if "loss" not in line), {})
     scores = [
-        [name, json.dumps(value)] for name, value in last.items() if name not in ("phase", "joints", "cameras", "tasks")
+        [name, json.dumps(value)]
+        for name, value in last.items()
+        if name not in ("phase", "joints", "cameras", "tasks", "changes")
     ]
     usage = (
         f"from vqtrain import Policy\n\npolicy = Policy.from_pretrained({config.repo_id!r})\n"
@@ -75,11 +78,24 @@ def model_card(
         f"---\n{header.to_yaml()}\n---",
         f"# VQ-BeT policy\n\nTrained with vqtrain for {step:,} steps.",
         f"## Data\n\n{_code_block('text', console.table(rows))}",
+        "## What it keeps of the recordings",
+        "The tasks' sentences, the joints' names and ranges, a 4 by 4 thumbnail of each "
+        "camera, and a picture or an outline of the usual scene of each fixed one.",
         f"## Scores\n\n{_code_block('text', console.table(scores)) if scores else 'The policy was not evaluated.'}",
         f"## Loading it\n\n{_code_block('python', usage)}",
         f"## Config\n\n{_code_block('json', json.dumps(read_json(folder / CONFIG)['policy'], indent=2))}",
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _without_local_paths(saved: dict[str, Any]) -> dict[str, Any]:
+    """A path means nothing on another machine, and often holds the user's name."""
+    if saved["dataset"]["root"]:
+        saved["dataset"] |= {"root": None, "repo_id": None}
+    for name, unset in (("path", None), ("pretrained_backbone_weights", "auto")):
+        if saved["policy"][name] and os.path.exists(os.path.expanduser(saved["policy"][name])):
+            saved["policy"][name] = unset
+    return saved
 
 
 def push(folder: Path, config: PolicyConfig, dataset: DatasetConfig, step: int, lines: list[dict[str, Any]]) -> bool:
@@ -88,9 +104,12 @@ def push(folder: Path, config: PolicyConfig, dataset: DatasetConfig, step: int, 
 
     repo_id = config.repo_id or ""
     try:
-        files = [CommitOperationAdd(name, folder / name) for name in (CONFIG, WEIGHTS, POLICY_CHECKSUMS, TRAIN_CONFIG)]
+        files = [CommitOperationAdd(name, folder / name) for name in (CONFIG, WEIGHTS, POLICY_CHECKSUMS)]
+        files.append(
+            CommitOperationAdd(TRAIN_CONFIG, json_bytes(_without_local_paths(read_json(folder / TRAIN_CONFIG))))
+        )
         files.append(CommitOperationAdd("README.md", model_card(folder, config, dataset, step, lines).encode()))
-        HfApi().create_repo(repo_id, private=config.private, exist_ok=True)
+        HfApi().create_repo(repo_id, private=config.private is not False, exist_ok=True)
         HfApi().create_commit(repo_id, files, commit_message=f"Upload the policy of step {step}")
     except Exception as error:
         console.warn(f"The upload to {repo_id} failed ({first_line(error)}). Run again with --resume=true to retry it.")

@@ -52,7 +52,7 @@ class Journal:
         self.folder.begin(self.plan.repeatable, self.position.step, checkpoint)
         held.enter_context(self._trackers.opened(self.folder.path, self.position))
         # Pruning waits for a good save.
-        self.folder.mark_and_prune(0, self.position.run_id)
+        self.folder.mark_and_prune(0, self.position.run_id, self.plan.saves_at)
 
     def is_save_overdue(self) -> bool:
         return self.launch.is_main and 0 < 60 * self.plan.config.save_minutes < time.monotonic() - self._saved_at
@@ -85,7 +85,7 @@ class Journal:
             console.say(f"Step {step}: {rollouts.describe(scores)}")
             figures = figures | {name: value for name, value in scores.items() if name != "episodes"}
         self._record(model, "transformer", figures)
-        self.folder.mark_and_prune(self.plan.config.keep_checkpoints, self.position.run_id)
+        self.folder.mark_and_prune(self.plan.config.keep_checkpoints, self.position.run_id, self.plan.saves_at)
 
     @_on_first_rank
     def save(self, phase: Phase) -> None:
@@ -96,7 +96,7 @@ class Journal:
             raw = None if phase.policy_model is phase.model else phase.model.state_dict()
             state = optimizers.state_of(phase.optimizers, phase.model)
             self.folder.save(Snapshot(self.position, policy, raw, state), self.plan.repeatable)
-        self.folder.mark_and_prune(self.plan.config.keep_checkpoints, self.position.run_id)
+        self.folder.mark_and_prune(self.plan.config.keep_checkpoints, self.position.run_id, self.plan.saves_at)
         self._saved_at = time.monotonic()
 
     def _check_episodes(self, model: VQBeT) -> None:

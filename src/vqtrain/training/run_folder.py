@@ -5,7 +5,7 @@ import dataclasses
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -163,14 +163,17 @@ class RunFolder:
                 return {"step": best["step"], measure: best[measure]}
         return None
 
-    def mark_and_prune(self, keep: int, run_id: str) -> None:
-        """Mark the best and the last checkpoint. Unless `keep` is 0, remove all but the best and that many newest."""
+    def mark_and_prune(self, keep: int, run_id: str, is_scheduled: Callable[[int], bool]) -> None:
+        """Mark the best and the last checkpoint. Unless `keep` is 0, remove all but the best and that many newest.
+
+        Scheduled ones are also counted apart, so that saves by the clock or on a signal cannot push them out.
+        """
         steps, best, marker = saved_steps(self.path), self.best(), self.path / CHECKPOINTS / checkpoints.BEST
         with self.writing():
             replace_file(marker, json_bytes(best)) if best else marker.unlink(missing_ok=True)
             self._link("best", best["step"] if best else None, run_id)
             self._link("last", max(steps, default=None), run_id)
-            for step in steps[:-keep] if keep else []:
+            for step in sorted({*steps[:-keep]} - {*list(filter(is_scheduled, steps))[-keep:]}):
                 folder = checkpoint_folder(self.path, step)
                 if not (best and step == best["step"]) and _is_ours_alone(folder, run_id):
                     # Windows moves no folder in which a program has a file open. The next pruning tries again.

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,8 @@ _DEFAULT_GIGABYTES = 20
 # Left free for checkpoints, which often share the disk.
 _RESERVE = 10**9
 _USUAL_COMPRESSION = 2
+# The folder may hold the user's files too, and only those with these names are ever removed.
+_PACK_NAME, _UNFINISHED_NAME = rf"[0-9a-f]{{32}}(\{RAW}|\{COMPRESSED})", rf"\d+\{PARTIAL}"
 
 
 def size_limit() -> float:
@@ -56,10 +59,13 @@ class FrameCache:
             ) from error
         return self._wanted <= self.packs.keys()
 
+    def _named(self, pattern: str) -> list[Path]:
+        return [path for path in self.folder.glob("*") if re.fullmatch(pattern, path.name)]
+
     def _oldest_first(self) -> dict[Path, int]:
         """Each pack's size. Its time of modification is that of its last use."""
         found = []
-        for path in (path for suffix in (RAW, COMPRESSED) for path in self.folder.glob(f"*{suffix}")):
+        for path in self._named(_PACK_NAME):
             with contextlib.suppress(FileNotFoundError):
                 found.append((path.stat().st_mtime_ns, path, path.stat().st_size))
         return {path: size for _, path, size in sorted(found)}
@@ -72,8 +78,6 @@ class FrameCache:
 
     def _adopt(self, path: Path) -> bool:
         """Use what the pack has of ours. False if it is damaged."""
-        if "-" in path.name:  # Format 1 named its files so, and may still be installed beside us.
-            return True
         try:
             pack = Pack(path)
         except (FileNotFoundError, PermissionError):
@@ -136,7 +140,7 @@ class FrameCache:
         n_threads = torch.get_num_threads()
         torch.set_num_threads(1)  # The worker threads already use every core.
         try:
-            for leftover in self.folder.glob(f"*{PARTIAL}"):
+            for leftover in self._named(_UNFINISHED_NAME):
                 leftover.unlink()
             yield
         finally:

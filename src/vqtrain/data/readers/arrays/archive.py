@@ -35,6 +35,7 @@ class Column:
     shape: tuple[int, ...]  # rows first; of encoded images, the rows alone
     # Those rows as an array, or as a list of encoded images. Raises ValueError, saying what is wrong.
     read: Callable[[slice], Any]
+    address: str  # where in its files it lies. An episode's number would not do, since another file can change it
     swaps_colours: bool = False  # whether its encoded images hold blue where red belongs
 
 
@@ -70,7 +71,7 @@ class ColumnFrames(FrameFile):
         frames = cls(path, (0, 0), "", {number: np.arange(column.shape[0])}, column, is_depth=is_depth)
         if len(column.shape) > 2:
             check_size(*sorted(column.shape[1:])[-2:])  # Before a row that large is read.
-        topic = f"survey of {name} in {archive.name} {episode} {column.shape} {is_depth}"
+        topic = f"survey of {column.address} {column.shape} {is_depth}"
         facts = (
             memo.remembered(topic, archive.files(episode, name), frames._survey) if archive.files else frames._survey()
         )
@@ -88,7 +89,7 @@ class ColumnFrames(FrameFile):
         }
 
     def content(self, episode: int) -> str:
-        return self.digest
+        return f"column {self.digest}"
 
     def _cells(self, wanted: NDArray[np.int64]) -> Iterator[tuple[int, Any]]:
         n_rows = int(np.clip(_VALUES_IN_A_READ // np.prod(self.column.shape[1:]), 1, 256))

@@ -70,13 +70,14 @@ def _columns(group: Any, path: Path) -> dict[str, Column]:
             continue
         is_padded = array.dtype == np.uint8 and array.ndim == 2 and array.shape[1] >= _SHORTEST_IMAGE
         is_encoded = bool(_CAMERA.search(name)) and (is_padded or (array.ndim == 1 and array.dtype.kind in "OSV"))
-        read = functools.partial(_read, path, f"{group.name}/{name}", is_encoded)
+        address = f"{group.name}/{name}"
+        read = functools.partial(_read, path, address, is_encoded)
         if is_encoded:
             # ALOHA hands RGB frames to OpenCV's encoder, which takes them for BGR.
-            columns[name] = Column("frames", array.shape[:1], read, swaps_colours="compress_len" in group)
+            columns[name] = Column("frames", array.shape[:1], read, address, swaps_colours="compress_len" in group)
         else:
             columns[name] = Column(
-                kind_of(array.shape[1:]) if array.dtype.kind in "biuf" else "other", array.shape, read
+                kind_of(array.shape[1:]) if array.dtype.kind in "biuf" else "other", array.shape, read, address
             )
     return columns
 

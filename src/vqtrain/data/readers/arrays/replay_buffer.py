@@ -142,7 +142,7 @@ def open_replay_buffer(source: Source, findings: Findings) -> Archive:
         shape, is_numeric = columns[name], re.match(r"[<>|][biuf]|bool|u?int|float", dtype)
         n_rows = len(range(shape[0])[rows.start : rows.stop])
         read = functools.partial(buffer.read, f"data/{name}", rows)
-        return Column(kind_of(shape[1:]) if is_numeric else "other", (n_rows, *shape[1:]), read)
+        return Column(kind_of(shape[1:]) if is_numeric else "other", (n_rows, *shape[1:]), read, f"{name} {rows}")
 
     episodes = {
         index: Episode(buffer.location, {name: column(name, rows) for name in columns})

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+from xxhash import xxh3_128_hexdigest
 
 from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.data.readers import parquet
@@ -114,13 +115,15 @@ class _Columns:
         return max(shapes, key=shapes.count)
 
     def column(self, name: str, rows: Rows) -> Column:
-        kind = self.types[name]
+        kind, address = self.types[name], f"{name} {xxh3_128_hexdigest(rows.tobytes())}"
         if parquet.nesting(kind) is not None:
             shape = self._row_shapes(name)
-            return Column(kind_of(shape), (len(rows), *shape), functools.partial(self._arrays, name, rows))
+            return Column(kind_of(shape), (len(rows), *shape), functools.partial(self._arrays, name, rows), address)
         is_image = parquet.is_image_struct(kind) and self.feature(name).get("_type", "Image") == "Image"
         is_image |= "binary" in str(kind) and bool(re.search("image|img|rgb|cam|depth", name))
-        return Column("frames" if is_image else "other", (len(rows),), functools.partial(self._images, name, rows))
+        return Column(
+            "frames" if is_image else "other", (len(rows),), functools.partial(self._images, name, rows), address
+        )
 
 
 def open_table(table: Table, findings: Findings) -> Archive:
