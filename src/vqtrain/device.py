@@ -1,8 +1,10 @@
 """The one place where the device is decided."""
 
+import contextlib
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -89,3 +91,14 @@ def choose_device(request: str | None, as_rank: bool = False) -> Choice:
             "Name one of those, and start no more processes than there are."
         )
     return Choice(torch.device(kind) if kind == "mps" else torch.device(kind, index), reason)
+
+
+@contextlib.contextmanager
+def one_thread_each() -> Iterator[None]:
+    """For a pool of workers that already uses every core."""
+    n_threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(n_threads)

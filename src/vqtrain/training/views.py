@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from vqtrain import console
 from vqtrain.data.disturbances import Disturbance
 from vqtrain.data.order import SampleOrder, generator
 from vqtrain.data.scenery import find_scenes
+from vqtrain.device import one_thread_each
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.trunk import Trunk
 from vqtrain.training.plan import RunPlan
@@ -22,7 +24,7 @@ _SHOWINGS = 16
 _FEWEST_VIEWS = 2000
 _MOST_BYTES = 1.4e9
 # Views are always encoded in the same groups, since rounding depends on a batch's size.
-_GROUP = 4
+_GROUP, _GROUPS_BETWEEN_LOOKS = 4, 16
 
 
 class Views:
@@ -40,7 +42,8 @@ class Views:
         self.views_in_a_round, self.samples_in_a_round = n_groups * _GROUP, math.ceil(n_samples / n_rounds)
         self.rows = order.take(0, n_rounds * self.views_in_a_round)  # by view
         self._order = SampleOrder(np.arange(self.views_in_a_round), plan.config.seed)
-        self._encoded = functools.lru_cache(n_groups)(self._encode)
+        # A group's number and features. The next round's group takes its slot.
+        self._slots: list[tuple[int, list[Tensor]]] = [(-1, [])] * n_groups
 
     def numbers(self, start: int, count: int) -> NDArray[np.int64]:
         """The view that each of the samples from `start` on shows."""
@@ -54,16 +57,27 @@ class Views:
         """Encode what is left of the round of sample `start`. Among the first steps, that would spoil their ETA."""
         groups = np.unique(self.numbers(start, -start % self.samples_in_a_round or self.samples_in_a_round) // _GROUP)
         with console.progress("Encoding views", len(groups) * _GROUP) as show:
-            for done, group in enumerate(groups.tolist(), 1):
+            for first in range(0, len(groups), _GROUPS_BETWEEN_LOOKS):
                 if should_stop():
                     return
-                self._encoded(group)
-                show(done * _GROUP)
+                show(_GROUP * (first + len(self._encoded(groups[first : first + _GROUPS_BETWEEN_LOOKS]))))
 
     def take(self, numbers: NDArray[np.int64]) -> list[Tensor]:
         """Each camera's features (B, F, h, w, D), on the host."""
-        views = [[own[n % _GROUP] for own in self._encoded(n // _GROUP)] for n in numbers.tolist()]
+        groups = self._encoded(numbers // _GROUP)
+        views = [[own[number % _GROUP] for own in groups[number // _GROUP]] for number in numbers.tolist()]
         return [torch.stack(own) for own in zip(*views, strict=True)]
+
+    def _encoded(self, groups: NDArray[np.int64]) -> dict[int, list[Tensor]]:
+        slots = {group: group % len(self._slots) for group in groups.tolist()}
+        found = {group: self._slots[slot][1] for group, slot in slots.items() if self._slots[slot][0] == group}
+        if missing := [group for group in slots if group not in found]:
+            # Disturbing a frame is many small operations, so a core for each group beats all cores on one.
+            with ThreadPoolExecutor(torch.get_num_threads()) as workers, one_thread_each():
+                found |= zip(missing, workers.map(self._encode, missing), strict=True)
+            for group in missing:
+                self._slots[slots[group]] = group, found[group]
+        return found
 
     @torch.no_grad()
     def _encode(self, group: int) -> list[Tensor]:

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import torch
 from filelock import FileLock, Timeout
 
 from vqtrain import console
 from vqtrain.data.findings import Findings
 from vqtrain.data.frames.decoding import Footage, PackBuilder
 from vqtrain.data.frames.pack import COMPRESSED, RAW, Pack, remove_if_unused
+from vqtrain.device import one_thread_each
 from vqtrain.errors import UsageError
 from vqtrain.files import PARTIAL, cache_folder
 
@@ -137,12 +137,10 @@ class FrameCache:
         except Timeout:
             console.say("Waiting for another process, which is building the frame cache.")
             lock.acquire()
-        n_threads = torch.get_num_threads()
-        torch.set_num_threads(1)  # The worker threads already use every core.
         try:
             for leftover in self._named(_UNFINISHED_NAME):
                 leftover.unlink()
-            yield
+            with one_thread_each():
+                yield
         finally:
-            torch.set_num_threads(n_threads)
             lock.release()
