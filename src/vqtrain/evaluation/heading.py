@@ -43,10 +43,13 @@ class Compass:
         return ways
 
     def _moves(self, rows: Rows, chunks: NDArray[np.float32]) -> Ways:
+        """In usual moves: to each chunk's first place that is a usual move away, or else to its last."""
         driving = chunks[..., self.actions]
-        to_targets = driving[:, -1] - self.dataset.actions[rows][:, self.actions]
-        moves = np.where(self.is_position, to_targets, self.gains * driving.sum(axis=1))
-        return np.asarray(moves * self.scales / self.usual_move)
+        to_targets = driving - self.dataset.actions[rows][:, None, self.actions]
+        moves = np.where(self.is_position, to_targets, self.gains * driving.cumsum(axis=1)) * self.scales
+        is_far = np.linalg.norm(moves, axis=2) > self.usual_move
+        is_far[:, -1] = True
+        return np.asarray(moves[np.arange(len(rows)), is_far.argmax(axis=1)] / self.usual_move)
 
     def _looked_up(self, rows: Rows) -> Ways:
         """The mean way from the nearest training poses."""
