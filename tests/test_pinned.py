@@ -1,6 +1,6 @@
 """Short runs whose every bit is pinned: a refactoring must not move them.
 
-Each repeats a config that format 1's release saved, so a later default does not move them either. Another CPU or
+Each repeats a config that a run saved, so a later default does not move them either. Another CPU or
 library rounds differently; there the losses are compared, and the digests are not.
 """
 
@@ -16,7 +16,7 @@ import pytest
 from support import encoded, metrics, outcomes, ranks, weights, write_dataset
 
 PINNED = Path(__file__).with_name("pinned")
-N_RANKS = {"demo": 1, "keypoints": 1, "two_cameras": 1, "two_ranks": 2}
+N_RANKS = {"demo": 1, "keypoints": 1, "two_cameras": 1, "two_ranks": 2, "frozen": 1}
 
 
 def arithmetic():

@@ -155,7 +155,7 @@ def test_the_report_is_one_file_and_users_text_stays_text(cli, tmp_path, report)
         for heading in ("Phase 1", "Phase 2", "Codes", "Predicted and", "policy sees", "Config", "has collapsed")
     )
     sources = re.findall(r'(?:src|href)="([^"]*)"', page.replace('<a href="check.html"', ""))
-    assert len(sources) == 5
+    assert len(sources) == 7
     assert all(
         base64.b64decode(source.removeprefix("data:image/png;base64,")).startswith(b"\x89PNG") for source in sources
     )

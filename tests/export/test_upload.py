@@ -4,10 +4,16 @@ import yaml
 
 from vqtrain import Policy
 
-from support import CAMERA, saved, tiny
+import support
+from support import CAMERA, saved
 from support.hub import WRITE_TOKEN
 
 PUSH = ["--policy.push_to_hub=true", "--policy.repo_id=lab/policy"]
+
+
+def tiny(*arguments, **options):
+    """This Hub has no pretrained weights."""
+    return [*support.tiny(*arguments, **options), "--policy.vision_backbone=small"]
 
 
 def test_an_uploaded_policy_has_a_card_and_loads_by_its_id(cli, hub, toy, monkeypatch):

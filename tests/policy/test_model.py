@@ -21,17 +21,18 @@ LAYOUTS = ["per_step", "per_input"]
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    "inputs", [{}, {"n_cameras": 0}, {"states": (), "anchors": (None,) * 3}, {"vqvae_n_layers": 1}]
+    "inputs", [{}, {"vision_backbone": "small"}, {"n_cameras": 0}, {"states": (), "anchors": (None,) * 3}, {"vqvae_n_layers": 1}]
 )
 def test_every_input_reaches_the_loss_and_nothing_changes_in_forward(layout, inputs):
     model = make_model(token_layout=layout, use_group_norm=True, **inputs).to(DEVICE)
     batch = map_tensors(make_batch(model), lambda tensor: tensor.to(DEVICE))
     before = copy.deepcopy(model.state_dict())
     TransformerLoss(model)(batch).loss.backward()
-    assert {name.split(".")[0] for name, p in model.named_parameters() if p.grad is None} == {"tokenizer"}
+    learned = {name: parameter for name, parameter in model.named_parameters() if ".trunk." not in name}
+    assert {name.split(".")[0] for name, parameter in learned.items() if parameter.grad is None} == {"tokenizer"}
     assert all(encoder.keypoints.weight.grad.any() for encoder in model.cameras)
     TokenizerLoss(model)(batch).loss.backward()
-    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+    assert all(parameter.grad.isfinite().all() for parameter in learned.values())
     assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
 
 
@@ -39,7 +40,7 @@ def test_every_input_reaches_the_loss_and_nothing_changes_in_forward(layout, inp
 def test_planning_equals_the_newest_query_of_training(layout):
     model = make_model(token_layout=layout, n_obs_steps=3).eval()
     batch, newest = make_batch(model), model.config.n_frames - 1
-    cameras = model.encode_frames(batch.observation.frames)
+    cameras = model.camera_features(model.encode_frames(batch.observation.frames), None)
     tokens = model.tokens(model.state(batch.observation.state), cameras)
     chunks = model.predict(
         tokens, model.tokens.query_positions, drawn_codes(batch.code_noise, model.config.bet_softmax_temperature)
