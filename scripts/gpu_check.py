@@ -84,10 +84,9 @@ def time_a_step(recipe: str | None, cameras: list[str], device: str, flags: dict
         phase = transformer_phase(preparation.make_models(plan, start)[0].to(launch.device), plan)
         updater = updater_for(phase, launch, config)
         batches = Batches(plan, launch.device, 0, 1)
-        n_samples_before = len(plan.tokenizer_steps) * batches.global_size
         # Told to stop at once, it encodes no views ahead, so each timed step includes the encoding of its own.
-        batches.prepare_frames(phase.model, n_samples_before, should_stop=lambda: True)
-        stream = zip(phase.steps, batches.stream(phase.steps, n_samples_before, True), strict=True)
+        batches.prepare_frames(phase.model, phase.steps.start, should_stop=lambda: True)
+        stream = zip(phase.steps, batches.stream(phase.steps, 0, True), strict=True)
 
         def take(n_steps: int) -> tuple[float, float]:
             started = time.perf_counter()

@@ -10,7 +10,7 @@ import torch
 from vqtrain.data.disturbances import Disturbance
 from vqtrain.data.scenery import find_scenes
 
-from support import load, tiny
+from support import encoded, frame_numbers, load, tiny, write_dataset
 from support.table import BLUE, FRONT, RED, WRIST, write_table
 
 
@@ -41,6 +41,32 @@ def test_each_mount_is_found_shown_and_stored(cli, table):
 )
 def test_a_flag_overrules_one_mount_or_all(cli, table, flag, expected):
     assert list(mounts(cli("check", f"--dataset.root={table}", f"--policy.fixed_cameras={flag}")).values()) == expected
+
+
+def test_a_fine_tune_keeps_the_mounts_whatever_its_few_episodes_show(cli, table, tmp_path):
+    cli(*tiny(table, "run", steps=2))
+    resting = write_table(tmp_path / "data", n_episodes=2, cameras=(FRONT, "observation.images.other"))
+    flags = ["--policy.path=run", f"--dataset.root={resting}", f"--rename_map={{observation.images.other: {WRIST}}}"]
+    assert mounts(cli("check", *flags))[WRIST] == "moving"
+
+
+def test_a_camera_over_a_bare_table_is_fixed(tmp_path):
+    def draw(key, row):
+        frame = np.full((48, 64, 3), 120, np.uint8)
+        frame[20:26, 4 * row : 4 * row + 6] = RED
+        return frame
+
+    assert (
+        load(write_dataset(tmp_path / "data", [12], cameras={FRONT: (48, 64)}, draw=draw)).cameras[0].mount == "fixed"
+    )
+
+
+def test_check_reports_data_in_which_every_episode_has_a_damaged_frame(cli, tmp_path):
+    def cell(frame):
+        return encoded(frame)[: 60 if frame_numbers(frame[None])[0] in (2, 8) else None]
+
+    root = write_dataset(tmp_path / "data", [6, 6], cell=cell)
+    assert "damaged" in cli("check", f"--dataset.root={root}", status=2)
 
 
 def test_a_mount_for_an_unknown_camera_is_refused(cli, table):

@@ -41,6 +41,15 @@ def test_velocities_still_add_up_to_the_path(tmp_path):
         np.testing.assert_allclose(dataset.actions[rows][:-1], np.diff(dataset.state[rows], axis=0), atol=1e-3)
 
 
+def test_pressing_against_a_stop_is_no_wait(tmp_path):
+    def pressing(path):
+        speeds = np.diff(path, axis=0, prepend=path[:1])
+        speeds[WAIT, 0] = 0.6
+        return {"action": speeds}
+
+    assert cut(tmp_path, pressing)[1] == [0] * 4
+
+
 def test_a_wait_stays_while_the_state_shows_something_happen(tmp_path):
     level = np.interp(np.arange(LENGTH), [WAIT.start, WAIT.stop], [0, 1])[:, None]
     assert cut(tmp_path, lambda path: {arm.GOAL: level})[1] == [0] * 4

@@ -43,3 +43,11 @@ def test_a_bare_scene_gives_no_shift():
     aligner, noise = Aligner(table.SIZE), torch.Generator().manual_seed(0)
     aligner.fit(torch.randint(100, 104, (15, *table.SIZE, 3), generator=noise))
     assert aligner(frames(range(5)).float()).abs().max() < 0.3
+
+
+def test_a_fine_tune_keeps_the_scene_after_a_knock_and_takes_a_new_one_after_a_move():
+    aligner = Aligner(table.SIZE)
+    aligner.fit(frames(range(15)))
+    for shift, expected in (((2, 0), (2, 0)), ((11, 9), (0, 0))):
+        aligner.fit(frames(range(15), shift=shift))
+        np.testing.assert_allclose(aligner(frames([20], shift=shift).float())[0], expected, atol=0.6)

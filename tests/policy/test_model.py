@@ -21,7 +21,8 @@ LAYOUTS = ["per_step", "per_input"]
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    "inputs", [{}, {"vision_backbone": "small"}, {"n_cameras": 0}, {"states": (), "anchors": (None,) * 3}, {"vqvae_n_layers": 1}]
+    "inputs",
+    [{}, {"vision_backbone": "small"}, {"n_cameras": 0}, {"states": (), "anchors": (None,) * 3}, {"vqvae_n_layers": 1}],
 )
 def test_every_input_reaches_the_loss_and_nothing_changes_in_forward(layout, inputs):
     model = make_model(token_layout=layout, use_group_norm=True, **inputs).to(DEVICE)

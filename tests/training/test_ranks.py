@@ -21,9 +21,10 @@ def assert_no_gloo_threads_left(printed):
     assert [line for line in left if "gloo" in line] == []
 
 
-def test_ranks_and_accumulation_do_not_change_the_result(toy):
+@pytest.mark.parametrize("encoder", ["--policy.vision_backbone=frozen", "--policy.use_group_norm=true"])
+def test_ranks_and_accumulation_do_not_change_the_result(toy, encoder):
     def flags(run, *more):
-        exact = ["--policy.dropout=0", "--policy.use_group_norm=true", "--policy.teacher_forcing=false"]
+        exact = ["--policy.dropout=0", encoder, "--policy.teacher_forcing=false"]
         # Adam turns rounding into a step of the full rate, so the rates are tiny, and gradients are compared.
         rates = ["--policy.optimizer_lr=1e-7", "--policy.optimizer_vqvae_lr=1e-7", "--policy.n_vqvae_training_steps=3"]
         return [SPY, *tiny(toy, run, steps=6, device="cpu"), "--dataset.start_repeats=1", *exact, *rates, *more]

@@ -113,6 +113,19 @@ def test_a_run_of_many_rounds_resumes_exactly_and_encodes_each_view_once(cli, to
     assert_same_weights("straight", "branch")
 
 
+def test_a_resume_with_a_larger_batch_goes_on_through_the_views(cli, toy, monkeypatch):
+    cli(*tiny(toy, "run", steps=12), "--policy.n_vqvae_training_steps=6", "--save_freq=7")
+    shown, take = [], views.Views.take
+    monkeypatch.setattr(views.Views, "take", lambda own, numbers: shown.extend(numbers) or take(own, numbers))
+    cli("--resume=true", "--checkpoint_path=run/checkpoints/000007", "--output_dir=wider", "--batch_size=16")
+    assert len(set(shown)) == len(shown) == 5 * 16
+
+
+def test_data_of_one_task_is_not_asked_whether_it_is_heeded(blocks):
+    split = load(blocks[0], tasks=[table.SENTENCES[0]]).split(0.2)
+    assert "start_error" not in held_out.measure(load_model(blocks[1]), split, in_changed_rooms=False)
+
+
 def test_without_the_weights_a_run_is_refused_with_the_flag_that_needs_none(cli, toy, hub):
     remedy = "--policy.pretrained_backbone_weights=null"
     assert remedy in cli(*tiny(toy, "run"), status=2)

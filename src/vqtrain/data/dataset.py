@@ -56,7 +56,8 @@ class Dataset:
         """With only these rows, and the `velocities` of the others added to the kept row before, so no way is lost."""
         kept = np.flatnonzero(is_kept)
         actions = self.actions[kept]
-        actions[:, velocities] = np.add.reduceat(self.actions[:, velocities], kept)
+        speeds = self.actions[:, velocities]
+        actions[:, velocities] = np.add.reduceat(speeds, kept).clip(speeds.min(axis=0), speeds.max(axis=0))
         edges = np.searchsorted(kept, self._edges).tolist()
         return replace(
             self,

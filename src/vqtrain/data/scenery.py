@@ -21,6 +21,8 @@ _EPISODES_FOR_A_MOUNT, _FRAMES_OF_EACH, _FRAMES_FOR_A_SCENE = 9, 9, 101
 _EDGE, _MOVED = 15, 0.3
 # In an episode, up to half of a fixed camera's edges were seen to move, and 0.88 or more of a wrist camera's.
 _MOST_MOVED_EDGES = 0.7
+# At least this share of a frame counts as edges, or a lone thing that crosses a bare table would be all of them.
+_FEWEST_EDGES = 0.3
 # Colours that are fewer levels apart than this may be one surface.
 _SAME_COLOUR = 20
 # A pixel shows the scene if it has the same colour in this share of the frames.
@@ -59,7 +61,8 @@ def _share_of_edges_moved(frames: NDArray[np.uint8]) -> float:
     pictures = F.adaptive_avg_pool2d(as_pictures(frames), (48, 64))
     usual, edges = pictures.median(dim=0).values, _edges(pictures).amax(dim=0)
     changes = torch.stack([unlikeness(picture, relit(usual, picture)) for picture in pictures]).amax(dim=0)
-    return float((changes > _MOVED * edges)[edges > _EDGE].float().mean().nan_to_num())
+    moved = (changes > _MOVED * edges)[edges > _EDGE]
+    return float(moved.sum()) / max(len(moved), _FEWEST_EDGES * edges.numel())
 
 
 def find_mounts(dataset: Dataset) -> list[Mount]:
@@ -75,7 +78,7 @@ def find_mounts(dataset: Dataset) -> list[Mount]:
 
 
 def with_mounts(dataset: Dataset, is_fixed: dict[str, bool] | bool | None) -> list[Camera]:
-    """The dataset's cameras, each with the mount that `is_fixed` gives it, or else the one that its frames show."""
+    """The dataset's cameras, with the mount that `is_fixed` gives each, else a trained policy's, else its frames'."""
     keys = [dataset.cameras[place].key for place in dataset.camera_sources]
     given = dict.fromkeys(keys, is_fixed) if isinstance(is_fixed, bool) else is_fixed or {}
     for key in given.keys() - keys:
@@ -84,7 +87,7 @@ def with_mounts(dataset: Dataset, is_fixed: dict[str, bool] | bool | None) -> li
             + did_you_mean(key, keys)
         )
     return [
-        replace(camera, mount=found if key not in given else "fixed" if given[key] else "moving")
+        replace(camera, mount=(camera.mount or found) if key not in given else "fixed" if given[key] else "moving")
         for camera, key, found in zip(dataset.cameras, keys, find_mounts(dataset), strict=True)
     ]
 

@@ -13,6 +13,8 @@ from vqtrain.data.scenery import as_pictures, relit, unlikeness
 
 # A wait lasts at least this long, and gets on at under this share of the mean pace.
 _SHORTEST_SECONDS, _FEWEST_ROWS, _SLOW = 0.4, 4, 0.3
+# A velocity of this many deviations is meant.
+_PRESSING = 0.5
 # After a switch, such as a gripper that the state does not show, this much of a wait stays for it to take effect.
 _SETTLING_SECONDS = 0.3
 # Something happened if a cell of this grid changed by this many levels.
@@ -38,6 +40,8 @@ def without_waits(split: Split) -> Split:
     is_telling = values.std(axis=0) > 2 * np.abs(np.diff(values, axis=0)).mean(axis=0)
     path = values[:, is_telling] / values[:, is_telling].std(axis=0)
     paces = np.linalg.norm(path[firsts + span] - path[firsts], axis=1) / span
+    speeds = dataset.actions[:, velocities]
+    speed_deviations = speeds.std(axis=0)
     switches = commands[:, [len(np.unique(column)) <= 3 for column in commands.T]]
 
     is_kept, edges = (
@@ -45,6 +49,9 @@ def without_waits(split: Split) -> Split:
         {row for rows in dataset.episodes.values() for row in (rows[0], rows[-1])},
     )
     for wait in _joined(firsts[paces < _SLOW * paces.mean()], span, edges):
+        # A velocity that moves nothing is pressing on something.
+        if (np.abs(speeds[wait].mean(axis=0)) > _PRESSING * speed_deviations).any():
+            continue
         is_steady = np.linalg.norm(path[wait] - path[wait].mean(axis=0), axis=1).max() < paces.mean()
         if not _shows_a_change(dataset, wait, bool(is_steady)):
             follows_switch = bool((switches[wait[0]] != switches[wait[0] - 1]).any())

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from vqtrain import console
-from vqtrain.checkpoints import POSITION
+from vqtrain.checkpoints import POSITION, TRAIN_CONFIG
 from vqtrain.config import layers
 from vqtrain.config.commands import EvalConfig
+from vqtrain.config.schema import given_settings
 from vqtrain.data.assembly import Request, load_dataset
 from vqtrain.data.dataset import Dataset, Split
 from vqtrain.data.findings import name_episodes
@@ -70,7 +71,10 @@ def _recordings(config: EvalConfig, model: VQBeT, folder: Path) -> Split:
         split = _as_in_training(dataset, folder)
     else:
         split = dataset.split(config.dataset.eval_split, model.config.tells_tasks_apart)
-    return without_waits(split) if config.dataset.skip_waits else split
+    skips_waits = config.dataset.skip_waits
+    if "skip_waits" not in given_settings(config.dataset) and (folder / TRAIN_CONFIG).exists():
+        skips_waits = read_json(folder / TRAIN_CONFIG).get("dataset", {}).get("skip_waits", False)
+    return without_waits(split) if skips_waits else split
 
 
 def _on_recordings(model: VQBeT, split: Split) -> dict[str, Any]:

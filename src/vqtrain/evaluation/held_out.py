@@ -239,14 +239,15 @@ class _Examiner:
 
     def _heeding(self) -> Errors:
         """Errors in episodes' first fifths, where the robot's pose does not yet give the task away."""
-        n_tasks = len(self.model.features.tasks)
-        if n_tasks < 2:
+        numbers = self.dataset.task_numbers
+        tasks = np.unique(numbers[(numbers > 0) & (numbers <= len(self.model.features.tasks))])
+        starts = np.concatenate([span[: len(span) // 5 + 1] for span in map(self.active.__getitem__, self.episodes)])
+        if len(tasks) < 2 or not len(starts := starts[np.isin(numbers[starts], tasks)]):
             return {}
-        starts = [np.array(span[: len(span) // 5 + 1]) for span in map(self.active.__getitem__, self.episodes)]
-        rows = _spread_out(np.concatenate(starts), _MOST_FRAMES_FOR_TRIALS)
+        rows = _spread_out(starts, _MOST_FRAMES_FOR_TRIALS)
 
         def misname(seen: Observation, part: Rows) -> Observation:
-            others = (self.dataset.task_numbers[part] + part % (n_tasks - 1)) % n_tasks + 1
+            others = tasks[(np.searchsorted(tasks, numbers[part]) + 1 + part % (len(tasks) - 1)) % len(tasks)]
             return seen._replace(task=torch.from_numpy(others))
 
         return {

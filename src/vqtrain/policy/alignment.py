@@ -38,12 +38,17 @@ class Aligner(nn.Module):
         self.register_buffer("shifts", torch.cartesian_prod(steps, steps).flip(-1), persistent=False)
 
     def fit(self, frames: Tensor) -> None:
-        """Keep the edges that most of `frames` (B, H, W, 3) share, scaled so that a perfect match scores 1."""
+        """Keep the edges that most of `frames` (B, H, W, 3) share, scaled so that a perfect match scores 1.
+
+        A scene that still matches them stays, since a trained policy's keypoints are measured in it.
+        """
         edges = _edges(frames.float()).median(dim=0, keepdim=True).values
         lines = F.hardshrink(edges - F.avg_pool2d(edges, 7, 1, 3, count_include_pad=False), _NOISE)[0]
         lines = lines[:, self.reach :, self.reach :][:, : self.scene.shape[2], : self.scene.shape[3]]
         # The second term weakens a scene of few lines, whose matches may be chance.
-        self.scene.copy_(lines / (lines.double().square().sum() + 1e-3 * lines.numel()))
+        fresh = (lines / (lines.double().square().sum() + 1e-3 * lines.numel()))[None]
+        if F.conv2d(edges, self.scene).max() <= F.conv2d(edges, fresh).max() / 2:
+            self.scene.copy_(fresh)
 
     def forward(self, frames: Tensor) -> Tensor:
         """Float frames (B, H, W, 3) to how many pixels (right, down) the scene has moved in each, as (B, 2)."""

@@ -62,9 +62,11 @@ class FrozenEncoder(nn.Module):
             self.register_buffer(name, value, persistent=False)
 
     def fit(self, frames: Tensor) -> None:
-        """Take the usual scene and the features' statistics from resized frames (B, H, W, 3)."""
+        """Take the usual scene from resized frames (B, H, W, 3), and before any training the features' statistics."""
         if self.camera.mount == "fixed":
             self.aligner.fit(frames)
+        if self.feature_mean.any():
+            return
         sampled = frames[:: len(frames) // _FRAMES_FOR_STATISTICS + 1, None]
         features = self(sampled)[..., : Trunk.n_channels].flatten(0, -2).double()
         self.feature_mean.copy_(features.mean(dim=0))

@@ -54,16 +54,17 @@ class Batches:
         self._kept_frames: list[Tensor] = []  # per camera, (rows, H, W, 3) on the device
         self._views: Views | None = None
 
-    def prepare_frames(self, model: VQBeT, n_samples_before: int, should_stop: Callable[[], bool]) -> None:
+    def prepare_frames(self, model: VQBeT, first_step: int, should_stop: Callable[[], bool]) -> None:
         """For phase 2. Under a frozen encoder, batches then hold its features of disturbed views, and no frames."""
         if self.config.policy.is_frozen and model.cameras:
             self._views = Views(self.plan, self.order, model, len(self.plan.transformer_steps) * self.global_size)
-            self._views.encode_ahead(self._in_phase_2(n_samples_before), should_stop)
+            self._views.encode_ahead(self._first_view_sample(first_step), should_stop)
         elif self.config.frames_on_device:
             self._keep_frames_on_device()
 
-    def _in_phase_2(self, n_samples: int) -> int:
-        return max(0, n_samples - len(self.plan.tokenizer_steps) * self.global_size)
+    def _first_view_sample(self, step: int) -> int:
+        """From the step, and not the samples so far, because another global batch lays the rounds out anew."""
+        return (step - self.plan.transformer_steps.start) * self.global_size
 
     def _keep_frames_on_device(self) -> None:
         """From now on, a batch on the host has its frames' rows in their place, and the device gathers them."""
@@ -134,7 +135,7 @@ class Batches:
     def on_host(self, step: int, n_samples_before: int, observes: bool) -> list[Batch]:
         """Without `observes`, no frame is read and nothing is augmented."""
         if views := self._views:
-            rows = views.rows[shown := views.numbers(self._in_phase_2(n_samples_before), self.global_size)]
+            rows = views.rows[shown := views.numbers(self._first_view_sample(step), self.global_size)]
         else:
             rows = self.order.take(n_samples_before, self.global_size)
         draws = self._draws(step) if observes else {}

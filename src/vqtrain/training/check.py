@@ -64,8 +64,9 @@ class _Inspection:
             resume.check_resumable(resume.read_config(checkpoint), config)
         start = preparation.Start.read(config, checkpoint)
         self.dataset = dataset = _sound_part(preparation.data_request(config, start, handed), findings)
-        if dataset.frames.is_open:
-            look_at_frames(dataset, config.policy, findings)
+        if not dataset.frames.is_open:
+            return
+        look_at_frames(dataset, config.policy, findings)
         with launched(config) as launch:
             plan = preparation.plan_run(config, start, dataset, launch)
             _describe(plan, self.folder)
@@ -103,7 +104,6 @@ def _describe(plan: RunPlan, folder: Path) -> None:
     rows = [*preparation.describe(plan), ["lengths", f"{min(lengths)} to {max(lengths)} frames an episode"]]
     if dataset.cameras:
         rows.append(["cache", f"{console.size_in_words(dataset.frames.n_bytes)} in {cache_folder()}"])
-    if dataset.cameras and dataset.frames.is_open:
         with writing_to(folder):
             folder.mkdir(parents=True, exist_ok=True)
             replace_file(sheet := folder / "contact_sheet.png", contact_sheet(dataset))

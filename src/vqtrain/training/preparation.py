@@ -125,9 +125,7 @@ def _new_model(plan: RunPlan, start: SavedPolicy | None) -> VQBeT:
         model.state.fit(torch.from_numpy(dataset.state[rows]), window_state)
     shown = rows[np.linspace(0, len(rows) - 1, _FRAMES_FOR_THE_SCENERY).astype(int)]
     for encoder, frames in zip(model.cameras, dataset.frames_at(shown), strict=True):
-        # A trained frozen encoder keeps its statistics, and the scene that its keypoints are measured in.
-        if not (start and config.policy.is_frozen):
-            cast(CameraEncoder | FrozenEncoder, encoder).fit(torch.from_numpy(frames))
+        cast(CameraEncoder | FrozenEncoder, encoder).fit(torch.from_numpy(frames))
     if plan.tokenizer_steps:
         model.tokenizer.load_state_dict(fresh.tokenizer.state_dict())
         targets = model.targets

@@ -126,7 +126,7 @@ def _run(
     optimizers.load_state(phase.optimizers, model, optimizer_state)
     del optimizer_state
     if position.step < plan.config.steps:
-        batches.prepare_frames(model, position.n_samples, lambda: bool(stop.number))
+        batches.prepare_frames(model, position.step + 1, lambda: bool(stop.number))
     Loop(phase, batches, evaluator, journal, stop).run()
     journal.finish(phase.policy_model)
 
@@ -146,8 +146,8 @@ def _position(plan: RunPlan, launch: Launch, global_batch_size: int, saved: Posi
         return Position(_new_run_id(launch), 0, 0, global_batch_size, identity)
     if saved.global_batch_size != global_batch_size:
         console.warn(
-            f"The global batch was {saved.global_batch_size} and is now {global_batch_size}. The samples go on in the "
-            "same order, at the same learning rate. --batch_size or --gradient_accumulation_steps can restore it."
+            f"The global batch was {saved.global_batch_size} and is now {global_batch_size}. The run goes on at the "
+            "same learning rate. --batch_size or --gradient_accumulation_steps can restore it."
         )
     return dataclasses.replace(saved, global_batch_size=global_batch_size)
 
