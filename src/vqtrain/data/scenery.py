@@ -19,10 +19,10 @@ from vqtrain.errors import UsageError, did_you_mean
 _EPISODES_FOR_A_MOUNT, _FRAMES_OF_EACH, _FRAMES_FOR_A_SCENE = 9, 9, 101
 # An edge is a step of this many levels. It has moved where a pixel changes by this share of the step.
 _EDGE, _MOVED = 15, 0.3
-# In an episode, up to half of a fixed camera's edges were seen to move, and 0.88 or more of a wrist camera's.
-_MOST_MOVED_EDGES = 0.7
+# In an episode, up to half of a fixed camera's edges were seen to move, and 0.8 or more of a wrist camera's.
+_MOST_MOVED_EDGES = 0.65
 # At least this share of a frame counts as edges, or a lone thing that crosses a bare table would be all of them.
-_FEWEST_EDGES = 0.3
+_FEWEST_EDGES = 0.5
 # Colours that are fewer levels apart than this may be one surface.
 _SAME_COLOUR = 20
 # A pixel shows the scene if it has the same colour in this share of the frames.
