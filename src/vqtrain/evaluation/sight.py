@@ -12,11 +12,12 @@ from vqtrain.policy.model import VQBeT
 Frames = NDArray[np.uint8]
 
 _DIRECTIONS, _MOST_STARTS = 3, 200
+_AROUND = 21  # pixels
 _GLOW = torch.tensor([0, 255, 255.0])
 
 
 def influence(model: VQBeT, split: Split, rows: NDArray[np.int64]) -> list[torch.Tensor]:
-    """Per camera (B, H, W): how much the chunk at each row changes with the pixels around each place."""
+    """Per camera (B, H, W): how much the chunk at each row owes to what stands out at each place."""
     seen = split.dataset.windows(rows, model.config).observation
     pixels = [stack.float().requires_grad_() for stack in seen.frames]
     even_noise = torch.full((len(rows), model.config.vqvae_n_layers, model.config.vqvae_n_embed), 0.5)
@@ -25,8 +26,14 @@ def influence(model: VQBeT, split: Split, rows: NDArray[np.int64]) -> list[torch
         scaled = model.targets.scaler(chunks).mean(dim=1).cpu()
     directions = torch.randn(_DIRECTIONS, *scaled.shape, generator=torch.Generator().manual_seed(0))
     slopes = [torch.autograd.grad(scaled, pixels, direction, retain_graph=True) for direction in directions]
-    energies = (torch.stack(own).square().sum(dim=(0, 2, -1)) for own in zip(*slopes, strict=True))
-    return [F.avg_pool2d(F.avg_pool2d(energy, 5, 1, 2), 5, 1, 2).sqrt() for energy in energies]
+    sways = []
+    for stack, own in zip(seen.frames, zip(*slopes, strict=True), strict=True):
+        pictures = as_pictures(stack[:, -1].numpy())
+        # A slope alone would light up a bare table, where the policy would notice a thing but sees none.
+        detail = pictures - F.avg_pool2d(pictures, _AROUND, 1, _AROUND // 2, count_include_pad=False)
+        shares = (torch.stack(own)[:, :, -1].movedim(-1, -3) * detail).sum(dim=2)
+        sways.append(F.avg_pool2d(F.avg_pool2d(shares, 7, 1, 3).square(), 5, 1, 2).sum(dim=0).sqrt())
+    return sways
 
 
 def where_it_looks(model: VQBeT, split: Split, n_frames: int) -> list[Frames]:
