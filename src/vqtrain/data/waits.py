@@ -11,8 +11,10 @@ from vqtrain.data.dataset import Dataset, Split
 from vqtrain.data.drives import find_drives
 from vqtrain.data.scenery import as_pictures, relit, unlikeness
 
-# A wait lasts at least this long, and gets on at under this share of the mean pace.
-_SHORTEST_SECONDS, _FEWEST_ROWS, _SLOW = 0.4, 4, 0.3
+_SHORTEST_SECONDS, _FEWEST_ROWS = 0.4, 4
+# A wait gets on at under this share of the mean pace. A joystick's small moves are taps between stops, and a policy
+# stalls in those stops. A hand that leads by position moves slowly where it must be precise, and that must stay.
+_SLOW_VELOCITIES, _SLOW_POSITIONS = 0.3, 0.1
 # A velocity of this many deviations is meant.
 _PRESSING = 0.5
 # After a switch, such as a gripper that the state does not show, this much of a wait stays for it to take effect.
@@ -48,7 +50,8 @@ def without_waits(split: Split) -> Split:
         np.ones(len(path), bool),
         {row for rows in dataset.episodes.values() for row in (rows[0], rows[-1])},
     )
-    for wait in _joined(firsts[paces < _SLOW * paces.mean()], span, edges):
+    slow = _SLOW_VELOCITIES if 2 * len(velocities) > len(drives) else _SLOW_POSITIONS
+    for wait in _joined(firsts[paces < slow * paces.mean()], span, edges):
         # A velocity that moves nothing is pressing on something.
         if (np.abs(speeds[wait].mean(axis=0)) > _PRESSING * speed_deviations).any():
             continue
