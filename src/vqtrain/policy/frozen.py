@@ -80,7 +80,7 @@ class FrozenEncoder(nn.Module):
         with in_float32(pixels):
             shifts = self.aligner(pixels.detach()) if self.camera.mount == "fixed" else pixels.new_zeros(len(pixels), 2)
         shifts = shifts[:, None, None].expand(*maps.shape[:3], -1)
-        return torch.cat([maps.float(), shifts], dim=-1).unflatten(0, frames.shape[:2])
+        return rearrange(torch.cat([maps.float(), shifts], dim=-1), "(b f) h w d -> b f h w d", f=frames.shape[1])
 
     def keypoints_of(self, maps: Tensor, task: Tensor | None, noise: Tensor | None = None) -> Tensor:
         """Maps (B, F, h, w, D) to keypoints (B, F, D), at the places where a camera that was not knocked has them."""
