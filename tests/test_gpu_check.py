@@ -13,7 +13,9 @@ def checks(*arguments, status):
 def test_it_trains_and_times_a_step():
     found = checks(f"--device={DEVICE}", "--only", "float32", "default_step", status=0)
     assert found["float32"]["found"]["device"].startswith(DEVICE)
-    assert any("conv" in name for name in found["default_step"]["found"]["profile_host_ms"])
+    step = found["default_step"]["found"]
+    assert 0 < step["host_ms"] <= step["step_ms"]
+    assert any(name.startswith("aten::") for name in step["profile_host_ms"])
 
 
 def test_it_goes_on_past_a_failure():

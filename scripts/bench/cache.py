@@ -23,6 +23,7 @@ from vqtrain.video_writer import VideoWriter
 
 CAMERAS, N_JOINTS = ("observation.images.top", "observation.images.wrist"), 6
 FLAGS = ["--steps=220", "--policy.n_vqvae_training_steps=20", "--log_freq=10", "--batch_size=32", "--eval_steps=0"]
+FLAGS += ["--policy.vision_backbone=foreground"]  # The default encoder reads few frames in a step, and this one many.
 # A title, the episodes, the cache's limit in gigabytes, and whether the cache is kept from the run before.
 CASES = [
     ("50 episodes, compressed", 50, 0, False),

@@ -90,7 +90,8 @@ def test_a_cache_damaged_at_the_same_size_and_time_is_rebuilt(toy, empty_cache, 
 
 
 def test_a_cache_that_is_cut_under_a_run_ends_it_with_a_message_and_it_resumes(toy, empty_cache, cli):
-    with ranks(1, [*tiny(toy, "run", steps=100_000), "--policy.n_vqvae_training_steps=2"]) as [process]:
+    reads_at_every_step = ["--policy.n_vqvae_training_steps=2", "--policy.vision_backbone=small"]
+    with ranks(1, [*tiny(toy, "run", steps=100_000), *reads_at_every_step]) as [process]:
         wait_until(has_logged("run", 5), process)
         os.truncate(next(empty_cache.rglob("*.rgb")), 0)
         statuses, printed = outcomes([process])

@@ -44,7 +44,7 @@ def test_offline_what_is_cached_works_and_nothing_else_is_silently_dropped(hub, 
 
 def test_lerobots_own_copy_or_a_folder_needs_no_network(cli, hub, published, tmp_path, monkeypatch):
     hub.close()
-    cli(*tiny(published, "run"), "--dataset.repo_id=lab/task")
+    cli(*tiny(published, "run"), "--dataset.repo_id=lab/task", "--policy.vision_backbone=small")
     monkeypatch.setenv("HF_LEROBOT_HOME", str(tmp_path / "lerobot"))
     write_dataset(tmp_path / "lerobot/lab/task", [5])
     assert len(load(None, repo_id="lab/task").actions) == 5
@@ -71,7 +71,7 @@ def test_a_limited_rate_says_to_wait_or_log_in(hub, cli):
 
 
 def test_a_policys_nested_checkpoints_are_not_fetched(hub, cli, toy):
-    cli(*tiny(toy, "run"))
+    cli(*tiny(toy, "run"), "--policy.vision_backbone=small")
     hub.publish("lab/policy", Path("run/checkpoints/last/pretrained_model"))
     hub.repositories["lab/policy"]["checkpoints/000100/pretrained_model/model.safetensors"] = b"large"
     Policy.from_pretrained("lab/policy")

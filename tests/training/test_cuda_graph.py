@@ -79,6 +79,7 @@ def test_a_replayed_update_is_the_same_update_and_resumes_exactly(cli, toy, more
 @pytest.mark.skipif(DEVICE == "mps", reason="it has no memory of its own")
 def test_frames_on_the_device_change_nothing(cli, toy):
     flags = [f"--policy.goal_keys=[{CAMERA}]", "--policy.token_layout=per_input", "--policy.n_obs_steps=2"]
+    flags += ["--policy.vision_backbone=small"]
     cli(*tiny(toy, "host"), *flags)
     assert "ignored" not in cli(*tiny(toy, "device"), *flags, "--frames_on_device=true")
     assert_same_weights("host", "device")

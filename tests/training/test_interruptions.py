@@ -109,11 +109,14 @@ def test_a_second_ctrl_c_exits_at_once(toy):
 
 
 def test_a_full_disk_leaves_earlier_checkpoints_whole(cli, toy):
-    cli(*flags(toy, "straight"))
+    from_scratch = "--policy.vision_backbone=small"  # Its weights are smaller than their optimizer state.
+    cli(*flags(toy, "straight"), from_scratch)
     # Phase 1's files fit under this limit, and phase 2's optimizer state does not.
     limit = Path("straight/checkpoints/000090/training_state/optimizers.safetensors").stat().st_size - 1
     printed = finish(
-        [*VQTRAIN, *flags(toy, "run")], 1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+        [*VQTRAIN, *flags(toy, "run"), from_scratch],
+        1,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
     )
     assert "Cannot write to run" in printed
     assert "last good checkpoint is run/checkpoints/000040" in printed

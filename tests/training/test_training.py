@@ -79,7 +79,7 @@ def plain_losses(toy, tmp_path_factory):
         # Step 1 is the tokenizer's, so its update shows in step 2, and that of phase 2's first in step 3.
         ("--optimizer.grad_clip_norm=1e-9", 2),
         ("--policy.crop_is_random=false", 2),
-        ("--policy.fixed_cameras=true", 2),
+        ("--policy.fixed_cameras=false", 2),
         ("--policy.state_movement=true", 2),
         ("--policy.state_push=0", 2),
         ("--policy.outline_loss_weight=1", 2),
@@ -175,7 +175,7 @@ def test_phase_1_reads_no_frame(cli, toy, monkeypatch):
     monkeypatch.setattr(Updater, "update", lambda *arguments: n_read.append(0) or update(*arguments))
     monkeypatch.setattr("vqtrain.evaluation.report.Report.refresh", lambda *arguments, **options: None)
     cli(*tiny(toy, "run", steps=12), "--policy.n_vqvae_training_steps=10", "--dataset.eval_split=0")
-    assert n_read[1:-1] == [0] * 9 + [1, 1]  # Before each update but the first.
+    assert [count > 0 for count in n_read[1:11]] == [False] * 9 + [True]  # Before each update from the second on.
 
 
 @pytest.mark.parametrize(("group_norm", "sizes"), [(True, [4, 4, 3]), (False, [11])])

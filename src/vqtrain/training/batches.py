@@ -57,6 +57,8 @@ class Batches:
     def prepare_frames(self, model: VQBeT, first_step: int, should_stop: Callable[[], bool]) -> None:
         """For phase 2. Under a frozen encoder, batches then hold its features of disturbed views, and no frames."""
         if self.config.policy.is_frozen and model.cameras:
+            if self.config.frames_on_device:
+                console.warn("--frames_on_device is ignored: the frozen encoder's batches hold no frames.")
             self._views = Views(self.plan, self.order, model, len(self.plan.transformer_steps) * self.global_size)
             self._views.encode_ahead(self._first_view_sample(first_step), should_stop)
         elif self.config.frames_on_device:
