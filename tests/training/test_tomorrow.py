@@ -75,7 +75,7 @@ def test_the_report_shows_it_looking_at_the_blocks(blocks):
     split = load(blocks[0]).split(0.2, True)
     starts = np.array([split.dataset.episodes[episode].start for episode in split.held_out])
     sways = sight.influence(load_model(blocks[1]), split, starts)[0]
-    peaks = np.array([np.unravel_index(sway.argmax(), sway.shape)[::-1] for sway in sways])
+    peaks = np.array([np.unravel_index(int(sway.argmax()), sway.shape)[::-1] for sway in sways])
     places = np.array([table.blocks(episode) for episode in split.held_out])
     # A ninth of the frame is this near to a block.
     assert (np.abs(peaks[:, None] - places).max(axis=2).min(axis=1) < 7).mean() > 0.5
