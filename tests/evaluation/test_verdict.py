@@ -121,3 +121,9 @@ def test_rollouts_alone_tell_that_a_fine_tune_ended_worse():
     first = verdict.judge_run([{"step": 0, "success_rate": 0.9}, {"step": 5, "success_rate": 0.1}])[0]
     assert first.is_warning
     assert "from 90% to 10%" in first.text
+
+
+@pytest.mark.parametrize(("heading", "lookup", "is_warned"), [(0.89, 0.95, False), (0.44, 0.55, True)])
+def test_only_a_clear_lag_behind_the_lookup_is_warned_of(heading, lookup, is_warned):
+    errors = {"joints": [], "held_out_relative_error": 0.5, "heading": heading, "lookup_heading": lookup}
+    assert ("less often than a lookup" in warnings_of(errors)) == is_warned

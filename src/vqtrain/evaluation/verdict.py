@@ -24,8 +24,8 @@ _MOST_RUNAWAYS, _MOST_STALLS, _MOST_DRIFT = 0.25, 0.5, 0.6
 # Each of these is a multiple of the error over a chunk.
 _BRITTLE_ABOVE, _SEEING_ABOVE, _MEMORIZING_BELOW = 4, 1.1, 0.7
 _TROUBLED_ABOVE, _HEEDING_ABOVE = 1.4, 1.2
-# Sampling moves a heading by about this much.
-_HEADING_MARGIN = 0.05
+# Against the lookup's heading. A sound policy can trail it, by taking another good route than the person did.
+_LEAST_LEAD, _MOST_LAG = 0.05, 0.1
 _STEADIER = "Train for more --steps, with --policy.state_movement and --policy.state_push at their defaults."
 _CAVEAT = (
     "No offline score can know whether a grasp holds, or what happens in a place that no episode shows. "
@@ -59,12 +59,12 @@ def _learning(errors: Line) -> list[Remark]:
     ratios = [joint["policy"] / joint["staying"] for joint in errors["joints"] if joint["staying"]]
     lead = errors.get("heading", 0) - errors.get("lookup_heading", 0)
     # A person's timing can spoil an error taken tick by tick, even of a policy that knows the way.
-    knows_the_way = lead > _HEADING_MARGIN
+    knows_the_way = lead > _LEAST_LEAD
     if errors["held_out_relative_error"] >= 1 and not knows_the_way:
         return [Remark(f"The policy is no better than always taking the mean action. {remedy}", True)]
     if ratios and np.median(ratios) >= 1 and not knows_the_way:
         return [Remark(f"The policy is no better than staying at the current state. {remedy}", True)]
-    if lead < -_HEADING_MARGIN:
+    if lead < -_MOST_LAG:
         return [Remark(f"It heads the right way less often than a lookup that sees only the joints. {remedy}", True)]
     if errors.get("pushed_error", 0) > _BRITTLE_ABOVE * errors.get("chunk_error", 0) > 0:
         factor = errors["pushed_error"] / errors["chunk_error"]
