@@ -1,7 +1,6 @@
 """One policy for several tasks, told by a sentence or by a goal, in closed loop and in every way of running it."""
 
 import json
-import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -34,8 +33,8 @@ from support import (
     tiny,
     write_dataset,
 )
+from support.exports import onnx_policy
 
-OnnxPolicy = runpy.run_path(str(PROJECT / "scripts/onnx_control_loop.py"))["OnnxPolicy"]
 LEFT, RIGHT, LIFT = arm.TASKS
 
 
@@ -94,10 +93,10 @@ def test_scores_are_given_by_task_on_the_episodes_that_the_run_held_out(cli, swi
 
 def test_onnx_and_the_server_take_the_task(cli, swinging):
     assert repr(RIGHT) in cli("export", f"--policy.path={swinging[1]}", "--format=onnx", "--output_dir=out")
-    assert [arm.sides(OnnxPolicy("out"), 2, task=task) for task in (LEFT, RIGHT)] == [{-1}, {1}]
+    assert [arm.sides(onnx_policy("out"), 2, task=task) for task in (LEFT, RIGHT)] == [{-1}, {1}]
     model = load_model(swinging[1])
     for task, side in ((LEFT, -1), (RIGHT, 1)):
-        session, state = Session(model, describe(model, clip_actions=False)), arm.HOME
+        session, state = Session(model, describe(model)), arm.HOME
         for _ in range(8):
             for action in wire.unpack(session.answer(wire.pack({arm.STATE: state, "prompt": task})))["actions"]:
                 state = state + arm.LAG * (action - state)
@@ -175,7 +174,7 @@ def test_a_goal_alone_tells_the_way(cli, swinging):
     assert "with --dataset.root" in cli("eval", "--policy.path=run", *ROLL_OUT, status=2)
 
     cli("export", "--policy.path=run", "--format=onnx", "--output_dir=out")
-    for policy in (Policy.from_pretrained("run", "cpu"), OnnxPolicy("out")):
+    for policy in (Policy.from_pretrained("run", "cpu"), onnx_policy("out")):
         goals = [{f"goal.{arm.STATE}": np.tile([pan, 12, 10], (2, 1))} for pan in (-40, 40)]
         assert [arm.sides(policy, 2, **goal) for goal in goals] == [{-1}, {1}]
         with pytest.raises(ValueError, match=r"lacks \['goal"):

@@ -102,15 +102,12 @@ def vqtrain_tick(folder: Path, device: str) -> float:
 
 def matmul_flops(_: Path, device: str) -> float:
     """The best float32 rate of this device, under the trainer's settings."""
-    from vqtrain.training.cpu_products import fastest_products
-
     torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
     side = 2048 if device == "cpu" else 8192
     matrix, seconds = torch.randn(side, side, device=device), []
     for _repeat in range(8):
         started = time.perf_counter()
-        with fastest_products(matrix.device):
-            float((matrix @ matrix)[0, 0])
+        float((matrix @ matrix)[0, 0])
         seconds.append(time.perf_counter() - started)
     return 2 * side**3 / min(seconds)
 

@@ -6,11 +6,12 @@ import itertools
 import json
 import os
 import re
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import platformdirs
 
 from vqtrain.errors import UsageError, first_line
 
@@ -18,10 +19,7 @@ LARGEST_JSON = 64 * 2**20
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("VQTRAIN_CACHE"):
-        return Path(chosen).expanduser()
-    usual = {"darwin": "~/Library/Caches", "win32": os.environ.get("LOCALAPPDATA")}.get(sys.platform) or "~/.cache"
-    return Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser() / "vqtrain"
+    return Path(os.environ.get("VQTRAIN_CACHE") or platformdirs.user_cache_dir("vqtrain", False)).expanduser()
 
 
 def inside(folder: Path, name: str) -> Path:

@@ -24,7 +24,7 @@ SEEN = {arm.STATE: arm.HOME, arm.GOAL: arm.goals(1, seed=1)[0]}
 
 @pytest.fixture(scope="module")
 def spec(reaching):
-    return describe(load_model(reaching[1]), clip_actions=False)
+    return describe(load_model(reaching[1]))
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +82,7 @@ def test_each_guard_can_be_switched_off(reaching, shown):
     low, high, steps = shown
     assert (first_actions() <= arm.HOME + 1.25 * steps).all()
     np.testing.assert_allclose(first_actions(limit_speed=False), high + 0.05 * (high - low), rtol=1e-5)
-    np.testing.assert_allclose(first_actions(limit_speed=False, clip_actions=True), high, rtol=1e-5)
+    np.testing.assert_allclose(first_actions(limit_speed=False), high, rtol=1e-5)
     assert (first_actions(limit_speed=False, limit_range=False) > high + (high - low)).all()
 
 

@@ -102,14 +102,14 @@ def test_a_bad_observation_is_explained(change, message):
 
 
 def test_actions_are_finite_and_can_be_held_to_the_training_range():
-    model = make_model(limit_range=False, blend_chunks=False)
+    model = make_model(blend_chunks=False)
     model.targets.lowest.fill_(-0.01)
     model.targets.highest.fill_(0.02)
     seen = [raw_observation(model)] * 4
-    np.testing.assert_array_equal(act(model, seen, clip_actions=True), act(model, seen).clip(-0.01, 0.02))
+    np.testing.assert_array_equal(act(model, seen).clip(-0.0115, 0.0215), act(model, seen))
     model.offset_head.shared.bias.data.fill_(torch.nan)
     with pytest.raises(RunError, match="non-finite"):
-        act(model, seen, clip_actions=True)
+        act(model, seen)
 
 
 def test_a_frame_takes_the_same_path_on_the_robot_as_into_the_cache(cli, tmp_path):

@@ -69,7 +69,7 @@ def test_a_policy_with_history_gets_it_although_it_is_asked_now_and_then(sends_h
     start, step = raw_observation(model.eval(), 0), raw_observation(model, 1)
     # Ticks that nobody showed are taken to lie on a straight line, so only a curve needs the history.
     seen = [{key: start[key] + step[key] * (t / 9) ** (1 + sends_history) for key in start} for t in range(12)]
-    policy, session = Policy(model), Session(model, describe(model, clip_actions=False))
+    policy, session = Policy(model), Session(model, describe(model))
     actions = [policy.select_action(observation) for observation in seen]
     for tick in range(0, 12, 4):
         request = seen[tick] | ({"history": seen[max(0, tick - 2) : tick]} if sends_history else {})

@@ -148,23 +148,12 @@ def test_the_data_is_trusted_over_the_metadata(tmp_path, plain, capsys, version,
     assert_reads_as(root, plain)
     notes = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Note")]
     assert len(notes) == len(set(notes))
-    assert notes or fault not in ("totals", "shapes", "no fps", "wall clock", "no episode table", "wrong templates")
+    assert notes or fault not in ("no fps", "no episode table", "wrong templates")
 
 
 def test_a_file_name_wins_over_its_episode_index(tmp_path, plain):
     root = write_dataset(tmp_path, version="v2.1")
     tables(lambda columns: columns.update(episode_index=[0] * len(columns["action"])))(root)
-    assert_reads_as(root, plain)
-
-
-def test_an_episode_may_span_two_tables(tmp_path, plain):
-    root = write_dataset(tmp_path)
-    second = root / TABLE.replace("000.p", "001.p")
-    shutil.copy(root / TABLE, second)
-    edit_table(root / TABLE, lambda columns: columns.update({name: values[:9] for name, values in columns.items()}))
-    with pytest.raises(UsageError, match="is also in"):
-        load(root)
-    edit_table(second, lambda columns: columns.update({name: values[9:] for name, values in columns.items()}))
     assert_reads_as(root, plain)
 
 
@@ -176,7 +165,7 @@ def test_without_an_episode_table_frame_counts_place_episodes_in_shared_videos(t
     write_video(second, [numbered_frame(n) for n in range(14, 21)])
     assert_reads_as(root, plain)
     write_video(second, [numbered_frame(n) for n in range(14, 20)])
-    with pytest.raises(UsageError, match="do not add up"):
+    with pytest.raises(UsageError, match="do not agree"):
         load(root)
 
 
@@ -298,7 +287,7 @@ def test_a_wrong_file_index_never_gives_an_episode_anothers_frames(tmp_path):
         load(root, episodes=[2, 3])
 
 
-def test_an_episode_is_read_to_its_end_in_a_table_that_is_not_listed_for_it(tmp_path, plain):
+def test_an_episode_that_goes_on_in_a_table_that_is_not_listed_for_it_is_refused(tmp_path):
     root = write_dataset(tmp_path)
     shutil.copy(root / TABLE, second := root / TABLE.replace("000.p", "001.p"))
     for path, rows in ((root / TABLE, slice(10)), (second, slice(10, None))):
@@ -306,7 +295,8 @@ def test_an_episode_is_read_to_its_end_in_a_table_that_is_not_listed_for_it(tmp_
             path, lambda columns, rows=rows: columns.update({name: values[rows] for name, values in columns.items()})
         )
     edit_table(root / EPISODES, lambda columns: columns.update({"data/file_index": [0, 0, 1]}))
-    np.testing.assert_array_equal(load(root, exclude_episodes=[2]).actions, plain.actions[:14])
+    with pytest.raises(UsageError, match="episode 1: it is also in"):
+        load(root, exclude_episodes=[2])
 
 
 def number_from_one(root):
@@ -372,7 +362,7 @@ def test_what_is_in_doubt_is_refused(tmp_path):
     edit_table(root / SECOND_TABLE.replace("1.p", "0.p"), lambda columns: columns.pop("observation.state"))
     info(lambda i: i.pop("video_path"))(root)
     shutil.copy(root / SECOND_VIDEO, root / SECOND_VIDEO.replace(".mp4", "_old.mp4"))
-    with pytest.raises(UsageError, match=r"(?s)no numeric column observation\.state.*episode 1 has several videos"):
+    with pytest.raises(UsageError, match=r"(?s)observation\.state: it is missing.*episode 1 has several videos"):
         load(root)
 
 

@@ -20,7 +20,7 @@ def slow_the_video(root):
 
 @pytest.mark.parametrize(
     ("spoil", "warning"),
-    [(declare_another_rate, "timestamps say 10"), (leave_a_gap, "gaps in episode 0"), (slow_the_video, "may lag")],
+    [(declare_another_rate, "timestamps say 10"), (leave_a_gap, "missing from episode 0"), (slow_the_video, "may lag")],
 )
 def test_a_doubtful_clock_is_warned_of(tmp_path, capsys, spoil, warning):
     root = write_dataset(tmp_path / "data", [40], "v2.1")

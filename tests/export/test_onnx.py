@@ -1,4 +1,3 @@
-import runpy
 import sys
 from pathlib import Path
 
@@ -9,8 +8,8 @@ from vqtrain import Policy
 from vqtrain.formats.native import SavedPolicy, write_policy
 
 from support import PROJECT, arm, finish, make_model, raw_observation
+from support.exports import onnx_policy
 
-OnnxPolicy = runpy.run_path(str(PROJECT / "scripts/onnx_control_loop.py"))["OnnxPolicy"]
 EXPORT = ["export", "--policy.path=policy", "--format=onnx", "--output_dir=out"]
 
 
@@ -37,10 +36,10 @@ def save(**settings):
 )
 def test_the_control_loop_acts_as_the_policy_does(cli, settings):
     model = save(**settings)
-    assert "of PyTorch's" in cli(*EXPORT, "--clip_actions", "--policy.n_skipped_actions=1")
+    assert "of PyTorch's" in cli(*EXPORT, "--policy.n_skipped_actions=1")
     assert sorted(path.name for path in Path("out").iterdir()) == ["onnx_policy", "policy.json", "policy.onnx"]
     assert str(PROJECT).encode() not in Path("out/policy.onnx").read_bytes()
-    ours, exported = Policy.from_pretrained("policy", "cpu", clip_actions=True, n_skipped_actions=1), OnnxPolicy("out")
+    ours, exported = Policy.from_pretrained("policy", "cpu", n_skipped_actions=1), onnx_policy("out")
     assert exported.spec["output"]["shape"] == exported.session.get_outputs()[0].shape
     ours.reset(seed=3)
     exported.reset(seed=3)
@@ -99,4 +98,4 @@ def test_the_folder_carries_its_loop_which_guards_and_refuses_as_the_policy_does
 
     Path("out/policy.onnx").write_bytes(Path("out/policy.onnx").read_bytes()[:-1] + b"?")
     with pytest.raises(ValueError, match="is damaged"):
-        OnnxPolicy("out")
+        onnx_policy("out")

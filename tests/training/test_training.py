@@ -14,7 +14,7 @@ from vqtrain.data.frames.store import FrameStore
 from vqtrain.data.order import SampleOrder
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model, load_weights
-from vqtrain.training import batches, preparation, run
+from vqtrain.training import preparation, run
 from vqtrain.training.launch import launched
 from vqtrain.training.plan import resolve
 from vqtrain.training.update import Updater
@@ -176,19 +176,6 @@ def test_phase_1_reads_no_frame(cli, toy, monkeypatch):
     monkeypatch.setattr("vqtrain.evaluation.report.Report.refresh", lambda *arguments, **options: None)
     cli(*tiny(toy, "run", steps=12), "--policy.n_vqvae_training_steps=10", "--dataset.eval_split=0")
     assert [count > 0 for count in n_read[1:11]] == [False] * 9 + [True]  # Before each update from the second on.
-
-
-@pytest.mark.parametrize(("group_norm", "sizes"), [(True, [4, 4, 3]), (False, [11])])
-def test_a_cpu_takes_many_frames_in_parts_where_that_changes_nothing(cli, toy, monkeypatch, group_norm, sizes):
-    flags = ["--batch_size=11", "--policy.dropout=0", f"--policy.use_group_norm={group_norm}"]
-    cli(*tiny(toy, "whole", steps=2, device="cpu"), *flags)
-    update, seen = Updater.update, []
-    monkeypatch.setattr(Updater, "update", lambda *a: seen.append([len(part.actions) for part in a[2]]) or update(*a))
-    monkeypatch.setattr(batches, "_MOST_PIXELS_ON_A_CPU", 4 * 32 * 48)
-    cli(*tiny(toy, "parts", steps=2, device="cpu"), *flags)
-    assert seen == [[11], sizes]
-    for name in ("loss", "grad_norm"):
-        assert metrics("parts")[-1][name] == pytest.approx(metrics("whole")[-1][name], rel=1e-4)
 
 
 def test_statistics_come_from_the_training_episodes(cli, toy):

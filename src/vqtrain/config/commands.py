@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from vqtrain.config import layers
 from vqtrain.config.policy import LAUNCH_FIELDS, PolicyConfig
-from vqtrain.config.schema import Group, check_bounds, derived, flag
+from vqtrain.config.schema import Group, check_bounds, flag
 from vqtrain.errors import UsageError
 
 DEMO = "demo"
@@ -122,14 +122,14 @@ class TrainConfig(Group):
     resume: bool = flag(False, "Continue the run in output_dir, or start it if it has no checkpoint.")
     checkpoint_path: Path | None = flag(None, "With resume and a new output_dir: the checkpoint to branch from.")
     seed: int = flag(1000, "Decides the weights, the samples, augmentation and rollouts.", at_least=0)
-    steps: int = derived(flag, 10_000, "Updates, of both phases. Unset: 3,500 to 30,000, by the data.", at_least=1)
-    batch_size: int = derived(
-        flag, 64, "Samples per process and micro-batch. Unset: 32 to 256, by the data.", at_least=1
+    steps: int = flag(
+        10_000, "Updates, of both phases. Unset: 3,500 to 30,000, by the data.", is_derived=True, at_least=1
+    )
+    batch_size: int = flag(
+        64, "Samples per process and micro-batch. Unset: 32 to 256, by the data.", is_derived=True, at_least=1
     )
     gradient_accumulation_steps: int = flag(1, "Micro-batches in an update.", at_least=1)
-    mixed_precision: Literal["no", "bf16", "auto"] | None = flag(
-        None, "auto: the fastest that is known to lose nothing, which is float32. Unset: the launcher's, else no."
-    )
+    mixed_precision: Literal["no", "bf16"] | None = flag(None, "Unset: the launcher's, else no.")
     compile: bool | None = flag(None, "Use torch.compile. Unset: the launcher's dynamo setting, else false.")
     cuda_graph: bool = flag(False, "Replay each update as a CUDA graph, on one GPU. Has not been run on a GPU.")
     frames_on_device: bool = flag(False, "Keep a trained encoder's frames on the GPU. Has not been run on a GPU.")
@@ -211,7 +211,6 @@ class ExportConfig(Group):
 
     format: Literal["lerobot", "onnx"] | None = flag(None, "lerobot or onnx.")
     output_dir: Path | None = flag(None, "A new or empty folder.")
-    clip_actions: bool = flag(False, "Hold actions to the range seen in training.")
 
 
 @dataclass
@@ -220,4 +219,3 @@ class ServeConfig(Group):
 
     host: str = flag("127.0.0.1", "The address to listen on. Any but loopback needs a key in VQTRAIN_API_KEY.")
     port: int = flag(8000, "The port; 0 takes a free one.", at_least=0, at_most=65535)
-    clip_actions: bool = flag(False, "Hold actions to the range seen in training.")

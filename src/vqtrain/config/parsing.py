@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import draccus
 
-from vqtrain.checkpoints import TRAIN_CONFIG
-from vqtrain.config import lerobot_flags
+from vqtrain.checkpoints import POLICY, TRAIN_CONFIG
+from vqtrain.config import lerobot_flags, migrations
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.config.schema import Group, Settings, check_bounds, flags_of, given_settings, nest
 from vqtrain.config.values import coerce, load_yaml, without_repeats
@@ -20,8 +20,8 @@ Config = TypeVar("Config")
 
 # In bytes. YAML is read at about 50 kB a second.
 _LARGEST_FILE, _LARGEST_YAML = 2**24, 2**18
-# By these a saved config is known under another name.
-_ONLY_IN_SAVED_RUNS = {"resume", "checkpoint_path", "output_dir"}
+# The value of a flag that was given without one. No argument can hold this character.
+BARE = "\0"
 _PACKAGE = Path(__file__).parent.parent
 
 
@@ -31,23 +31,10 @@ def recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def released_defaults() -> dict[str, Any]:
-    """What a field means where a saved run or policy lacks it: what the release that saved it did.
-
-    The file has format 1's defaults. A new field joins it with the value that behaves as format 1 did.
-    """
-    return read_config_file(Path(__file__).with_name("released_defaults.json"))
-
-
 def find_config(name: str) -> Path:
     """The file that `--config_path` means: a file, a folder with a train_config.json, or a recipe."""
     path = coerce(Path, name or ".")
-    for candidate in (
-        path,
-        recipes().get(name),
-        path / "train_config.json",
-        path / "pretrained_model/train_config.json",
-    ):
+    for candidate in (path, recipes().get(name), path / TRAIN_CONFIG, path / POLICY / TRAIN_CONFIG):
         if candidate and os.path.isfile(candidate):
             return Path(candidate)
     raise UsageError(
@@ -87,16 +74,10 @@ def split_flags(arguments: list[str]) -> list[tuple[str, str]]:
                 f"Unexpected argument '{argument}'. Flags look like --name=value; quote a value that has spaces."
             )
         name, equals, value = argument[2:].partition("=")
-        if not equals and remaining and not remaining[0].startswith("--"):
-            value = remaining.pop(0)
-        elif not equals:
-            value = BARE
+        if not equals:
+            value = remaining.pop(0) if remaining and not remaining[0].startswith("--") else BARE
         pairs.append((name, value))
     return pairs
-
-
-BARE = "\0"
-"""Stands for the value of a flag that was given without one. No argument can hold this character."""
 
 
 class SettingsReader:
@@ -114,12 +95,10 @@ class SettingsReader:
 
     def read_file(self, path: Path) -> Settings:
         tree = read_config_file(path)
-        settings = self.read(tree.items(), path)
-        if path.name == TRAIN_CONFIG or tree.keys() >= _ONLY_IN_SAVED_RUNS:
-            model = lerobot_flags.LEROBOT_MODEL if "use_policy_training_preset" in tree else {}
-            settings = self.read(released_defaults().items()) | model | settings
         if "use_policy_training_preset" not in tree:
-            return settings
+            lacking, tree = migrations.migrated_run(tree)
+            return lacking | self.read(tree.items(), path)
+        settings = self.read(tree.items(), path)
         if settings.get("mixed_precision") == "no":
             del settings["mixed_precision"]  # LeRobot writes use_amp: false even under a launcher's bf16.
         # LeRobot wrote this file. Its device, folder and state belong to that run; its model is LeRobot's.
@@ -190,8 +169,8 @@ def build(config_class: type[Config], settings: Settings) -> Config:
 
 
 def saved_policy_config(saved: dict[str, Any], origin: Path | None = None) -> PolicyConfig:
-    reader = SettingsReader(PolicyConfig)
-    return build(PolicyConfig, reader.read(released_defaults()["policy"].items()) | reader.read(saved.items(), origin))
+    settings = SettingsReader(PolicyConfig).read(saved.items(), origin)
+    return build(PolicyConfig, migrations.lacking_in_a_policy() | settings)
 
 
 def to_plain(config: Any) -> dict[str, Any]:

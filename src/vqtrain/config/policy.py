@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from vqtrain.config.schema import Group, architecture, check_bounds, derived, flag, given_settings
+from vqtrain.config.schema import Group, architecture, check_bounds, flag, given_settings
 from vqtrain.errors import UsageError
 
 Scaling = Literal["MIN_MAX", "MEAN_STD", "IDENTITY"]
@@ -41,20 +41,20 @@ class PolicyConfig(Group):
     tags: list[str] | None = flag(None, "More tags for the model card.")
     license: str | None = flag(None, "The licence that the model card names.")
 
-    n_obs_steps: int = derived(
-        architecture,
+    n_obs_steps: int = architecture(
         2,
         "Observed steps that the policy sees. Unset: 1, or 2 with state_movement.",
+        is_derived=True,
         at_least=1,
         at_most=1000,
     )
     n_action_pred_token: int = architecture(
         1, "Chunks predicted in training, from the newest step on.", at_least=1, at_most=1000
     )
-    action_chunk_size: int = derived(
-        architecture,
+    action_chunk_size: int = architecture(
         8,
         "Actions in a chunk. Unset: 8 to 100, by the data's rate and episodes.",
+        is_derived=True,
         at_least=1,
         at_most=1000,
     )
@@ -156,8 +156,10 @@ class PolicyConfig(Group):
         "Weight of a side task that teaches cameras where to look: to tell the episode's course from a frame.",
         at_least=0,
     )
-    use_tasks: bool = derived(
-        architecture, True, "Take observation['task'] if the data has several tasks. Unset: unless there are goal_keys."
+    use_tasks: bool = architecture(
+        True,
+        "Take observation['task'] if the data has several tasks. Unset: unless there are goal_keys.",
+        is_derived=True,
     )
     task_encoder: str | None = flag(
         None, "A sentence encoder's Hub id or folder, with which a new wording is taken for the nearest known task."

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar, cast
 
@@ -20,23 +19,15 @@ _LARGEST_NUMBER = 2**53
 _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "below": operator.lt, "at_most": operator.le}
 
 
-def flag(default: T, help: str, **bounds: float) -> T:
-    """Declare a field with its help text. `bounds` are `at_least`, `above`, `below` and `at_most`."""
-    return _field(default, help=help, bounds=bounds, is_architecture=False)
-
-
-def architecture(default: T, help: str, **bounds: float) -> T:
-    """Declare a field that trained weights depend on, so that a resume or a fine-tune cannot change it."""
-    return _field(default, help=help, bounds=bounds, is_architecture=True)
-
-
-def derived(declare: Callable[..., T], stand_in: T, help: str, **bounds: float) -> T:
-    """Declare a field that a run derives unless it is given. Until then it reads as `stand_in`."""
-    return _field(stand_in, **cast(Any, declare(stand_in, help, **bounds)).metadata, is_derived=True)
-
-
-def _field(default: T, **metadata: Any) -> T:
+def flag(default: T, help: str, is_architecture: bool = False, is_derived: bool = False, **bounds: float) -> T:
+    """Declare a field. `bounds` are `at_least`, `above`, `below` and `at_most`. A run sets a derived one, unless given."""
+    metadata = {"help": help, "bounds": bounds, "is_architecture": is_architecture, "is_derived": is_derived}
     return dataclasses.field(default_factory=lambda: copy.copy(default), metadata=metadata)
+
+
+def architecture(default: T, help: str, is_derived: bool = False, **bounds: float) -> T:
+    """Declare a field that trained weights depend on, so that a resume or a fine-tune cannot change it."""
+    return flag(default, help, True, is_derived, **bounds)
 
 
 class Group:
@@ -117,6 +108,10 @@ def given_settings(config: Any) -> Settings:
     return {
         name: value for name, value in settings_of(config).items() if was_assigned(name) or value != flags[name].default
     }
+
+
+def under(group: str, settings: Settings) -> Settings:
+    return {name.removeprefix(f"{group}."): value for name, value in settings.items() if name.startswith(f"{group}.")}
 
 
 def nest(settings: Settings) -> dict[str, Any]:

@@ -21,10 +21,6 @@ _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: 
 _DEEPEST = 20
 
 
-class _Unsavable(ValueError):
-    """A value that train_config.json could not hold."""
-
-
 class _TextLoader(yaml.BaseLoader):
     """Keeps every scalar as text, and refuses tags, aliases and repeated keys."""
 
@@ -59,21 +55,15 @@ def _options(hint: Any) -> tuple[Any, ...]:
     return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
 
 
-def _parts(hint: Any) -> tuple[Any, tuple[Any, ...]]:
-    return typing.get_origin(hint), typing.get_args(hint)
-
-
 def describe(hint: Any) -> str:
     """What a type takes, in words."""
-    origin, args = _parts(hint)
+    origin, args = typing.get_origin(hint), typing.get_args(hint)
     if origin is Literal:
         return " or ".join(args)
     if len(_options(hint)) > 1:
         return ", or ".join(map(describe, args))
-    if origin is list:
-        return f"a list like [a, b], each {describe(args[0])}"
-    if origin is tuple:
-        return f"a pair like [a, b], each {describe(args[0])}"
+    if origin in (list, tuple):
+        return f"a {'list' if origin is list else 'pair'} like [a, b], each {describe(args[0])}"
     if origin is dict:
         return "a mapping like '{a: b}'"
     return _NAMES.get(hint, "null")
@@ -88,18 +78,16 @@ def coerce(hint: Any, value: Any) -> Any:
     else:
         # Words first. Text without brackets is a list only if it can be nothing else.
         plain = isinstance(value, str) and not value.startswith("[")
-        for option in sorted(options, key=lambda o: (_parts(o)[0] is not Literal, plain and o not in _NAMES)):
+        for option in sorted(options, key=lambda o: (typing.get_origin(o) is not Literal, plain and o not in _NAMES)):
             try:
                 return _coerce_one(option, value)
-            except _Unsavable:
-                raise
             except (ValueError, TypeError, KeyError, ArithmeticError, RecursionError):
                 continue
     raise ValueError(f"takes {describe(hint)}, not {reprlib.repr(value)}")
 
 
 def _coerce_one(hint: Any, value: Any) -> Any:
-    origin, args = _parts(hint)
+    origin, args = typing.get_origin(hint), typing.get_args(hint)
     if origin is Literal:
         return {word.lower(): word for word in args}["no" if value is False else str(value).lower()]
     if origin in (list, tuple):
@@ -126,7 +114,7 @@ def _coerce_one(hint: Any, value: Any) -> Any:
 def _guess(value: Any, depth: int = 0) -> Any:
     """With no type to go by, read numbers, true, false and null, and leave other text alone."""
     if depth > _DEEPEST or isinstance(value, datetime.date | datetime.time):
-        raise _Unsavable(f"takes numbers, text, true, false and null, in up to {_DEEPEST} levels; quote a date")
+        raise ValueError("train_config.json could not hold it")
     if isinstance(value, dict):
         return {key: _guess(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list):

@@ -16,10 +16,8 @@ _BLEND_SECONDS = 0.2
 _GAP_FACTOR = 1.25
 
 
-def action_bounds(model: VQBeT, clip_actions: bool) -> tuple[Tensor, Tensor]:
+def action_bounds(model: VQBeT) -> tuple[Tensor, Tensor]:
     lowest, highest = model.targets.lowest, model.targets.highest
-    if clip_actions:
-        return lowest, highest
     margin = RANGE_MARGIN * (highest - lowest) if model.config.limit_range else torch.inf
     return lowest - margin, highest + margin
 
@@ -28,11 +26,11 @@ def _finite(values: Tensor) -> list[float | None]:
     return [value if math.isfinite(value) else None for value in values.tolist()]
 
 
-def describe(model: VQBeT, clip_actions: bool) -> Spec:
+def describe(model: VQBeT) -> Spec:
     config, features, shown = model.config, model.features, model.features.demonstrated
     unset: list[float | None] = [None] * len(features.action_names)
     steps = shown.largest_steps if shown and config.limit_speed else unset
-    lowest, highest = action_bounds(model, clip_actions)
+    lowest, highest = action_bounds(model)
     n_blended = min(round(_BLEND_SECONDS * (features.fps or 0)), config.n_executed_actions - 1)
     return {
         "fps": features.fps,
@@ -52,7 +50,6 @@ def describe(model: VQBeT, clip_actions: bool) -> Spec:
         "limits": {
             "lowest": _finite(lowest),
             "highest": _finite(highest),
-            "range_wins": clip_actions,
             "followed": shown.followed if shown else features.anchors,
             "largest_step": [step and step * (1 + SPEED_MARGIN) for step in steps],
             "largest_gap": [gap and gap * _GAP_FACTOR for gap in (shown.largest_gaps if shown else unset)],

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from vqtrain import console
 from vqtrain.control.description import describe
@@ -37,19 +37,12 @@ def _as_array(value: Any) -> Any:
     return (value.float() if value.is_floating_point() else value).numpy(force=True)
 
 
-def _store_by_columns(module: nn.Module) -> None:
-    """Store linear layers' weights column by column, which a CPU multiplies faster when there are few tokens."""
-    for layer in module.modules():
-        if isinstance(layer, nn.Linear):
-            layer.weight.data = layer.weight.data.T.contiguous().T
-
-
 class Policy:
     """A trained policy: raw observations in, actions in the dataset's units out. Make one with `from_pretrained`."""
 
-    def __init__(self, model: VQBeT, clip_actions: bool = False, background: bool = False) -> None:
+    def __init__(self, model: VQBeT, background: bool = False) -> None:
         self._model = model
-        self._runner = Runner(describe(model, clip_actions), TorchNetwork(model), console.warn, background)
+        self._runner = Runner(describe(model), TorchNetwork(model), console.warn, background)
 
     @property
     def fps(self) -> float | None:
@@ -74,7 +67,6 @@ class Policy:
         temperature: float | None = None,
         n_action_steps: int | None = None,
         n_skipped_actions: int | None = None,
-        clip_actions: bool = False,
         limit_range: bool | None = None,
         limit_speed: bool | None = None,
         blend_chunks: bool | None = None,
@@ -82,7 +74,7 @@ class Policy:
     ) -> "Policy":
         """Load a run, a checkpoint, a policy folder or a Hub id, of vqtrain's or LeRobot's making.
 
-        `temperature=0` makes the policy greedy, and `clip_actions` holds actions to the range seen in training.
+        `temperature=0` makes the policy greedy.
         The three guards are as the policy was saved unless given. With `background`, plans are made in a thread.
         """
         chosen = choose_device(str(device or "auto")).device
@@ -95,9 +87,7 @@ class Policy:
             limit_speed=limit_speed,
             blend_chunks=blend_chunks,
         ).to(chosen)
-        if chosen.type == "cpu":
-            _store_by_columns(model.transformer)
-        return cls(model, clip_actions, background)
+        return cls(model, background)
 
     def reset(self, seed: int | None = None) -> None:
         """Start an episode. With a seed the actions repeat; a batch's element i takes `seed + i`."""

@@ -98,7 +98,7 @@ def run_server(config: ServeConfig) -> None:
         )
     device = choose_device(config.policy.device).device
     model = load_model(config.policy.required_path, **config.policy.changes).to(device)
-    asyncio.run(_serve(model, describe(model, config.clip_actions), config, key))
+    asyncio.run(_serve(model, describe(model), config, key))
 
 
 async def _serve(model: VQBeT, spec: Spec, config: ServeConfig, key: str | None) -> None:

@@ -121,7 +121,7 @@ class Environment:
                 )
             if not (env.spec and env.spec.max_episode_steps):
                 raise UsageError(f"{self.id} has no time limit. Give it one with --env.episode_length.")
-            observation, spec = self.observe(env.reset(seed=0)[0]), describe(model, clip_actions=False)
+            observation, spec = self.observe(env.reset(seed=0)[0]), describe(model)
             try:
                 TaskBook(spec, lambda warning: None).numbers(read_observation(observation, spec).sentences)
             except BadInput as error:

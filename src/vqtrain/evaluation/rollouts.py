@@ -90,7 +90,7 @@ def roll_out(
     show: Callable[[int], None] = lambda done: None,
     planning_delay: int = 0,
 ) -> list[Rollout]:
-    spec, episodes = describe_policy(model, clip_actions=False), list[Rollout]()
+    spec, episodes = describe_policy(model), list[Rollout]()
     runner = Runner(spec, TorchNetwork(model), console.warn, delay=planning_delay)
     for seeds in groups:
         with contextlib.ExitStack() as open_envs:

@@ -55,9 +55,9 @@ def run_export(config: ExportConfig) -> Path:
 def _for_lerobot(folder: Path, model: VQBeT, config: ExportConfig, output: Path) -> str:
     features, flags = model.features, [f"--policy.path={output}"]
     saved = SavedPolicy(model.config, features, model.state_dict())
-    asked = ["clipped actions"] * config.clip_actions + ["guards"] * any(getattr(config.policy, n) for n in GUARDS)
+    asked = ["guards"] * any(getattr(config.policy, n) for n in GUARDS)
     if traits := lerobot_export.beyond_stock(saved) + asked:
-        lerobot_export.write_for_plugin(folder, saved, config.clip_actions)
+        lerobot_export.write_for_plugin(folder, saved)
         flags += [_PLUGIN_FLAG, *["--policy.goal=GOAL.npz"] * bool(model.config.goal_keys)]
         how = f"LeRobot's own VQ-BeT cannot express it ({', '.join(traits)}), so install vqtrain beside LeRobot."
     else:
@@ -103,7 +103,7 @@ def _terms(features: Features) -> str:
 
 
 def _for_onnx(folder: Path, model: VQBeT, config: ExportConfig, output: Path) -> str:
-    gap = onnx.write_onnx(folder, model, config.clip_actions)
+    gap = onnx.write_onnx(folder, model)
     return (
         f"Wrote {output / onnx.GRAPH}, and {onnx.DESCRIPTION}, which describes its inputs. "
         f"On the same inputs and noise, its actions are within {gap:.2g} of PyTorch's.\n{_terms(model.features)}\n"

@@ -26,10 +26,10 @@ _TOLERANCE = 2e-3
 
 
 class _Graph(nn.Module):
-    def __init__(self, model: VQBeT, clip_actions: bool) -> None:
+    def __init__(self, model: VQBeT) -> None:
         super().__init__()
-        self.model, self.is_bounded = model, clip_actions or model.config.limit_range
-        self.lowest, self.highest = action_bounds(model, clip_actions)
+        self.model, self.is_bounded = model, model.config.limit_range
+        self.lowest, self.highest = action_bounds(model)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         """Each state (N, S), each camera's frames (N, H, W, 3), noise (G, K) and any task (1,), to a chunk's rest."""
@@ -57,38 +57,19 @@ def _example(model: VQBeT, seed: int) -> list[Tensor]:
     return inputs + [torch.tensor([seed % (1 + len(features.tasks))])] * features.takes_task
 
 
-def _describe(model: VQBeT, clip_actions: bool, inputs: dict[str, Tensor], graph: Path) -> dict[str, Any]:
-    spec = describe(model, clip_actions)
-    columns = {vector.key: {"names": vector.names} for vector in model.features.states}
-    described = [
-        {"name": name, "dtype": str(value.numpy().dtype), "shape": list(value.shape)} | columns.get(name, {})
-        for name, value in inputs.items()
-        if name != TASK
-    ]
-    return (
-        {"format_version": 1, "sha256": sha256(graph)}
-        | spec
-        | {
-            "observations": described[:-1],
-            "noise": described[-1],
-            "output": {"name": _OUTPUT, "dtype": "float32"} | spec["output"],
-        }
-    )
-
-
 def _copy_loop(folder: Path) -> None:
     shutil.copytree(Path(portable.__file__).parent, folder, ignore=shutil.ignore_patterns("__pycache__"))
     with (folder / "__init__.py").open("a") as file:
         file.write("\nfrom .onnx_policy import OnnxPolicy\n")
 
 
-def write_onnx(folder: Path, model: VQBeT, clip_actions: bool) -> float:
+def write_onnx(folder: Path, model: VQBeT) -> float:
     """Returns the largest difference from PyTorch, in the dataset's units."""
     runtime = import_extra("onnxruntime", "onnx")
     import_extra("onnxscript", "onnx")
     if taken := {_NOISE, _OUTPUT, TASK} & set(model.features.input_keys):
         raise UsageError(f"The graph needs the name {taken.pop()} for itself. Train with --rename_map to free it.")
-    graph, names = _Graph(model, clip_actions).eval(), [*model.features.input_keys, _NOISE, *[TASK] * bool(model.task)]
+    graph, names = _Graph(model).eval(), [*model.features.input_keys, _NOISE, *[TASK] * bool(model.task)]
     example = _example(model, 0)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(), torch.no_grad():
@@ -99,8 +80,7 @@ def write_onnx(folder: Path, model: VQBeT, clip_actions: bool) -> float:
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with the paths of this installation.
     program.save(folder / GRAPH, external_data=False)
-    description = _describe(model, clip_actions, dict(zip(names, example, strict=True)), folder / GRAPH)
-    (folder / DESCRIPTION).write_bytes(json_bytes(description))
+    (folder / DESCRIPTION).write_bytes(json_bytes(describe(model) | {"sha256": sha256(folder / GRAPH)}))
     _copy_loop(folder / LOOP)
 
     session = runtime.InferenceSession(folder / GRAPH, providers=["CPUExecutionProvider"])

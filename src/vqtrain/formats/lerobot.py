@@ -13,7 +13,7 @@ from vqtrain.config.features import Camera, Features, Vector
 from vqtrain.config.lerobot_flags import LEROBOT_MODEL
 from vqtrain.config.parsing import saved_policy_config
 from vqtrain.config.policy import LAUNCH_FIELDS, PolicyConfig
-from vqtrain.config.schema import flags_of
+from vqtrain.config.schema import flags_of, under
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import inside, read_json
 from vqtrain.formats.native import SavedPolicy, read_tensors
@@ -72,7 +72,7 @@ def read_policy(folder: Path, content: dict[str, Any]) -> SavedPolicy:
     stored = read_tensors(inside(folder, WEIGHTS))
     try:
         shapes, scalings = _features(content)
-        settings = {name.removeprefix("policy."): value for name, value in LEROBOT_MODEL.items()} | _OPTIMIZER_DEFAULTS
+        settings = under("policy", LEROBOT_MODEL) | _OPTIMIZER_DEFAULTS
         settings |= {n: v for n, v in content.items() if n in flags_of(PolicyConfig) and n not in LAUNCH_FIELDS}
         settings |= {"normalization_mapping": scalings}
         config = saved_policy_config(settings, folder / CONFIG)

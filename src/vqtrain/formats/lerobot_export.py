@@ -87,9 +87,9 @@ def _write_processors(folder: Path, settings: dict[str, Any], statistics: Weight
         (folder / f"{name}.json").write_bytes(json_bytes({"name": name, "steps": steps}))
 
 
-def write_for_plugin(folder: Path, saved: SavedPolicy, clip_actions: bool) -> None:
+def write_for_plugin(folder: Path, saved: SavedPolicy) -> None:
     """Our own folder, inside one that tells LeRobot to hand it raw observations."""
-    settings = {"type": PLUGIN_TYPE, "n_obs_steps": saved.config.n_obs_steps, "clip_actions": clip_actions}
+    settings = {"type": PLUGIN_TYPE, "n_obs_steps": saved.config.n_obs_steps}
     settings |= _common_settings(saved.features.without_goals) | {"action_feature_names": saved.features.action_names}
     native.write_policy(folder / PLUGIN_POLICY, saved)
     (folder / CONFIG).write_bytes(json_bytes(settings))

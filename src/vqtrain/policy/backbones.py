@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vqtrain.config.policy import PolicyConfig
-from vqtrain.policy.winograd import Conv3x3
 
 Norm = Callable[[int], nn.Module]
 
@@ -23,8 +22,6 @@ class BatchNorm(nn.BatchNorm2d):
 
 
 def _conv(n_in: int, n_out: int, size: int, stride: int = 1) -> nn.Conv2d:
-    if (size, stride) == (3, 1):
-        return Conv3x3(n_in, n_out)
     return nn.Conv2d(n_in, n_out, size, stride, padding=size // 2, bias=False)
 
 

@@ -54,8 +54,6 @@ def with_tasks_added(saved: SavedPolicy) -> SavedPolicy:
 def load_model(name: str | Path, **changes: Any) -> VQBeT:
     """A saved policy's model in evaluation mode, with those of `changes` to its settings that are not None."""
     saved = load_policy(name)
-    if changes.get("limit_speed") and not saved.features.demonstrated:
-        raise UsageError(f"{name} does not know its demonstrations' speed. Drop limit_speed, or fine-tune it first.")
     saved.config = replace(saved.config, **{setting: value for setting, value in changes.items() if value is not None})
     saved.config.validate()
     return restore(saved).eval()

@@ -24,7 +24,7 @@ class Guards:
         )
         self.is_position = np.array([column is not None for column in limits["followed"]])
         self.followed = [column or 0 for column in limits["followed"]]
-        self.n_blended, self.range_wins = limits["n_blended"], limits["range_wins"]
+        self.n_blended = limits["n_blended"]
         self._largest_pose = _UNBELIEVABLE * np.abs([self.lowest, self.highest])[:, self.is_position].max(initial=0)
 
     def at_rest(self, state: NDArray[np.float32]) -> Actions:
@@ -62,4 +62,4 @@ class Guards:
         if np.isfinite(self.largest_step).any():
             for action in limited.swapaxes(0, 1):
                 previous = action.clip(previous - self.largest_step, previous + self.largest_step, out=action)
-        return limited.clip(self.lowest, self.highest) if self.range_wins else limited
+        return limited

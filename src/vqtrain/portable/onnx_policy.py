@@ -12,14 +12,14 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from .guards import Actions
-from .inputs import TASK, BadInput, Spec, read_observation
+from .inputs import BadInput, Spec, read_observation
 from .runner import Runner
 
 
 class _Graph:
     def __init__(self, path: Path, spec: Spec) -> None:
         content = path.read_bytes()
-        if spec.get("sha256") not in (None, hashlib.sha256(content).hexdigest()):
+        if spec["sha256"] != hashlib.sha256(content).hexdigest():
             raise BadInput(f"{path} is damaged: it does not match its checksum. Copy the export again.")
         self.session, self.spec = onnxruntime.InferenceSession(content), spec
 
@@ -38,31 +38,17 @@ class _Graph:
             noise,
             tasks[:, None],
         ]
-        names = [item["name"] for item in (*spec["observations"], spec["noise"])] + [TASK] * bool(spec["tasks"])
+        names = [item.name for item in self.session.get_inputs()]
         return np.stack(
             [self.session.run(None, dict(zip(names, one, strict=False)))[0] for one in zip(*values, strict=True)]
         )
-
-
-def _upgraded(spec: Spec) -> Spec:
-    """An export of format 1 describes only the graph, and has no guards."""
-    inputs, unset = spec["observations"], [None] * spec["output"]["shape"][1]
-    return {
-        "states": [{"key": item["name"], "names": item["names"]} for item in inputs if "names" in item],
-        "cameras": [{"key": item["name"], "recorded": item["shape"][1:3]} for item in inputs if "names" not in item],
-        "n_frames": spec["n_obs_steps"],
-        "limits": dict.fromkeys(("lowest", "highest", "largest_step", "largest_gap", "followed"), unset)
-        | {"n_blended": 0, "range_wins": False},
-        "demonstrated": None,
-        "tasks": [],
-    } | spec
 
 
 class OnnxPolicy:
     """Checks, guards and acts as vqtrain's `Policy` does. `folder` is the export's."""
 
     def __init__(self, folder: str | Path, *, background: bool = False) -> None:
-        self.spec = _upgraded(json.loads(Path(folder, "policy.json").read_text(encoding="utf-8")))
+        self.spec = json.loads(Path(folder, "policy.json").read_bytes())
         self.fps, self.action_names = self.spec["fps"], self.spec["output"]["names"]
         graph = _Graph(Path(folder, "policy.onnx"), self.spec)
         self.session = graph.session

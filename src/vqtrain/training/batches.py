@@ -19,8 +19,6 @@ from vqtrain.training import lessons
 from vqtrain.training.plan import RunPlan
 from vqtrain.training.views import Views
 
-# A ResNet-18 keeps about half a gigabyte of activations for this many pixels.
-_MOST_PIXELS_ON_A_CPU = 800_000
 # This share of the samples goes without its task, so that the policy can also act when it is given none.
 _UNTOLD_SHARE = 0.1
 _ROWS_IN_A_COPY = 256
@@ -126,14 +124,6 @@ class Batches:
             actions += torch.from_numpy(draws["state_noise"][:, -1:] @ self.ways_back)
         return Batch(observation, actions, is_padding, views=None, **drawn)
 
-    def _parts_of_a_batch(self, observes: bool) -> int:
-        """Splitting a large batch saves memory, and costs a CPU no time. Under BatchNorm it would change the result."""
-        size, policy = self.config.batch_size, self.config.policy
-        if not (observes and self.device.type == "cpu" and policy.use_group_norm):
-            return 1
-        pixels = size * policy.n_frames * sum(math.prod(camera.cropped) for camera in self.dataset.cameras)
-        return min(size, pixels // _MOST_PIXELS_ON_A_CPU + 1)
-
     def on_host(self, step: int, n_samples_before: int, observes: bool) -> list[Batch]:
         """Without `observes`, no frame is read and nothing is augmented."""
         if views := self._views:
@@ -143,7 +133,7 @@ class Batches:
         draws = self._draws(step) if observes else {}
         if observes and self.outlines is not None:
             draws["outline"] = self.outlines[self.dataset.episode_places(rows)]
-        parts = np.array_split(self.own, self.config.gradient_accumulation_steps * self._parts_of_a_batch(observes))
+        parts = np.array_split(self.own, self.config.gradient_accumulation_steps)
         batches = []
         for part in parts:
             batch = self._batch(rows[part], observes and not views, {n: values[part] for n, values in draws.items()})

@@ -141,9 +141,6 @@ def _refuse_unsupported() -> None:
 
 def _precision(asked: str | None) -> str:
     precision = asked or os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
-    # bf16 scores a little lower on PushT's keypoints, and has not been scored with cameras.
-    if precision == "auto":
-        return "no"
     if precision not in ("no", "bf16"):
         raise UsageError(
             f"The launcher asks for {precision}, which is not supported. Pass --mixed_precision=bf16 or no."

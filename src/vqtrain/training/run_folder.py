@@ -155,9 +155,7 @@ class RunFolder:
     def best(self) -> Line | None:
         """The evaluation of the best checkpoint: by success, else offline. The later one wins a tie."""
         saved = set(saved_steps(self.path))
-        # A run that began in format 1 has checkpoints without a drift, which must stay in the race.
-        has_drift = all("drift" in line for line in self.lines if "joints" in line and line["step"] in saved)
-        for measure, sign in (("success_rate", 1), ("drift" if has_drift else "held_out_relative_error", -1)):
+        for measure, sign in (("success_rate", 1), ("drift", -1), ("held_out_relative_error", -1)):
             if scored := [line for line in self.lines if line["step"] in saved and line.get(measure) is not None]:
                 best = max(scored, key=lambda line: (sign * line[measure], line["step"]))
                 return {"step": best["step"], measure: best[measure]}

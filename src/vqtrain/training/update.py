@@ -7,7 +7,6 @@ from torch import Tensor
 
 from vqtrain.data.order import generator
 from vqtrain.policy.losses import Batch, Losses
-from vqtrain.training.cpu_products import fastest_products
 from vqtrain.training.launch import Launch
 from vqtrain.training.phases import Pace, Phase
 
@@ -22,23 +21,16 @@ class Updater:
         self.parameters = [parameter for parameter in phase.loss.parameters() if parameter.requires_grad]
         self._first_bad_step = torch.full((), _NEVER, device=launch.device)
         self._latest: list[Losses] = []
-        self._shares: list[float] = []
         self._grad_norm = torch.zeros((), device=launch.device)
 
     def update(self, step: int, batches: list[Batch]) -> None:
         self.phase.before_update(step)
         self._seed_dropout(step)
-        with fastest_products(self.launch.device):
-            self._compute(self.phase.pace(step), batches)
+        self._compute(self.phase.pace(step), batches)
 
     def _compute(self, pace: Pace, batches: list[Batch]) -> None:
         """All that happens on the device."""
-        n_samples = sum(len(batch.actions) for batch in batches)
-        self._shares = [len(batch.actions) / n_samples for batch in batches]
-        self._latest = [
-            self._backward(batch, share, is_last=batch is batches[-1])
-            for batch, share in zip(batches, self._shares, strict=True)
-        ]
+        self._latest = [self._backward(batch, 1 / len(batches), is_last=batch is batches[-1]) for batch in batches]
 
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         # By default torch goes tensor by tensor on the CPU too; MPS has no other way.
@@ -84,8 +76,7 @@ class Updater:
     def metrics(self) -> dict[str, float]:
         """The latest update's terms, over its global batch. Waits for the device."""
         parts = [{"loss": part.loss} | part.means for part in self._latest]
-        weighted = [torch.stack(list(part.values())) * share for part, share in zip(parts, self._shares, strict=True)]
-        means = torch.stack(weighted).sum(dim=0)
+        means = torch.stack([torch.stack(list(part.values())) for part in parts]).mean(dim=0)
         terms: dict[str, Tensor] = dict(zip(parts[0], self.launch.sum_(means) / self.launch.n_ranks, strict=True))
         return {
             name: float(value) for name, value in (terms | self.phase.gauges() | {"grad_norm": self._grad_norm}).items()

@@ -37,6 +37,10 @@ class FrameFile(ABC):
         Frames that cannot be decoded are left out. The functions may be called on any thread.
         """
 
+    def identity(self, episode: int) -> bytes:
+        """Its part of the data's fingerprint. Checkpoints hold that, so it must never change."""
+        return self.digest.encode() + self.frames[episode].tobytes()
+
     def first_frame(self) -> Pixels:
         """The first that can be decoded. Raises ValueError if none can."""
         failure = ValueError("it has no images")

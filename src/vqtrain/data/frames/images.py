@@ -1,7 +1,6 @@
 """Single frames, as image files or as arrays of any layout."""
 
 import io
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
@@ -9,18 +8,15 @@ from xxhash import xxh3_64_intdigest
 
 from vqtrain.data.frames.frame_file import Pixels, check_size
 from vqtrain.errors import first_line
-from vqtrain.files import refuse_lfs_pointer
 from vqtrain.portable.inputs import CHANNEL_COUNTS
 
 _CODECS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 
 
-def decode_image(file: bytes | Path, is_depth: bool) -> Pixels:
+def decode_image(file: bytes, is_depth: bool) -> Pixels:
     """Of a 16-bit picture that is no depth map, the top eight bits. Raises ValueError if it is damaged."""
     try:
-        if isinstance(file, Path):
-            refuse_lfs_pointer(file)
-        with Image.open(file if isinstance(file, Path) else io.BytesIO(file), formats=_CODECS) as image:
+        with Image.open(io.BytesIO(file), formats=_CODECS) as image:
             check_size(image.height, image.width)
             if image.mode.startswith("I") and not is_depth:
                 return np.asarray(np.asarray(image) >> 8, np.uint8)[..., None]

@@ -46,13 +46,9 @@ class FrameStore:
 
     @property
     def digest(self) -> str:
-        """Of the frames before resizing, wherever their files lie. Checkpoints hold it, so it must never change."""
-        digests = [hashlib.sha256() for _ in self._footage]
-        for footage, digest in zip(self._footage, digests, strict=True):
-            for episode in self._episodes:
-                digest.update(footage.holders[episode].digest.encode())
-                digest.update(footage.holders[episode].frames[episode].tobytes())
-        return "".join(digest.hexdigest() for digest in digests)
+        """Of the frames before resizing, wherever their files lie."""
+        parts = (b"".join(own.holders[e].identity(e) for e in self._episodes) for own in self._footage)
+        return "".join(hashlib.sha256(part).hexdigest() for part in parts)
 
     @property
     def n_bytes(self) -> int:

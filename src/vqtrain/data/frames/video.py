@@ -19,25 +19,7 @@ from vqtrain.data.frames.depth import DepthCodes
 from vqtrain.data.frames.frame_file import FrameFile, Pixels, check_size
 from vqtrain.files import refuse_lfs_pointer
 
-SUFFIXES = (
-    ".mp4",
-    ".mkv",
-    ".webm",
-    ".avi",
-    ".mov",
-    ".m4v",
-    ".mpg",
-    ".mpeg",
-    ".ts",
-    ".ogv",
-    ".nut",
-    ".flv",
-    ".ivf",
-    ".wmv",
-    ".gif",
-    ".h264",
-    ".hevc",
-)
+SUFFIXES = tuple(f".{end}" for end in "mp4 mkv webm avi mov m4v mpg mpeg ts ogv nut flv ivf wmv gif h264 hevc".split())  # noqa: SIM905
 READ_ERRORS = (OSError, ValueError, av.FFmpegError)
 # No playlists, which would make FFmpeg open other files.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,ogg,nut,flv,ivf,asf,gif,h264,hevc,m4v"

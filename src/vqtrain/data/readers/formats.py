@@ -12,7 +12,7 @@ from vqtrain.data.readers.arrays import hdf5
 from vqtrain.data.readers.arrays.archive import Archive
 from vqtrain.data.readers.arrays.reader import read_archive
 from vqtrain.data.readers.arrays.replay_buffer import buffers_among, open_replay_buffer
-from vqtrain.data.readers.arrays.table_sources import SAVED, SAVED_SPLITS, HuggingFaceTable, ParquetTable, open_saved
+from vqtrain.data.readers.arrays.table_sources import SAVED, SAVED_SPLITS, HuggingFaceTable, open_parquet, open_saved
 from vqtrain.data.readers.arrays.tables import open_table
 from vqtrain.data.readers.lerobot.reader import read_lerobot
 from vqtrain.data.readers.selection import EpisodeChoice
@@ -68,7 +68,7 @@ def _open_archive(source: Source, findings: Findings) -> Archive:
     if "HDF5" in found:
         return hdf5.open_hdf5(source, found["HDF5"], findings)
     if "Parquet" in found:
-        return open_table(ParquetTable(source, found["Parquet"], findings), findings)
+        return open_table(open_parquet(source, found["Parquet"], findings), findings)
     examples = ending_in(".zip") or source.files
     holds = f"files such as {examples[0]}" if examples else "nothing"
     raise UsageError(

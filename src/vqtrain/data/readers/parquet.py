@@ -1,7 +1,7 @@
 """Reading Parquet files within limits, and Arrow columns as arrays."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -28,21 +28,12 @@ def opened(path: Path) -> Iterator[pq.ParquetFile]:
         yield table
 
 
-def count_values(table: pq.ParquetFile, names: list[str]) -> int:
+def check_values(table: pq.ParquetFile, names: list[str], groups: Iterable[int]) -> None:
     """From the file's footer, before anything is unpacked."""
-    if repeated := [name for name in names if table.schema_arrow.names.count(name) > 1]:
-        raise ValueError(f"it has the column {repeated[0]} twice")
-    groups = [table.metadata.row_group(index) for index in range(table.metadata.num_row_groups)]
-    chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
+    chunks = [table.metadata.row_group(g).column(n) for g in groups for n in range(table.metadata.num_columns)]
     prefixes = tuple(f"{name}.{'list.' if is_list(table.schema_arrow.field(name).type) else ''}" for name in names)
-    return sum(chunk.num_values for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes))
-
-
-def read_columns(table: pq.ParquetFile, names: list[str]) -> pa.Table:
-    names = list(dict.fromkeys(names))
-    if count_values(table, names) > MOST_VALUES:
+    if sum(chunk.num_values for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)) > MOST_VALUES:
         raise ValueError(f"it has more than the limit of {MOST_VALUES:,} values")
-    return table.read(names, use_threads=False).select(names)
 
 
 def _storage(kind: pa.DataType) -> pa.DataType:
@@ -57,6 +48,10 @@ def is_image_struct(kind: pa.DataType) -> bool:
     return bool(pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0)
 
 
+def is_binary(kind: pa.DataType) -> bool:
+    return str(kind).removeprefix("large_").removesuffix("_view") == "binary"
+
+
 def nesting(kind: pa.DataType) -> int | None:
     """How many levels of lists hold a column's numbers. None if it holds something else."""
     depth = 0
@@ -64,12 +59,6 @@ def nesting(kind: pa.DataType) -> int | None:
         kind, depth = _storage(kind).value_type, depth + 1
     numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
     return depth if numeric and depth <= MOST_NESTING else None
-
-
-class Ragged(ValueError):
-    def __init__(self, row: int, found: int, usual: int) -> None:
-        super().__init__(f"has {found} values where the other rows have {usual}")
-        self.row = row
 
 
 def to_array(column: pa.Array | pa.ChunkedArray) -> NDArray[np.generic]:
@@ -81,7 +70,8 @@ def to_array(column: pa.Array | pa.ChunkedArray) -> NDArray[np.generic]:
         lengths = np.nan_to_num(values.value_lengths().to_numpy(zero_copy_only=False)).astype(np.int64)
         usual = int(np.sort(lengths)[len(lengths) // 2]) if len(lengths) else 0
         if len(odd := np.flatnonzero(lengths != usual)):
-            raise Ragged(int(odd[0]) * shape[0] // len(lengths), int(lengths[odd[0]]), usual)
+            row = odd[0] * shape[0] // len(lengths)
+            raise ValueError(f"row {row} has {lengths[odd[0]]} values where the other rows have {usual}")
         shape.append(usual)
         values = values.flatten()
     if pa.types.is_boolean(values.type):

@@ -1,6 +1,5 @@
 """Which episodes and columns to use."""
 
-import math
 import re
 from dataclasses import dataclass
 
@@ -40,19 +39,20 @@ class EpisodeChoice:
         return (self._only is None or number in self._only) and number not in self._excluded
 
 
-@dataclass(frozen=True)
-class ChosenKeys:
-    states: list[str]
-    actions: list[str]
+Keys = dict[str, str]
+"""From a policy's name for a feature to the dataset's own."""
 
-    @property
-    def all(self) -> list[str]:
-        return list(dict.fromkeys(self.states + self.actions))
+
+@dataclass
+class Choice:
+    states: Keys
+    actions: Keys
+    cameras: Keys
 
 
 def choose_columns(
     types: dict[str, pa.DataType], declared: list[str], config: DatasetConfig, name: str, findings: Findings
-) -> ChosenKeys:
+) -> Choice:
     numeric = [key for key, kind in types.items() if parquet.nesting(kind) in (0, 1, 2) and key not in BOOKKEEPING]
 
     def candidates(word: str) -> list[str]:
@@ -71,18 +71,9 @@ def choose_columns(
             findings.warn(f"{name} declares {', '.join(absent)}, but has no such column. Going on without it.")
         if not states and (others := [key for key in numeric if "state" in key or key.startswith("observation")]):
             findings.note(f"No state is used. --dataset.state_keys can choose from: {', '.join(others)}.")
-    columns = ChosenKeys(states, actions or ["action"])
-    check_keys("state_keys", columns.states, numeric, name)
-    check_keys("action_keys", columns.actions, numeric, name)
-    return columns
-
-
-def check_rate(name: str, declared: float | None, given: float | None) -> None:
-    if declared and given and not math.isclose(declared, given, rel_tol=0.01):
-        raise UsageError(
-            f"{name} declares {declared:g} fps, and --dataset.fps={given:g} is for data that declares none. "
-            "Drop the flag, or correct the dataset."
-        )
+    check_keys("state_keys", states, numeric, name)
+    check_keys("action_keys", actions := actions or ["action"], numeric, name)
+    return Choice({key: key for key in states}, {key: key for key in actions}, {})
 
 
 def is_named_depth(key: str) -> bool:

@@ -44,7 +44,7 @@ class HubSource(Source):
     commit: str
 
     def fetch(self, files: Iterable[str]) -> None:
-        missing = [file for file in files if not self.path(file).exists()]
+        missing = [file for file in files if not self.path(file).exists() and file in self.files]
         if not missing:
             return
         with console.progress(f"Downloading {self.name}", len(missing)) as update, ThreadPoolExecutor(8) as pool:

@@ -24,7 +24,7 @@ def _only_runs(*arguments: Any, **options: Any) -> NoReturn:
 
 @dataclass
 class VQTrainConfig(PreTrainedConfig):  # type: ignore[misc]
-    clip_actions: bool = False
+    clip_actions: bool = False  # stored in exports of formats 1 and 2; the range guard does its work
     n_action_steps: int | None = None  # unset: as exported
     goal: str | None = None  # an .npz file with one observation's goal.KEY arrays, which LeRobot has no way to pass
     action_feature_names: list[str] | None = None  # LeRobot warns if the robot's differ
@@ -60,8 +60,7 @@ class VQTrainPolicy(PreTrainedPolicy):  # type: ignore[misc]
         name = str(pretrained_name_or_path)
         config = config or PreTrainedConfig.from_pretrained(name, revision=revision)
         name += f"@{revision}" if revision else ""
-        options = {"clip_actions": config.clip_actions, "n_action_steps": config.n_action_steps}
-        return cls(config, Policy.from_pretrained(name, config.device, **options)).eval()  # type: ignore[no-any-return]
+        return cls(config, Policy.from_pretrained(name, config.device, n_action_steps=config.n_action_steps)).eval()  # type: ignore[no-any-return]
 
     def reset(self) -> None:
         # From torch's generator, so that LeRobot's --seed decides the codes.

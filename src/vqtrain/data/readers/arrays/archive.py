@@ -1,6 +1,8 @@
 """A dataset's episodes as columns that have not been read yet."""
 
+import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,14 +31,18 @@ def kind_of(row_shape: tuple[int, ...]) -> Kind:
     return "frames" if is_image else "numbers" if len(row_shape) <= 2 else "other"
 
 
-@dataclass
+@dataclass(eq=False)
 class Column:
     kind: Kind
     shape: tuple[int, ...]  # rows first; of encoded images, the rows alone
     # Those rows as an array, or as a list of encoded images. Raises ValueError, saying what is wrong.
     read: Callable[[slice], Any]
     address: str  # where in its files it lies. An episode's number would not do, since another file can change it
+    # Every file that its content lies in. None where nothing shows whether it changed.
+    files: Callable[[], list[Path]] | None = None
     swaps_colours: bool = False  # whether its encoded images hold blue where red belongs
+    # For frames in a table: the column of all episodes, and this one's rows in it. It is then read in one pass.
+    part_of: tuple["Column", NDArray[np.int64]] | None = None
 
 
 @dataclass
@@ -47,49 +53,48 @@ class Episode:
     is_held_out: bool = False
     damage: str = ""  # why it cannot be used
 
+    def clock(self, *names: str) -> NDArray[np.float64] | None:
+        """The first of these columns that holds one number a row."""
+        for column in (self.columns[name] for name in names if name in self.columns):
+            with contextlib.suppress(ValueError):
+                if column.kind == "numbers" and math.prod(column.shape[1:]) == 1:
+                    return np.asarray(column.read(slice(0, column.shape[0])), np.float64).ravel()
+        return None
+
 
 @dataclass
 class Archive:
     name: str
     episodes: dict[int, Episode]
-    # For an episode and a column, the files that the column lies in. None where nothing shows whether it changed.
-    files: Callable[[int, str], list[Path]] | None
     fps: float | None = None  # as it declares
-    timestamps_fps: float | None = None
 
 
 @dataclass
 class ColumnFrames(FrameFile):
-    """One episode's frames."""
-
     column: Column
+    digests: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(0, np.uint64))  # per row of the column
 
     @classmethod
-    def open(cls, archive: Archive, episode: int, name: str, number: int, is_depth: bool) -> "ColumnFrames":
-        """`number` is the user's for the episode."""
-        path, column = archive.episodes[episode].path, archive.episodes[episode].columns[name]
-        frames = cls(path, (0, 0), "", {number: np.arange(column.shape[0])}, column, is_depth=is_depth)
+    def open(cls, path: Path, column: Column, frames: dict[int, NDArray[np.int64]], is_depth: bool) -> "ColumnFrames":
+        opened = cls(path, (0, 0), "", frames, column, is_depth=is_depth)
         if len(column.shape) > 2:
             check_size(*sorted(column.shape[1:])[-2:])  # Before a row that large is read.
-        topic = f"survey of {column.address} {column.shape} {is_depth}"
-        facts = (
-            memo.remembered(topic, archive.files(episode, name), frames._survey) if archive.files else frames._survey()
-        )
-        frames.digest = f"{xxh3_128_hexdigest(facts['digests'].tobytes())} {column.swaps_colours}"
-        frames.size, frames.is_depth = check_size(*facts["size"].tolist()), is_depth and bool(facts["has_depths"][0])
-        return frames
+        topic = f"cells of {column.address} {column.shape}"
+        facts = memo.remembered(topic, column.files(), opened._survey) if column.files else opened._survey()
+        opened.digests, first = facts["digests"], opened.first_frame()
+        opened.size, opened.is_depth = check_size(*first.shape[:2]), is_depth and holds_depths(first)
+        return opened
 
     def _survey(self) -> memo.Facts:
-        digests = [cell_digest(cell) for _, cell in self._cells(np.arange(self.column.shape[0]))]
-        first = self.first_frame()
-        return {
-            "digests": np.array(digests, np.uint64),
-            "size": np.array(first.shape[:2]),
-            "has_depths": np.array([holds_depths(first)]),
-        }
+        cells = self._cells(np.arange(self.column.shape[0]))
+        return {"digests": np.array([cell_digest(cell) for _, cell in cells], np.uint64)}
 
     def content(self, episode: int) -> str:
-        return f"column {self.digest}"
+        return f"{xxh3_128_hexdigest(self.digests[self.frames[episode]].tobytes())} {self.column.swaps_colours}"
+
+    def identity(self, episode: int) -> bytes:
+        own = self.content(episode).encode() + np.arange(len(self.frames[episode])).tobytes()
+        return super().identity(episode) if self.digest else own
 
     def _cells(self, wanted: NDArray[np.int64]) -> Iterator[tuple[int, Any]]:
         n_rows = int(np.clip(_VALUES_IN_A_READ // np.prod(self.column.shape[1:]), 1, 256))
@@ -98,10 +103,8 @@ class ColumnFrames(FrameFile):
             yield from ((row, cells[row - part[0]]) for row in part.tolist())
 
     def read(self, wanted: NDArray[np.int64], n_threads: int) -> Iterator[tuple[int, Callable[[], Pixels]]]:
-        try:
+        with contextlib.suppress(ValueError):
             yield from ((row, functools.partial(self._pixels, cell)) for row, cell in self._cells(wanted))
-        except ValueError:
-            return
 
     def _pixels(self, cell: Any) -> Pixels:
         if isinstance(cell, np.ndarray):

@@ -74,10 +74,16 @@ def _columns(group: Any, path: Path) -> dict[str, Column]:
         read = functools.partial(_read, path, address, is_encoded)
         if is_encoded:
             # ALOHA hands RGB frames to OpenCV's encoder, which takes them for BGR.
-            columns[name] = Column("frames", array.shape[:1], read, address, swaps_colours="compress_len" in group)
+            columns[name] = Column(
+                "frames", array.shape[:1], read, address, lambda: [path], swaps_colours="compress_len" in group
+            )
         else:
             columns[name] = Column(
-                kind_of(array.shape[1:]) if array.dtype.kind in "biuf" else "other", array.shape, read, address
+                kind_of(array.shape[1:]) if array.dtype.kind in "biuf" else "other",
+                array.shape,
+                read,
+                address,
+                lambda: [path],
             )
     return columns
 
@@ -151,7 +157,7 @@ def open_hdf5(source: Source, names: list[str], findings: Findings) -> Archive:
     episodes = _one_a_file(files, findings) if is_file_each else _numbered_on(files, source, findings)
     if any(column.swaps_colours for episode in episodes.values() for column in episode.columns.values()):
         findings.note("The JPEG frames are taken to have red and blue swapped, as ALOHA's do. See the contact sheet.")
-    return Archive(source.name, episodes, lambda episode, name: [episodes[episode].path], min(rates, default=None))
+    return Archive(source.name, episodes, min(rates, default=None))
 
 
 def _one_a_file(files: dict[str, _File], findings: Findings) -> dict[int, Episode]:

@@ -1,12 +1,11 @@
 """Which of an archive's columns are the actions, the states and the cameras, and what a policy calls them."""
 
 import re
-from dataclasses import dataclass
 
 from vqtrain.config.commands import DatasetConfig
 from vqtrain.data.findings import Findings, as_flag
 from vqtrain.data.readers.arrays.archive import Kind
-from vqtrain.data.readers.selection import USUAL_STATES, check_keys, is_named_depth
+from vqtrain.data.readers.selection import USUAL_STATES, Choice, Keys, check_keys, is_named_depth
 from vqtrain.errors import UsageError
 
 _OBSERVED = re.compile(r"(obs|observations?)[/.]")
@@ -14,16 +13,6 @@ _STATE = re.compile(r"((obs|observations?)[/.])?(state|qpos|agent_pos)|obs|obser
 # What robomimic, LIBERO and Diffusion Policy's real robot give their own policies.
 _PROPRIOCEPTION = re.compile(r"(obs/)?(robot\d_(eef_pos|eef_quat|gripper_qpos)|(joint|gripper)_states|robot_eef_pose)")
 _OUTCOME = re.compile(r"(next[._/].*|rewards?|dones?|success|terminals?|truncated|discount|is_\w+|stage|timestamps?)")
-
-Keys = dict[str, str]
-"""From a policy's name for a feature to the dataset's own."""
-
-
-@dataclass
-class Choice:
-    states: Keys
-    actions: Keys
-    cameras: Keys
 
 
 def _lerobot_name(own: str, kind: Kind) -> str:

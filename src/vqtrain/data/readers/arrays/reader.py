@@ -1,20 +1,21 @@
 """From an `Archive` to a `Recording`."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
+from typing import Any
 
 import numpy as np
 
 from vqtrain.config.commands import DatasetConfig
 from vqtrain.config.features import Vector
-from vqtrain.data.findings import Findings
-from vqtrain.data.frames.frame_file import FrameFile
-from vqtrain.data.readers.arrays.archive import Archive, ColumnFrames, Episode
-from vqtrain.data.readers.arrays.naming import Choice, choose
+from vqtrain.data.findings import Findings, name_episodes
+from vqtrain.data.readers.arrays.archive import Archive, Column, ColumnFrames, Episode
+from vqtrain.data.readers.arrays.naming import choose
 from vqtrain.data.readers.numbers import as_vectors, check_width
 from vqtrain.data.readers.parquet import MOST_ROWS
-from vqtrain.data.readers.selection import EpisodeChoice, check_rate, is_named_depth
-from vqtrain.data.recording import Columns, Recording
+from vqtrain.data.readers.selection import Choice, EpisodeChoice, is_named_depth
+from vqtrain.data.readers.timing import STEPS, frame_rate, warn_of_gaps
+from vqtrain.data.recording import Recording
 from vqtrain.errors import UsageError, first_line
 
 
@@ -22,37 +23,54 @@ def read_archive(
     archive: Archive, config: DatasetConfig, choice: EpisodeChoice, findings: Findings
 ) -> Recording | None:
     """The chosen episodes, if any is sound."""
+    if not (chosen := chosen_episodes(archive, choice, findings)):
+        return None
+    kinds = {name: column.kind for episode in reversed(chosen.values()) for name, column in episode.columns.items()}
+    features = {name: kind for name, kind in sorted(kinds.items()) if name not in STEPS}
+    return read_episodes(archive, chosen, choose(features, config, archive.name, findings), config, choice, findings)
+
+
+def chosen_episodes(archive: Archive, choice: EpisodeChoice, findings: Findings) -> dict[int, Episode]:
+    """By the user's numbers for them."""
     chosen = {}
     for index, episode in archive.episodes.items():
         if index in choice and episode.damage:
             findings.problem(f"{episode.path}, episode {index}: {episode.damage}.", [choice.offset + index])
         elif index in choice and choice.wants(_sentences(episode, 1)):
-            chosen[index] = episode
-    if not chosen:
-        return None
-    kinds = {name: column.kind for episode in reversed(chosen.values()) for name, column in episode.columns.items()}
-    keys = choose(dict(sorted(kinds.items())), config, archive.name, findings)
+            chosen[choice.offset + index] = episode
+    return chosen
+
+
+def read_episodes(
+    archive: Archive,
+    chosen: dict[int, Episode],
+    keys: Choice,
+    config: DatasetConfig,
+    choice: EpisodeChoice,
+    findings: Findings,
+) -> Recording | None:
     findings.cameras, vectors = list(keys.cameras), keys.states | keys.actions
     widths = {key: _usual_width(list(chosen.values()), own) for key, own in vectors.items()}
     states, actions = ([Vector.unnamed(key, widths[key]) for key in group] for group in (keys.states, keys.actions))
-    fps = _frame_rate(archive, config, findings)
-    recording = Recording(archive.name, fps, states, actions, {key: [] for key in keys.cameras}, {}, {})
-    for index, episode in chosen.items():
-        number = choice.offset + index
+    fps = frame_rate(archive, list(chosen.values()), config.fps, findings)
+    recording = Recording(archive.name, fps, states, actions, {}, {}, {})
+    for number, episode in chosen.items():
         try:
             n_rows = _count_rows(episode, keys)
-            columns: Columns = {key: as_vectors(_read(episode, own, widths[key]), own) for key, own in vectors.items()}
-            frames = {key: _frames(archive, index, own, number) for key, own in keys.cameras.items()}
-        except UsageError:
-            raise
+            recording.episodes[number] = {
+                k: as_vectors(_read(episode, own, widths[k]), own) for k, own in vectors.items()
+            }
         except ValueError as error:
-            findings.problem(f"{episode.path}, episode {index}, {first_line(error)}.", [number])
+            findings.problem(f"{episode.path}, episode {number - choice.offset}, {first_line(error)}.", [number])
             continue
-        recording.episodes[number], recording.sentences[number] = columns, _sentences(episode, n_rows)
+        recording.sentences[number] = _sentences(episode, n_rows)
         recording.held_out += [number] * episode.is_held_out
-        for key, frame_file in frames.items():
-            recording.cameras[key].append(frame_file)
-    return recording if recording.episodes else None
+    sound = {number: chosen[number] for number in recording.episodes}
+    warn_of_gaps(sound, findings)
+    recording.cameras = {
+        key: [*frame_files(sound, key, own, is_named_depth(own), findings)] for key, own in keys.cameras.items()
+    }
+    return recording if sound else None
 
 
 def _sentences(episode: Episode, n_rows: int) -> list[str]:
@@ -91,30 +109,27 @@ def _read(episode: Episode, name: str, width: int) -> np.ndarray:
             found = values[0].size
         if found != width:
             raise ValueError(f"{found} values a row, not {width}")
-    except UsageError:
-        raise
     except ValueError as error:
         raise ValueError(f"column {name}: {error}") from error
     return values
 
 
-def _frames(archive: Archive, episode: int, name: str, number: int) -> FrameFile:
-    try:
-        return ColumnFrames.open(archive, episode, name, number, is_named_depth(name))
-    except UsageError:
-        raise
-    except ValueError as error:
-        raise ValueError(f"column {name}: {error}") from error
-
-
-def _frame_rate(archive: Archive, config: DatasetConfig, findings: Findings) -> float:
-    check_rate(archive.name, archive.fps, config.fps)
-    if fps := archive.fps or config.fps:
-        return fps
-    if not archive.timestamps_fps:
-        raise UsageError(
-            f"{archive.name} does not say how many rows it has a second. Pass that rate, as in --dataset.fps=30. "
-            "ACT and ALOHA record at 50, and PushT at 10."
-        )
-    findings.note(f"{archive.name} declares no rate. Its timestamps say {archive.timestamps_fps:g} fps.")
-    return archive.timestamps_fps
+def frame_files(
+    episodes: dict[int, Episode], key: str, name: str, is_depth: bool, findings: Findings
+) -> list[ColumnFrames]:
+    """One for each column that holds the camera `key`, whose own name is `name`."""
+    holders, files = defaultdict[Column, dict[int, Any]](dict), []
+    for number, episode in episodes.items():
+        if column := episode.columns.get(name):
+            whole, rows = column.part_of or (column, np.arange(column.shape[0]))
+            holders[whole][number] = rows
+        else:
+            findings.problem(f"{episode.path}, episode {number}, column {name}: it is missing.", [number], key)
+    for column, frames in holders.items():
+        try:
+            files.append(ColumnFrames.open(path := episodes[min(frames)].path, column, frames, is_depth))
+        except UsageError:
+            raise
+        except ValueError as error:
+            findings.problem(f"{path}, {name_episodes(frames)}, column {name}: {first_line(error)}.", frames, key)
+    return files

@@ -142,12 +142,14 @@ def open_replay_buffer(source: Source, findings: Findings) -> Archive:
         shape, is_numeric = columns[name], re.match(r"[<>|][biuf]|bool|u?int|float", dtype)
         n_rows = len(range(shape[0])[rows.start : rows.stop])
         read = functools.partial(buffer.read, f"data/{name}", rows)
-        return Column(kind_of(shape[1:]) if is_numeric else "other", (n_rows, *shape[1:]), read, f"{name} {rows}")
+        kind, files = (
+            kind_of(shape[1:]) if is_numeric else "other",
+            functools.partial(buffer.files_of, f"data/{name}", rows),
+        )
+        return Column(kind, (n_rows, *shape[1:]), read, f"{name} {rows}", files)
 
     episodes = {
         index: Episode(buffer.location, {name: column(name, rows) for name in columns})
         for index, rows in enumerate(spans)
     }
-    return Archive(
-        source.name, episodes, lambda e, name: buffer.files_of(f"data/{name}", spans[e]), fps and max(fps, 0)
-    )
+    return Archive(source.name, episodes, fps and max(fps, 0))

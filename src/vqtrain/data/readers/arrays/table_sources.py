@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from vqtrain.data.findings import Findings
 from vqtrain.data.readers import parquet
-from vqtrain.data.readers.arrays.tables import Rows, Table
+from vqtrain.data.readers.arrays.columns import Table
 from vqtrain.data.readers.source import Source
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import read_json
@@ -38,12 +38,11 @@ class HuggingFaceTable(Table):
         self.files = [Path(file["filename"]) for file in dataset.cache_files] if source else None
         self._columns = {name: dataset.select_columns(name).with_format("arrow") for name in dataset.column_names}
 
-    def take(self, column: str, rows: Rows) -> pa.ChunkedArray:
-        is_run = (np.diff(rows) == 1).all()
-        return self._columns[column][slice(int(rows[0]), int(rows[-1]) + 1) if is_run else rows.tolist()][column]
+    def take(self, column: str, rows: range) -> pa.ChunkedArray:
+        return self._columns[column][rows.start : rows.stop][column]
 
-    def image_file(self, path: str) -> Path:
-        return self.source.path(path) if self.source else Path(path)
+    def image_files(self, names: list[str]) -> list[Path]:
+        return list(map(self.source.path if self.source else Path, names))
 
 
 def open_saved(source: Source, findings: Findings) -> Table:
@@ -77,21 +76,34 @@ def open_saved(source: Source, findings: Findings) -> Table:
     return HuggingFaceTable(datasets.concatenate_datasets(parts), source)
 
 
+def open_parquet(source: Source, names: list[str], findings: Findings) -> Table:
+    training = [name for name in names if re.search(r"(?<![a-z])train(?![a-z])", name)] or names
+    if others := [name for name in names if name not in training]:
+        findings.note(f"Only the train split is read, and not {len(others)} file(s) such as {others[0]}.")
+    source.fetch(training)
+    return ParquetTable(source, training)
+
+
+# Few, since a group of images is large.
+@functools.lru_cache(4)
+def _read_group(table: "ParquetTable", column: str, group: int) -> pa.ChunkedArray:
+    path, place = table.groups[group]
+    with parquet.opened(path) as file:
+        parquet.check_values(file, [column], [place])
+        return file.read_row_group(place, [column], use_threads=False)[column]
+
+
 class ParquetTable(Table):
     """Files of one schema, end to end, read a row group at a time."""
 
-    def __init__(self, source: Source, names: list[str], findings: Findings) -> None:
-        training = [name for name in names if re.search(r"(?<![a-z])train(?![a-z])", name)] or names
-        if others := [name for name in names if name not in training]:
-            findings.note(f"Only the train split is read, and not {len(others)} file(s) such as {others[0]}.")
-        source.fetch(training)
-        self.source, self.name, self.files = source, source.name, [source.path(name) for name in training]
-        self._groups, sizes, schemas = list[tuple[Path, int]](), [0], {}
+    def __init__(self, source: Source, names: list[str]) -> None:
+        self.source, self.name, self.files = source, source.name, [source.path(name) for name in names]
+        self.groups, sizes, schemas = list[tuple[Path, int]](), [0], {}
         for path in self.files:
             try:
                 with parquet.opened(path) as file:
                     schemas[path] = file.schema_arrow
-                    self._groups += [(path, group) for group in range(file.num_row_groups)]
+                    self.groups += [(path, group) for group in range(file.num_row_groups)]
                     sizes += [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
             except parquet.READ_ERRORS as error:
                 # An episode may run on into the next file, so the others are not known to be whole.
@@ -101,20 +113,12 @@ class ParquetTable(Table):
         for path, schema in schemas.items():
             if {field.name: field.type for field in schema} != {field.name: field.type for field in self.schema}:
                 raise UsageError(f"{path} has other columns or types than {self.files[0]}. Move one of them away.")
-        self._read = functools.lru_cache(2 * len(self.schema))(self._read_group)
 
-    def _read_group(self, column: str, group: int) -> pa.ChunkedArray:
-        path, place = self._groups[group]
-        with parquet.opened(path) as file:
-            return file.read_row_group(place, [column], use_threads=False)[column]
+    def take(self, column: str, rows: range) -> pa.ChunkedArray:
+        first, last = np.searchsorted(self._edges, [rows[0], rows[-1]], side="right") - 1
+        chunks = [chunk for group in range(first, last + 1) for chunk in _read_group(self, column, group).chunks]
+        return pa.chunked_array(chunks).slice(rows.start - self._edges[first], len(rows))
 
-    def take(self, column: str, rows: Rows) -> pa.ChunkedArray:
-        groups = np.searchsorted(self._edges, rows, side="right") - 1
-        order, parts = np.argsort(groups, kind="stable"), []
-        for group in np.unique(groups).tolist():
-            parts += self._read(column, group).take(rows[groups == group] - self._edges[group]).chunks
-        return pa.chunked_array(parts).take(np.argsort(order))
-
-    def image_file(self, path: str) -> Path:
-        self.source.fetch({path} & set(self.source.files))
-        return self.source.path(path)
+    def image_files(self, names: list[str]) -> list[Path]:
+        self.source.fetch(names)
+        return list(map(self.source.path, names))

@@ -1,23 +1,18 @@
 """Which cameras a dataset really has, and the files that hold their frames."""
 
 import re
-from collections import defaultdict
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from vqtrain.data.findings import as_flag, name_episodes
-from vqtrain.data.frames import video
+from vqtrain.data.findings import as_flag
+from vqtrain.data.frames import memo, video
 from vqtrain.data.frames.depth import DepthCodes
 from vqtrain.data.frames.frame_file import FrameFile
 from vqtrain.data.readers import parquet
-from vqtrain.data.readers.lerobot.table_images import ImageColumn, can_hold_images
+from vqtrain.data.readers.arrays.reader import frame_files
 from vqtrain.data.readers.lerobot.tables import TableReader
-from vqtrain.data.readers.lerobot.video_matching import VideoMatcher
+from vqtrain.data.readers.lerobot.videos import VideoMatcher
 from vqtrain.data.readers.numbers import number
 from vqtrain.data.readers.selection import check_keys, is_named_depth
-from vqtrain.errors import first_line
 
 # Anything smaller with three axes is a matrix, such as a camera's pose.
 _SMALLEST_SIDE = 8
@@ -28,7 +23,7 @@ class CameraFinder:
         self.tables, self.fps, self.n_workers = tables, fps, n_workers
         self.source, self.metadata, self.findings = tables.source, tables.metadata, tables.findings
         self.all_videos = [file for file in self.source.files if file.lower().endswith(video.SUFFIXES)]
-        self.columns = {name: kind for name, kind in tables.column_types.items() if can_hold_images(kind)}
+        self.columns = {name: kind for name, kind in tables.column_types.items() if parquet.nesting(kind) != 0}
         self.keys = [key for key in self.metadata.features if self._is_declared_camera(key)]
         self.videos = {key: self._videos_of(key) for key in self.keys}
         self._add_undeclared()
@@ -107,6 +102,7 @@ class CameraFinder:
     def _videos(self, key: str) -> list[FrameFile]:
         files = VideoMatcher(self.tables, key, self.videos[key], self.fps).frame_files(self.n_workers)
         for file in files:
+            file.frames = {self.tables.choice.offset + episode: rows for episode, rows in file.frames.items()}
             if self._is_depth(key) and file.index.is_deep:
                 file.is_depth, file.depth_codes = True, self._depth_codes(key)
         return list(files)
@@ -114,36 +110,16 @@ class CameraFinder:
     def find(self, keys: list[str]) -> dict[str, list[FrameFile]]:
         """Each camera's files, whose episodes are numbered as the user numbers them."""
         self.findings.cameras = keys
-        frame_files: dict[str, list[FrameFile]] = {}
-        for key in keys:
-            frame_files[key] = self._videos(key) if self.videos.get(key) else self._images(key)
-            for frame_file in frame_files[key]:
-                frame_file.frames = {
-                    self.tables.choice.offset + episode: rows for episode, rows in frame_file.frames.items()
-                }
-            declared = self.metadata.shape(key)
-            if frame_files[key] and list(size := frame_files[key][0].size) not in (declared[:2], declared[1:]):
-                self.findings.note(
-                    f"{key} is {size[0]}x{size[1]}, which the metadata does not say. The files are trusted."
-                )
-        return frame_files
+        return {key: self._videos(key) if self.videos.get(key) else self._images(key) for key in keys}
 
     def _images(self, key: str) -> list[FrameFile]:
         if parquet.nesting(self.columns[key]) == 1:
             self.findings.note(f"{key} is stored flat, so its declared shape is trusted. See `vqtrain check`'s frames.")
-        by_table: dict[str, dict[int, NDArray[np.int64]]] = defaultdict(dict)
-        for index, episode in self.tables.episodes.items():
-            if len(episode.places) > 1:
-                self.tables.problem(f"{self.source.name}: episode {index}'s images span two tables.", [index], key)
-            by_table[episode.places[0][0]][index] = episode.places[0][1]
-        frame_files: list[FrameFile] = []
-        for table, rows in by_table.items():
-            try:
-                if key not in self.tables.schemas[table].names:
-                    raise ValueError("it is missing")
-                shape = self.metadata.shape(key)
-                frame_files.append(ImageColumn.open(self.source, table, key, shape, rows, self._is_depth(key)))
-            except parquet.READ_ERRORS as error:
-                place = f"{self.source.root / table}, {name_episodes(rows)}, column {key}"
-                self.tables.problem(f"{place}: {first_line(error)}.", rows, key)
-        return frame_files
+        self.tables.add_columns([key], tuple(size or 0 for size in self.metadata.shape(key)))
+        episodes = {self.tables.choice.offset + index: episode for index, episode in self.tables.episodes.items()}
+        files = frame_files(episodes, key, key, self._is_depth(key), self.findings)
+        for file in files:
+            file.digest = (
+                f"{key}{self.metadata.shape(key)}{memo.digest(file.column.files() if file.column.files else [])}"
+            )
+        return list(files)

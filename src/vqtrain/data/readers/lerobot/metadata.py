@@ -157,7 +157,8 @@ def records(source: Source, file: str) -> Iterator[dict[str, Any]]:
     if file.endswith(".parquet"):
         with parquet.opened(path) as table:
             columns = [name for name in table.schema_arrow.names if not name.startswith("stats")]
-            yield from parquet.read_columns(table, columns).to_pylist()
+            parquet.check_values(table, columns, range(table.num_row_groups))
+            yield from table.read(columns, use_threads=False).to_pylist()
         return
     with path.open("rb") as lines:
         while line := lines.readline(LARGEST_JSON):

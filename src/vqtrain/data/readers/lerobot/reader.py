@@ -3,12 +3,14 @@
 from vqtrain.config.commands import DatasetConfig
 from vqtrain.config.features import Vector
 from vqtrain.data.findings import Findings
+from vqtrain.data.readers.arrays.archive import Archive
+from vqtrain.data.readers.arrays.reader import chosen_episodes, read_episodes
 from vqtrain.data.readers.lerobot.cameras import CameraFinder
 from vqtrain.data.readers.lerobot.metadata import read_metadata
 from vqtrain.data.readers.lerobot.tables import TableReader
-from vqtrain.data.readers.lerobot.tasks import read_sentences
-from vqtrain.data.readers.lerobot.timing import frame_rate, warn_of_gaps
-from vqtrain.data.readers.selection import EpisodeChoice
+from vqtrain.data.readers.lerobot.tasks import add_sentences
+from vqtrain.data.readers.numbers import number
+from vqtrain.data.readers.selection import EpisodeChoice, choose_columns
 from vqtrain.data.readers.source import Source
 from vqtrain.data.recording import Recording
 from vqtrain.errors import UsageError
@@ -18,28 +20,25 @@ def read_lerobot(
     source: Source, config: DatasetConfig, choice: EpisodeChoice, n_threads: int, findings: Findings
 ) -> tuple[Recording | None, set[int]]:
     """The chosen episodes, if any is sound, and the numbers of all episodes, chosen or not."""
-    tables = TableReader(source, read_metadata(source, findings), choice, findings)
-    tables.read(config)
+    metadata = read_metadata(source, findings)
+    tables = TableReader(source, metadata, choice, findings)
     numbers = {choice.offset + episode for episode in tables.lengths}
-    sentences = read_sentences(tables)
-    tables.episodes = {index: rows for index, rows in tables.episodes.items() if choice.wants(sentences[index])}
     if not tables.episodes:
         return None, numbers
-    fps = frame_rate(tables, config.fps)
-    warn_of_gaps(tables)
-    finder = CameraFinder(tables, fps, n_threads)
-    cameras = finder.choose(config.camera_keys)
-    if not (cameras or tables.columns.states or findings.problems):
+    keys = choose_columns(tables.column_types, list(metadata.features), config, source.name, findings)
+    tables.add_columns([*keys.states, *keys.actions])
+    add_sentences(tables)
+    archive = Archive(source.name, tables.episodes, max(number(metadata.info.get("fps")) or 0, 0))
+    chosen = chosen_episodes(archive, choice, findings)
+    if not (recording := chosen and read_episodes(archive, chosen, keys, config, choice, findings)):
+        return None, numbers
+    tables.episodes = {n - choice.offset: chosen[n] for n in recording.episodes}
+    finder = CameraFinder(tables, recording.fps, n_threads)
+    recording.cameras = finder.find(finder.choose(config.camera_keys))
+    if not (recording.cameras or keys.states or findings.problems):
         raise UsageError(
             f"{source.name} would give the policy no input. Set --dataset.state_keys or --dataset.camera_keys."
         )
-    episodes = {choice.offset + index: episode.vectors for index, episode in tables.episodes.items()}
-
-    def vector(key: str) -> Vector:
-        width = next(iter(episodes.values()))[key].shape[1]
-        names = tables.metadata.names(key, width)
-        return Vector(key, names) if names else Vector.unnamed(key, width)
-
-    states, actions = (list(map(vector, keys)) for keys in (tables.columns.states, tables.columns.actions))
-    tasks = {choice.offset + index: sentences[index] for index in tables.episodes}
-    return Recording(source.name, fps, states, actions, finder.find(cameras), episodes, tasks), numbers
+    for vectors in (recording.states, recording.actions):
+        vectors[:] = [Vector(v.key, metadata.names(v.key, v.width) or v.names) for v in vectors]
+    return recording, numbers

@@ -11,23 +11,22 @@ from vqtrain.portable.sentences import plain
 _TABLES = ("meta/tasks.jsonl", "meta/tasks.parquet")
 
 
-def read_sentences(tables: TableReader) -> dict[int, list[str]]:
-    by_index, found, doubted = _table_of_tasks(tables), {}, []
+def add_sentences(tables: TableReader) -> None:
+    by_index, doubted = _table_of_tasks(tables), []
     for episode, rows in tables.episodes.items():
-        listed, indexes = tables.metadata.listed_tasks.get(episode, []), rows.clocks.get("task_index")
-        indexes = indexes if indexes is not None and len(indexes) == len(rows) else np.full(len(rows), np.nan)
+        listed, indexes = tables.metadata.listed_tasks.get(episode, []), rows.clock("task_index")
+        indexes = np.full(len(tables.places[episode][1]), np.nan) if indexes is None else indexes
         distinct, places = np.unique(indexes, return_inverse=True)
         sentences = [by_index.get(whole(index)) or _stand_in(whole(index), listed) for index in distinct]
         if listed and not set(map(plain, sentences)) <= set(map(plain, listed)):
             doubted.append(tables.choice.offset + episode)
-        found[episode] = [sentences[place] for place in places]
+        rows.sentences = [sentences[place] for place in places]
     if doubted:
         tables.findings.warn(
             f"The rows of {name_episodes(doubted)} have another task than the table of episodes lists, as after a "
             "careless merge. The rows' task_index is trusted, as in LeRobot: check the tasks and their counts.",
             doubted,
         )
-    return found
 
 
 def _stand_in(index: int | None, listed: list[str]) -> str:

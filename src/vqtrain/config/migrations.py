@@ -1,0 +1,34 @@
+"""What each format's configs lack, with the values that act as its release did. Applied once, at loading.
+
+A saved config names every setting of its release, so a change of default needs no entry here. A new setting does,
+unless its default acts as before.
+"""
+
+from vqtrain.config.schema import Settings, under
+
+_FROM_FORMAT_1: Settings = {
+    "dataset.skip_leading_pauses": False,
+    "dataset.start_repeats": 1,
+    "dataset.mend_wild_values": False,
+    "policy.state_push": 0.0,
+    "policy.smooth_offsets": False,
+    "policy.outline_loss_weight": 0.0,
+    "policy.use_tasks": False,
+    "policy.blend_chunks": False,
+}
+_FROM_FORMAT_2: Settings = {"dataset.skip_waits": False}
+# No person writes all of these, so they tell a config that a run saved, under any name.
+_ONLY_IN_SAVED_RUNS = {"resume", "checkpoint_path", "output_dir", "job_name", "save_minutes", "cudnn_deterministic"}
+
+
+def migrated_run(tree: Settings) -> tuple[Settings, Settings]:
+    """The settings that a config file lacks because of its age, and the file in today's words."""
+    if not tree.keys() >= _ONLY_IN_SAVED_RUNS:
+        return {}, tree
+    return _FROM_FORMAT_1 | _FROM_FORMAT_2, tree | (
+        {"mixed_precision": "no"} if tree.get("mixed_precision") == "auto" else {}
+    )
+
+
+def lacking_in_a_policy() -> Settings:
+    return under("policy", _FROM_FORMAT_1 | _FROM_FORMAT_2)

@@ -1,0 +1,180 @@
+"""One camera's videos: which holds each episode, and which frame each row shows. What is in doubt is refused."""
+
+import itertools
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import PurePosixPath
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vqtrain.data.findings import name_episodes
+from vqtrain.data.frames import memo, video
+from vqtrain.data.readers.lerobot.metadata import numbers_in_name
+from vqtrain.data.readers.lerobot.tables import TableReader
+from vqtrain.errors import first_line
+
+Spans = dict[int, range]
+"""By episode, its frames in one video."""
+
+
+class VideoMatcher:
+    def __init__(self, tables: TableReader, key: str, files: list[str], fps: float) -> None:
+        self.tables, self.key, self.fps, self.lengths = tables, key, fps, tables.lengths
+        self.source, self.metadata, self.findings = tables.source, tables.metadata, tables.findings
+        self.files = dict(
+            sorted(((file, numbers_in_name(file.replace(key, ""))) for file in files), key=lambda p: p[1])
+        )
+        self.indexes: dict[str, video.Index | str] = {}  # or why a file cannot be read
+
+    def frame_files(self, n_workers: int) -> list[video.VideoFile]:
+        named = {f: e for f in self.files if (e := self._episode_in_name(f)) is not None}
+        holders = {f: [e] for f, e in named.items()} if len(named) == len(self.files) else self._declared_holders()
+        wanted = {f: own for f, held in holders.items() if (own := [e for e in held if e in self.tables.episodes])}
+        self._index(list(wanted), n_workers)
+        spans = (
+            self._whole_videos(wanted) if len(named) == len(self.files) else self._shared(holders, wanted, n_workers)
+        )
+        placed = Counter(episode for own in spans.values() for episode in own)
+        for file, episodes in wanted.items():
+            if isinstance(index := self.indexes[file], str):
+                self._problem(f"{file} ({name_episodes(episodes)}) cannot be read: {index}", episodes)
+                placed.update(episodes)
+        if lacking := [episode for episode in self.tables.episodes if not placed[episode]]:
+            reason = "it is missing, or the frames, the rows and meta/episodes do not agree on where they are"
+            self._problem(f"the video of {self.key} for {name_episodes(lacking)}: {reason}", lacking)
+        for episode in (episode for episode in self.tables.episodes if placed[episode] > 1):
+            self._problem(f"episode {episode} has several videos of {self.key}. Keep one", [episode])
+        return [found for file, own in spans.items() if own and (found := self._frame_file(file, own)).frames]
+
+    def _problem(self, text: str, episodes: list[int]) -> None:
+        self.tables.problem(f"{self.source.name}: {text}.", episodes, self.key)
+
+    def _episode_in_name(self, file: str) -> int | None:
+        stem = PurePosixPath(file).stem
+        return (
+            int(stem) if stem.isdecimal() and len(self.files) > 1 else self.metadata.episode_in_name(file, "video_path")
+        )
+
+    def _index(self, files: list[str], n_workers: int) -> None:
+        def index(file: str) -> video.Index | str:
+            path = self.source.path(file)
+            try:
+                return video.read_index(path)
+            except video.READ_ERRORS as error:
+                reason = getattr(error, "strerror", None)
+                return f"it is cut short, damaged or missing ({reason})" if reason else first_line(error)
+
+        self.source.fetch(files)
+        with ThreadPoolExecutor(n_workers) as pool:
+            self.indexes |= zip(files, pool.map(index, files), strict=True)
+
+    def _n_frames(self, file: str) -> int:
+        return 0 if isinstance(index := self.indexes[file], str) else len(index.times)
+
+    def _whole_videos(self, wanted: dict[str, list[int]]) -> dict[str, Spans]:
+        """Without the videos that have just as many frames as another episode has rows, and so seem renumbered."""
+        counts = {file: (episode, n) for file, (episode,) in wanted.items() if (n := self._n_frames(file))}
+        off = {file: (n, self.lengths[episode]) for file, (episode, n) in counts.items() if n != self.lengths[episode]}
+        n_fitting = (Counter(n for n, _ in off.values()) & Counter(rows for _, rows in off.values())).total()
+        surpluses = {n - rows for n, rows in off.values()}
+        is_renumbered = len(surpluses) > 1 and min(surpluses) < 0 and n_fitting >= 0.7 * (len(off) - 1)
+        return {file: {e: range(n)} for file, (e, n) in counts.items() if not (is_renumbered and file in off)}
+
+    def _declared_holders(self) -> dict[str, list[int]]:
+        by_numbers, holders = {numbers: file for file, numbers in self.files.items()}, defaultdict(list)
+        for episode in sorted(self.lengths):
+            if file := by_numbers.get(self.metadata.file_numbers(episode, f"videos/{self.key}") or ()):
+                holders[file].append(episode)
+        return holders
+
+    def _shared(self, holders: dict[str, list[int]], wanted: dict[str, list[int]], n_workers: int) -> dict[str, Spans]:
+        """By the declared times where they fit, and else by counting frames."""
+        declared = {file: self._declared(file, holders[file]) for file in wanted}
+        covering = {f: own for f, own in declared.items() if sum(map(len, own.values())) == self._n_frames(f) > 0}
+        is_in_order = [e for file in self.files for e in holders.get(file, [])] == sorted(
+            itertools.chain(*holders.values())
+        )
+        trusted = {
+            file: own
+            for file, own in declared.items()
+            if (all(len(span) == self.lengths[e] for e, span in own.items()) and file in covering)
+            or (is_in_order and sorted(own, key=lambda e: own[e].start) == sorted(own))
+        }
+        if not self.tables.episodes.keys() <= {e for file in covering.keys() & trusted for e in trusted[file]}:
+            self._index(list(self.files), n_workers)
+            if (counted := self._counted()) and all(counted[file] == own for file, own in covering.items()):
+                if holders and counted != declared:
+                    self.findings.note(f"The episodes were placed in the videos of {self.key} by counting frames.")
+                return counted
+        for file, own in trusted.items():
+            if len(own) > 1 and (n_spare := self._n_frames(file) - max(span.stop for span in own.values())):
+                self.findings.warn(
+                    f"A video of {self.key} has {n_spare} more frames than the times of its {name_episodes(own)} "
+                    "account for. They are taken to lie at its end: see the first frames on `vqtrain check`'s sheet."
+                )
+        return trusted
+
+    def _declared(self, file: str, episodes: list[int]) -> Spans:
+        """Nothing if a time is missing, or the times overlap, overrun the video, or leave gaps and misfit the rows."""
+        times = [
+            [self.metadata.about(e, f"videos/{self.key}/{end}_timestamp") for end in ("from", "to")] for e in episodes
+        ]
+        edges = np.array(times, np.float64)
+        if isinstance(index := self.indexes[file], str) or np.isnan(edges).any():
+            return {}
+        period, in_order = index.period or 1 / self.fps, edges[edges[:, 0].argsort()].ravel()
+        overruns = not index.is_cut and in_order[-1] > index.times[-1] + 2.5 * period
+        has_gaps = (np.diff(in_order, prepend=0)[::2] > 1.5 * period).any()
+        misfits = np.abs(np.diff(edges).ravel() / period - [self.lengths[e] for e in episodes]) > 0.5
+        if (
+            overruns
+            or (np.diff(in_order) < -period).any()
+            or (np.diff(edges) <= 0).any()
+            or (has_gaps and misfits.any())
+        ):
+            return {}
+        return {
+            e: range(*own) for e, own in zip(episodes, np.searchsorted(index.times, edges - period / 2), strict=True)
+        }
+
+    def _counted(self) -> dict[str, Spans]:
+        """The episodes end to end, if their rows fill each video exactly."""
+        remaining, spans = sorted(self.lengths), {}
+        for file in self.files:
+            ends = np.cumsum([self.lengths[episode] for episode in remaining]).tolist()
+            if self._n_frames(file) not in ends:
+                return {}
+            held = range(ends.index(self._n_frames(file)) + 1)
+            spans[file] = {remaining[n]: range(ends[n] - self.lengths[remaining[n]], ends[n]) for n in held}
+            remaining = remaining[len(held) :]
+        return {} if remaining else spans
+
+    def _frame_file(self, file: str, spans: Spans) -> video.VideoFile:
+        path, index, frames = self.source.root / file, self.indexes[file], {}
+        assert not isinstance(index, str)
+        for episode in spans.keys() & self.tables.episodes:
+            try:
+                frames[episode] = self._match(index, spans[episode], episode)
+            except ValueError as error:
+                self._problem(f"{file}, episode {episode}: {'it is cut short, and ' * index.is_cut}{error}", [episode])
+        return video.VideoFile(path, index.size, memo.digest([path]), dict(sorted(frames.items())), index)
+
+    def _match(self, index: video.Index, span: range, episode: int) -> NDArray[np.int64]:
+        if len(span) == (n_rows := self.lengths[episode]):
+            return np.arange(span.start, span.stop)
+        times, steps = (self.tables.episodes[episode].clock(name) for name in ("timestamp", "frame_index"))
+        times = (np.arange(n_rows) if steps is None else steps) / self.fps if times is None else times
+        frame_times = index.times[span.start : span.stop] - index.times[min(span.start, len(index.times) - 1)]
+        # Timestamps that begin after the video's end are wall-clock times, so count them from the first.
+        if len(span) and times[0] > frame_times[-1] and np.isfinite(times[0]):
+            times = times - times[0]
+        matched = span.start + video.match_by_time(frame_times, times, index.period)
+        self.findings.note("Some videos do not have one frame per row, so their frames are matched by time.")
+        # Many unused frames at the end, though the counts nearly agree, mean that the video's rate is wrong.
+        if span.stop - 1 - matched[-1] > 5 * abs(len(span) - n_rows) + self.fps / 2:
+            self.findings.warn(
+                f"Some videos of {self.key} have nearly one frame per row, yet last longer than their rows. Matched by "
+                "time, the frames may lag: look at their frame rate, or cut them to one frame per row."
+            )
+        return matched
