@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-# LeRobot 0.6.1 needs Python 3.12, and its own versions of torch and the rest.
+# LeRobot 0.7.1 needs Python 3.12, and its own versions of torch and the rest.
 LEROBOT_PYTHON ?= python3.12
 LEROBOT_VENV ?= .venv-lerobot
 # openpi's client needs NumPy 1.
@@ -82,5 +82,5 @@ with-lerobot: $(LEROBOT_VENV)/.installed
 $(LEROBOT_VENV)/.installed: pyproject.toml
 	test -d $(LEROBOT_VENV) || $(LEROBOT_PYTHON) -m venv $(LEROBOT_VENV) \
 		|| { echo "LeRobot needs Python 3.12. Name one with LEROBOT_PYTHON=PATH." >&2; exit 1; }
-	$(LEROBOT_VENV)/bin/pip install 'lerobot[training,pusht]==0.6.1' . pytest hypothesis
+	$(LEROBOT_VENV)/bin/pip install 'lerobot[training,pusht]==0.7.1' . pytest hypothesis
 	touch $@

@@ -28,13 +28,13 @@ from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.assembly import load_dataset
 from vqtrain.device import choose_device
 from vqtrain.formats.native import write_tensors
+from vqtrain.learning.batches import Batches
+from vqtrain.learning.phases import transformer_phase
 from vqtrain.policy.backbones import make_backbone
 from vqtrain.policy.trunk import HUB_ID
 from vqtrain.training import preparation
-from vqtrain.training.batches import Batches
 from vqtrain.training.cuda_graph import updater_for
 from vqtrain.training.launch import launched
-from vqtrain.training.phases import transformer_phase
 from vqtrain.video_writer import VideoWriter
 
 PROJECT = Path(__file__).resolve().parent.parent

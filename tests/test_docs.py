@@ -22,7 +22,9 @@ def commands():
         blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL) if page in PAGES else [page.read_text()]
         for line in "\n".join(blocks).replace("\\\n", " ").splitlines():
             words = [word for word in shlex.split(line, comments=True) if word not in ("$@", "&")]
-            if "vqtrain" in words and words[0] != "cd" and words[1] != "compare":  # It has no flags to parse.
+            if (
+                "vqtrain" in words and words[0] != "cd" and words[1] not in ("compare", "trials")
+            ):  # They have no flags to parse.
                 yield pytest.param(words[words.index("vqtrain") + 1 :], id=page.name)
 
 

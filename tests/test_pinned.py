@@ -39,7 +39,7 @@ def outcome(name, config_flags):
     with ranks(N_RANKS[name], [*config_flags, *data_flags(name), "--policy.device=cpu", "--output_dir=run"]) as started:
         statuses, printed = outcomes(started)
     assert set(statuses) == {0}, printed
-    tensors = sorted(weights("run").items())
+    tensors = sorted(pair for pair in weights("run").items() if ":memory." not in pair[0])
     position = json.loads(Path("run/checkpoints/last/training_state/position.json").read_text())
     return {
         "arithmetic": arithmetic(),

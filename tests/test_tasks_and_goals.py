@@ -14,10 +14,10 @@ from vqtrain import Policy
 from vqtrain.cli.main import main
 from vqtrain.control import wire
 from vqtrain.control.description import describe
-from vqtrain.control.server import Session
+from vqtrain.control.session import Session
 from vqtrain.errors import UsageError
+from vqtrain.learning.batches import Batches
 from vqtrain.policy.weights import load_model
-from vqtrain.training.batches import Batches
 
 from support import (
     CAMERA,

@@ -64,7 +64,7 @@ def vqtrain_cache(root: Path, device: str) -> float:
 
 def vqtrain_samples(root: Path, device: str) -> float:
     from vqtrain.cli.main import keep_freed_memory
-    from vqtrain.training.batches import Batches
+    from vqtrain.learning.batches import Batches
     from vqtrain.training.launch import launched
     from vqtrain.training.plan import resolve
 

@@ -24,7 +24,7 @@ from vqtrain.policy.model import VQBeT
 def write_untrained(folder: Path, size: tuple[int, int]) -> dict[str, np.ndarray]:
     """Returns an observation for it."""
     config = PolicyConfig(n_obs_steps=1, action_chunk_size=24)
-    cameras = [Camera.plan(key, size, config) for key in ("front", "wrist")]
+    cameras = [Camera.sized_for(key, size, config) for key in ("front", "wrist")]
     features = Features([Vector.unnamed("state", 6)], cameras, [Vector.unnamed("action", 6)], list(range(6)), 30)
     write_policy(folder, SavedPolicy(config, features, VQBeT(config, features).state_dict()))
     frames = np.random.default_rng(0).integers(256, size=(2, *size, 3), dtype=np.uint8)

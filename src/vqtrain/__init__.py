@@ -9,14 +9,16 @@ if TYPE_CHECKING:
     from vqtrain.evaluation.command import evaluate
     from vqtrain.export.command import export_policy
     from vqtrain.training.check import check_dataset
+    from vqtrain.training.compare import compare
     from vqtrain.training.run import train
 
-__all__ = ["Policy", "TrainConfig", "check_dataset", "evaluate", "export_policy", "train"]
+__all__ = ["Policy", "TrainConfig", "check_dataset", "compare", "evaluate", "export_policy", "train"]
 
 _HOMES = {
     "Policy": "control.policy",
     "TrainConfig": "config.commands",
     "check_dataset": "training.check",
+    "compare": "training.compare",
     "evaluate": "evaluation.command",
     "export_policy": "export.command",
     "train": "training.run",

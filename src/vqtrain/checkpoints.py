@@ -1,5 +1,7 @@
 """The checkpoints of a run: where they are, and whether they are whole."""
 
+import contextlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ POSITION = f"{STATE}/position.json"
 OPTIMIZERS = f"{STATE}/optimizers.safetensors"
 RAW_WEIGHTS = f"{STATE}/raw_model.safetensors"
 POLICY_CHECKSUMS = "checksums.json"
-BEST = "best.json"
+BEST, METRICS = "best.json", "metrics.jsonl"
 _CONFIG = f"{POLICY}/{CONFIG}"
 
 
@@ -98,3 +100,20 @@ def follow_names(path: Path) -> Path:
             raise UsageError(f"{run} has no best checkpoint, as none was evaluated. Name the run for its newest.")
         return target / path.relative_to(named) if target else path
     return path
+
+
+def read_metrics(run: Path, up_to_step: int) -> list[dict[str, Any]]:
+    lines = []
+    for text in (run / METRICS).read_bytes().splitlines() if (run / METRICS).exists() else []:
+        # A kill can cut the last line.
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            if (line := json.loads(text))["step"] <= up_to_step:
+                lines.append(line)
+    return lines
+
+
+def metrics_behind(policy: Path) -> list[dict[str, Any]]:
+    """What its run had logged when a policy was saved; nothing if it was copied out of its run."""
+    checkpoint = policy.resolve().parent
+    is_in_a_run = checkpoint.parent.name == CHECKPOINTS and checkpoint.name.isdecimal()
+    return read_metrics(checkpoint.parents[1], int(checkpoint.name)) if is_in_a_run else []

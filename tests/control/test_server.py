@@ -15,7 +15,7 @@ from websockets.sync.client import connect
 from vqtrain import Policy
 from vqtrain.control import wire
 from vqtrain.control.description import describe
-from vqtrain.control.server import Session
+from vqtrain.control.session import Session
 
 from support import arm, finish, make_model, raw_observation
 from support.server import serving

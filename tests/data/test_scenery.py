@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from vqtrain.data.disturbances import Disturbance
 from vqtrain.data.scenery import find_scenes
+from vqtrain.learning.disturbances import Disturbance
 
 from support import encoded, frame_numbers, load, tiny, write_dataset
 from support.table import BLUE, FRONT, RED, WRIST, write_table

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
-from vqtrain import TrainConfig, check_dataset
 from vqtrain.data.anchors import find_targets
 from vqtrain.data.drives import find_drives
-from vqtrain.data.pauses import leading_pauses
+
+from vqtrain import TrainConfig, check_dataset
+from vqtrain.learning.pauses import leading_pauses
 
 from support import arm, load, tiny, write_dataset
 

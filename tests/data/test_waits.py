@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from vqtrain import Policy
-from vqtrain.data.waits import without_waits
+from vqtrain.learning.waits import without_waits
 
 from support import CAMERA, arm, encoded, load, write_dataset
 

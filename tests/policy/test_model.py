@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from vqtrain.learning.batches import map_tensors
 from vqtrain.policy.heads import drawn_codes
 from vqtrain.policy.losses import TokenizerLoss, TransformerLoss
 from vqtrain.policy.normalization import Scaler
 from vqtrain.policy.tokenizer import ResidualQuantizer
 from vqtrain.policy.vision import crop_each, places_on_a_map, spatial_softmax
-from vqtrain.training.batches import map_tensors
 
 from support import DEVICE, make_batch, make_model
 

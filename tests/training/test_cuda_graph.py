@@ -54,7 +54,7 @@ def gpu(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, fake)
     monkeypatch.setattr(Recording, "n_replays", 0)
     monkeypatch.setattr("vqtrain.training.launch._can_record_graphs", lambda launch: True)
-    monkeypatch.setattr("vqtrain.training.batches.free_memory", lambda device: 10**9)
+    monkeypatch.setattr("vqtrain.learning.batches.free_memory", lambda device: 10**9)
 
 
 @pytest.mark.usefixtures("gpu")

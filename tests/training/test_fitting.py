@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from vqtrain import TrainConfig
-from vqtrain.training.fitting import fitted
+from vqtrain.learning.fitting import fitted
 
 from support import edit_json, load, write_dataset
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from vqtrain.training.muon import Muon
+from vqtrain.learning.muon import Muon
 
 
 def test_it_moves_matrices_as_torchs_muon_does():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from vqtrain import Policy, TrainConfig, train
 from vqtrain.cli.main import main, train_config
 from vqtrain.data.frames.store import FrameStore
-from vqtrain.data.order import SampleOrder
+from vqtrain.learning.order import SampleOrder
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model, load_weights
 from vqtrain.training import preparation, run

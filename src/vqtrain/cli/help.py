@@ -25,6 +25,7 @@ Train VQ-BeT robot policies from demonstrations: LeRobot datasets, HDF5, zarr or
   vqtrain eval --policy.path=P --env.type=pusht | --dataset.root=DIR
   vqtrain export --policy.path=P --format=lerobot|onnx --output_dir=OUT
   vqtrain serve --policy.path=P [--host=127.0.0.1 --port=8000]
+  vqtrain trials RUN [RUN...]                 tally trials on a robot
   vqtrain compare RUN RUN...                  the settings that differ, and the scores
 """
 _EXECUTION = "policy.n_action_steps policy.n_skipped_actions policy.bet_softmax_temperature"
@@ -45,8 +46,8 @@ _COMMON = {
         "Rollouts": "env.type env.task env.features_map eval.n_episodes eval.n_videos seed",
         "Recorded episodes": "dataset.root dataset.repo_id dataset.episodes",
     },
-    "export": {"Export": f"policy.path format output_dir clip_actions {_EXECUTION}"},
-    "serve": {"Server": f"policy.path policy.device host port {_EXECUTION}"},
+    "export": {"Export": f"policy.path format output_dir {_EXECUTION}"},
+    "serve": {"Server": f"policy.path policy.device host port policy.hold_still {_EXECUTION}"},
 }
 
 

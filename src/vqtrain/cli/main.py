@@ -72,12 +72,23 @@ def _export(arguments: list[str]) -> None:
     run_export(config)
 
 
-def _compare(arguments: list[str]) -> None:
+def _runs(command: str, arguments: list[str]) -> list[Path]:
     if flags := [argument for argument in arguments if argument.startswith("--")]:
-        raise UsageError(f"vqtrain compare takes the folders of runs, and no flag such as {flags[0]}.")
-    from vqtrain.training.compare import compare
+        raise UsageError(f"vqtrain {command} takes the folders of runs, and no flag such as {flags[0]}.")
+    return [Path(argument).expanduser() for argument in arguments]
 
-    console.say(compare([Path(argument).expanduser() for argument in arguments]))
+
+def _compare(arguments: list[str]) -> None:
+    runs = _runs("compare", arguments)
+    from vqtrain.training.compare import as_text, compare
+
+    console.say(as_text(compare(runs)))
+
+
+def _trials(arguments: list[str]) -> None:
+    from vqtrain.evaluation.trials import run_trials
+
+    run_trials(_runs("trials", arguments))
 
 
 def _serve(arguments: list[str]) -> None:
@@ -89,7 +100,15 @@ def _serve(arguments: list[str]) -> None:
     run_server(config)
 
 
-_COMMANDS = {"train": _train, "check": _check, "eval": _eval, "export": _export, "compare": _compare, "serve": _serve}
+_COMMANDS = {
+    "train": _train,
+    "check": _check,
+    "eval": _eval,
+    "export": _export,
+    "compare": _compare,
+    "trials": _trials,
+    "serve": _serve,
+}
 
 
 def _dispatch(arguments: list[str]) -> None:

@@ -35,6 +35,8 @@ class DatasetConfig(Group):
         at_least=0,
         below=1,
     )
+    eval_episodes: Literal["spread", "last"] = flag("spread", "Hold them out across the recording, or the last ones.")
+    keep_all_rows: bool = flag(False, "Imitate every row as it is: failures, a policy's own rows, waits and gaps too.")
     image_transforms: ImageTransformsConfig = field(default_factory=ImageTransformsConfig)
     skip_leading_pauses: bool = flag(True, "Leave out the wait before an episode's first movement.")
     skip_waits: bool = flag(True, "Leave out waits in mid-task, unless the state or a camera shows something happen.")
@@ -45,7 +47,7 @@ class DatasetConfig(Group):
         at_most=100,
     )
     tasks: list[str] | None = flag(None, "Use only the episodes of these tasks, by their sentences. Unset: all.")
-    mend_wild_values: bool = flag(True, "Replace a lone value far outside its column's range by the one beside it.")
+    mend_wild_values: bool = flag(True, "Replace a value that cannot be real by the one beside it.")
     fps: float | None = flag(None, "Rows a second, for data that does not say.", above=0, at_most=100_000)
 
     @property
@@ -179,11 +181,13 @@ class SavedPolicyConfig(Group):
     limit_range: bool | None = flag(None, "Keep actions near the demonstrated range. Unset: as saved.")
     limit_speed: bool | None = flag(None, "Keep position targets near the demonstrated speed. Unset: as saved.")
     blend_chunks: bool | None = flag(None, "Glide from one chunk into the next. Unset: as saved.")
+    force: bool = flag(False, "Act on input that would be refused, and load a policy that is untrained.")
+    hold_still: bool = flag(False, "Stop the robot once the policy is finished or lost.")
 
     @property
-    def changes(self) -> dict[str, float | None]:
-        """The settings that may change after training."""
-        return {name: value for name, value in vars(self).items() if name not in LAUNCH_FIELDS}
+    def changes(self) -> dict[str, Any]:
+        """The arguments of `load_model`: the settings that may change after training, and `force`."""
+        return {name: value for name, value in vars(self).items() if name not in (*LAUNCH_FIELDS, "hold_still")}
 
     @property
     def required_path(self) -> str:

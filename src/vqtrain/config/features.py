@@ -5,6 +5,7 @@ from typing import Literal
 
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.errors import UsageError
+from vqtrain.portable.action_space import ActionSpace, Joint
 from vqtrain.portable.inputs import GOAL
 
 _DEFAULT_CROP_SHARE = 7 / 8
@@ -44,7 +45,7 @@ class Camera:
     mount: Mount | None = None
 
     @classmethod
-    def plan(cls, key: str, recorded: Size, config: PolicyConfig) -> "Camera":
+    def sized_for(cls, key: str, recorded: Size, config: PolicyConfig) -> "Camera":
         """Work out the resize and the crop for a camera of the given size."""
         crop = config.crop_shape
         # A crop in pixels means the camera's own pixels, as in LeRobot, unless a size is asked for too.
@@ -76,17 +77,14 @@ def _scaled(size: Size, factor: float) -> Size:
 
 @dataclass(frozen=True)
 class Demonstrated:
-    """What the demonstrations were like, for the guards and for telling strange input."""
+    """What the demonstrations were like, for telling strange input."""
 
-    # Per action column, and None unless it is a position target:
-    followed: list[int | None]  # the state column that follows it
-    largest_steps: list[float | None]  # in a tick
-    largest_gaps: list[float | None]  # to that state column
     # Per state column:
     lowest: list[float]
     highest: list[float]
     sizes: list[list[float]]  # per state vector, its smallest, usual and largest length
     first_views: list[list[int]]  # per camera, a thumbnail of how episodes begin
+    starts: list[list[float]] = field(default_factory=list)  # the lowest and the highest first state
 
 
 @dataclass(frozen=True)
@@ -101,6 +99,15 @@ class Features:
     # The sentences of the tasks, and with a task encoder their vectors. A lone one is kept for fine-tunes.
     tasks: list[str] = field(default_factory=list)
     task_vectors: list[list[float]] = field(default_factory=list)
+    space: ActionSpace = field(default_factory=ActionSpace)
+    # A digest of each episode that it has learned from, and of those that its own run added.
+    episodes: list[str] = field(default_factory=list)
+    new_episodes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if not self.space.joints:  # All that is known without the data.
+            joints = [Joint() if anchor is None else Joint("position", anchor) for anchor in self.anchors]
+            object.__setattr__(self, "space", ActionSpace(joints))
 
     @property
     def takes_task(self) -> bool:

@@ -116,6 +116,7 @@ RULES = [
     _refused("scheduler.type scheduler", "phase 2 always warms up, then follows a cosine", "vqbet"),
     _refused("scheduler.num_cycles", "the cosine always ends with the run", "0.5"),
     _refused("dataset.streaming", "choose a part with --dataset.episodes; only its files are fetched", "false"),
+    _refused("dataset.subfolder", "download the files, and point --dataset.root at that folder", ""),
     _refused("dataset.repo_type", "download the files, and pass --dataset.root", "dataset"),
     _refused("policy.use_peft peft peft.*", "fine-tune the whole policy with --policy.path", "false"),
     _refused("policy.pretrained_revision", "use --policy.path=USER/NAME@REVISION"),

@@ -86,6 +86,7 @@ class SettingsReader:
     def __init__(self, config_class: type) -> None:
         self.flags = flags_of(config_class)
         self.needless: dict[str, list[str]] = {}
+        self._is_lerobots = False  # whether LeRobot wrote the file that is being read
 
     def read(self, pairs: Any, origin: Path | None = None) -> Settings:
         try:
@@ -98,7 +99,9 @@ class SettingsReader:
         if "use_policy_training_preset" not in tree:
             lacking, tree = migrations.migrated_run(tree)
             return lacking | self.read(tree.items(), path)
+        self._is_lerobots = True
         settings = self.read(tree.items(), path)
+        self._is_lerobots = False
         if settings.get("mixed_precision") == "no":
             del settings["mixed_precision"]  # LeRobot writes use_amp: false even under a launcher's bf16.
         # LeRobot wrote this file. Its device, folder and state belong to that run; its model is LeRobot's.
@@ -136,6 +139,8 @@ class SettingsReader:
                     raise UsageError(f"--{name} applies to training only. Drop it.")
                 for pair in translated.items():
                     yield from self._settings(*pair)
+            elif self._is_lerobots:  # Each of its releases adds some.
+                self.needless.setdefault("vqtrain has no such setting, and ignores it", []).extend([name] * bool(value))
             else:
                 raise UsageError(f"Unknown flag --{name}.{self._suggestion(name)} See --help.")
         except UsageError:
@@ -173,6 +178,5 @@ def saved_policy_config(saved: dict[str, Any], origin: Path | None = None) -> Po
     return build(PolicyConfig, migrations.lacking_in_a_policy() | settings)
 
 
-def to_plain(config: Any) -> dict[str, Any]:
-    plain: dict[str, Any] = draccus.encode(config)
-    return plain
+def to_plain(config: Any) -> Any:
+    return draccus.encode(config)

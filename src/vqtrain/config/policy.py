@@ -73,6 +73,11 @@ class PolicyConfig(Group):
         "column that follows it; a list gives each action's state column, or null.",
         at_least=0,
     )
+    action_kinds: dict[str, Literal["position", "velocity", "switch", "plain", "angle", "quaternion", "rotvec"]] = flag(
+        {},
+        "Overrule what a column or a key is found to be, as '{NAME: KIND}': position, velocity, switch, plain, or for "
+        "actions and states angle, quaternion or rotvec.",
+    )
     relative_states: dict[str, str] = architecture(
         {}, "Also give each state vector named as a key relative to its value's."
     )

@@ -20,7 +20,7 @@ _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "below": operator.lt, 
 
 
 def flag(default: T, help: str, is_architecture: bool = False, is_derived: bool = False, **bounds: float) -> T:
-    """Declare a field. `bounds` are `at_least`, `above`, `below` and `at_most`. A run sets a derived one, unless given."""
+    """Declare a field. `bounds` are `at_least`, `above`, `below` and `at_most`. A run may set a derived one."""
     metadata = {"help": help, "bounds": bounds, "is_architecture": is_architecture, "is_derived": is_derived}
     return dataclasses.field(default_factory=lambda: copy.copy(default), metadata=metadata)
 

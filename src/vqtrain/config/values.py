@@ -78,7 +78,9 @@ def coerce(hint: Any, value: Any) -> Any:
     else:
         # Words first. Text without brackets is a list only if it can be nothing else.
         plain = isinstance(value, str) and not value.startswith("[")
-        for option in sorted(options, key=lambda o: (typing.get_origin(o) is not Literal, plain and o not in _NAMES)):
+        for option in sorted(
+            options, key=lambda o: (not str(o).startswith("typing.Literal"), plain and o not in _NAMES)
+        ):
             try:
                 return _coerce_one(option, value)
             except (ValueError, TypeError, KeyError, ArithmeticError, RecursionError):

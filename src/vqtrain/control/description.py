@@ -7,19 +7,23 @@ from torch import Tensor
 
 from vqtrain.config.parsing import to_plain
 from vqtrain.policy.model import VQBeT
-from vqtrain.portable.inputs import Spec
+from vqtrain.portable.guards import RANGE_MARGIN
+from vqtrain.portable.spec import Spec
 
-# Actions may pass the demonstrated range by this share of it, and the demonstrated speed by this share of that.
-RANGE_MARGIN, SPEED_MARGIN = 0.05, 0.25
 _BLEND_SECONDS = 0.2
-# A robot may trail its targets this many times as far as in the demonstrations.
-_GAP_FACTOR = 1.25
 
 
 def action_bounds(model: VQBeT) -> tuple[Tensor, Tensor]:
     lowest, highest = model.targets.lowest, model.targets.highest
     margin = RANGE_MARGIN * (highest - lowest) if model.config.limit_range else torch.inf
-    return lowest - margin, highest + margin
+    lowest, highest = lowest - margin, highest + margin
+    for rotation in model.features.space.rotations:
+        if rotation.is_endless:
+            lowest[rotation.columns], highest[rotation.columns] = -torch.inf, torch.inf
+        elif not rotation.wraps:  # The joint may have a stop there, so it is never sent across.
+            lowest[rotation.columns] = lowest[rotation.columns].clamp(min=rotation.start)
+            highest[rotation.columns] = highest[rotation.columns].clamp(max=rotation.start + rotation.turn)
+    return lowest, highest
 
 
 def _finite(values: Tensor) -> list[float | None]:
@@ -28,8 +32,6 @@ def _finite(values: Tensor) -> list[float | None]:
 
 def describe(model: VQBeT) -> Spec:
     config, features, shown = model.config, model.features, model.features.demonstrated
-    unset: list[float | None] = [None] * len(features.action_names)
-    steps = shown.largest_steps if shown and config.limit_speed else unset
     lowest, highest = action_bounds(model)
     n_blended = min(round(_BLEND_SECONDS * (features.fps or 0)), config.n_executed_actions - 1)
     return {
@@ -44,16 +46,17 @@ def describe(model: VQBeT) -> Spec:
         "task_vectors": features.task_vectors,
         "noise": {"shape": [config.vqvae_n_layers, config.vqvae_n_embed]},
         "output": {
-            "shape": [config.action_chunk_size - config.n_skipped_actions, len(unset)],
+            "shape": [config.action_chunk_size - config.n_skipped_actions, len(features.action_names)],
             "names": features.action_names,
         },
+        "space": to_plain(features.space),
         "limits": {
             "lowest": _finite(lowest),
             "highest": _finite(highest),
-            "followed": shown.followed if shown else features.anchors,
-            "largest_step": [step and step * (1 + SPEED_MARGIN) for step in steps],
-            "largest_gap": [gap and gap * _GAP_FACTOR for gap in (shown.largest_gaps if shown else unset)],
+            "limits_range": config.limit_range,
+            "limits_speed": config.limit_speed,
             "n_blended": n_blended if config.blend_chunks else 0,
         },
         "demonstrated": to_plain(shown) if shown else None,
+        "longest_stall": float(model.memory.longest_stall) if model.memory else None,
     }

@@ -5,9 +5,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vqtrain.observation import Observation
 from vqtrain.policy.model import VQBeT
-from vqtrain.portable.guards import Actions
+from vqtrain.portable.runner import Prediction
 
 
 class TorchNetwork:
@@ -25,8 +24,7 @@ class TorchNetwork:
         steps: list[list[Tensor]],
         tasks: NDArray[np.int64],
         noise: NDArray[np.float32],
-    ) -> Actions:
-        encoded, task = [torch.cat(camera, dim=1) for camera in zip(*steps, strict=True)], torch.from_numpy(tasks)
-        observation = Observation(torch.from_numpy(states), [], self.model.camera_features(encoded, task), task)
-        chunk = self.model.predict_chunk(observation, torch.from_numpy(noise))
-        return chunk[:, self.model.config.n_skipped_actions :].cpu().numpy()
+    ) -> Prediction:
+        encoded = [torch.cat(camera, dim=1) for camera in zip(*steps, strict=True)]
+        state, task, drawn = map(torch.from_numpy, (states, tasks, noise))
+        return Prediction(*(part.cpu().numpy() for part in self.model.predict_with_status(state, encoded, task, drawn)))

@@ -4,7 +4,6 @@ import asyncio
 import hmac
 import ipaddress
 import os
-import time
 from http import HTTPStatus
 from typing import Any
 
@@ -16,62 +15,24 @@ from vqtrain import console
 from vqtrain.config.commands import ServeConfig
 from vqtrain.control import wire
 from vqtrain.control.description import describe
-from vqtrain.control.network import TorchNetwork
-from vqtrain.control.policy import our_errors
+from vqtrain.control.session import Session
 from vqtrain.device import choose_device
 from vqtrain.errors import UsageError, VQTrainError
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model
-from vqtrain.portable.inputs import TASK, Spec, read_observation
-from vqtrain.portable.runner import Runner
+from vqtrain.portable.runner import Options
+from vqtrain.portable.spec import Spec
 
 KEY_VARIABLE = "VQTRAIN_API_KEY"
 _LARGEST_MESSAGE = 64 * 2**20
-# openpi's clients do not say when an episode ends. One that stays silent this long past its actions has.
-_SILENT_SECONDS = 2.0
-
-
-class Session:
-    """One connection's episode."""
-
-    def __init__(self, model: VQBeT, spec: Spec) -> None:
-        self.spec, self._warnings = spec, list[str]()
-        self._runner = Runner(spec, TorchNetwork(model), self._warnings.append)
-        self._expected_by = 0.0
-
-    def answer(self, message: bytes | str) -> bytes:
-        request, began, horizon = wire.unpack(message), time.monotonic(), self.spec["n_action_steps"]
-        n_executed = _whole_number(request, "n_executed", horizon)
-        request.setdefault(TASK, request.get("prompt"))  # openpi's word for it
-        history = request.get("history", [])
-        if not isinstance(history, list):
-            raise UsageError("history must be a list of the observations just before this one, oldest first.")
-        with our_errors():
-            ticks = [read_observation(one, self.spec) for one in [*history, request][-self.spec["n_obs_steps"] :]]
-            if any(tick.is_batch for tick in ticks):
-                raise UsageError("The observation has a batch axis. Send one robot's, and open a connection for each.")
-            is_silent = began > self._expected_by and "n_executed" not in request
-            if request.get("reset") is True or is_silent or self._runner.is_another_episode(ticks[-1], n_executed):
-                self._runner.reset(_whole_number(request, "seed", None))
-            actions = self._runner.chunk(ticks, n_executed)[0, :horizon]
-        self._expected_by = time.monotonic() + horizon / (self.spec["fps"] or 10) + _SILENT_SECONDS
-        reply = {"actions": actions, "server_timing": {"infer_ms": 1000 * (time.monotonic() - began)}}
-        for warning in self._warnings:
-            console.warn(warning)
-        packed = wire.pack(reply | ({"warnings": "\n".join(self._warnings)} if self._warnings else {}))
-        self._warnings.clear()
-        return packed
-
-
-def _whole_number(request: dict[Any, Any], key: str, default: Any) -> Any:
-    if key in request and not (isinstance(request[key], int) and request[key] >= 0):
-        raise UsageError(f"{key} must be a whole number, from 0.")
-    return request.get(key, default)
 
 
 def _metadata(spec: Spec) -> dict[str, Any]:
     states = {v["key"]: {"dtype": "float32", "shape": [len(v["names"])], "names": v["names"]} for v in spec["states"]}
-    cameras = {camera["key"]: {"dtype": "uint8", "shape": [*camera["recorded"], 3]} for camera in spec["cameras"]}
+    cameras = {
+        camera["key"]: {"dtype": "uint8", "shape": [*camera["recorded"], 3], "smallest": camera["resized"]}
+        for camera in spec["cameras"]
+    }
     return {
         "observations": states | cameras,
         "action_names": spec["output"]["names"],
@@ -102,6 +63,9 @@ def run_server(config: ServeConfig) -> None:
 
 
 async def _serve(model: VQBeT, spec: Spec, config: ServeConfig, key: str | None) -> None:
+    options = Options(force=config.policy.force, hold_still=config.policy.hold_still)
+    Session(model, spec, options)  # Refuses options that the policy cannot take, before any client comes.
+
     def admit(connection: ServerConnection, request: Request) -> Response | None:
         if request.path == "/healthz":
             return connection.respond(HTTPStatus.OK, "OK\n")
@@ -111,7 +75,7 @@ async def _serve(model: VQBeT, spec: Spec, config: ServeConfig, key: str | None)
         return None
 
     async def converse(connection: ServerConnection) -> None:
-        session = Session(model, spec)
+        session = Session(model, spec, options)
         try:
             await connection.send(wire.pack(_metadata(spec)))
             async for message in connection:
@@ -123,9 +87,9 @@ async def _serve(model: VQBeT, spec: Spec, config: ServeConfig, key: str | None)
             pass
 
     # A web page always names its origin, so `origins` keeps a browser on this machine from driving the policy.
-    options: dict[str, Any] = {"compression": None, "max_size": _LARGEST_MESSAGE, "max_queue": 1, "origins": [None]}
+    settings: dict[str, Any] = {"compression": None, "max_size": _LARGEST_MESSAGE, "max_queue": 1, "origins": [None]}
     try:
-        server = await serve(converse, config.host, config.port, process_request=admit, **options)
+        server = await serve(converse, config.host, config.port, process_request=admit, **settings)
     except OSError as error:
         raise UsageError(
             f"Cannot listen on {config.host}:{config.port}: {error.strerror}. Choose another --port or --host."

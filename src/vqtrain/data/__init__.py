@@ -1,1 +1,1 @@
-"""From a LeRobot dataset, on disk or on the Hub, to checked episodes, arrays and batches."""
+"""From datasets, on disk or on the Hub, to checked episodes and the facts about them."""

@@ -12,19 +12,21 @@ from vqtrain import console, shell
 from vqtrain.config.commands import DatasetConfig
 from vqtrain.config.features import Camera, Features, Size, Vector
 from vqtrain.config.policy import PolicyConfig
+from vqtrain.data.conforming import check_terms, conform
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.data.frames.decoding import count_cores
 from vqtrain.data.frames.depth import depth_range
 from vqtrain.data.frames.frame_file import FrameFile
 from vqtrain.data.frames.store import FrameStore
+from vqtrain.data.meaning.space import find_space, find_spelling
 from vqtrain.data.readers.formats import read_each
 from vqtrain.data.readers.selection import MissingFeature
-from vqtrain.data.recording import Columns, Recording
+from vqtrain.data.recording import Columns, Recording, Role
 from vqtrain.data.scenery import with_mounts
 from vqtrain.data.suspects.ranking import find_suspects
 from vqtrain.data.tasks import check_choice, check_tasks, number_tasks
-from vqtrain.data.values import check_values
+from vqtrain.data.values import check_values, mark_jumps
 from vqtrain.errors import UsageError
 
 
@@ -45,8 +47,12 @@ class Request:
 
 def load_dataset(request: Request) -> Dataset:
     """The data with its frames, or an error that lists its problems."""
-    findings = Findings()
-    dataset = survey_dataset(request, findings)
+    return with_frames(survey_dataset(request, Findings()), request)
+
+
+def with_frames(dataset: Dataset, request: Request) -> Dataset:
+    """Says what its survey found, and decodes."""
+    findings = dataset.findings
     findings.raise_problems()
     for note in findings.notes:
         console.say(f"Note: {console.one_line(note)}")
@@ -85,6 +91,15 @@ def survey_dataset(request: Request, findings: Findings) -> Dataset:
                 f"--dataset.{flag} names {name_episodes(unknown)}, but the data has {min(known)} to {max(known)}."
             )
     check_choice((config.tasks or []) if sentences else [], sentences)
+    own_name = {new: old for old, new in request.rename_map.items()}
+    wanted = (
+        {own_name.get(v.key, v.key): v for v in request.required.states + request.required.actions if v.is_named}
+        if request.required
+        else {}
+    )
+    for recording in recordings:
+        conform(recording, wanted, findings)
+        wanted = {vector.key: vector for vector in recording.states + recording.actions if vector.is_named} | wanted
     _check_agreement(recordings, findings)
     frame_files = {
         key: [frame_file for recording in recordings for frame_file in recording.cameras[key]]
@@ -100,12 +115,30 @@ def survey_dataset(request: Request, findings: Findings) -> Dataset:
         raise UsageError("There is no episode to use: the dataset is empty, or the flags exclude all of it.")
     dataset = _joined(recordings, episodes, sizes, request, findings)
     _attach_frames(dataset, [frame_files[key] for key in sizes], request, findings)
-    _ = dataset.fingerprint  # Taken now, so that it is of the data as recorded.
-    check_values(dataset, request.dataset.mend_wild_values, findings)
+    _ = dataset.fingerprint, dataset.digests  # Taken now, so that they are of the data as recorded.
+    _interpret(dataset, request, findings)
     if request.policy.use_tasks:
         check_tasks(dataset, findings)
     dataset.add_goals(request.policy.goal_keys)
     return dataset
+
+
+def _interpret(dataset: Dataset, request: Request, findings: Findings) -> None:
+    """Find what the columns mean. Rotations come first, since a wrap looks like a glitch or a gap."""
+    if not dataset.is_imitated.any():
+        raise UsageError(
+            f"Every row of {dataset.name} is marked as failed, discarded or driven by a policy. Add demonstrations or "
+            "corrections, or pass --dataset.keep_all_rows=true to imitate these."
+        )
+    policy = request.required
+    dataset.space = find_spelling(dataset, dict(request.policy.action_kinds), policy)
+    dataset.state, dataset.actions = dataset.space.encode_state(dataset.state), dataset.space.encode(dataset.actions)
+    check_values(dataset, request.dataset.mend_wild_values, findings)
+    if not (request.dataset.keep_all_rows or any(rotation.is_endless for rotation in dataset.space.state_rotations)):
+        mark_jumps(dataset)
+    if policy:
+        check_terms(dataset, policy)
+    dataset.space = find_space(dataset, request.policy, policy, findings)
 
 
 def _needs(features: Features) -> str:
@@ -147,7 +180,7 @@ def _check_agreement(recordings: list[Recording], findings: Findings) -> None:
             "fps": recording.fps,
             "cameras": sorted(recording.cameras),
             "columns": {v.key: v.width for v in vectors},
-        } | {f"the joint names of {vector.key}": vector.names for vector in vectors if vector.is_named}
+        }
 
     for first, second in itertools.combinations(recordings, 2):
         for name, value in traits(first).items():
@@ -200,9 +233,15 @@ def _joined(
     lengths = {number: len(columns[first.actions[0].key]) for number, columns in episodes.items()}
     ends = np.cumsum(list(lengths.values())).tolist()
     rows = {n: range(end - length, end) for (n, length), end in zip(lengths.items(), ends, strict=True)}
-    cameras = [Camera.plan(rename.get(key, key), size, request.policy) for key, size in sizes.items()]
+    cameras = [Camera.sized_for(rename.get(key, key), size, request.policy) for key, size in sizes.items()]
     sentences = [s for recording in recordings for n, own in recording.sentences.items() if n in rows for s in own]
     tasks, task_numbers = number_tasks(sentences, request.required.tasks if request.required else [])
+    marks = [recording.marks[n] for recording in recordings for n in recording.episodes if n in rows]
+    roles, is_first = np.concatenate([own.roles for own in marks]), np.concatenate([own.follows_a_gap for own in marks])
+    if request.dataset.keep_all_rows:
+        roles[:], is_first[:] = Role.DEMONSTRATION, False
+    is_first[1:] |= roles[1:] != roles[:-1]
+    is_first[[own.start for own in rows.values()]] = True
     return Dataset(
         name=" + ".join(recording.name for recording in recordings),
         fps=first.fps,
@@ -215,7 +254,10 @@ def _joined(
         actions=table(first.actions),
         tasks=tasks,
         task_numbers=task_numbers,
+        roles=roles,
+        is_first=is_first,
         findings=findings,
+        frames=FrameStore([], [], rows),
         own_held_out=[episode for recording in recordings for episode in recording.held_out if episode in rows],
     )
 
@@ -251,10 +293,5 @@ def _check_fit(dataset: Dataset, required: Features, findings: Findings) -> None
     ):
         findings.raise_problems()
         raise UsageError(f"The data does not fit the policy. The data has {_describe(dataset)}.\n{_needs(required)}")
-    for found, needed in zip(ours, theirs, strict=True):
-        if found.is_named and needed.is_named and found.names != needed.names:
-            findings.warn(f"{found.key} is {found.names} here, but the policy was trained on {needed.names}.")
-    if required.fps and required.fps != dataset.fps:
-        findings.warn(f"The data has {dataset.fps:g} fps, but the policy was trained at {required.fps:g}.")
     pairs = zip(required.cameras, dataset.cameras, strict=True)
     dataset.cameras = [dataclasses.replace(needed, recorded=found.recorded) for needed, found in pairs]

@@ -10,16 +10,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from xxhash import xxh32_hexdigest
 
 from vqtrain.config.features import Camera, Vector
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.findings import Findings
 from vqtrain.data.frames.store import FrameStore
+from vqtrain.data.recording import Role
 from vqtrain.errors import UsageError
 from vqtrain.observation import Observation
+from vqtrain.portable.action_space import ActionSpace
 from vqtrain.portable.inputs import GOAL
-
-_FEWEST_EPISODES_TO_SPLIT = 5
 
 
 class Windows(NamedTuple):
@@ -41,9 +42,13 @@ class Dataset:
     actions: NDArray[np.float32]  # (rows, A)
     tasks: list[str]
     task_numbers: NDArray[np.int64]  # (rows,): 0 for none, else the place among `tasks`, from 1
+    roles: NDArray[np.int8]  # (rows,): each a `Role`
+    # (rows,): whether a row begins a stretch, which is a run of rows with no gap, takeover or end of an episode in it.
+    is_first: NDArray[np.bool_]
     findings: Findings  # what reading it turned up
+    frames: FrameStore
     own_held_out: list[int] = field(default_factory=list)  # those that the data itself keeps for validation
-    frames: FrameStore = field(init=False)
+    space: ActionSpace = field(default_factory=ActionSpace)  # `state` and `actions` are encoded by it
     goal_keys: list[str] = field(default_factory=list)  # those of the states and cameras that are goals
     # For a dataset that was cut from another: that one, and each row's place in it.
     cut_from: tuple["Dataset", NDArray[np.int64]] | None = None
@@ -52,21 +57,47 @@ class Dataset:
     def as_recorded(self) -> "Dataset":
         return self.cut_from[0] if self.cut_from else self
 
-    def keeping(self, is_kept: NDArray[np.bool_], velocities: list[int]) -> "Dataset":
-        """With only these rows, and the `velocities` of the others added to the kept row before, so no way is lost."""
+    @property
+    def is_imitated(self) -> NDArray[np.bool_]:
+        return self.roles <= Role.CORRECTION
+
+    def keeping(self, is_kept: NDArray[np.bool_]) -> "Dataset":
+        """With only these rows, and the episodes that have any. A stretch that is kept must keep its first row."""
         kept = np.flatnonzero(is_kept)
-        actions = self.actions[kept]
-        speeds = self.actions[:, velocities]
-        actions[:, velocities] = np.add.reduceat(speeds, kept).clip(speeds.min(axis=0), speeds.max(axis=0))
         edges = np.searchsorted(kept, self._edges).tolist()
         return replace(
             self,
-            episodes=dict(zip(self.episodes, map(range, edges, edges[1:]), strict=False)),
-            state=self.state[kept],
-            actions=actions,
-            task_numbers=self.task_numbers[kept],
-            cut_from=(self, kept),
+            episodes={e: rows for e, rows in zip(self.episodes, map(range, edges, edges[1:]), strict=False) if rows},
+            **{name: getattr(self, name)[kept] for name in ("state", "actions", "task_numbers", "roles", "is_first")},
+            cut_from=(self.as_recorded, self.cut_from[1][kept] if self.cut_from else kept),
         )
+
+    @functools.cached_property
+    def _stretch_edges(self) -> NDArray[np.int64]:
+        return np.flatnonzero(np.append(self.is_first, True))
+
+    def stretch_places(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.asarray(np.cumsum(self.is_first)[rows] - 1)
+
+    def stretch_bounds(self, rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The first and the last row of each row's stretch."""
+        places = np.searchsorted(self._stretch_edges, rows, side="right")
+        return self._stretch_edges[places - 1], self._stretch_edges[places] - 1
+
+    def stretches(self, episode: int) -> list[range]:
+        rows = self.episodes[episode]
+        edges = [*(rows.start + np.flatnonzero(self.is_first[rows.start : rows.stop])).tolist(), rows.stop]
+        return list(map(range, edges, edges[1:]))
+
+    def is_whole(self, episode: int) -> bool:
+        """Whether a person showed the task in it from start to end, as in no correction."""
+        recorded = self.as_recorded
+        return bool((recorded.roles[recorded.episodes[episode]] == Role.DEMONSTRATION).mean() > 0.9)
+
+    @functools.cached_property
+    def digests(self) -> dict[int, str]:
+        """By episode, a name that does not depend on where it lies."""
+        return {e: xxh32_hexdigest(self.actions[rows].tobytes()) for e, rows in self.episodes.items()}
 
     @functools.cached_property
     def _edges(self) -> NDArray[np.int64]:
@@ -102,6 +133,11 @@ class Dataset:
         self.goal_keys = [GOAL + key for key in keys]
         for key in keys:
             if key in vectors:
+                shift = sum(vector.width for vector in self.state_vectors) - int((owners == key).argmax())
+                own = [
+                    r for r in self.space.state_rotations if r.columns[0] < len(owners) and owners[r.columns[0]] == key
+                ]
+                self.space.state_rotations.extend(replace(r, columns=[c + shift for c in r.columns]) for r in own)
                 self.state_vectors.append(Vector(GOAL + key, [GOAL + name for name in vectors[key].names]))
             else:
                 self.cameras.append(replace(cameras[key], key=GOAL + key))
@@ -155,38 +191,17 @@ class Dataset:
         with_frames: bool = True,
         read: Callable[[NDArray[np.int64]], list[NDArray[Any]]] | None = None,
     ) -> Windows:
-        """The sample at each row. A step outside the episode repeats its nearest row. `read` replaces `frames_at`."""
-        episode = self.episode_places(rows)[:, None]
+        """The sample at each row. A step outside its stretch repeats the nearest row. `read` replaces `frames_at`."""
         wanted = rows[:, None] + np.arange(config.n_window_actions) - (config.n_obs_steps - 1)
-        taken = wanted.clip(self._edges[episode], self._edges[episode + 1] - 1)
+        taken = wanted.clip(*self.stretch_bounds(rows[:, None]))
         observed = taken[:, : config.n_obs_steps]
         frames = (read or self.frames_at)(observed[:, -config.n_frames :]) if with_frames else []
         state, task = torch.from_numpy(self.state.take(observed, axis=0)), torch.from_numpy(self.task_numbers[rows])
         observation = Observation(state, list(map(torch.from_numpy, frames)), task=task)
-        return Windows(
-            observation, torch.from_numpy(self.actions.take(taken, axis=0)), torch.from_numpy(taken != wanted)
-        )
-
-    def split(self, share: float | None, by_task: bool = False) -> "Split":
-        """Hold out the last episodes of each source, as in LeRobot; `by_task`, of each task that has two or more."""
-        if share is None and 0 < len(self.own_held_out) < len(self.episodes):
-            return self.holding_out(self.own_held_out)
-        lateness = {episode: n / len(source) for source in self.sources for n, episode in enumerate(source)}
-        if share is None:
-            share = 0.1 if len(self.episodes) >= _FEWEST_EPISODES_TO_SPLIT else 0
-
-        def last_of(episodes: list[int], n_kept: int) -> list[int]:
-            n_training = len(episodes) - int(np.ceil(round(share * len(episodes), 6)))
-            return sorted(episodes, key=lateness.__getitem__)[max(n_kept, n_training) :]
-
-        groups = list(self.episodes_by_task.values()) if by_task and len(self.episodes_by_task) > 1 else []
-        held_out = [e for episodes in groups for e in last_of(episodes, n_kept=1)] or last_of(list(self.episodes), 0)
-        if len(held_out) == len(self.episodes):
-            raise UsageError(
-                f"--dataset.eval_split={share} leaves none of {len(self.episodes)} episode(s) to train on. "
-                "Lower it, or pass 0."
-            )
-        return self.holding_out(held_out)
+        actions = self.actions.take(taken, axis=0)
+        if any(rotation.is_endless for rotation in self.space.rotations):
+            actions = self.space.short_way(actions, self.space.pose(self.state[rows], self.actions[rows])[:, None])
+        return Windows(observation, torch.from_numpy(actions), torch.from_numpy(taken != wanted))
 
     def holding_out(self, episodes: list[int]) -> "Split":
         return Split(self, sorted(self.episodes.keys() - episodes), sorted(episodes))
@@ -199,13 +214,21 @@ class Split:
     dataset: Dataset
     training: list[int]
     held_out: list[int]
+    # Of both, those that teach what a policy does not know yet: corrections, and what a fine-tune adds.
+    new: list[int] = field(default_factory=list)
+
+    def on(self, dataset: Dataset) -> "Split":
+        """The same choice, of a dataset that was cut from this one."""
+        return Split(
+            dataset, *([e for e in own if e in dataset.episodes] for own in (self.training, self.held_out, self.new))
+        )
 
     @functools.cached_property
     def training_rows(self) -> NDArray[np.int64]:
         return self.dataset.rows_of(self.training)
 
     def identity(self) -> dict[str, Any]:
-        dataset = self.dataset.as_recorded
+        dataset = self.dataset
         return {
             "features": [
                 item.key for group in (dataset.state_vectors, dataset.cameras, dataset.action_vectors) for item in group

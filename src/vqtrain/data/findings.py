@@ -90,7 +90,10 @@ class Findings:
             sound = [camera for camera in self.cameras if camera not in self.bad_cameras]
             ways.append(f"To go on without those cameras: {as_flag('dataset.camera_keys', sound)}")
         if self.bad_episodes and not ways:
-            ways.append("No episode is sound. Fetch or mend the files.")
+            ways.append(
+                "No episode is sound. If the fault lies in a column that you can do without, name the others with "
+                "--dataset.state_keys and --dataset.camera_keys. Otherwise fetch or mend the files."
+            )
         return ways
 
     def raise_problems(self) -> None:

@@ -1,5 +1,6 @@
 """What a reader makes of one dataset, whatever its format."""
 
+import enum
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +11,27 @@ from vqtrain.data.frames.frame_file import FrameFile
 
 Columns = dict[str, NDArray[np.float32]]
 """One episode's numbers by feature key, each (rows, width)."""
+
+
+class Role(enum.IntEnum):
+    """What the data says of a row. Only the first two kinds are imitated."""
+
+    DEMONSTRATION = 0
+    CORRECTION = enum.auto()
+    POLICY = enum.auto()
+    FAILURE = enum.auto()
+    DISCARDED = enum.auto()
+    OTHER_RATE = enum.auto()
+    NO_FRAME = enum.auto()
+    UNWRITTEN = enum.auto()
+
+
+@dataclass
+class Marks:
+    """One episode's, per row."""
+
+    roles: NDArray[np.int8]
+    follows_a_gap: NDArray[np.bool_]
 
 
 @dataclass
@@ -24,3 +46,4 @@ class Recording:
     episodes: dict[int, Columns]
     sentences: dict[int, list[str]]  # each row's task; empty text where the dataset does not say
     held_out: list[int] = field(default_factory=list)  # the episodes that the dataset itself keeps for validation
+    marks: dict[int, Marks] = field(default_factory=dict)

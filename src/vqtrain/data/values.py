@@ -4,26 +4,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vqtrain.data.dataset import Dataset
-from vqtrain.data.findings import Findings, name_episodes
+from vqtrain.data.findings import Findings
 
 # A wild value lies this many widths outside the band that holds all but a hundredth of its column on each side.
 _WILD_BEYOND = 3
 _WILD_VALUES_NAMED = 3
-# One turn in radians, in degrees and in a 12-bit encoder's ticks.
-_TURNS = (2 * np.pi, 360.0, 4096.0)
+# This far out, nothing makes it real: it is a sensor's code for no reading.
+_ABSURD_BEYOND = 100
+_LONGEST_GLITCH = 2
 
 
 def check_values(dataset: Dataset, mends: bool, findings: Findings) -> None:
-    """Warn of wild values, of angles that wrap and of constant columns. With `mends`, replace the wild values."""
+    """Warn of wild values and of constant columns. With `mends`, replace the wild values."""
     for vectors, table, effect in (
         (dataset.state_vectors, dataset.state, "Constant state columns, which the policy will ignore"),
         (dataset.action_vectors, dataset.actions, "Constant action columns, which the policy will repeat"),
     ):
+        leaps = _leaps(dataset.state if table is dataset.actions else dataset.actions, dataset)
         names = [(vector, name) for vector in vectors for name in vector.names]
         for (vector, name), column in zip(names, table.T, strict=True):
             label = f"{vector.key}'s {name}" if vector.is_named else name
-            _check_wild_values(dataset, label, column, mends, findings)
-            _check_wrapping(dataset, label, column, findings)
+            _check_wild_values(
+                dataset, label, column, _wild_rows(column, table is dataset.actions, leaps), mends, findings
+            )
         flags = np.ptp(table, axis=0) <= 1e-6 * np.maximum(1, np.abs(table).max(axis=0))
         if constant := [name for (_, name), flag in zip(names, flags, strict=True) if flag]:
             findings.warn(f"{effect}: {', '.join(constant)}.")
@@ -40,23 +43,43 @@ def _widths_outside(values: NDArray[np.float32], low: float, high: float) -> NDA
     return np.asarray(np.abs(values - values.astype(np.float64).clip(low, high)) / width)
 
 
-def _wild_rows(column: NDArray[np.float32]) -> NDArray[np.int64]:
+def _steps(table: NDArray[np.float32], dataset: Dataset) -> NDArray[np.float32]:
+    """Into each row, from the one before in its stretch."""
+    return np.asarray(np.abs(np.diff(table, axis=0, prepend=table[:1])) * ~dataset.is_first[:, None])
+
+
+def _leaps(table: NDArray[np.float32], dataset: Dataset) -> NDArray[np.bool_]:
+    """Per row, whether any column moves far faster there than it usually does."""
+    steps = _steps(table, dataset)
+    return np.asarray((steps > 2 * np.quantile(steps, 0.99, axis=0)).any(axis=1))
+
+
+def _wild_rows(column: NDArray[np.float32], is_action: bool, leaps: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """`leaps` are those of the states for an action, and of the actions for a state."""
     n_outer = max(1, len(column) // 100)
     low, high = np.sort(column.astype(np.float64))[[min(n_outer, len(column) - 1), max(-n_outer - 1, -len(column))]]
     excess = _widths_outside(column, low, high)
     edges = np.flatnonzero(np.diff(excess > 1, prepend=False, append=False)).reshape(-1, 2)
-    # A real movement, however rare, gets there through the values in between.
-    leaps = [np.arange(start, stop) for start, stop in edges if excess[start:stop].min() > _WILD_BEYOND]
-    rows = np.concatenate([np.arange(0), *leaps])
+    is_switch = len(np.unique(column)) <= 3
+
+    def is_real(start: int, stop: int) -> bool:
+        # A real movement, however rare, gets there through the values in between.
+        if (nearest := excess[start:stop].min()) <= _WILD_BEYOND:
+            return True
+        # A command can leap, and the robot then shows it.
+        is_held, is_shown = is_action and stop - start > _LONGEST_GLITCH, leaps[max(0, start - 3) : stop + 3].any()
+        return bool(nearest < _ABSURD_BEYOND and (is_switch or is_held or is_shown))
+
+    rows = np.concatenate([np.arange(0), *(np.arange(*run) for run in edges if not is_real(*run))])
     # A joint that is mostly idle has a narrow band, and its rare movements show how far it really goes.
     others = np.delete(column, rows)
     return rows[_widths_outside(column[rows], float(others.min()), float(others.max())) > _WILD_BEYOND]
 
 
 def _check_wild_values(
-    dataset: Dataset, name: str, column: NDArray[np.float32], mends: bool, findings: Findings
+    dataset: Dataset, name: str, column: NDArray[np.float32], rows: NDArray[np.int64], mends: bool, findings: Findings
 ) -> None:
-    if not len(rows := _wild_rows(column)):
+    if not len(rows):
         return
     numbers = list(dataset.episodes)
     episodes = [numbers[place] for place in dataset.episode_places(rows)]
@@ -82,18 +105,10 @@ def _check_wild_values(
         column[row] = column[sound[np.abs(sound - row).argmin()]] if len(sound) else np.median(others)
 
 
-def _check_wrapping(dataset: Dataset, name: str, column: NDArray[np.float32], findings: Findings) -> None:
-    steps = np.abs(np.diff(column))
-    steps[[rows.start - 1 for rows in dataset.episodes.values() if rows.start]] = 0
-    for turn in _TURNS:
-        leaps = np.flatnonzero(np.abs(steps / turn - 1) < 0.1)
-        # An angle leaps by a whole turn or hardly at all; a switch has no values in between.
-        is_angle = len(leaps) == np.count_nonzero(steps > turn / 4) and np.ptp(column) < 1.02 * turn
-        if len(leaps) and is_angle and len(np.unique(column)) > 3:
-            episodes = set(np.array(list(dataset.episodes))[dataset.episode_places(leaps)].tolist())
-            findings.warn(
-                f"{name} looks like an angle that wraps round: it leaps by about {turn:.4g} in "
-                f"{name_episodes(episodes)}. A policy takes that for a real movement, and may swing the joint through "
-                "it. Calibrate the joint so that the wrap lies outside its range, or unwrap the column.",
-                episodes,
-            )
+def mark_jumps(dataset: Dataset) -> None:
+    """Begin a stretch wherever several joints are suddenly elsewhere: the recorder paused, and no clock shows it."""
+    joints = dataset.state[:, : dataset.state_vectors[0].width] if dataset.state_vectors else dataset.state
+    steps = _steps(joints, dataset)
+    beside = np.maximum(np.roll(steps, 1, axis=0), np.roll(steps, -1, axis=0))
+    least = np.maximum(8 * np.quantile(steps, 0.95, axis=0), 0.1 * np.ptp(joints, axis=0))
+    dataset.is_first |= (steps > np.maximum(least, 4 * beside)).sum(axis=1) >= 2

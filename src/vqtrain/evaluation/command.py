@@ -1,5 +1,6 @@
 """`vqtrain eval`: score a saved policy in a simulator, on recorded episodes, or both."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from vqtrain.config.schema import given_settings
 from vqtrain.data.assembly import Request, load_dataset
 from vqtrain.data.dataset import Dataset, Split
 from vqtrain.data.findings import name_episodes
-from vqtrain.data.waits import without_waits
+from vqtrain.data.holding_out import split_episodes
 from vqtrain.demo.dataset import with_demo_written
 from vqtrain.device import choose_device, world_size
 from vqtrain.errors import UsageError
@@ -19,8 +20,10 @@ from vqtrain.evaluation import held_out, rollouts, verdict
 from vqtrain.evaluation.environments import Environment
 from vqtrain.files import dated_folder, read_json, writing_to
 from vqtrain.formats.lookup import find_policy
+from vqtrain.learning.curriculum import imitated
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model
+from vqtrain.portable.runner import Options
 
 
 def evaluate(path_or_hub_id: str | Path, /, **flags: Any) -> dict[str, Any]:
@@ -39,21 +42,20 @@ def run_evaluation(config: EvalConfig) -> dict[str, Any]:
     split = _recordings(config, model, folder) if config.dataset.is_given else None
     environment = Environment(config.env, model.features, config.eval.task, split) if config.env.type else None
     if environment:
-        environment.rehearse(model)
+        environment.rehearse(model, config.policy.force)
     output = config.output_dir or dated_folder("eval")
     with writing_to(output):
         output.mkdir(parents=True, exist_ok=True)
     console.say(console.table([["policy", str(folder)], ["device", f"{device} ({reason})"]]))
 
     results = _on_recordings(model, split) if split else {}
-    episodes = []
+    episodes, policy = [], config.policy
+    options = Options(delay=config.eval.planning_delay, force=policy.force, hold_still=policy.hold_still)
     if environment:
         with console.progress("Rolling out", config.eval.n_episodes) as show:
             groups = rollouts.seed_groups(config.seed, config.eval.n_episodes)
             filmed = range(config.seed, config.seed + config.eval.n_videos)
-            episodes = rollouts.roll_out(
-                model, environment, groups, filmed, show=show, planning_delay=config.eval.planning_delay
-            )
+            episodes = rollouts.roll_out(model, environment, groups, filmed, show=show, options=options)
         results |= rollouts.score(episodes)
         console.say(rollouts.describe(results))
     with writing_to(output):
@@ -70,11 +72,11 @@ def _recordings(config: EvalConfig, model: VQBeT, folder: Path) -> Split:
     if config.dataset.eval_split is None:
         split = _as_in_training(dataset, folder)
     else:
-        split = dataset.split(config.dataset.eval_split, model.config.tells_tasks_apart)
+        split = split_episodes(dataset, config.dataset, model.config.tells_tasks_apart)
     skips_waits = config.dataset.skip_waits
     if "skip_waits" not in given_settings(config.dataset) and (folder / TRAIN_CONFIG).exists():
         skips_waits = read_json(folder / TRAIN_CONFIG).get("dataset", {}).get("skip_waits", False)
-    return without_waits(split) if skips_waits else split
+    return imitated(split, replace(config.dataset, skip_waits=skips_waits))
 
 
 def _on_recordings(model: VQBeT, split: Split) -> dict[str, Any]:
@@ -97,6 +99,6 @@ def _as_in_training(dataset: Dataset, folder: Path) -> Split:
         return dataset.holding_out([])
     if not trained_on["held_out_episodes"]:
         console.warn("The policy was trained on all of these episodes, so the error flatters it.")
-    if "held_out_places" not in trained_on:  # Format 1 saved only how many.
-        return dataset.split(trained_on["held_out_episodes"] / len(dataset.episodes))
-    return dataset.holding_out([list(dataset.episodes)[place] for place in trained_on["held_out_places"]])
+    n_episodes = len(dataset.episodes)
+    last = range(n_episodes - trained_on["held_out_episodes"], n_episodes)  # Format 1 saved only how many.
+    return dataset.holding_out([list(dataset.episodes)[place] for place in trained_on.get("held_out_places", last)])

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from vqtrain.data.dataset import Dataset
-from vqtrain.data.drives import Drive
+from vqtrain.evaluation.drives import Drives
 from vqtrain.evaluation.prediction import greedy_chunks
 from vqtrain.policy.model import VQBeT
 
@@ -40,11 +40,12 @@ class DryRun(NamedTuple):
 
 
 def dry_runs(
-    model: VQBeT, dataset: Dataset, episodes: list[range], drives: list[Drive], should_stop: Callable[[], bool]
+    model: VQBeT, dataset: Dataset, episodes: list[range], should_stop: Callable[[], bool]
 ) -> list[DryRun] | None:
     config, n_executed = model.config, model.config.n_executed_actions
-    actions, columns, gain, is_position = (np.array(part) for part in zip(*drives, strict=True))
-    recorded, commands = dataset.state[:, columns], dataset.actions[:, actions]
+    drives = Drives.of(dataset.space)
+    columns, gain, is_position = drives.columns, drives.gains, drives.is_position
+    recorded, commands = dataset.state[:, columns], drives.commands(dataset.actions)
     deviations, action_deviations = (_at_least_a_share(table.std(axis=0)) for table in (recorded, dataset.actions))
     rows, last = (np.array([episode[end] for episode in episodes]) for end in (0, -1))
     path, reached, distances = [recorded[rows]] * config.n_obs_steps, [], []
@@ -55,7 +56,7 @@ def dry_runs(
         observation = dataset.windows(rows, config).observation
         observation.state[..., columns] = torch.from_numpy(np.stack(path[-config.n_obs_steps :], axis=1)).float()
         executed = greedy_chunks(model, observation)[:, config.n_skipped_actions :][:, :n_executed]
-        chunks = executed[..., actions]
+        chunks = drives.commands(executed)
         for tick in range(n_executed):
             # Only the departure from the recording is simulated, so the recorded actions repeat the recorded path.
             now, then = np.minimum(rows + tick, last), np.minimum(rows + tick + 1, last)

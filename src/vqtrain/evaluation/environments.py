@@ -17,7 +17,7 @@ from vqtrain.demo.task import ENV_ID as DEMO_ENV_ID
 from vqtrain.errors import UsageError, first_line, import_extra
 from vqtrain.evaluation import arms
 from vqtrain.policy.model import VQBeT
-from vqtrain.portable.inputs import GOAL, TASK, BadInput, read_observation
+from vqtrain.portable.inputs import GOAL, TASK, BadInput, Refusal, read_observation
 from vqtrain.portable.sentences import TaskBook, nearest_known, plain
 
 _VIDEO_SIDE = 256
@@ -103,7 +103,7 @@ class Environment:
             )
         return {key: mapped[key] for key in self.features.input_keys} | {TASK: self.task or mapped.get(TASK)}
 
-    def rehearse(self, model: VQBeT) -> None:
+    def rehearse(self, model: VQBeT, force: bool = False) -> None:
         """Fail now if the policy cannot act in this environment."""
         with self.make() as env:
             space, width = env.action_space, len(self.features.action_names)
@@ -123,9 +123,12 @@ class Environment:
                 raise UsageError(f"{self.id} has no time limit. Give it one with --env.episode_length.")
             observation, spec = self.observe(env.reset(seed=0)[0]), describe(model)
             try:
-                TaskBook(spec, lambda warning: None).numbers(read_observation(observation, spec).sentences)
+                TaskBook(spec, lambda warning: None, force).numbers(read_observation(observation, spec).sentences)
             except BadInput as error:
-                raise UsageError(f"{self.id} does not fit the policy: {error}") from error
+                raise UsageError(
+                    f"{self.id} does not fit the policy: {error}"
+                    + " Here, pass --eval.task." * isinstance(error, Refusal)
+                ) from error
 
 
 def _pusht_arguments(features: Features) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vqtrain.data.dataset import Split
-from vqtrain.data.drives import Drive
+from vqtrain.evaluation.drives import Drives
 
 Rows = NDArray[np.int64]
 Ways = NDArray[np.float64]
@@ -17,25 +17,24 @@ _STILL = 0.1
 class Compass:
     """A way is a direction among the joints that the actions drive, each counted in its own deviations."""
 
-    def __init__(self, split: Split, drives: list[Drive], chunk_size: int) -> None:
+    def __init__(self, split: Split, chunk_size: int) -> None:
         self.dataset, self.known = (
             split.dataset,
             split.training_rows[:: len(split.training_rows) // _MOST_KNOWN_ROWS + 1],
         )
-        self.actions, columns, self.gains, self.is_position = (np.array(part) for part in zip(*drives, strict=True))
-        joints = self.dataset.state[:, columns].astype(np.float64)
+        self.drives = Drives.of(self.dataset.space)
+        joints = self.dataset.state[:, self.drives.columns].astype(np.float64)
         deviations = joints[self.known].std(axis=0)
         # A joint that only trembles counts for little.
         self.scales = 1 / np.maximum(deviations, 0.25 * np.median(deviations) + 1e-12)
         self.places = joints * self.scales
-        self.ends = np.array([rows.stop for rows in self.dataset.episodes.values()])
-        later = np.minimum(self.known + chunk_size, self.ends[self.dataset.episode_places(self.known)] - 1)
+        later = np.minimum(self.known + chunk_size, self.dataset.stretch_bounds(self.known)[1])
         self.usual_move = np.linalg.norm(self.places[later] - self.places[self.known], axis=1).mean() + 1e-12
 
     def _ways(self, rows: Rows) -> Ways:
         """Towards the first later place that is a usual move away; zeros where the episode gets no further."""
         ways = np.zeros((len(rows), len(self.scales)))
-        for way, row, end in zip(ways, rows, self.ends[self.dataset.episode_places(rows)], strict=True):
+        for way, row, end in zip(ways, rows, self.dataset.stretch_bounds(rows)[1] + 1, strict=True):
             moves = self.places[row : min(end, row + _ROWS_AHEAD)] - self.places[row]
             distances = np.linalg.norm(moves, axis=1)
             if len(far := np.flatnonzero(distances > self.usual_move)):
@@ -44,9 +43,9 @@ class Compass:
 
     def _moves(self, rows: Rows, chunks: NDArray[np.float32]) -> Ways:
         """In usual moves: to each chunk's first place that is a usual move away, or else to its last."""
-        driving = chunks[..., self.actions]
-        to_targets = driving - self.dataset.actions[rows][:, None, self.actions]
-        moves = np.where(self.is_position, to_targets, self.gains * driving.cumsum(axis=1)) * self.scales
+        drives, driving = self.drives, self.drives.commands(chunks)
+        to_targets = driving - drives.commands(self.dataset.actions[rows])[:, None]
+        moves = np.where(drives.is_position, to_targets, drives.gains * driving.cumsum(axis=1)) * self.scales
         is_far = np.linalg.norm(moves, axis=2) > self.usual_move
         is_far[:, -1] = True
         return np.asarray(moves[np.arange(len(rows)), is_far.argmax(axis=1)] / self.usual_move)

@@ -9,16 +9,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vqtrain.data.anchors import find_targets
 from vqtrain.data.dataset import Split
-from vqtrain.data.disturbances import Disturbance
-from vqtrain.data.drives import find_drives
-from vqtrain.data.order import generator
-from vqtrain.data.pauses import skipped_rows
 from vqtrain.data.scenery import find_scenes
 from vqtrain.evaluation.dry_run import dry_runs
 from vqtrain.evaluation.heading import Compass
 from vqtrain.evaluation.prediction import greedy_chunks
+from vqtrain.learning.disturbances import Disturbance
+from vqtrain.learning.order import generator
+from vqtrain.learning.pauses import active_stretches
 from vqtrain.observation import Observation
 from vqtrain.policy.model import VQBeT
 
@@ -78,15 +76,15 @@ class _Examiner:
     def __post_init__(self) -> None:
         self.dataset, self.config, rows = self.split.dataset, self.model.config, self.split.training_rows
         self.episodes = self.split.held_out or self.split.training
-        self.drives = find_drives(self.dataset, rows)
+        self.drives = self.dataset.space.drives
         self.mean_action = self.dataset.actions[rows].mean(axis=0, dtype=np.float64)
         self.ranges = np.ptp(self.dataset.actions[rows], axis=0)
-        pauses = skipped_rows(self.dataset, self.drives, self.config)
-        self.active = {episode: span[pauses[episode] :] for episode, span in self.dataset.episodes.items()}
+        self.stretches = active_stretches(self.dataset, self.config)
+        self.active = {e: np.concatenate(list(map(np.array, own))) for e, own in self.stretches.items()}
 
     def errors(self, most_rows: int | None) -> Errors:
         rows = _spread_out(self.dataset.rows_of(self.episodes), most_rows)
-        errors = self._of_joints(rows) | self._trials() | self._heeding() | self._dry_runs()
+        errors = self._of_joints(rows) | self._trials() | self._heeding() | self._dry_runs() | self._old_and_new()
         # A robot that stands still never leaves the path, so stalls count too.
         drift = (
             errors["dry_run_departure"] + errors["dry_run_stalls"]
@@ -152,22 +150,20 @@ class _Examiner:
         dataset, n_executed = self.dataset, self.config.n_executed_actions
         recorded, is_real = self._recorded(rows)
         recorded, is_real = recorded[:, :n_executed], is_real[:, :n_executed]
-        pairs = zip(self.model.features.anchors, find_targets(dataset, self.split.training_rows), strict=True)
-        targets = [found if anchor is None else anchor for anchor, found in pairs]
-        is_position = np.array([target is not None for target in targets])
-        starts = np.array([span.start for span in dataset.episodes.values()])[dataset.episode_places(rows)]
+        is_position, starts = dataset.space.is_followed, dataset.stretch_bounds(rows)[0]
         last, before = (dataset.actions[np.maximum(rows - back, starts)][:, None] for back in (1, 2))
         guesses = {
             "policy": self._predict(self._observe(rows))[:, :n_executed],
             "mean_action": self.mean_action,
-            "staying": np.stack([0 * rows if c is None else dataset.state[rows, c] for c in targets], axis=-1)[:, None],
+            "staying": dataset.space.pose(dataset.state[rows], np.zeros(1))[:, None],
             "moving_on": last + is_position * (last - before) * np.arange(1, n_executed + 1)[:, None],
         }
         errors = {
             name: np.abs(guess - recorded)[is_real].mean(axis=0, dtype=np.float64) for name, guess in guesses.items()
         }
+        moves = self._scales(recorded, is_real) > 0
         joints = [
-            {"name": name}
+            {"name": name, "is_arm": bool(moves[joint]) and dataset.space.joints[joint].kind != "switch"}
             | {guess: float(values[joint]) for guess, values in errors.items()}
             | ({} if is_position[joint] else {"staying": None})
             for joint, name in enumerate(self.model.features.action_names)
@@ -201,9 +197,9 @@ class _Examiner:
             known = self._active_rows(self.split.training)
             errors["training_chunk_error"] = self._relative(self._predict(self._observe(known)), *self._recorded(known))
         if self._is_mostly_driven:
-            errors |= Compass(self.split, self.drives, self.config.action_chunk_size).scores(rows, chunks)
+            errors |= Compass(self.split, self.config.action_chunk_size).scores(rows, chunks)
         if self.drives:
-            columns, push = [drive.state for drive in self.drives], torch.zeros_like(seen.state[:, :1])
+            columns, push = list(self.drives.values()), torch.zeros_like(seen.state[:, :1])
             sizes = _PUSH * self.dataset.state[self.split.training_rows][:, columns].std(axis=0)
             push[:, 0, columns] = torch.from_numpy(
                 generator(0, "push").choice([-1, 1], (len(rows), len(columns))) * sizes
@@ -216,6 +212,15 @@ class _Examiner:
                 error = self._relative(self._predict(seen._replace(encoded=mixed)), *recorded)
                 errors["cameras"].append({"name": camera.key, "shuffled_error": error})
         return errors
+
+    def _old_and_new(self) -> Errors:
+        """Apart, since a fine-tune should gain on what it adds, and hardly lose on the rest."""
+        sides = {"new_error": [e for e in self.episodes if e in self.split.new]}
+        sides["old_error"] = [e for e in self.episodes if e not in self.split.new]
+        rows = {name: self._active_rows(episodes) for name, episodes in sides.items() if episodes and self.split.new}
+        return {
+            name: self._relative(self._predict(self._observe(own)), *self._recorded(own)) for name, own in rows.items()
+        }
 
     def in_changed_rooms(self) -> Errors:
         """The relative error over whole chunks under each change to the frames."""
@@ -257,10 +262,12 @@ class _Examiner:
 
     def _as_far_into_another_episode(self, rows: Rows) -> Rows:
         """There the robot looks much the same, and what differs is what only a camera can tell."""
-        starts, lengths = np.array([(span.start, len(span)) for span in self.active.values()]).T
+        starts, lengths = np.array([(span[0], len(span)) for span in self.active.values()]).T
         own = self.dataset.episode_places(rows)
         other = (own + generator(0, "shuffle").integers(1, len(starts), len(rows))) % len(starts)
-        return np.asarray(starts[other] + (rows - starts[own]) * lengths[other] // lengths[own])
+        return np.asarray(
+            starts[other] + np.minimum((rows - starts[own]) * lengths[other] // lengths[own], lengths[other] - 1)
+        )
 
     @property
     def _is_mostly_driven(self) -> bool:
@@ -270,8 +277,9 @@ class _Examiner:
     def _dry_runs(self) -> Errors:
         if not self._is_mostly_driven:
             return {}
-        episodes = [self.active[episode] for episode in _spread_out(np.array(self.episodes), _MOST_DRY_RUNS)]
-        if (runs := dry_runs(self.model, self.dataset, episodes, self.drives, self.should_stop)) is None:
+        whole = list(filter(self.dataset.is_whole, self.episodes)) or self.episodes
+        episodes = [max(self.stretches[episode], key=len) for episode in _spread_out(np.array(whole), _MOST_DRY_RUNS)]
+        if (runs := dry_runs(self.model, self.dataset, episodes, self.should_stop)) is None:
             raise _Stopped
         departure, stalls, runaways = np.mean(runs, axis=0).tolist()
         return {"dry_run_departure": departure, "dry_run_stalls": stalls, "dry_run_runaways": runaways}

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 from vqtrain.data.dataset import Dataset
-from vqtrain.data.drives import find_drives
 from vqtrain.evaluation.prediction import greedy_chunks
 from vqtrain.policy.model import VQBeT
 
@@ -105,11 +104,11 @@ def episode_curves(dataset: Dataset, episode: int, fellows: list[int]) -> bytes:
             label = None if place else "fellows' actions"
             panel.plot(dataset.actions[dataset.episodes[fellow], joint], color="0.82", linewidth=1, label=label)
         panel.plot(dataset.actions[rows, joint], linewidth=1.2, label="action")
-    for drive in find_drives(dataset, np.arange(len(dataset.actions))):
-        state = dataset.state[rows, drive.state]
-        if drive.action in joints:
-            followed = state if drive.is_position else np.diff(state) / drive.gain
-            panels[joints.index(drive.action)].plot(followed, linewidth=1, linestyle="--", label="what the arm did")
+    for action, column in dataset.space.drives.items():
+        state, own = dataset.state[rows, column], dataset.space.joints[action]
+        if action in joints:
+            followed = own.scale * state + own.offset if own.kind == "position" else np.diff(state) / own.gain
+            panels[joints.index(action)].plot(followed, linewidth=1, linestyle="--", label="what the arm did")
     panels[0].legend(fontsize=8, frameon=False)
     return _png(figure)
 

@@ -9,7 +9,7 @@ from typing import Any
 from vqtrain import console
 from vqtrain.data.dataset import Split
 from vqtrain.errors import first_line
-from vqtrain.evaluation import page, rollouts, sight, verdict
+from vqtrain.evaluation import page, rollouts, sight, trials, verdict
 from vqtrain.evaluation.check_page import CHECK_PAGE
 from vqtrain.files import inside, read_json, replace_file
 from vqtrain.policy.model import VQBeT
@@ -66,6 +66,7 @@ class Report:
         remarks += verdict.judge_run(lines) if errors or step == config["steps"] else []
         parts += ["<h2>Verdict</h2>"] if remarks else []
         parts += [page.remark(*remark) for remark in remarks]
+        parts.append(trials.as_html(trials.summary([self.path.parent])))
         if step == config["steps"]:
             standing_out = console.count(len(dataset.findings.suspects()), "suspect")
             parts.append(f'<p><a href="{CHECK_PAGE}">Which episodes to record again</a>: {standing_out}.</p>')

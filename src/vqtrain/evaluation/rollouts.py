@@ -1,7 +1,6 @@
 """Episodes in a simulator, and their scores."""
 
 import contextlib
-import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,11 +14,14 @@ from vqtrain import console
 from vqtrain.control.description import describe as describe_policy
 from vqtrain.control.network import TorchNetwork
 from vqtrain.control.policy import our_errors
+from vqtrain.evaluation import status_scores
+from vqtrain.evaluation.chance import wilson_interval
 from vqtrain.evaluation.environments import Environment
 from vqtrain.files import json_bytes, replace_file
 from vqtrain.policy.model import VQBeT
 from vqtrain.portable.inputs import TASK, read_observation
-from vqtrain.portable.runner import Runner
+from vqtrain.portable.runner import Options, Runner
+from vqtrain.portable.status import Status
 from vqtrain.video_writer import VideoWriter
 
 RESULTS, VIDEOS = "eval.json", "videos"
@@ -35,6 +37,7 @@ class Rollout:
     rewards: list[float] = field(default_factory=list)
     outcome: str | None = None  # the environment's own word for how it ended
     video: bytes | None = None
+    course: status_scores.Course | None = None  # None for a policy without a status
 
 
 def seed_groups(first_seed: int, n_episodes: int) -> list[range]:
@@ -50,6 +53,7 @@ class _Lane:
     def __init__(self, environment: Environment, env: gymnasium.Env[Any, Any], seed: int, fps: float | None) -> None:
         self.environment, self.env, self.episode, self.is_over = environment, env, Rollout(seed), False
         self.observation = environment.observe(env.reset(seed=seed)[0], seed)
+        self._n_ticks = self._n_after = 0
         self.video = VideoWriter(fps) if fps and env.render_mode == "rgb_array" else None
         self._record_frame()
 
@@ -61,24 +65,33 @@ class _Lane:
             console.warn(f"Rollouts are not filmed: {error}")
             self.video = None
 
-    def step(self, action: np.ndarray, is_watched: bool) -> None:
+    def step(self, action: np.ndarray, status: Status, is_watched: bool) -> None:
         """`is_watched` is whether the policy will look at the frames that follow."""
+        if status.progress is not None:
+            self.episode.course = self.episode.course or status_scores.Course(self.environment.features.fps or 10)
+            self.episode.course.note(self._n_ticks, status)
+        self._n_ticks += 1
         if hasattr(arm := self.env.unwrapped, "is_watched"):
             arm.is_watched = is_watched
         space: Any = self.env.action_space
         bounded = action.reshape(space.shape).clip(space.low, space.high).astype(space.dtype)
         observation, reward, terminated, truncated, info = self.env.step(bounded)
-        self.observation, self.is_over = (
-            self.environment.observe(observation, self.episode.seed),
-            terminated or truncated,
-        )
-        self.episode.rewards.append(float(reward))
+        self.observation, episode = self.environment.observe(observation, self.episode.seed), self.episode
+        if self._n_after:
+            self._n_after -= 1
+            self.is_over = not self._n_after or bool(status.is_finished)
+            return
+        episode.rewards.append(float(reward))
         if (success := info.get("is_success", info.get("success"))) is not None:
-            self.episode.success = bool(self.episode.success or success)
+            episode.success = bool(episode.success or success)
         self._record_frame()
-        if self.is_over:
-            self.episode.outcome = info["outcome"] if isinstance(info.get("outcome"), str) else None
-            self.episode.video = self.video.finish() if self.video else None
+        if terminated or truncated:
+            episode.outcome = info["outcome"] if isinstance(info.get("outcome"), str) else None
+            episode.video = self.video.finish() if self.video else None
+            # The simulated arms can go on, which gives the policy a second to notice its success.
+            goes_on = episode.success and episode.course and not status.is_finished and hasattr(arm, "is_watched")
+            self._n_after = round(self.environment.features.fps or 10) if goes_on else 0
+            self.is_over = not self._n_after
 
 
 def roll_out(
@@ -88,10 +101,10 @@ def roll_out(
     filmed: range,
     should_stop: Callable[[], bool] = lambda: False,
     show: Callable[[int], None] = lambda done: None,
-    planning_delay: int = 0,
+    options: Options | None = None,
 ) -> list[Rollout]:
     spec, episodes = describe_policy(model), list[Rollout]()
-    runner = Runner(spec, TorchNetwork(model), console.warn, delay=planning_delay)
+    runner = Runner(spec, TorchNetwork(model), console.warn, options)
     for seeds in groups:
         with contextlib.ExitStack() as open_envs:
             lanes = {}
@@ -113,23 +126,15 @@ def roll_out(
                 with our_errors():
                     actions = runner.act(read_observation(stacked, spec))
                 for place, lane in running.items():
-                    lane.step(actions[place], is_watched=runner.needs_frames)
+                    lane.step(actions[place], runner.statuses[place], is_watched=runner.needs_frames)
         episodes += [lane.episode for lane in lanes.values()]
         show(len(episodes))
     if runner.n_waits:
         console.warn(
-            f"With plans that take {planning_delay} ticks, the robot ran out of actions and had to wait, which this "
+            f"With a delay of {runner.options.delay} ticks, the robot ran out of actions and had to wait, which this "
             "score leaves out. Train with a longer --policy.action_chunk_size."
         )
     return episodes
-
-
-def wilson_interval(successes: int, trials: int) -> list[float]:
-    """The 95% interval of a success rate. Unlike the normal approximation, it holds at 0 and at 100%."""
-    z = 1.959964
-    centre = (successes + z**2 / 2) / (trials + z**2)
-    half = z * math.sqrt(successes * (trials - successes) / trials + z**2 / 4) / (trials + z**2)
-    return [centre - half if successes else 0.0, centre + half if successes < trials else 1.0]
 
 
 def score(episodes: list[Rollout]) -> dict[str, Any]:
@@ -154,7 +159,7 @@ def score(episodes: list[Rollout]) -> dict[str, Any]:
         "mean_max_reward": sum(max(episode.rewards) for episode in episodes) / n,
         "mean_final_reward": sum(episode.rewards[-1] for episode in episodes) / n,
         "episodes": rows,
-    }
+    } | status_scores.score([(e.success, len(e.rewards), e.course) for e in episodes if e.course and is_told])
 
 
 def describe(scores: dict[str, Any]) -> str:
@@ -167,6 +172,7 @@ def describe(scores: dict[str, Any]) -> str:
         f"{success} in {console.count(scores['n_episodes'], 'episode')}; "
         f"mean max reward {scores['mean_max_reward']:.3f}, mean final reward {scores['mean_final_reward']:.3f}"
         + "".join(f"; {outcome}: {times}" for outcome, times in outcomes.most_common(5))
+        + status_scores.describe(scores)
     )
 
 

@@ -17,6 +17,8 @@ LABELS = {
     "pushed_error": "the same, pushed off the path",
     "training_chunk_error": "the same, on training episodes",
     "held_out_relative_error": "error of the executed actions",
+    "new_error": "error over a chunk, on new or corrected episodes",
+    "old_error": "the same, on the others",
     "dry_run_stalls": "share of dry runs that stall",
     "dry_run_runaways": "share that run away",
 }
@@ -26,7 +28,9 @@ _BRITTLE_ABOVE, _SEEING_ABOVE, _MEMORIZING_BELOW = 4, 1.1, 0.7
 _TROUBLED_ABOVE, _HEEDING_ABOVE = 1.4, 1.2
 # Against the lookup's heading. A sound policy can trail it, by taking another good route than the person did.
 _LEAST_LEAD, _MOST_LAG = 0.05, 0.1
-_STEADIER = "Train for more --steps, with --policy.state_movement and --policy.state_push at their defaults."
+_NO_BETTER = 0.95
+# A fine-tune is worse if it gains nothing on what it adds, or its error on the rest grows by this factor.
+_FORGETTING_ABOVE, _WORSE_ABOVE = 1.6, 1.25
 _CAVEAT = (
     "No offline score can know whether a grasp holds, or what happens in a place that no episode shows. "
     "Only trials on the robot tell the success rate: start slowly."
@@ -54,13 +58,28 @@ def judge_run(lines: list[Line]) -> list[Remark]:
     return judge(scored[-1] if scored else {}, start)
 
 
+def _lacks_episodes(errors: Line) -> bool:
+    return bool(errors.get("training_chunk_error", np.inf) < _MEMORIZING_BELOW * errors.get("chunk_error", 0))
+
+
+def _remedy(errors: Line) -> str:
+    """One and the same for every remark, so that they never contradict each other."""
+    return "Record more episodes, or corrections." if _lacks_episodes(errors) else "Train for more --steps."
+
+
 def _learning(errors: Line) -> list[Remark]:
-    remedy = "Train for more --steps, and look at the data with `vqtrain check`."
+    remedy = f"{_remedy(errors)} Look at the data with `vqtrain check`."
+    # Most joints, and not their mean: a gripper alone is easy, and would hide an arm that has learned nothing.
+    shares = [
+        joint["policy"] / joint["mean_action"]
+        for joint in errors["joints"]
+        if joint["mean_action"] and joint.get("is_arm", True)
+    ]
     ratios = [joint["policy"] / joint["staying"] for joint in errors["joints"] if joint["staying"]]
     lead = errors.get("heading", 0) - errors.get("lookup_heading", 0)
     # A person's timing can spoil an error taken tick by tick, even of a policy that knows the way.
     knows_the_way = lead > _LEAST_LEAD
-    if errors["held_out_relative_error"] >= 1 and not knows_the_way:
+    if max(errors["held_out_relative_error"], float(np.median(shares or [0]))) >= _NO_BETTER and not knows_the_way:
         return [Remark(f"The policy is no better than always taking the mean action. {remedy}", True)]
     if ratios and np.median(ratios) >= 1 and not knows_the_way:
         return [Remark(f"The policy is no better than staying at the current state. {remedy}", True)]
@@ -70,7 +89,7 @@ def _learning(errors: Line) -> list[Remark]:
         factor = errors["pushed_error"] / errors["chunk_error"]
         text = (
             f"The policy does not find its way back: a small push off the demonstration makes its error {factor:.0f} "
-            f"times as large. Its low error flatters it. {_STEADIER}"
+            f"times as large. Its low error flatters it. {_remedy(errors)}"
         )
         return [Remark(text, True)]
     return []
@@ -82,13 +101,13 @@ def _dry_run(errors: Line) -> list[Remark]:
     stalls, runaways, remarks = errors["dry_run_stalls"], errors["dry_run_runaways"], []
     if runaways > _MOST_RUNAWAYS:
         text = f"On its own actions, it runs away from the demonstrated range in {runaways:.0%} of dry runs."
-        remarks.append(Remark(f"{text} Do not put it on a robot. {_STEADIER}", True))
+        remarks.append(Remark(f"{text} Do not put it on a robot. {_remedy(errors)}", True))
     elif errors["dry_run_departure"] > _MOST_DRIFT:
         text = "On its own actions, it strays far from the demonstrations."
-        remarks.append(Remark(f"{text} Unless the task has many routes, train for more --steps.", True))
+        remarks.append(Remark(f"{text} That is no fault if the task has many routes. {_remedy(errors)}", True))
     if stalls > _MOST_STALLS:
         text = f"On its own actions, it stalls in {stalls:.0%} of dry runs."
-        remedy = "Keep --dataset.skip_leading_pauses on, and make --policy.action_chunk_size longer than any pause."
+        remedy = "Correct it where it stops, or make --policy.action_chunk_size longer than the waits that were kept."
         remarks.append(Remark(f"{text} {remedy}", True))
     if remarks or not (stalls or runaways):
         return remarks or [Remark("In dry runs on its own actions, it neither stalls nor runs away.")]
@@ -139,7 +158,7 @@ def _what_helps(errors: Line) -> list[Remark]:
         return []
     known, new = errors["training_chunk_error"], errors["chunk_error"]
     text = f"Its error is {known:.1%} on the episodes that it trained on and {new:.1%} on new ones, so"
-    if known < _MEMORIZING_BELOW * new:
+    if _lacks_episodes(errors):
         return [Remark(f"{text} more episodes would help more than more steps. Vary where things lie.")]
     return [Remark(f"{text} it is not short of episodes like these. If it fails, try twice the --steps.")]
 
@@ -148,17 +167,24 @@ def _change(errors: Line, start: Line | None) -> list[Remark]:
     if not start:
         return []
     if errors.get("success_rate") is not None and start.get("success_rate") is not None:
-        is_worse = errors["success_rate"] < start["success_rate"]
+        is_worse = errors["success_rate"] < start["success_interval"][0]
         change = f"success went from {start['success_rate']:.0%} to {errors['success_rate']:.0%}"
+    elif "new_error" in start and "new_error" in errors:
+        is_worse = errors["new_error"] > start["new_error"]
+        change = f"its error on held-out new rows went from {start['new_error']:.3g} to {errors['new_error']:.3g}"
+        if "old_error" in start:
+            is_worse |= errors["old_error"] > _FORGETTING_ABOVE * start["old_error"] + 0.05
+            change += f", and on the rest from {start['old_error']:.3g} to {errors['old_error']:.3g}"
     elif "drift" in start and "drift" in errors:
-        is_worse = errors["drift"] > start["drift"]
+        # A policy that has learned to recover keeps less closely to the old paths, so a small rise means nothing.
+        is_worse = errors["drift"] > _WORSE_ABOVE * start["drift"] + 0.05
         change = f"drift went from {start['drift']:.3g} to {errors['drift']:.3g}"
     else:
         return []
     if is_worse:
         remedy = "Keep the starting policy, or try a lower --policy.optimizer_lr."
         return [Remark(f"The fine-tune ended worse than it began: {change}. {remedy}", True)]
-    return [Remark(f"The fine-tune did no harm: {change}.")]
+    return [Remark(f"The fine-tune shows no harm: {change}. `vqtrain trials` tells which policy is better.")]
 
 
 def as_text(remarks: list[Remark]) -> str:

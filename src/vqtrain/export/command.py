@@ -6,15 +6,16 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from vqtrain import console, shell
+from vqtrain import checkpoints, console, shell
 from vqtrain.config import layers
 from vqtrain.config.commands import ExportConfig
 from vqtrain.config.features import Features
-from vqtrain.config.policy import GUARDS
 from vqtrain.errors import UsageError
-from vqtrain.export import onnx
+from vqtrain.evaluation import verdict
+from vqtrain.export import onnx, upload
 from vqtrain.files import PARTIAL, writing_to
 from vqtrain.formats import lerobot_export
+from vqtrain.formats.lookup import find_policy
 from vqtrain.formats.native import SavedPolicy
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model
@@ -34,7 +35,23 @@ def run_export(config: ExportConfig) -> Path:
         raise UsageError("Say what to write and where: --format=lerobot or --format=onnx, and --output_dir=OUT.")
     if config.policy.device not in (None, "auto", "cpu"):
         raise UsageError("An export belongs to no device, and is made on the CPU. Drop --policy.device.")
-    model = load_model(path, **config.policy.changes)
+    # A policy that was saved without guards gets them, unless the flags say otherwise.
+    is_guarded = config.policy.limit_range is not False
+    guards = {
+        "limit_range": is_guarded,
+        "limit_speed": is_guarded if config.policy.limit_speed is None else config.policy.limit_speed,
+    }
+    model = load_model(source := find_policy(path), **config.policy.changes | guards)
+    if is_guarded and not model.targets.lowest.isfinite().all():
+        raise UsageError(
+            f"{path} does not know the range of its actions, so its export would have no guards. Fine-tune it first, "
+            "or ask for one without: --policy.limit_range=false."
+        )
+    if config.format == "onnx" and (config.policy.force or config.policy.hold_still):
+        raise UsageError(
+            "In ONNX, force and hold_still are arguments of OnnxPolicy. Drop the flags, and pass them there."
+        )
+    model.config.task_encoder = upload.public_name(model.config.task_encoder)
     # Written aside, so that a failed export leaves nothing that looks like a policy.
     aside = output / f".export{PARTIAL}"
     with writing_to(output):
@@ -49,21 +66,26 @@ def run_export(config: ExportConfig) -> Path:
         finally:
             shutil.rmtree(aside, ignore_errors=True)
     console.say(message)
+    if not is_guarded:
+        console.warn("This export has no guards, as asked. Keep it off a real robot.")
+    for remark in verdict.judge_run(checkpoints.metrics_behind(source)):
+        if remark.is_warning:
+            console.warn(f"From its verdict: {remark.text}")
     return output
 
 
 def _for_lerobot(folder: Path, model: VQBeT, config: ExportConfig, output: Path) -> str:
     features, flags = model.features, [f"--policy.path={output}"]
     saved = SavedPolicy(model.config, features, model.state_dict())
-    asked = ["guards"] * any(getattr(config.policy, n) for n in GUARDS)
-    if traits := lerobot_export.beyond_stock(saved) + asked:
-        lerobot_export.write_for_plugin(folder, saved)
+    options = {name: True for name in ("force", "hold_still") if getattr(config.policy, name)}
+    has_guards = model.config.limit_range or model.config.limit_speed or config.policy.blend_chunks
+    if traits := lerobot_export.beyond_stock(saved) + ["guards"] * bool(has_guards) + list(options):
+        lerobot_export.write_for_plugin(folder, saved, options)
         flags += [_PLUGIN_FLAG, *["--policy.goal=GOAL.npz"] * bool(model.config.goal_keys)]
         how = f"LeRobot's own VQ-BeT cannot express it ({', '.join(traits)}), so install vqtrain beside LeRobot."
     else:
         lerobot_export.write_stock(folder, saved)
         how = "It is LeRobot's own VQ-BeT, and needs nothing of vqtrain."
-        console.warn("LeRobot's own VQ-BeT has no guards. For a real robot, export with --policy.limit_range=true.")
     is_keypoints = features.input_keys == ["observation.state", "observation.environment_state"]
     env = ["--env.type=pusht", *["--env.obs_type=environment_state_agent_pos"] * is_keypoints]
     rollout = ["lerobot-rollout", "--strategy.type=base", *flags, *_robot_flags(features)]

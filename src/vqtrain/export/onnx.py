@@ -14,12 +14,12 @@ from vqtrain import portable
 from vqtrain.control.description import action_bounds, describe
 from vqtrain.errors import RunError, UsageError, import_extra
 from vqtrain.files import json_bytes, sha256
-from vqtrain.observation import Observation
+from vqtrain.pixels import resampled
 from vqtrain.policy.model import VQBeT
 from vqtrain.portable.inputs import TASK
 
 GRAPH, DESCRIPTION, LOOP = "policy.onnx", "policy.json", "onnx_policy"
-_NOISE, _OUTPUT = "noise", "action_chunk"
+_NOISE, _OUTPUTS = "noise", ["action_chunk", "progress", "strangeness"]
 _TRIALS = 4
 # As a share of each action column's spread.
 _TOLERANCE = 2e-3
@@ -28,18 +28,24 @@ _TOLERANCE = 2e-3
 class _Graph(nn.Module):
     def __init__(self, model: VQBeT) -> None:
         super().__init__()
-        self.model, self.is_bounded = model, model.config.limit_range
+        self.model = model
         self.lowest, self.highest = action_bounds(model)
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        """Each state (N, S), each camera's frames (N, H, W, 3), noise (G, K) and any task (1,), to a chunk's rest."""
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each state (N, S), each camera's frames (N, H, W, 3), noise (G, K) and any task (1,), to the outputs."""
         model, n_states = self.model, len(self.model.features.states)
         inputs, task = (inputs[:-1], inputs[-1]) if model.task else (inputs, None)
         states, stacks, noise = inputs[:n_states], inputs[n_states:-1], inputs[-1]
         state = torch.cat(states, dim=-1) if states else noise.new_zeros(model.config.n_obs_steps, 0)
-        observation = Observation(state[None], [stack[None, -model.config.n_frames :] for stack in stacks], task=task)
-        chunk = model.predict_chunk(observation, noise[None])[0, model.config.n_skipped_actions :]
-        return torch.minimum(torch.maximum(chunk, self.lowest), self.highest) if self.is_bounded else chunk
+        # Resized whatever their size, so that the graph takes any.
+        sizes, newest = [camera.resized for camera in model.features.cameras], slice(-model.config.n_frames, None)
+        encoded = model.encode_frames(
+            [resampled(stack[newest], size)[None] for stack, size in zip(stacks, sizes, strict=True)]
+        )
+        chunk, progress, strangeness = (
+            part[0] for part in model.predict_with_status(state[None], encoded, task, noise[None])
+        )
+        return torch.minimum(torch.maximum(chunk, self.lowest), self.highest), progress, strangeness
 
 
 def _example(model: VQBeT, seed: int) -> list[Tensor]:
@@ -67,27 +73,29 @@ def write_onnx(folder: Path, model: VQBeT) -> float:
     """Returns the largest difference from PyTorch, in the dataset's units."""
     runtime = import_extra("onnxruntime", "onnx")
     import_extra("onnxscript", "onnx")
-    if taken := {_NOISE, _OUTPUT, TASK} & set(model.features.input_keys):
+    if taken := {_NOISE, *_OUTPUTS, TASK} & set(model.features.input_keys):
         raise UsageError(f"The graph needs the name {taken.pop()} for itself. Train with --rename_map to free it.")
     graph, names = _Graph(model).eval(), [*model.features.input_keys, _NOISE, *[TASK] * bool(model.task)]
     example = _example(model, 0)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
-        options: dict[str, Any] = {"input_names": names, "output_names": [_OUTPUT], "opset_version": 18}
+        options: dict[str, Any] = {"input_names": names, "output_names": _OUTPUTS, "opset_version": 18}
+        any_size = dict.fromkeys((1, 2), torch.export.Dim.DYNAMIC)
+        options["dynamic_shapes"] = (tuple(any_size if value.dtype == torch.uint8 else None for value in example),)
         program = torch.onnx.export(graph, tuple(example), dynamo=True, verbose=False, **options)
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with the paths of this installation.
     program.save(folder / GRAPH, external_data=False)
-    (folder / DESCRIPTION).write_bytes(json_bytes(describe(model) | {"sha256": sha256(folder / GRAPH)}))
+    (folder / DESCRIPTION).write_bytes(json_bytes({**describe(model)} | {"sha256": sha256(folder / GRAPH)}))
     _copy_loop(folder / LOOP)
 
     session = runtime.InferenceSession(folder / GRAPH, providers=["CPUExecutionProvider"])
     largest = 0.0
     for seed in range(1, 1 + _TRIALS):
         inputs = _example(model, seed)
-        wanted = graph(*inputs).detach()
+        wanted = graph(*inputs)[0].detach()
         found = session.run(None, {name: value.numpy() for name, value in zip(names, inputs, strict=True)})[0]
         gap = (torch.from_numpy(found) - wanted).abs()
         if not (gap <= _TOLERANCE * model.targets.scaler.spread + 1e-6 * wanted.abs()).all():

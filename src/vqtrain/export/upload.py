@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,8 @@ from vqtrain.config.commands import DatasetConfig
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import json_bytes, read_json
+from vqtrain.formats import native
+from vqtrain.formats.lookup import read_folder
 
 
 def check_credentials(config: PolicyConfig) -> None:
@@ -28,13 +32,30 @@ def check_credentials(config: PolicyConfig) -> None:
             f"The Hub did not confirm the token ({first_line(error)}). "
             f"Check the network and run `hf auth login`, {way_out}."
         ) from error
-    if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
-        raise UsageError(f"The Hub token can only read. Run `hf auth login` with one that can write, {way_out}.")
+    if not _can_write(account.get("auth", {}).get("accessToken", {}), repo_id):
+        raise UsageError(
+            f"The Hub token can only read {repo_id}. Run `hf auth login` with one that can write, {way_out}."
+        )
     owners = [account["name"], *(organization["name"] for organization in account.get("orgs", []))]
     if repo_id.partition("/")[0].lower() not in map(str.lower, owners):
         raise UsageError(
             f"The Hub token cannot write to {repo_id}. --policy.repo_id must begin with {' or '.join(owners)}."
         )
+
+
+def _can_write(token: dict[str, Any], repo_id: str) -> bool:
+    if token.get("role") != "fineGrained":
+        return token.get("role") != "read"
+    names = (repo_id.lower(), repo_id.lower().partition("/")[0])
+    scopes = token.get("fineGrained", {}).get("scoped", [])
+    return any(
+        "repo.write" in s.get("permissions", []) and s["entity"].get("name", "").lower() in names for s in scopes
+    )
+
+
+def public_name(name: str | None) -> str | None:
+    """A Hub id as it is. A path means nothing on another machine, and often holds the user's name."""
+    return name if name and hub.is_hub_id(name) and not os.path.exists(name) else None
 
 
 def _code_block(language: str, text: str) -> str:
@@ -79,8 +100,9 @@ def model_card(
         f"# VQ-BeT policy\n\nTrained with vqtrain for {step:,} steps.",
         f"## Data\n\n{_code_block('text', console.table(rows))}",
         "## What it keeps of the recordings",
-        "The tasks' sentences, the joints' names and ranges, a 4 by 4 thumbnail of each "
-        "camera, and a picture or an outline of the usual scene of each fixed one.",
+        "The tasks' sentences, the joints' names and ranges, a 12 by 12 thumbnail of each "
+        "camera, a picture or an outline of the usual scene of each fixed one, and the states and keypoints of up "
+        "to 2,048 rows.",
         f"## Scores\n\n{_code_block('text', console.table(scores)) if scores else 'The policy was not evaluated.'}",
         f"## Loading it\n\n{_code_block('python', usage)}",
         f"## Config\n\n{_code_block('json', json.dumps(read_json(folder / CONFIG)['policy'], indent=2))}",
@@ -89,12 +111,12 @@ def model_card(
 
 
 def _without_local_paths(saved: dict[str, Any]) -> dict[str, Any]:
-    """A path means nothing on another machine, and often holds the user's name."""
     if saved["dataset"]["root"]:
         saved["dataset"] |= {"root": None, "repo_id": None}
-    for name, unset in (("path", None), ("pretrained_backbone_weights", "auto")):
-        if saved["policy"][name] and os.path.exists(os.path.expanduser(saved["policy"][name])):
-            saved["policy"][name] = unset
+    policy = saved["policy"]
+    policy |= {name: public_name(policy[name]) for name in ("path", "task_encoder")}
+    if re.search(r"[/\\]|safetensors$", weights := policy["pretrained_backbone_weights"] or ""):
+        policy["pretrained_backbone_weights"] = public_name(weights) or "auto"
     return saved
 
 
@@ -104,11 +126,18 @@ def push(folder: Path, config: PolicyConfig, dataset: DatasetConfig, step: int, 
 
     repo_id = config.repo_id or ""
     try:
-        files = [CommitOperationAdd(name, folder / name) for name in (CONFIG, WEIGHTS, POLICY_CHECKSUMS)]
+        saved = read_folder(folder)
+        saved.config.task_encoder = public_name(saved.config.task_encoder)
+        with tempfile.TemporaryDirectory() as aside:
+            native.write_policy(Path(aside), saved)
+            files = [
+                CommitOperationAdd(name, Path(aside, name).read_bytes()) for name in (CONFIG, WEIGHTS, POLICY_CHECKSUMS)
+            ]
+            card = model_card(Path(aside), config, dataset, step, lines)
         files.append(
             CommitOperationAdd(TRAIN_CONFIG, json_bytes(_without_local_paths(read_json(folder / TRAIN_CONFIG))))
         )
-        files.append(CommitOperationAdd("README.md", model_card(folder, config, dataset, step, lines).encode()))
+        files.append(CommitOperationAdd("README.md", card.encode()))
         HfApi().create_repo(repo_id, private=config.private is not False, exist_ok=True)
         HfApi().create_commit(repo_id, files, commit_message=f"Upload the policy of step {step}")
     except Exception as error:

@@ -81,7 +81,7 @@ def read_policy(folder: Path, content: dict[str, Any]) -> SavedPolicy:
         config = replace(config, image_size=max(height, width))  # LeRobot never resizes.
         features = Features(
             states=[Vector.unnamed(state, state_width)],
-            cameras=[Camera.plan(camera, (height, width), config)],
+            cameras=[Camera.sized_for(camera, (height, width), config)],
             actions=[Vector.unnamed(action, action_width)],
             anchors=[None] * action_width,
             fps=None,

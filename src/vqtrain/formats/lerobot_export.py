@@ -50,6 +50,7 @@ def beyond_stock(saved: SavedPolicy) -> list[str]:
         "smooth offsets": config.smooth_offsets,
         "one token a step": config.token_layout != "per_input",
         "relative actions": any(anchor is not None for anchor in features.anchors),
+        "rotations": bool(features.space.rotations or features.space.state_rotations),
         "relative states": bool(config.relative_states),
         "the state's movement": config.state_movement,
         count(config.vqvae_n_layers, "residual layer"): config.vqvae_n_layers != 2,
@@ -87,9 +88,9 @@ def _write_processors(folder: Path, settings: dict[str, Any], statistics: Weight
         (folder / f"{name}.json").write_bytes(json_bytes({"name": name, "steps": steps}))
 
 
-def write_for_plugin(folder: Path, saved: SavedPolicy) -> None:
+def write_for_plugin(folder: Path, saved: SavedPolicy, options: dict[str, bool]) -> None:
     """Our own folder, inside one that tells LeRobot to hand it raw observations."""
-    settings = {"type": PLUGIN_TYPE, "n_obs_steps": saved.config.n_obs_steps}
+    settings = {"type": PLUGIN_TYPE, "n_obs_steps": 1} | options
     settings |= _common_settings(saved.features.without_goals) | {"action_feature_names": saved.features.action_names}
     native.write_policy(folder / PLUGIN_POLICY, saved)
     (folder / CONFIG).write_bytes(json_bytes(settings))

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from vqtrain import checkpoints, hub
 from vqtrain.checkpoints import CONFIG, POLICY, WEIGHTS
-from vqtrain.console import warn
 from vqtrain.errors import UsageError
 from vqtrain.files import inside, read_json
 from vqtrain.formats import lerobot, native
@@ -55,6 +54,4 @@ def load_policy(name: str | Path) -> SavedPolicy:
     saved = read_folder(folder)
     if saved.trained == "nothing":
         raise UsageError(f"{folder} has an unfinished tokenizer: its run is still in phase 1. Use a later checkpoint.")
-    if saved.trained == "tokenizer":
-        warn(f"{folder} was saved at the phase change: its transformer is untrained.")
     return saved

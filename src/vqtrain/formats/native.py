@@ -15,6 +15,7 @@ from vqtrain.config.parsing import saved_policy_config, to_plain
 from vqtrain.config.policy import LAUNCH_FIELDS, PolicyConfig
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import inside, json_bytes, read_json, refuse_lfs_pointer, sha256
+from vqtrain.formats.migrations import migrated_features
 
 Trained = Literal["nothing", "tokenizer", "policy"]
 
@@ -85,7 +86,8 @@ def read_policy(folder: Path, content: dict[str, Any]) -> SavedPolicy:
     try:
         config = saved_policy_config(content["policy"])
         config.validate()
-        features, trained = draccus.decode(Features, content["features"]), content["trained"]
+        stored = migrated_features(content["features"], weights, config.normalization_mapping.ACTION == "MIN_MAX")
+        features, trained = draccus.decode(Features, stored), content["trained"]
     except (KeyError, AttributeError, ValueError, draccus.utils.DraccusException) as error:
         raise UsageError(f"{folder / CONFIG} is not a whole policy config: {first_line(error)}.") from error
     return SavedPolicy(config, features, weights, trained)

@@ -83,7 +83,11 @@ class FrozenEncoder(nn.Module):
         return rearrange(torch.cat([maps.float(), shifts], dim=-1), "(b f) h w d -> b f h w d", f=frames.shape[1])
 
     def keypoints_of(self, maps: Tensor, task: Tensor | None, noise: Tensor | None = None) -> Tensor:
-        """Maps (B, F, h, w, D) to keypoints (B, F, D), at the places where a camera that was not knocked has them."""
+        points = self.look(maps, task)[0]
+        return points if noise is None else points + noise
+
+    def look(self, maps: Tensor, task: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Maps (B, F, h, w, D) to keypoints (B, F, D), less the camera's knock, and how well each is seen."""
         features, shifts = maps[..., : Trunk.n_channels].float(), maps[:, :, 0, 0, Trunk.n_channels :].float()
         # Standardizing the weights is the same as standardizing the features, and far less work.
         weight = self.reduce.weight / self.feature_std
@@ -97,7 +101,8 @@ class FrozenEncoder(nn.Module):
             hidden = rearrange(F.relu_(hidden), "b d h w -> b (h w) d").float()
             regions = _REGION_FACTOR * self.regions @ self.place_terms
             attention = (SHARPNESS * self.keypoints.weight @ hidden.mT + regions).softmax(dim=-1)
-            offsets = _OFFSET_FACTOR * ((attention @ hidden)[:, :, None] * self.offsets).sum(dim=-1)
+            found = attention @ hidden
+            offsets = _OFFSET_FACTOR * (found[:, :, None] * self.offsets).sum(dim=-1)
             points: Tensor = attention @ self.places + offsets - shifts.reshape(-1, 1, 2) * self.places_per_pixel
-        points = KEYPOINT_GAIN * points.reshape(*maps.shape[:2], self.width)
-        return points if noise is None else points + noise
+            strengths = SHARPNESS * (found.detach() * self.keypoints.weight.detach()).sum(dim=-1)
+        return KEYPOINT_GAIN * points.reshape(*maps.shape[:2], self.width), strengths.reshape(*maps.shape[:2], -1)

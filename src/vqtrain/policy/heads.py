@@ -84,8 +84,8 @@ class SmoothOffsetHead(nn.Module):
 class OutlineHead(nn.Module):
     """For training alone: from one frame's keypoints, to the states that its episode passes through.
 
-    The actions can mostly be told from the state, which leaves a camera little to learn from. This cannot be met
-    without finding the objects.
+    The next actions can mostly be predicted from the state, so their loss teaches the encoder little. An episode's
+    whole course depends on where the objects lie, so this loss makes the encoder find them.
     """
 
     def __init__(self, camera_width: int, state_width: int) -> None:

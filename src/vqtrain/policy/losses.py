@@ -25,7 +25,7 @@ class Batch(NamedTuple):
     colour_draws: Tensor | None = None  # (B, cameras, 6), uniform
     keypoint_noise: Tensor | None = None  # (B, cameras, F, D)
     code_noise: Tensor | None = None  # (B, Q, G, K), uniform; without it the true codes are used
-    outline: Tensor | None = None  # (B, N_OUTLINE_STEPS, S): how the episode's states differ from the others'
+    outline: Tensor | None = None  # (B, N_OUTLINE_STEPS, S): how the episode's course differs; NaN if unknown
     views: list[Tensor] | None = None  # per camera, in place of frames, the frozen network's features (B, F, h, w, D)
 
 
@@ -84,7 +84,7 @@ class TransformerLoss(nn.Module):
         cameras = self._cameras(batch)
         with in_float32(state):
             cameras = [features.float() for features in cameras]
-            tokens = model.told(model.tokens(model.state(state), cameras), batch.observation)
+            tokens = model.task_conditioned(model.tokens(model.state(state), cameras), batch.observation)
         if batch.code_noise is None:
             choose = given_codes(true_codes)
         else:
@@ -109,6 +109,7 @@ class TransformerLoss(nn.Module):
         means["offset_loss"] = offset_loss.detach()
         means["code_accuracy"] = (logits[:, :, 0].argmax(dim=-1) == true_codes[..., 0]).float().mean()
         if model.outline_head and batch.outline is not None:
-            outline_loss = (model.outline_head(cameras) - batch.outline).abs().mean()
+            misses = (model.outline_head(cameras) - batch.outline.nan_to_num()).abs()
+            outline_loss = (misses * batch.outline.isfinite()).mean()
             loss, means["outline_loss"] = loss + config.outline_loss_weight * outline_loss, outline_loss.detach()
         return Losses(loss, means, {})

@@ -9,6 +9,7 @@ from vqtrain.observation import Observation
 from vqtrain.pixels import resize
 from vqtrain.policy.frozen import FrozenEncoder
 from vqtrain.policy.heads import Chooser, CodeHead, OffsetHead, OutlineHead, SmoothOffsetHead, drawn_codes
+from vqtrain.policy.memory import Memory
 from vqtrain.policy.normalization import ActionTargets, StateInput
 from vqtrain.policy.precision import in_float32
 from vqtrain.policy.tokenizer import Tokenizer
@@ -38,6 +39,7 @@ class VQBeT(nn.Module):
         self.offset_head = (SmoothOffsetHead if config.smooth_offsets else OffsetHead)(config, action_width)
         sizes = sum(encoder.width for encoder in encoders), len(features.state_names)
         self.outline_head = OutlineHead(*sizes) if config.outline_loss_weight and all(sizes) else None
+        self.memory: Memory | None = None
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @property
@@ -59,12 +61,12 @@ class VQBeT(nn.Module):
             for encoder, own in zip(self.cameras, encoded, strict=True)
         ]
 
-    def told(self, tokens: Tensor, observation: Observation) -> Tensor:
+    def task_conditioned(self, tokens: Tensor, observation: Observation) -> Tensor:
         """`tokens` (B, T, D) with the observation's task."""
         if self.task is None or observation.task is None:
             return tokens
-        told: Tensor = self.task(tokens, observation.task.to(self.device))
-        return told
+        conditioned: Tensor = self.task(tokens, observation.task.to(self.device))
+        return conditioned
 
     def predict(self, tokens: Tensor, queries: Tensor, choose: Chooser) -> tuple[Tensor, Tensor, Tensor]:
         """Logits (B, Q, G, K), codes (B, Q, G) and scaled chunks (B, Q, C, A) at the `queries` positions."""
@@ -77,7 +79,28 @@ class VQBeT(nn.Module):
         """The chunk (B, C, A) from the newest step on, in the dataset's units. Uniform noise (B, G, K) draws codes."""
         state, noise = observation.state.to(self.device), noise.to(self.device)
         cameras = observation.encoded or self.camera_features(self.encode_frames(observation.frames), observation.task)
-        tokens = self.told(self.tokens.observed(self.state(state), cameras), observation)
+        tokens = self.task_conditioned(self.tokens.observed(self.state(state), cameras), observation)
         newest = self.tokens.query_positions[self.config.n_frames - 1, None]
         _, _, chunks = self.predict(tokens, newest, drawn_codes(noise[:, None], self.config.bet_softmax_temperature))
         return self.targets.to_actions(chunks[:, 0], state[:, -1])
+
+    def describe(self, state: Tensor, encoded: list[Tensor], task: Tensor | None) -> tuple[list[Tensor], list[Tensor]]:
+        """Each camera's features (B, F, D), and the parts (B, D) by which the memory knows the newest step."""
+        task, cameras, parts = None if task is None else task.to(self.device), [], [self.state(state.to(self.device))]
+        for encoder, own in zip(self.cameras, encoded, strict=True):
+            seen = encoder.look(own, task) if isinstance(encoder, FrozenEncoder) else (own,)
+            cameras.append(seen[0])
+            parts += seen
+        return cameras, [part[:, -1].float() for part in parts]
+
+    def predict_with_status(
+        self, state: Tensor, encoded: list[Tensor], task: Tensor | None, noise: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The chunk (B, C, A) less its skipped actions; the progress and the strangeness (B,), or 0 if unknown."""
+        cameras, parts = self.describe(state, encoded, task)
+        chunk = self.predict_chunk(Observation(state, [], cameras, task), noise)[:, self.config.n_skipped_actions :]
+        if self.memory is None:
+            return chunk, 0 * chunk[:, 0, 0], 0 * chunk[:, 0, 0]
+        own_task = task.to(self.device) if self.task and task is not None else None
+        progress, strangeness = self.memory(torch.cat(parts, dim=1), own_task)
+        return chunk, progress, strangeness

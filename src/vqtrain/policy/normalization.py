@@ -43,6 +43,13 @@ class Scaler(nn.Module):
         self.origin.copy_(origin)
         self.spread.copy_(spread.masked_fill(is_constant(low, high), 0))
 
+    def respread(self, spreads: dict[int, float]) -> None:
+        """Give these columns another spread, about the same middle."""
+        for column, spread in spreads.items() if self.scaling != "IDENTITY" else ():
+            if self.spread[column]:
+                self.origin[column] += self.origin_maps_to * (spread - self.spread[column])
+                self.spread[column] = spread
+
     def forward(self, values: Tensor) -> Tensor:
         return torch.where(self.spread > 0, (values - self.origin) / self.spread, 0.0) + self.origin_maps_to
 
@@ -108,18 +115,21 @@ class ActionTargets(nn.Module):
     chunk_steps: Tensor
     anchor_steps: Tensor
     anchor_columns: Tensor
-    is_relative: Tensor
+    anchor_scales: Tensor
+    anchor_offsets: Tensor
     lowest: Tensor
     highest: Tensor
 
     def __init__(self, config: PolicyConfig, features: Features) -> None:
         super().__init__()
         starts = torch.tensor(list(config.query_steps))
+        pairs = list(zip(features.anchors, features.space.joints, strict=True))
         derived = {
             "chunk_steps": starts[:, None] + torch.arange(config.action_chunk_size),
             "anchor_steps": starts.clamp(max=config.n_obs_steps - 1),
             "anchor_columns": torch.tensor([column or 0 for column in features.anchors]),
-            "is_relative": torch.tensor([column is not None for column in features.anchors]),
+            "anchor_scales": torch.tensor([0.0 if column is None else joint.scale for column, joint in pairs]),
+            "anchor_offsets": torch.tensor([0.0 if column is None else joint.offset for column, joint in pairs]),
         }
         for name, value in derived.items():
             self.register_buffer(name, value, persistent=False)
@@ -134,7 +144,7 @@ class ActionTargets(nn.Module):
         """(..., S) to (..., 1, A): what each action column is measured from."""
         if not self.any_relative:
             return 0.0
-        return torch.where(self.is_relative, state[..., self.anchor_columns], 0.0).unsqueeze(-2)
+        return (self.anchor_scales * state[..., self.anchor_columns] + self.anchor_offsets).unsqueeze(-2)
 
     def unscaled(self, actions: Tensor, state: Tensor) -> Tensor:
         return actions[:, self.chunk_steps] - self._anchor(state[:, self.anchor_steps])

@@ -18,6 +18,7 @@ from vqtrain.formats.native import SavedPolicy, read_tensors
 from vqtrain.policy import trunk
 from vqtrain.policy.backbones import make_backbone
 from vqtrain.policy.frozen import FrozenEncoder, hidden_width
+from vqtrain.policy.memory import Memory
 from vqtrain.policy.model import VQBeT
 
 
@@ -35,6 +36,8 @@ def restore(saved: SavedPolicy) -> VQBeT:
     # Initial weights are drawn and thrown away; the caller's random numbers should not notice.
     with torch.random.fork_rng(devices=[]):
         model = VQBeT(saved.config, saved.features)
+    if "memory.keys" in saved.weights:
+        model.memory = Memory(*saved.weights["memory.keys"].shape)
     load_weights(model, saved.weights, "The saved weights")
     return model
 
@@ -51,9 +54,14 @@ def with_tasks_added(saved: SavedPolicy) -> SavedPolicy:
     return replace(saved, weights=saved.weights | grown)
 
 
-def load_model(name: str | Path, **changes: Any) -> VQBeT:
+def load_model(name: str | Path, force: bool = False, **changes: Any) -> VQBeT:
     """A saved policy's model in evaluation mode, with those of `changes` to its settings that are not None."""
     saved = load_policy(name)
+    if saved.trained == "tokenizer" and not force:
+        raise UsageError(
+            f"{name} was saved before its transformer's first update, so its actions are random. Use a later "
+            "checkpoint, or go on training with --resume=true."
+        )
     saved.config = replace(saved.config, **{setting: value for setting, value in changes.items() if value is not None})
     saved.config.validate()
     return restore(saved).eval()

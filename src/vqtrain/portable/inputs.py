@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Spec = dict[str, Any]
-"""A policy's description, as in an export's policy.json."""
+from .spec import CameraSpec, Spec
 
 # Grey, RGB and RGBA.
 CHANNEL_COUNTS = (1, 3, 4)
@@ -20,6 +19,10 @@ class BadInput(ValueError):
     pass
 
 
+class Refusal(BadInput):
+    """Input that is well formed, but that the policy knows it would act wrongly on."""
+
+
 class Tick(NamedTuple):
     """One step's inputs."""
 
@@ -30,7 +33,7 @@ class Tick(NamedTuple):
 
 
 def read_observation(raw: Mapping[str, Any], spec: Spec) -> Tick:
-    keys = [feature["key"] for feature in spec["states"] + spec["cameras"]]
+    keys = [vector["key"] for vector in spec["states"]] + [camera["key"] for camera in spec["cameras"]]
     if not isinstance(raw, Mapping):
         raise BadInput(f"An observation is a dict with the keys {keys}, not {type(raw).__name__}.")
     if missing := [key for key in keys if key not in raw]:
@@ -77,15 +80,13 @@ def _state(value: Any, key: str, names: list[str]) -> NDArray[np.float32]:
     return state
 
 
-def _frames(value: Any, camera: Spec) -> NDArray[np.uint8]:
+def _frames(value: Any, camera: CameraSpec) -> NDArray[np.uint8]:
     key, (height, width), resized = camera["key"], camera["recorded"], camera["resized"]
     frames = _numbers(value, key)
     shape = frames.shape
 
     def shows_the_scene(size: tuple[int, ...]) -> bool:
-        """Any resolution of the recorded aspect ratio will do, down to `resized`. Without that, only the recorded."""
-        if not resized:
-            return size == (height, width)
+        """Any resolution of the recorded aspect ratio will do, down to `resized`."""
         has_the_aspect = size[0] >= resized[0] and abs(size[0] * width / height - size[1]) <= 1
         return has_the_aspect or size in ((height, width), tuple(resized))
 
@@ -101,9 +102,9 @@ def _frames(value: Any, camera: Spec) -> NDArray[np.uint8]:
             "Give frames of that shape, channels first or last, one or a batch."
         )
     try:
-        return as_levels(frames, camera.get("depth_range"))
+        return as_levels(frames, camera["depth_range"])
     except ValueError as error:
-        how = "in the dataset's units" if camera.get("depth_range") else "as the camera does, in uint8"
+        how = "in the dataset's units" if camera["depth_range"] else "as the camera does, in uint8"
         raise BadInput(f"{key} cannot be used: {error}. Give frames {how}.") from error
 
 
@@ -124,7 +125,7 @@ def _depth_levels(depths: NDArray[Any], nearest: float, farthest: float) -> NDAr
         raise ValueError("it is a picture, but the policy takes a depth map: one channel, of 16 bits or floats")
     depths = depths.astype(np.float32)
     is_read = is_reading(depths)
-    # Metres and millimetres are a thousand apart, which no scene is from itself.
+    # Catch metres given for millimetres, or the reverse. A real scene's depths never differ by that much.
     if is_read.any() and not farthest / 200 < (usual := np.median(depths[is_read][::7])) < farthest * 50:
         raise ValueError(f"its depths are about {usual:g}, but those of training lie from {nearest:g} to {farthest:g}")
     shares = (np.where(is_read, depths, nearest).clip(nearest, farthest) - nearest) / (farthest - nearest)

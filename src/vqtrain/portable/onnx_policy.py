@@ -1,9 +1,9 @@
-"""An exported policy, run with onnxruntime and NumPy alone."""
+"""An exported policy, run with onnxruntime and NumPy alone. It needs Python 3.10 or later."""
 
 import hashlib
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,59 +11,56 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from .guards import Actions
-from .inputs import BadInput, Spec, read_observation
-from .runner import Runner
+from .controller import Controller
+from .guards import States
+from .inputs import BadInput
+from .runner import Options, Prediction, Runner
+from .spec import Spec
 
 
 class _Graph:
-    def __init__(self, path: Path, spec: Spec) -> None:
-        content = path.read_bytes()
-        if spec["sha256"] != hashlib.sha256(content).hexdigest():
-            raise BadInput(f"{path} is damaged: it does not match its checksum. Copy the export again.")
-        self.session, self.spec = onnxruntime.InferenceSession(content), spec
+    def __init__(self, session: Any, spec: Spec) -> None:
+        self.session, self.spec = session, spec
 
     def encode(self, frames: list[NDArray[np.uint8]]) -> list[NDArray[np.uint8]]:
         return frames
 
     def predict(
-        self, states: NDArray[np.float32], steps: list[Any], tasks: NDArray[np.int64], noise: NDArray[np.float32]
-    ) -> Actions:
+        self, states: States, steps: list[Any], tasks: NDArray[np.int64], noise: NDArray[np.float32]
+    ) -> Prediction:
         spec, ends = self.spec, np.cumsum([len(vector["names"]) for vector in self.spec["states"]], dtype=int)
         # The graph takes frames for every observed step, and reads the newest.
         steps = steps[:1] * (spec["n_obs_steps"] - len(steps)) + steps
-        values = [
-            *np.split(states, ends, axis=-1)[:-1],
-            *(np.stack(own, axis=1) for own in zip(*steps, strict=True)),
-            noise,
-            tasks[:, None],
-        ]
+        cameras = [np.stack(own, axis=1) for own in zip(*steps, strict=True)]
+        values = [*np.split(states, ends, axis=-1)[:-1], *cameras, noise, tasks[:, None]]
         names = [item.name for item in self.session.get_inputs()]
-        return np.stack(
-            [self.session.run(None, dict(zip(names, one, strict=False)))[0] for one in zip(*values, strict=True)]
-        )
+        outputs = [self.session.run(None, dict(zip(names, one, strict=False))) for one in zip(*values, strict=True)]
+        return Prediction(*map(np.stack, zip(*outputs, strict=True)))
 
 
-class OnnxPolicy:
+class OnnxPolicy(Controller):
     """Checks, guards and acts as vqtrain's `Policy` does. `folder` is the export's."""
 
-    def __init__(self, folder: str | Path, *, background: bool = False) -> None:
-        self.spec = json.loads(Path(folder, "policy.json").read_bytes())
-        self.fps, self.action_names = self.spec["fps"], self.spec["output"]["names"]
-        graph = _Graph(Path(folder, "policy.onnx"), self.spec)
-        self.session = graph.session
-        self._runner = Runner(self.spec, graph, lambda text: print(f"Warning: {text}", file=sys.stderr), background)
-        # The graph resizes from the recorded size alone.
-        self._accepted = self.spec | {"cameras": [camera | {"resized": None} for camera in self.spec["cameras"]]}
+    def __init__(
+        self,
+        folder: str | Path,
+        *,
+        background: bool = False,
+        force: bool = False,
+        hold_still: bool = False,
+        providers: Sequence[Any] | None = None,
+        threads: int | None = None,
+    ) -> None:
+        """`providers` are ONNX Runtime's. Unset, `threads` are as many as the cores."""
+        spec, path = json.loads(Path(folder, "policy.json").read_bytes()), Path(folder, "policy.onnx")
+        if spec["sha256"] != hashlib.sha256(content := path.read_bytes()).hexdigest():
+            raise BadInput(f"{path} is damaged: it does not match its checksum. Copy the export again.")
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads = threads or 0
+        self.session = onnxruntime.InferenceSession(content, settings, providers or ["CPUExecutionProvider"])
+        options = Options(background=background, force=force, hold_still=hold_still)
+        super().__init__(Runner(spec, _Graph(self.session, spec), _warn, options))
 
-    def reset(self, seed: int | None = None) -> None:
-        """Start an episode. With a seed the actions repeat."""
-        self._runner.reset(seed)
 
-    def select_action(self, observation: Mapping[str, Any]) -> Actions:
-        """The action for this tick: (A,) for one observation, (B, A) for a batch."""
-        tick = read_observation(observation, self._accepted)
-        if len(tick.state) == 1:
-            self._runner.monitor.time_tick()
-        actions = self._runner.act(tick)
-        return actions if tick.is_batch else np.asarray(actions[0])
+def _warn(text: str) -> None:
+    print(f"Warning: {text}", file=sys.stderr)

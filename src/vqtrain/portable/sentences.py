@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .inputs import BadInput, Spec
+from .inputs import BadInput, Refusal
+from .spec import Spec
 
 # The cosine below which two sentences are about different things.
 _LEAST_LIKENESS = 0.4
@@ -57,8 +58,8 @@ def embed(encoder: str, sentence: str) -> NDArray[np.float32]:
 
 
 class TaskBook:
-    def __init__(self, spec: Spec, warn: Callable[[str], None]) -> None:
-        self.spec, self.warn = spec, warn
+    def __init__(self, spec: Spec, warn: Callable[[str], None], force: bool = False) -> None:
+        self.spec, self.warn, self.force = spec, warn, force
         self._known = {plain(sentence): number for number, sentence in enumerate(spec["tasks"], 1)}
         # So that each sentence is encoded, and spoken of, once.
         self._number = functools.lru_cache(_SENTENCES_REMEMBERED)(self._look_up)
@@ -71,10 +72,10 @@ class TaskBook:
         if sentence in self._known:
             return self._known[sentence]
         if not sentence:
-            self.warn(
-                f"No task is given, so the policy acts as a blend of its {len(tasks)} tasks. Put one in the "
-                f"observation's 'task', such as {tasks[0]!r}."
-            )
+            text = f"No task is given, and the policy has {len(tasks)}: {'; '.join(map(repr, tasks[:20]))}."
+            if not self.force:
+                raise Refusal(f"{text} Put one in the observation's 'task'.")
+            self.warn(f"{text} It acts as a blend of them.")
             return 0
         refusal = f"The policy does not know the task {sentence[:300]!r}. {nearest_known(sentence, tasks)}"
         if not encoder:

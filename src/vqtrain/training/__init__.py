@@ -1,1 +1,1 @@
-"""The loop, its two phases, checkpoints, signals and trackers."""
+"""The machinery: the plan, the launch, the loop, checkpoints, resume, signals and trackers."""

@@ -14,17 +14,11 @@ from vqtrain.errors import UsageError
 from vqtrain.evaluation.check_page import CHECK_PAGE, write_check
 from vqtrain.evaluation.held_out import episode_errors
 from vqtrain.evaluation.pictures import contact_sheet
-from vqtrain.export import upload
 from vqtrain.files import cache_folder, dated_folder, replace_file, writing_to
 from vqtrain.policy.weights import restore
 from vqtrain.training import preparation, resume
-from vqtrain.training.batches import Batches
-from vqtrain.training.evaluator import Evaluator
-from vqtrain.training.fine_tuning import unit_warnings
 from vqtrain.training.launch import launched
 from vqtrain.training.plan import RunPlan, layered
-from vqtrain.training.rehearsal import rehearse
-from vqtrain.training.trackers import Trackers
 
 
 def check_dataset(config: TrainConfig, dataset: object = None) -> dict[str, Any]:
@@ -60,33 +54,24 @@ class _Inspection:
     def run(self, handed: object) -> None:
         config, findings, run = self.config, self.findings, self.config.output_dir
         checkpoint = resume.find_checkpoint(run, config.resume, config.checkpoint_path) if run else None
-        if checkpoint:
-            resume.check_resumable(resume.read_config(checkpoint), config)
         start = preparation.Start.read(config, checkpoint)
-        self.dataset = dataset = _sound_part(preparation.data_request(config, start, handed), findings)
+        self.dataset = dataset = _sound_part(*preparation.survey(config, start, handed, findings))
         if not dataset.frames.is_open:
             return
         look_at_frames(dataset, config.policy, findings)
         with launched(config) as launch:
             plan = preparation.plan_run(config, start, dataset, launch)
             _describe(plan, self.folder)
-            if original := start.model_to_fine_tune(plan):
-                findings.warnings += unit_warnings(original, dataset)
             if findings.problems:
                 return
-            Trackers(plan)
-            if config.policy.push_to_hub:
-                upload.check_credentials(config.policy)
-            model = preparation.make_models(plan, start)[0].to(launch.device)
-            Evaluator(plan, launch, model)
-            rehearse(model, Batches(plan, launch.device, launch.rank, launch.n_ranks), launch.is_bf16)
+            preparation.build(plan, start, launch)
             if (saved := start.policy_for(plan)) and saved.trained == "policy":
                 errors = episode_errors(restore(saved).to(launch.device).eval(), plan.split)
                 add_policy_errors(plan.split, errors, findings)
 
 
-def _sound_part(request: Request, findings: Findings) -> Dataset:
-    dataset = survey_dataset(request, findings)
+def _sound_part(request: Request, dataset: Dataset) -> Dataset:
+    findings = dataset.findings
     dataset.frames.open(request.threads, findings)
     if not dataset.frames.is_open:
         # Some frames were damaged. Without their episodes, the rest can still be looked at.

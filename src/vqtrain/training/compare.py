@@ -1,42 +1,100 @@
 """`vqtrain compare`: the settings in which runs differ, and their scores side by side."""
 
 import json
+import statistics
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from vqtrain import console
-from vqtrain.checkpoints import TRAIN_CONFIG
+from vqtrain.checkpoints import TRAIN_CONFIG, read_metrics
 from vqtrain.config.commands import TrainConfig
 from vqtrain.config.parsing import SettingsReader, build
 from vqtrain.config.schema import settings_of
 from vqtrain.errors import UsageError
-from vqtrain.evaluation import rollouts, verdict
+from vqtrain.evaluation import chance, rollouts, trials, verdict
 from vqtrain.files import read_json
-from vqtrain.training.run_folder import Line, read_metrics
+from vqtrain.training.run_folder import Line
 
 _SCORES = {"success_rate": "success rate", "mean_max_reward": "mean max reward"} | verdict.LABELS
 
 
-def compare(runs: list[Path]) -> str:
-    if len(runs) < 2:
+def compare(runs: Sequence[str | Path]) -> dict[str, Any]:
+    """What `vqtrain compare` prints.
+
+    `settings` that differ and `scores` have a value for each of the `runs`. `differences` say which success is beyond
+    chance, on the robot and in simulation. `seeds` has the means of runs that differ in their seed alone.
+    """
+    if len(folders := [Path(run).expanduser() for run in runs]) < 2:
         raise UsageError("Name two runs or more: vqtrain compare RUN RUN...")
-    settings, scores = [_settings(run) for run in runs], [_scores(run) for run in runs]
-    names = [str(run) for run in runs]
-    differing = [
-        [f"--{name}", *(_show(own[name]) for own in settings)]
-        for name, value in settings[0].items()
-        if any(own[name] != value for own in settings)
+    names, settings, scores = list(map(str, folders)), list(map(_settings, folders)), list(map(_scores, folders))
+    outcomes = {
+        "robot": dict(zip(names, map(trials.read_trials, folders), strict=True)),
+        "simulation": {
+            name: [bool(e["success"]) for e in own.get("episodes", []) if e["success"] is not None]
+            for name, own in zip(names, scores, strict=True)
+        },
+    }
+    figures = {key: [own.get(key) for own in scores] for key in ("step", *_SCORES, "success_interval")}
+    return {
+        "runs": names,
+        "settings": {
+            n: [own[n] for own in settings]
+            for n, value in settings[0].items()
+            if any(own[n] != value for own in settings)
+        },
+        "scores": {key: values for key, values in figures.items() if any(value is not None for value in values)},
+        "trials": list(outcomes["robot"].values()),
+        "differences": [{"where": where} | one for where, own in outcomes.items() for one in chance.differences(own)],
+        "seeds": _by_seed(names, settings, scores),
+    }
+
+
+def _by_seed(names: list[str], settings: list[dict[str, Any]], scores: list[Line]) -> list[dict[str, Any]]:
+    groups: dict[str, list[int]] = {}
+    for place, own in enumerate(settings):
+        groups.setdefault(_show(own | {"seed": None, "job_name": None}), []).append(place)
+
+    def spread(values: list[float]) -> dict[str, float]:
+        return {"mean": statistics.mean(values), "deviation": statistics.stdev(values)}
+
+    return [
+        {"runs": [names[place] for place in places]}
+        | {
+            key: spread([scores[p][key] for p in places])
+            for key in _SCORES
+            if all(scores[p].get(key) is not None for p in places)
+        }
+        for places in groups.values()
+        if len({settings[place]["seed"] for place in places}) > 1
     ]
-    rows = [["setting", *names], *(differing or [["(all are the same)", *[""] * len(runs)]])]
-    rows += [[""] * len(rows[0]), ["score", *names], ["step", *(f"{own['step']:,}" for own in scores)]]
-    for key, label in _SCORES.items():
-        if any(own.get(key) is not None for own in scores):
-            rows.append([label, *(_figure(key, own) for own in scores)])
-    text = console.table(rows)
-    if any(name.startswith(("--dataset.", "--policy.action_chunk_size")) for name, *_ in differing):
-        text += "\nErrors are comparable only on the same held-out episodes, and over chunks of the same length."
-    return text
+
+
+def as_text(found: dict[str, Any]) -> str:
+    names, scores = found["runs"], found["scores"]
+    differing = [[f"--{name}", *map(_show, values)] for name, values in found["settings"].items()]
+    rows = [["setting", *names], *(differing or [["(all are the same)", *[""] * len(names)]])]
+    rows += [[""] * len(rows[0]), ["score", *names], ["step", *(f"{step:,}" for step in scores["step"])]]
+    if any(found["trials"]):
+        rows.append(["trials on the robot", *(chance.rate_in_words(own) if own else "-" for own in found["trials"])])
+    by_run = [{key: values[place] for key, values in scores.items()} for place in range(len(names))]
+    rows += [[label, *(_figure(key, own) for own in by_run)] for key, label in _SCORES.items() if key in scores]
+    lines = [console.table(rows)]
+    for group in found["seeds"]:
+        means = [
+            [label, "{mean:.3g} ± {deviation:.2g}".format(**group[key])]
+            for key, label in _SCORES.items()
+            if key in group
+        ]
+        lines += (
+            [console.one_line(f"Over the seeds of {', '.join(group['runs'])}:"), console.table(means)] if means else []
+        )
+    places = {"robot": "On the robot", "simulation": "In simulation"}
+    lines += [console.one_line(f"{places[one['where']]}: {one['text']}") for one in found["differences"]]
+    if any(name.startswith(("dataset.", "policy.action_chunk_size")) for name in found["settings"]):
+        lines.append("Errors are comparable only on the same held-out episodes, and over chunks of the same length.")
+    return "\n".join(lines)
 
 
 def _settings(run: Path) -> dict[str, Any]:

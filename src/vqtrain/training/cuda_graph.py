@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from vqtrain.config.commands import TrainConfig
+from vqtrain.learning.batches import map_tensors
+from vqtrain.learning.phases import Pace, Phase
 from vqtrain.policy.losses import Batch
-from vqtrain.training.batches import map_tensors
 from vqtrain.training.launch import Launch
-from vqtrain.training.phases import Pace, Phase
 from vqtrain.training.update import Updater
 
 # These make the optimizers' state and let cuDNN choose its kernels, neither of which may happen in a graph.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from vqtrain.evaluation import held_out, rollouts
 from vqtrain.evaluation.environments import Environment
 from vqtrain.policy.model import VQBeT
+from vqtrain.portable.runner import Options
 from vqtrain.training.failures import memory_explained
 from vqtrain.training.launch import Launch
 from vqtrain.training.plan import RunPlan
@@ -41,7 +42,12 @@ class Evaluator:
                 groups = rollouts.seed_groups(config.seed, config.eval.n_episodes)[launch.rank :: launch.n_ranks]
                 filmed = range(config.seed, config.seed + config.eval.n_videos)
                 episodes = rollouts.roll_out(
-                    model, self.environment, groups, filmed, should_stop, planning_delay=config.eval.planning_delay
+                    model,
+                    self.environment,
+                    groups,
+                    filmed,
+                    should_stop,
+                    options=Options(delay=config.eval.planning_delay, force=True),
                 )
         model.train()
         if launch.max_over_ranks(should_stop())[0]:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs
@@ -114,6 +116,14 @@ def _is_on(variable: str) -> bool:
     return os.environ.get(variable, "").lower() in ("1", "true", "yes")
 
 
+def _processes_asked_for() -> int:
+    """Only the launcher's own command line says so."""
+    with contextlib.suppress(psutil.Error):
+        found = re.search(r"--num[_-]processes[= ](\d+)", " ".join(psutil.Process(os.getppid()).cmdline()))
+        return int(found[1]) if found else 1
+    return 1
+
+
 def _refuse_unsupported() -> None:
     for name in _UNSUPPORTED:
         if _is_on(f"ACCELERATE_USE_{name}"):
@@ -126,6 +136,11 @@ def _refuse_unsupported() -> None:
         )
     if os.environ.get("ACCELERATE_TORCH_DEVICE"):
         raise UsageError("Unset ACCELERATE_TORCH_DEVICE, and choose with --policy.device.")
+    if _is_on("ACCELERATE_USE_CPU") and world_size() == 1 and (n_asked := _processes_asked_for()) > 1:
+        raise UsageError(
+            f"`accelerate launch --cpu` starts one process, and not {n_asked}. For that many on the CPU, run: "
+            f"torchrun --nproc_per_node={n_asked} -m vqtrain --policy.device=cpu ..."
+        )
     n_tasks = max(world_size(), *(int(os.environ.get(name) or 1) for name in _TASK_COUNTS))
     lacking = [
         name for name in ("WORLD_SIZE", "RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ

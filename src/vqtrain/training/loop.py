@@ -4,11 +4,11 @@ import time
 
 from vqtrain import console
 from vqtrain.errors import RunError
-from vqtrain.training.batches import Batches
+from vqtrain.learning.batches import Batches
+from vqtrain.learning.phases import Phase
 from vqtrain.training.cuda_graph import updater_for
 from vqtrain.training.evaluator import Evaluator
 from vqtrain.training.journal import Journal
-from vqtrain.training.phases import Phase
 from vqtrain.training.signals import StopRequest, stopped
 
 
@@ -55,7 +55,7 @@ class Loop:
         signal, is_overdue = self.launch.max_over_ranks(self.stop.number, self.journal.is_save_overdue())
         if (signal or is_overdue or self.plan.saves_at(step)) and step != self._saved_step:
             self._refuse_divergence()
-            self.journal.save(self.phase)
+            self.journal.save(self.phase, self.batches if step == self.plan.config.steps else None)
             self._saved_step = step
         if signal:
             raise stopped(signal, step, self.journal.folder.path, self.plan, self.launch)

@@ -9,16 +9,15 @@ from vqtrain.config.features import Features
 from vqtrain.config.parsing import to_plain
 from vqtrain.config.schema import given_settings
 from vqtrain.control.policy import our_errors
-from vqtrain.data.anchors import choose_anchors
 from vqtrain.data.dataset import Split
-from vqtrain.data.demonstrated import sum_up
-from vqtrain.data.drives import Drive, find_drives
-from vqtrain.data.pauses import skipped_rows
-from vqtrain.data.waits import without_waits
+from vqtrain.data.meaning.space import choose_anchors
 from vqtrain.errors import UsageError
 from vqtrain.formats.lookup import find_policy, read_folder
+from vqtrain.learning.curriculum import Curriculum, imitated, with_new_episodes
+from vqtrain.learning.fitting import fitted
+from vqtrain.learning.setup import Setup
+from vqtrain.learning.statistics import demonstrated
 from vqtrain.portable.sentences import embed
-from vqtrain.training.fitting import fitted
 from vqtrain.training.launch import Launch
 
 
@@ -26,15 +25,32 @@ from vqtrain.training.launch import Launch
 class RunPlan:
     config: TrainConfig  # with the derived settings filled in
     features: Features
-    split: Split
+    curriculum: Curriculum
+    data_identity: dict[str, Any]
     tokenizer_steps: range
     transformer_steps: range
-    drives: list[Drive]
-    pauses: dict[int, int]  # by episode, the rows that are skipped at its start
     derivations: list[str]  # what was derived from the data, and why
 
-    def active_rows(self, episode: int) -> range:
-        return self.split.dataset.episodes[episode][self.pauses[episode] :]
+    @property
+    def split(self) -> Split:
+        return self.curriculum.split
+
+    @property
+    def setup(self) -> Setup:
+        config = self.config
+        return Setup(
+            config.policy,
+            self.features,
+            self.curriculum,
+            config.seed,
+            self.tokenizer_steps,
+            self.transformer_steps,
+            config.batch_size,
+            n_micro_batches=config.gradient_accumulation_steps,
+            optimizer=config.optimizer.type,
+            varies_colours=config.dataset.image_transforms.enable,
+            frames_on_device=config.frames_on_device,
+        )
 
     @property
     def repeatable(self) -> dict[str, Any]:
@@ -95,21 +111,11 @@ def resolve(
     """`saved` is the config of the checkpoint to resume, and `required` the features of the weights to start from."""
     if config.eval_steps and not split.held_out:
         raise UsageError("--eval_steps needs held-out episodes. Raise --dataset.eval_split, or pass --eval_steps=0.")
-    if config.dataset.skip_waits:
-        split = without_waits(split)
+    identity, digests = split.identity(), split.dataset.digests.values()
+    known = set(required.episodes) - set(required.new_episodes if saved else []) if required else set()
+    split = with_new_episodes(imitated(split, config.dataset), known)
     dataset, (config, derivations) = split.dataset, fitted(config, split)
-    if n_waited := len(dataset.as_recorded.actions) - len(dataset.actions):
-        derivations.append(f"{n_waited / dataset.fps:,.1f} s of waits in mid-task are skipped")
-    drives = find_drives(dataset, split.training_rows)
-    pauses = (
-        skipped_rows(dataset, drives, config.policy)
-        if config.dataset.skip_leading_pauses
-        else dict.fromkeys(dataset.episodes, 0)
-    )
-    if paused := [length for length in pauses.values() if length]:
-        derivations.append(
-            f"a first pause of up to {max(paused) / dataset.fps:.2g} s is skipped in {len(paused)} of the episodes"
-        )
+    curriculum = Curriculum.of(split, config.dataset, config.policy)
     config = replace(
         with_schedule(config, saved),
         # These three are saved so that a resume works alike from any directory, and without the launcher.
@@ -117,16 +123,23 @@ def resolve(
         mixed_precision=config.mixed_precision or ("bf16" if launch.is_bf16 else None),
         compile=launch.is_compiled or config.compile,
     )
-    anchors = required.anchors if required else choose_anchors(config.policy, dataset, split.training_rows)
-    vectors = dataset.state_vectors, dataset.cameras, dataset.action_vectors
     tasks = dataset.tasks * config.policy.use_tasks
     features = Features(
-        *vectors, anchors, dataset.fps, sum_up(split, anchors), tasks, _embedded(tasks, config, saved, required)
+        dataset.state_vectors,
+        dataset.cameras,
+        dataset.action_vectors,
+        required.anchors if required else choose_anchors(config.policy.relative_actions, dataset),
+        dataset.fps,
+        demonstrated(split, required.demonstrated if required else None),
+        tasks,
+        _embedded(tasks, config, saved, required),
+        dataset.space,
+        episodes=sorted(known.union(digests)),
+        new_episodes=sorted(set(digests) - known),
     )
     change = (config.policy.n_vqvae_training_steps or 0) + 1
-    return RunPlan(
-        config, features, split, range(1, change), range(change, config.steps + 1), drives, pauses, derivations
-    )
+    steps = range(1, change), range(change, config.steps + 1)
+    return RunPlan(config, features, curriculum, identity, *steps, derivations + curriculum.describe())
 
 
 def _embedded(

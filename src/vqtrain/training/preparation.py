@@ -2,35 +2,40 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from vqtrain import console
+from vqtrain.checkpoints import TRAIN_CONFIG
 from vqtrain.config.commands import TrainConfig
 from vqtrain.config.features import Features
-from vqtrain.config.policy import PolicyConfig
 from vqtrain.config.schema import given_settings
 from vqtrain.data.assembly import Request, survey_dataset
-from vqtrain.data.dataset import Dataset, Windows
+from vqtrain.data.dataset import Dataset, Split
 from vqtrain.data.findings import Findings, name_episodes
+from vqtrain.data.holding_out import split_episodes
+from vqtrain.data.meaning.space import describe_space
 from vqtrain.demo.dataset import with_demo_written
 from vqtrain.errors import UsageError
-from vqtrain.formats.lookup import load_policy
+from vqtrain.export import upload
+from vqtrain.files import read_json
+from vqtrain.formats.lookup import find_policy, load_policy
 from vqtrain.formats.native import SavedPolicy
-from vqtrain.policy.frozen import FrozenEncoder
+from vqtrain.learning.batches import Batches
+from vqtrain.learning.statistics import fit_statistics
 from vqtrain.policy.model import VQBeT
-from vqtrain.policy.vision import CameraEncoder
 from vqtrain.policy.weights import load_pretrained_backbones, restore, with_tasks_added
 from vqtrain.training import resume
+from vqtrain.training.evaluator import Evaluator
+from vqtrain.training.failures import memory_explained
 from vqtrain.training.launch import Launch
 from vqtrain.training.plan import RunPlan, resolve, with_schedule
+from vqtrain.training.rehearsal import rehearse
 from vqtrain.training.run_folder import Snapshot
+from vqtrain.training.trackers import Trackers
 
-_MOST_VALUES_FOR_STATISTICS = 2_000_000
-_FRAMES_FOR_THE_SCENERY = 151
 _TASKS_LISTED = 50
 
 
@@ -45,6 +50,7 @@ class Start(NamedTuple):
     def read(cls, config: TrainConfig, checkpoint: Path | None) -> "Start":
         if checkpoint:
             snapshot, saved = resume.read_snapshot(checkpoint), resume.read_config(checkpoint)
+            resume.check_resumable(saved, config)
             return cls(snapshot.policy, snapshot, saved)
         if not config.policy.path:
             return cls()
@@ -63,6 +69,8 @@ class Start(NamedTuple):
     def policy_for(self, plan: RunPlan) -> SavedPolicy | None:
         """The saved weights, under the run's settings."""
         changes: dict[str, Any] = {"config": plan.config.policy, "features": plan.features}
+        if self.policy:  # The memory is of weights that are about to change.
+            changes["weights"] = {n: w for n, w in self.policy.weights.items() if not n.startswith("memory.")}
         return self.policy and with_tasks_added(dataclasses.replace(self.policy, **changes))
 
     def model_to_fine_tune(self, plan: RunPlan) -> VQBeT | None:
@@ -78,69 +86,92 @@ def data_request(config: TrainConfig, start: Start, handed: object) -> Request:
     return Request(named, config.policy, config.rename_map, config.num_workers, start.features, handed)
 
 
+def survey(config: TrainConfig, start: Start, handed: object, findings: Findings) -> tuple[Request, Dataset]:
+    """The data without its frames. Corrections alone would undo the rest of the task, so `config` gains their demos."""
+    dataset = survey_dataset(request := data_request(config, start, handed), findings)
+    if config.policy.path and not any(map(dataset.is_whole, dataset.episodes)):
+        config.dataset.root = _with_own_data(config, handed)
+        findings.note(f"The data has corrections alone, so the policy's own is added: {config.dataset.root[-1]}.")
+        dataset = survey_dataset(request := data_request(config, start, handed), findings)
+    return request, dataset
+
+
+def _with_own_data(config: TrainConfig, handed: object) -> list[Path]:
+    def listed(root: Any) -> list[Path]:
+        return [Path(one).absolute() for one in (root if isinstance(root, list) else [root] if root else [])]
+
+    file = find_policy(config.policy.path or "") / TRAIN_CONFIG
+    saved, given = read_json(file).get("dataset", {}) if file.exists() else {}, listed(config.dataset.root)
+    own = [root for root in listed(saved.get("root")) if root not in given]
+    is_partial = config.dataset.episodes or any(saved.get(name) for name in ("episodes", "exclude_episodes", "tasks"))
+    if handed is not None or is_partial or not (given and own and all(map(Path.exists, own))):
+        raise UsageError(
+            "The data has corrections alone, from which the policy would forget the rest of its task. Name its "
+            "demonstrations too, as in --dataset.root=[DEMOS,CORRECTIONS], or pass --dataset.keep_all_rows=true."
+        )
+    return given + own
+
+
+def _split(config: TrainConfig, dataset: Dataset) -> Split:
+    return split_episodes(dataset, config.dataset, config.policy.tells_tasks_apart)
+
+
 def check_same_data(config: TrainConfig, checkpoint: Path, handed: object) -> None:
     """For a finished run, whose own data may be gone."""
     start, findings = Start.read(config, checkpoint), Findings()
     try:
-        dataset = survey_dataset(data_request(config, start, handed), findings)
+        dataset = survey(config, start, handed, findings)[1]
         findings.raise_problems()
     except UsageError:
         if handed is None and start.config and config.dataset.anchored() == start.config.dataset:
             return
         raise
-    split = dataset.split(config.dataset.eval_split, config.policy.tells_tasks_apart)
-    resume.check_data(resume.read_position(checkpoint).data, split.identity())
+    resume.check_data(resume.read_position(checkpoint).data, _split(config, dataset).identity())
 
 
 def plan_run(config: TrainConfig, start: Start, dataset: Dataset, launch: Launch) -> RunPlan:
-    split = dataset.split(config.dataset.eval_split, config.policy.tells_tasks_apart)
+    split = _split(config, dataset)
     if start.snapshot:
         resume.check_data(start.snapshot.position.data, split.identity())
     return resolve(config, start.config, start.features, split, launch)
 
 
-def make_models(plan: RunPlan, start: Start) -> tuple[VQBeT, VQBeT | None]:
-    """The model to train and, if the checkpoint has one, the average of its weights. Both on the CPU."""
+class Parts(NamedTuple):
+    model: VQBeT
+    average: VQBeT | None  # of its weights, if the checkpoint has one
+    evaluator: Evaluator
+    batches: Batches
+
+
+def build(plan: RunPlan, start: Start, launch: Launch) -> Parts:
+    """On the device, and rehearsed."""
+    Trackers(plan)
+    if plan.config.policy.push_to_hub and launch.is_main:
+        upload.check_credentials(plan.config.policy)
+    with memory_explained("building the model", plan.config):
+        model, average = (own and own.to(launch.device) for own in _models(plan, start))
+        assert model
+        evaluator = Evaluator(plan, launch, model)
+        batches = Batches(plan.setup, launch.device, launch.rank, launch.n_ranks)
+        rehearse(model, batches, launch.is_bf16)
+    return Parts(model, average, evaluator, batches)
+
+
+def _models(plan: RunPlan, start: Start) -> tuple[VQBeT, VQBeT | None]:
     policy = start.policy_for(plan)
-    if not (policy and start.snapshot):
-        return _new_model(plan, policy), None
-    if raw := start.snapshot.raw_weights:
-        return restore(dataclasses.replace(policy, weights=raw)), restore(policy)
-    return restore(policy), None
-
-
-def _new_model(plan: RunPlan, start: SavedPolicy | None) -> VQBeT:
-    config, dataset, rows = plan.config, plan.split.dataset, plan.split.training_rows
+    if policy and start.snapshot:
+        raw = start.snapshot.raw_weights
+        return (restore(dataclasses.replace(policy, weights=raw)), restore(policy)) if raw else (restore(policy), None)
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.seed)
-        fresh = VQBeT(config.policy, plan.features)
-    model = restore(start) if start else fresh
-    actions = torch.from_numpy(dataset.actions[rows])
-    model.targets.lowest.copy_(actions.amin(dim=0))
-    model.targets.highest.copy_(actions.amax(dim=0))
-    windows = _sampled_windows(dataset, rows, config.policy)
-    window_state, window_actions = windows.observation.state, windows.actions
-    if not start:
+        torch.default_generator.manual_seed(plan.config.seed)
+        fresh = VQBeT(plan.config.policy, plan.features)
+    model = restore(policy) if policy else fresh
+    if not policy:
         load_pretrained_backbones(model)
-        model.state.fit(torch.from_numpy(dataset.state[rows]), window_state)
-    shown = rows[np.linspace(0, len(rows) - 1, _FRAMES_FOR_THE_SCENERY).astype(int)]
-    for encoder, frames in zip(model.cameras, dataset.frames_at(shown), strict=True):
-        cast(CameraEncoder | FrozenEncoder, encoder).fit(torch.from_numpy(frames))
     if plan.tokenizer_steps:
         model.tokenizer.load_state_dict(fresh.tokenizer.state_dict())
-        targets = model.targets
-        targets.scaler.fit(targets.unscaled(window_actions, window_state) if targets.any_relative else actions)
-    return model
-
-
-def _sampled_windows(dataset: Dataset, rows: NDArray[np.int64], config: PolicyConfig) -> Windows:
-    values_per_row = len(config.query_steps) * config.action_chunk_size * dataset.actions.shape[1]
-    values_per_row += config.n_obs_steps * dataset.state.shape[1]
-    sampled = rows[:: len(rows) * values_per_row // _MOST_VALUES_FOR_STATISTICS + 1]
-    # Add the rows of each column's extremes, or a column that rarely changes could pass for constant.
-    tables = (dataset.actions[rows], dataset.state[rows])
-    extremes = rows[np.concatenate([find(table, axis=0) for table in tables for find in (np.argmin, np.argmax)])]
-    return dataset.windows(np.union1d(sampled, extremes), config, False)
+    fit_statistics(model, plan.split, is_new=not policy, has_new_tokenizer=bool(plan.tokenizer_steps))
+    return model, None
 
 
 def describe(plan: RunPlan) -> list[list[str]]:
@@ -159,6 +190,7 @@ def describe(plan: RunPlan) -> list[list[str]]:
         rows.append(["camera", f"{camera.key}: {', '.join(reversed(steps.values()))}{depths}; {camera.mount}"])
     for title, vectors in (("state", features.states), ("action", features.actions)):
         rows.append([title, ", ".join(f"{vector.key} ({vector.width})" for vector in vectors) or "none"])
+    rows += describe_space(features)
     pairs = [
         name if name == features.state_names[anchor] else f"{name} to {features.state_names[anchor]}"
         for name, anchor in zip(features.action_names, features.anchors, strict=True)

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from vqtrain.errors import UsageError, first_line
+from vqtrain.learning.batches import Batches, map_tensors
 from vqtrain.policy.losses import Batch, TokenizerLoss, TransformerLoss
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.precision import without_tf32
-from vqtrain.training.batches import Batches, map_tensors
-from vqtrain.training.failures import memory_explained
 
 _CPU = torch.device("cpu")
 # Far above what rounding does, even to a ResNet-50's gradients. A wrong kernel is off by about the whole value.
@@ -21,9 +20,8 @@ def rehearse(model: VQBeT, batches: Batches, is_bf16: bool) -> None:
     """`model` is left as it is."""
     batch, device = map_tensors(batches.on_host(0, 0, observes=True)[0], lambda tensor: tensor[:2]), batches.device
     try:
-        with memory_explained("building the model", batches.config):
-            _results(copy.deepcopy(model), batch, device, is_bf16)
-            wrong = disagreement(model, batch, device) if device != _CPU else None
+        _results(copy.deepcopy(model), batch, device, is_bf16)
+        wrong = disagreement(model, batch, device) if device != _CPU else None
     except (ValueError, NotImplementedError) as error:
         raise UsageError(
             f"The model cannot train with these settings: {first_line(error)}. "

@@ -8,22 +8,19 @@ from pathlib import Path
 from vqtrain import console
 from vqtrain.checkpoints import checkpoint_folder
 from vqtrain.config.commands import TrainConfig
-from vqtrain.data.assembly import load_dataset
+from vqtrain.data.assembly import with_frames
+from vqtrain.data.findings import Findings
 from vqtrain.errors import UsageError
-from vqtrain.export import upload
 from vqtrain.files import dated_folder
+from vqtrain.learning import optimizers
+from vqtrain.learning.phases import tokenizer_phase, transformer_phase
 from vqtrain.policy.model import VQBeT
-from vqtrain.training import optimizers, preparation, resume
-from vqtrain.training.batches import Batches
-from vqtrain.training.evaluator import Evaluator
+from vqtrain.training import preparation, resume
 from vqtrain.training.failures import lost_ranks_explained, memory_explained
-from vqtrain.training.fine_tuning import unit_warnings
 from vqtrain.training.journal import Journal
 from vqtrain.training.launch import Launch, launched
 from vqtrain.training.loop import Loop
-from vqtrain.training.phases import tokenizer_phase, transformer_phase
 from vqtrain.training.plan import RunPlan, layered
-from vqtrain.training.rehearsal import rehearse
 from vqtrain.training.run_folder import Position, RunFolder
 from vqtrain.training.signals import StopRequest
 
@@ -79,25 +76,15 @@ def _run(
     held: contextlib.ExitStack,
 ) -> None:
     with launch.together():
-        if config.policy.push_to_hub and launch.is_main:
-            upload.check_credentials(config.policy)
         start = preparation.Start.read(config, checkpoint)
         with memory_explained("reading the data", config):
-            dataset = load_dataset(preparation.data_request(config, start, handed))
-            plan = preparation.plan_run(config, start, dataset, launch)
+            request, dataset = preparation.survey(config, start, handed, Findings())
+            plan = preparation.plan_run(config, start, with_frames(dataset, request), launch)
         for change in resume.describe_changes(start.config, config, plan.config) if start.config else []:
             console.say(change)
-        original = start.model_to_fine_tune(plan)
-        for warning in unit_warnings(original, plan.split.dataset) if original else []:
-            console.warn(warning)
-        is_scored_first = bool(
-            start.policy and start.policy.trained == "policy" and plan.evaluates_at(plan.config.steps)
-        )
-        with memory_explained("building the model", config):
-            model, average = preparation.make_models(plan, start)
-            evaluator = Evaluator(plan, launch, model.to(launch.device))
-        batches = Batches(plan, launch.device, launch.rank, launch.n_ranks)
-        rehearse(model, batches, launch.is_bf16)
+        is_scored_first = start.policy and start.policy.trained == "policy" and plan.evaluates_at(plan.config.steps)
+        original = start.model_to_fine_tune(plan) if is_scored_first else None
+        model, average, evaluator, batches = preparation.build(plan, start, launch)
     position = _position(plan, launch, batches.global_size, start.snapshot.position if start.snapshot else None)
     if checkpoint and checkpoint != checkpoint_folder(folder.path, position.step):
         position.branched_from, position.run_id = position.name, _new_run_id(launch)
@@ -110,8 +97,8 @@ def _run(
     held.enter_context(stop.listening())
     _summarize(plan, launch, model, position, folder.path, checkpoint)
     journal.begin(checkpoint, held)
-    if original and is_scored_first:
-        # As the run's end will be scored.
+    if original:
+        # Score the starting policy as the last step will be scored, so that the verdict can compare the two.
         scores = evaluator.evaluate(
             plan.config.steps, original.to(launch.device), lambda: launch.is_stopping(bool(stop.number))
         )
@@ -119,10 +106,10 @@ def _run(
             journal.log_evaluation(original, scores)
     del original
     if position.step + 1 in plan.tokenizer_steps:
-        phase = tokenizer_phase(model, plan, batches)
+        phase = tokenizer_phase(model, plan.setup, batches)
         optimizers.load_state(phase.optimizers, model, optimizer_state)
         Loop(phase, batches, evaluator, journal, stop).run()
-    phase = transformer_phase(model, plan, average and average.to(launch.device))
+    phase = transformer_phase(model, plan.setup, average)
     optimizers.load_state(phase.optimizers, model, optimizer_state)
     del optimizer_state
     if position.step < plan.config.steps:
@@ -136,7 +123,7 @@ def _new_run_id(launch: Launch) -> str:
 
 
 def _position(plan: RunPlan, launch: Launch, global_batch_size: int, saved: Position | None) -> Position:
-    identity, *others = launch.gather(plan.split.identity())
+    identity, *others = launch.gather(plan.data_identity)
     for other in others:
         if other != identity:
             raise launch.told_once(

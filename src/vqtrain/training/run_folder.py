@@ -14,13 +14,12 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from vqtrain import checkpoints
-from vqtrain.checkpoints import CHECKPOINTS, POLICY, TRAIN_CONFIG, checkpoint_folder, saved_steps
+from vqtrain.checkpoints import CHECKPOINTS, METRICS, POLICY, TRAIN_CONFIG, checkpoint_folder, read_metrics, saved_steps
 from vqtrain.errors import RunError, UsageError
 from vqtrain.files import PARTIAL, flush, json_bytes, read_json, replace_file
 from vqtrain.formats import native
 from vqtrain.formats.native import SavedPolicy
 
-METRICS = "metrics.jsonl"
 _FINISHED, _LOCK = ".finished", ".lock"
 
 Line = dict[str, Any]
@@ -53,16 +52,6 @@ class Snapshot:
 
 def holds_run(path: Path) -> bool:
     return any(os.path.exists(path / name) for name in (TRAIN_CONFIG, METRICS)) or bool(saved_steps(path))
-
-
-def read_metrics(run: Path, up_to_step: int) -> list[Line]:
-    lines = []
-    for text in (run / METRICS).read_bytes().splitlines() if (run / METRICS).exists() else []:
-        # A kill can cut the last line.
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            if (line := json.loads(text))["step"] <= up_to_step:
-                lines.append(line)
-    return lines
 
 
 class RunFolder:

@@ -5,10 +5,10 @@ import contextlib
 import torch
 from torch import Tensor
 
-from vqtrain.data.order import generator
+from vqtrain.learning.order import generator
+from vqtrain.learning.phases import Pace, Phase
 from vqtrain.policy.losses import Batch, Losses
 from vqtrain.training.launch import Launch
-from vqtrain.training.phases import Pace, Phase
 
 _NEVER = 2**62
 

@@ -25,6 +25,8 @@ class FrameFile(ABC):
     frames: dict[int, NDArray[np.int64]]  # per episode, the frame that each row shows
     # Whether `read` gives distances, in the dataset's units, and not a picture.
     is_depth: bool = field(default=False, kw_only=True)
+    # Per episode, the rows whose frames the recorder lost. They show the nearest one.
+    missing: dict[int, NDArray[np.int64]] = field(default_factory=dict, kw_only=True)
 
     @abstractmethod
     def content(self, episode: int) -> str:

@@ -24,6 +24,8 @@ READ_ERRORS = (OSError, ValueError, av.FFmpegError)
 # No playlists, which would make FFmpeg open other files.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,ogg,nut,flv,ivf,asf,gif,h264,hevc,m4v"
 _LONGEST_GAP_SECONDS = 0.25
+# The share of its frames that an encoder under load may drop from a long recording.
+MOST_LOST = 0.01
 # PyAV 19 dropped this argument. Without it, earlier ones refuse a file whose tags are not UTF-8.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 
@@ -102,8 +104,10 @@ def _turns(path: Path) -> int:
     return 0
 
 
-def match_by_time(frame_times: NDArray[np.float64], row_times: NDArray[np.float64], period: float) -> NDArray[np.int64]:
-    """The frame nearest to each row. Raises ValueError if the frames do not cover the rows."""
+def match_by_time(
+    frame_times: NDArray[np.float64], row_times: NDArray[np.float64], period: float
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The frame nearest to each row, and the few rows that have none near. Raises ValueError if there are more."""
     if not len(frame_times):
         raise ValueError("it has no frames for this episode")
     gaps = np.diff(row_times)
@@ -112,12 +116,12 @@ def match_by_time(frame_times: NDArray[np.float64], row_times: NDArray[np.float6
     nearest = np.searchsorted((frame_times[1:] + frame_times[:-1]) / 2, row_times)
     outside = (row_times < frame_times[0] - 0.99 * period) | (row_times > frame_times[-1] + 0.99 * period)
     in_gap = np.abs(frame_times[nearest] - row_times) > max(2 * period, _LONGEST_GAP_SECONDS)
-    if len(uncovered := np.flatnonzero(outside | in_gap)):
+    if len(uncovered := np.flatnonzero(outside | in_gap)) > MOST_LOST * len(row_times):
         raise ValueError(
             f"it does not cover the episode: it has {len(frame_times)} frames up to {frame_times[-1]:.2f} s for "
             f"{len(row_times)} rows, and none for row {uncovered[0]} at {row_times[uncovered[0]]:.2f} s"
         )
-    return nearest
+    return nearest, uncovered
 
 
 @dataclass

@@ -6,11 +6,12 @@ import numpy as np
 
 from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.data.readers.arrays.archive import Archive, Episode
+from vqtrain.data.recording import Marks, Role
 from vqtrain.errors import UsageError
 
 STEPS = ("frame_index", "frame_idx", "step_index", "step_idx", "step_id", "step", "timestep", "frame_id", "t", "index")
 # A recorder's loop often runs a little slower than it was told to.
-_USUAL_DRIFT = 0.25
+_USUAL_DRIFT, _OTHER_RATE = 0.25, 1.6
 
 
 def frame_rate(archive: Archive, episodes: list[Episode], given: float | None, findings: Findings) -> float:
@@ -30,6 +31,11 @@ def frame_rate(archive: Archive, episodes: list[Episode], given: float | None, f
             f"{name} declares {declared:g} fps, which the policy will carry, but its timestamps say {measured:g}. "
             "If they are right, correct fps in its metadata."
         )
+    if given and not declared and measured and abs(measured / given - 1) > _USUAL_DRIFT:
+        raise UsageError(
+            f"The timestamps of {name} say {measured:g} fps, and not --dataset.fps={given:g}. Drop the flag; or if "
+            "they are not in seconds, drop that column."
+        )
     if fps := declared or given:
         return fps
     if not measured:
@@ -41,9 +47,30 @@ def frame_rate(archive: Archive, episodes: list[Episode], given: float | None, f
     return measured
 
 
-def warn_of_gaps(episodes: dict[int, Episode], findings: Findings) -> None:
-    steps = {number: episode.clock(*STEPS) for number, episode in episodes.items()}
-    if uneven := [number for number, own in steps.items() if own is not None and len(set(np.diff(own))) > 1]:
-        findings.warn(
-            f"Steps are missing from {name_episodes(uneven)}. The rows on either side count as consecutive.", uneven
-        )
+def mark_lost_ticks(episodes: dict[int, Episode], marks: dict[int, Marks], findings: Findings) -> None:
+    """Note the rows before which some are missing, and the episodes that ran at another rate than the rest."""
+    for names, what in ((STEPS, "step numbers"), (("timestamp",), "timestamps")):
+        clocks = {n: clock for n, episode in episodes.items() if (clock := episode.clock(*names)) is not None}
+        gaps = {
+            n: np.diff(clock[: len(marks[n].roles)])
+            for n, clock in clocks.items()
+            if len(clock) >= len(marks[n].roles) > 1
+        }
+        if not gaps or not (period := np.median(joined := np.concatenate(list(gaps.values())))) > 0:
+            continue
+        # One late tick is no lost one, on a clock that wavers anyway.
+        longest = period * (1.5 if np.median(np.abs(joined - period)) < 0.005 * period else 2.5)
+        if odd := [n for n, own in gaps.items() if not 1 / _OTHER_RATE < np.median(own) / period < _OTHER_RATE]:
+            text = (
+                f"The {what} of {name_episodes(odd)} show another rate than the other episodes', so they are left out."
+            )
+            findings.warn(text, odd)
+        for number, own in gaps.items():
+            if number in odd:
+                marks[number].roles[:] = Role.OTHER_RATE
+            else:
+                marks[number].follows_a_gap[1:] |= own > longest
+        if broken := [n for n, own in gaps.items() if n not in odd and (own > longest).any()]:
+            findings.warn(
+                f"The {what} show that rows are missing from {name_episodes(broken)}. No chunk runs across a gap."
+            )

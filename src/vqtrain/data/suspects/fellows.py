@@ -22,8 +22,8 @@ class Suspicion(NamedTuple):
 
 
 def groups(dataset: Dataset) -> list[list[int]]:
-    """The episodes of each task. Tasks with too few are taken together."""
-    by_task = list(dataset.episodes_by_task.values())
+    """The episodes of each task. Tasks with too few are taken together. Corrections resemble nothing, and have none."""
+    by_task = [list(filter(dataset.is_whole, episodes)) for episodes in dataset.episodes_by_task.values()]
     rest = [episode for episodes in by_task if len(episodes) < FEWEST_FELLOWS for episode in episodes]
     return [episodes for episodes in (*by_task, rest) if len(episodes) >= FEWEST_FELLOWS]
 

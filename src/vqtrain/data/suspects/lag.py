@@ -1,4 +1,4 @@
-"""Whether a video keeps step with the joints. Two rules are fitted to all episodes, and each episode is slid along."""
+"""Finding videos that run early or late: each episode's frames are shifted in time until they best match its joints."""
 
 from collections.abc import Callable, Iterator
 from typing import Any

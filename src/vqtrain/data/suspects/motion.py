@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vqtrain.data.dataset import Dataset
-from vqtrain.data.drives import Drive
 from vqtrain.data.suspects.fellows import Numbers, Suspicion, excess, loneliness, scaled, smoothed
 
 _TREMOR_SECONDS = 0.3
@@ -14,8 +13,8 @@ _POINTS_ON_A_PATH = 16
 
 
 class MotionCheck:
-    def __init__(self, dataset: Dataset, drives: list[Drive]) -> None:
-        self.dataset, self.drives = dataset, drives
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset, self.drives = dataset, dataset.space.drives
         self.state, self.actions = scaled(dataset.present_state), scaled(dataset.actions)
         self.action_names = [name for vector in dataset.action_vectors for name in vector.names]
         self.state_names = [name for vector in dataset.state_vectors for name in vector.names]
@@ -38,7 +37,7 @@ class MotionCheck:
                     yield Suspicion(episodes[place], float(severity), reason)
 
     def _still(self, spans: list[slice], episodes: list[int]) -> Iterator[tuple[int, float, str]]:
-        robots = [drive.state for drive in self.drives] or slice(None)
+        robots = list(self.drives.values()) or slice(None)
         for table, reason in (
             (self.state[:, robots], "The arm hardly moves"),
             (self.actions, "The actions hardly change"),
@@ -58,7 +57,7 @@ class MotionCheck:
 
     def _shaky(self, spans: list[slice], episodes: list[int]) -> Iterator[tuple[int, float, str]]:
         def to_and_fro(actions: Numbers) -> Numbers:
-            """The way that smoothing saves: none for a move or a switch, however quick."""
+            """How much shorter the path gets when smoothed. Only a tremor shortens it; a quick move does not."""
             raw, smooth = (np.abs(np.diff(a, axis=0)).sum(axis=0) for a in (actions, smoothed(actions, self.width)))
             return np.asarray(np.maximum(raw - smooth, 0) / len(actions))
 
@@ -73,7 +72,7 @@ class MotionCheck:
     def _saturated(self, spans: list[slice], episodes: list[int]) -> Iterator[tuple[int, float, str]]:
         table = self.dataset.actions
         limits = table.min(axis=0), table.max(axis=0)
-        is_switch = np.array([len(np.unique(column)) <= 3 for column in table.T])
+        is_switch = np.array([bool(joint.levels) for joint in self.dataset.space.joints]) | (limits[0] == limits[1])
 
         def share_pinned(actions: NDArray[np.float32]) -> Numbers:
             is_pinned = np.zeros(actions.shape, bool)
@@ -81,7 +80,12 @@ class MotionCheck:
                 # An arm may well rest where it began or ended, and a velocity at zero.
                 is_rest = (own == 0) | ((own != limit) & ((own == actions[0]) | (own == actions[-1])))
                 is_pinned |= (actions == own) & ~is_rest
-            return np.asarray(is_pinned.mean(axis=0) * ~is_switch)
+            # An arm that rests as a whole, as at its farthest target, is held back by no limit.
+            is_moving = (
+                np.diff(actions[:, ~is_switch], axis=0, prepend=np.nan).any(axis=1)
+                | ~self.dataset.space.mask("position").any()
+            )
+            return np.asarray((is_pinned & np.reshape(is_moving, (-1, 1))).mean(axis=0) * ~is_switch)
 
         shares = np.array([share_pinned(table[span]) for span in spans])
         usual, high = np.percentile(shares, [50, 80], axis=0)
@@ -97,19 +101,22 @@ class MotionCheck:
             )
 
     def _unfollowed(self, spans: list[slice], episodes: list[int]) -> Iterator[tuple[int, float, str]]:
-        def miss(drive: Drive, span: slice) -> float:
-            state, actions = self.dataset.state[span, drive.state], self.dataset.actions[span, drive.action]
+        def miss(action: int, span: slice) -> float:
+            joint = self.dataset.space.joints[action]
+            state, actions = self.dataset.state[span, self.drives[action]], self.dataset.actions[span, action]
             if len(state) < 2:
                 return 0
-            if drive.is_position:
-                return float(np.abs(smoothed(actions[:-1] - state[1:], self.width)).mean())
-            return float(np.abs(smoothed(drive.gain * actions[:-1] - np.diff(state), self.width)).mean()) * self.width
+            if joint.kind == "position":
+                return float(
+                    np.abs(smoothed((actions[:-1] - joint.offset) / joint.scale - state[1:], self.width)).mean()
+                )
+            return float(np.abs(smoothed(joint.gain * actions[:-1] - np.diff(state), self.width)).mean()) * self.width
 
         if self.drives:
-            deviations = self.dataset.state[:, [drive.state for drive in self.drives]].std(axis=0) + 1e-12
-            misses = np.array([[miss(drive, span) for drive in self.drives] for span in spans]) / deviations
+            deviations = self.dataset.state[:, list(self.drives.values())].std(axis=0) + 1e-12
+            misses = np.array([[miss(action, span) for action in self.drives] for span in spans]) / deviations
             for place, severity, column, ratio in self._worst_columns(misses, floor=0.03):
-                joint = self.state_names[self.drives[column].state]
+                joint = self.state_names[list(self.drives.values())[column]]
                 yield (
                     place,
                     severity,

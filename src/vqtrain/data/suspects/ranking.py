@@ -3,7 +3,6 @@
 import numpy as np
 
 from vqtrain.data.dataset import Dataset, Split
-from vqtrain.data.drives import find_drives
 from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.data.suspects.fellows import FEWEST_FELLOWS, excess, groups
 from vqtrain.data.suspects.motion import MotionCheck
@@ -15,8 +14,7 @@ def find_suspects(dataset: Dataset, findings: Findings) -> None:
     findings.n_episodes = len(dataset.episodes)
     sight = SightCheck(dataset)
     sight.warn_of_dead_cameras(findings)
-    drives = find_drives(dataset, np.arange(len(dataset.actions)))
-    motion = MotionCheck(dataset, drives)
+    motion = MotionCheck(dataset)
     found = [one for group in groups(dataset) for check in (motion, sight) for one in check.suspicions(group)]
     for episode, severity, reason in sorted(found, key=lambda one: -one.severity):
         findings.suspect(episode, reason, severity)
@@ -32,7 +30,9 @@ def add_policy_errors(split: Split, errors: dict[int, float], findings: Findings
     """An episode that was trained on is compared with others that were."""
     findings.episode_errors = errors
     for episodes in (
-        [e for e in group if e in side] for group in groups(split.dataset) for side in (split.training, split.held_out)
+        [e for e in group if e in side]
+        for group in groups(split.dataset.as_recorded)
+        for side in (split.training, split.held_out)
     ):
         if len(episodes) >= FEWEST_FELLOWS:
             values = np.array([errors[episode] for episode in episodes]) + 0.02

@@ -13,7 +13,7 @@ from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.data.frames import memo
 from vqtrain.data.suspects.fellows import Numbers, Suspicion, excess, loneliness, scaled
 from vqtrain.data.suspects.lag import agreement_curves, moves, out_of_step
-from vqtrain.portable.monitor import BLACK_BELOW
+from vqtrain.portable.sight import BLACK_BELOW
 
 # In levels of 255: what a codec's noise stays below.
 _NOISE, _SAME_BELOW = 3, 6
@@ -62,7 +62,9 @@ class SightCheck:
     def suspicions(self, episodes: list[int]) -> Iterator[Suspicion]:
         for key, facts in self.facts.items():
             live = [episode for episode in episodes if not _dead(facts[episode])]
-            checks = (self._blackouts, self._views, self._endings, *[self._freezes, self._lags] * bool(self.state.size))
+            # What a camera on the robot sees at the end depends on where the thing lay.
+            endings = [self._endings] * (self.dataset.cameras[self.places[key]].mount != "moving")
+            checks = (self._blackouts, self._views, *endings, *[self._freezes, self._lags] * bool(self.state.size))
             for check in checks if 2 * len(live) > len(episodes) else ():
                 for episode, (severity, reason) in zip(live, check(key, live), strict=True):
                     if severity > 1:

@@ -3,6 +3,7 @@
 LeRobot finds the policy class by the config class's name, in the same module.
 """
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,8 +12,10 @@ import numpy as np
 import torch
 from lerobot.configs.policies import PreTrainedConfig
 from lerobot.policies.pretrained import PreTrainedPolicy
+from lerobot.utils.utils import log_say
 from torch import Tensor
 
+from vqtrain import console
 from vqtrain.control.policy import Policy
 from vqtrain.export.lerobot_plugin.real_time import RealTimeQueue
 from vqtrain.formats.lerobot_export import PLUGIN_TYPE
@@ -26,6 +29,10 @@ def _only_runs(*arguments: Any, **options: Any) -> NoReturn:
 class VQTrainConfig(PreTrainedConfig):  # type: ignore[misc]
     clip_actions: bool = False  # stored in exports of formats 1 and 2; the range guard does its work
     n_action_steps: int | None = None  # unset: as exported
+    chunk_size: int | None = None  # set from the policy
+    force: bool = False  # act on input that would be refused
+    hold_still: bool = False  # once finished or lost
+    speak: bool = True  # say so aloud
     goal: str | None = None  # an .npz file with one observation's goal.KEY arrays, which LeRobot has no way to pass
     action_feature_names: list[str] | None = None  # LeRobot warns if the robot's differ
 
@@ -50,7 +57,13 @@ class VQTrainPolicy(PreTrainedPolicy):  # type: ignore[misc]
         self._policy = policy or _only_runs()
         self.model = self._policy._model  # As a submodule, it follows `.to(device)`.
         self._goal = dict(np.load(config.goal)) if config.goal else {}
-        self._queue = RealTimeQueue(self._policy, self.model.config.n_executed_actions)
+        self._queue = RealTimeQueue(self._policy)
+        # The policy keeps its own history, so LeRobot need hand it none.
+        config.chunk_size, config.n_action_steps, config.n_obs_steps = (
+            self._queue.size,
+            self._policy.spec["n_action_steps"],
+            1,
+        )
         self.reset()
 
     @classmethod
@@ -60,19 +73,37 @@ class VQTrainPolicy(PreTrainedPolicy):  # type: ignore[misc]
         name = str(pretrained_name_or_path)
         config = config or PreTrainedConfig.from_pretrained(name, revision=revision)
         name += f"@{revision}" if revision else ""
-        return cls(config, Policy.from_pretrained(name, config.device, n_action_steps=config.n_action_steps)).eval()  # type: ignore[no-any-return]
+        options = {key: getattr(config, key) for key in ("n_action_steps", "force", "hold_still")}
+        return cls(config, Policy.from_pretrained(name, config.device, **options)).eval()  # type: ignore[no-any-return]
 
     def reset(self) -> None:
         # From torch's generator, so that LeRobot's --seed decides the codes.
         self._policy.reset(seed=int(torch.randint(2**31, ())))
         self._queue.reset()
+        self._said = ""
+
+    def drop_queued_actions(self) -> None:
+        """LeRobot calls this when the task changes."""
+        self._policy._runner.drop_queue()
+        self._queue.reset()
+
+    def _announce(self) -> None:
+        status = self._policy.status
+        text = "Finished." if status.is_finished else "I am lost." if status.is_lost else ""
+        if text and text != self._said:
+            console.say(f"{text} {status.reason}")
+            with contextlib.suppress(OSError, RuntimeError):  # The computer may have no voice.
+                log_say(text, self.config.speak)
+            self._said = text
 
     def select_action(self, batch: dict[str, Tensor], **unused: Any) -> Tensor:
         action: Tensor = self._policy.select_action(self._with_goal(batch))
+        self._announce()
         return action
 
     def supports_rtc(self) -> bool:
-        return True
+        # Before 0.7, LeRobot drops actions that it never sent, and would outrun the speed limit.
+        return hasattr(PreTrainedPolicy, "chunk_inference_spec")
 
     def predict_action_chunk(
         self,
@@ -81,9 +112,13 @@ class VQTrainPolicy(PreTrainedPolicy):  # type: ignore[misc]
         prev_chunk_left_over: Tensor | None = None,
         **unused: Any,
     ) -> Tensor:
-        if inference_delay is not None:
-            return self._queue.refill(self._with_goal(batch), prev_chunk_left_over)
-        chunk: Tensor = self._policy.predict_action_chunk(self._with_goal(batch))
+        batch = self._with_goal(batch)
+        chunk: Tensor = (
+            self._policy.predict_action_chunk(batch)
+            if inference_delay is None
+            else self._queue.refill(batch, prev_chunk_left_over)
+        )
+        self._announce()
         return chunk
 
     def _with_goal(self, batch: dict[str, Any]) -> dict[str, Any]:

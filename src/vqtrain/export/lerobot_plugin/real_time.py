@@ -1,67 +1,53 @@
 """Feeding the queue of LeRobot's real-time chunking, so that the robot gets each guarded action in its turn.
 
-LeRobot asks again at once while its queue is short. From each answer it drops the ticks that the answer took, rounded
-up, whether or not the robot used them. With plans of a few milliseconds, that alone would race through every chunk.
+LeRobot asks again at once while its queue is short, and drops from each answer the ticks that it has executed since.
 """
 
 import math
-import threading
 import time
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from vqtrain.control.policy import Policy
 
 _LEROBOTS_FPS = 30
-# LeRobot keeps the last episode's observation until its loop runs again.
-_TICKS_AFTER_RESET = 3
 
 
 class RealTimeQueue:
-    def __init__(self, policy: Policy, n_action_steps: int) -> None:
-        self.policy, self.n_action_steps, self.fps = policy, n_action_steps, policy.fps or _LEROBOTS_FPS
-        self._is_reset = threading.Event()
-        self._begin()
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.fps, self.size = policy, policy.fps or _LEROBOTS_FPS, policy.spec["output"]["shape"][0]
+        self.reset()
 
     def reset(self) -> None:
-        """From the loop's thread. An answer that is being made is void."""
-        self._is_reset.set()
-
-    def _begin(self) -> None:
-        self._plan = self._answer = torch.zeros(0, len(self.policy.action_names))
-        self._most_ticks = 1  # that a plan has taken, but for the first
+        self._chunk = torch.zeros(0, len(self.policy.action_names))
+        self._asked_at = time.monotonic()
+        self._most_ticks = 1  # that a prediction has taken, but for the first
 
     def refill(self, batch: dict[str, Tensor], left_over: Tensor | None) -> Tensor:
-        """The queue's next content (1, steps, A). `left_over` is the start of what it still holds, then zeros."""
-        if not self._is_reset.is_set():
-            self._prepare(batch, left_over)
-        if self._is_reset.is_set():
-            self._is_reset.clear()
-            self._begin()
-            self.policy.reset(seed=int(torch.randint(2**31, ())))
-            time.sleep(_TICKS_AFTER_RESET / self.fps)
-        return self._answer[None]
-
-    def _prepare(self, batch: dict[str, Tensor], left_over: Tensor | None) -> None:
-        began, n_left = time.monotonic(), min(self._count(left_over), len(self._plan))
-        n_sent, is_running = len(self._plan) - n_left, bool(len(self._plan))
-        if (n_early := min(self.n_action_steps, len(self._plan) // 2) - n_sent) > 0:
+        """The queue's next content (1, size, A). `left_over` is the start of what it still holds."""
+        began, n_sent, is_running = time.monotonic(), self._count_sent(left_over), bool(len(self._chunk))
+        if (n_early := min(self.policy.spec["n_action_steps"], len(self._chunk) // 2) - n_sent) > 0:
             time.sleep(n_early / self.fps)
-        else:
-            self._plan = self.policy.predict_action_chunk(batch, n_executed=n_sent, n_committed=self._most_ticks)[0]
-            n_sent = 0
-        n_ticks = math.ceil((time.monotonic() - began) * self.fps)
-        if is_running and n_early <= 0:
-            self._most_ticks = max(self._most_ticks, n_ticks)
-        # Something for LeRobot to drop: its rounding, and the ticks for which the queue had nothing.
-        spare = self._plan[n_sent].expand(1 + max(0, n_ticks - n_left), -1)
-        self._answer = torch.cat([spare, self._plan[n_sent:]])
+            return self._from(n_sent, self.size)[None]
+        self._chunk = self.policy.predict_action_chunk(batch, n_executed=n_sent, n_committed=self._most_ticks)[0]
+        if is_running:
+            self._most_ticks = max(self._most_ticks, math.ceil((time.monotonic() - began) * self.fps))
+        self._asked_at = began if is_running else time.monotonic()
+        return self._from(0, self.size)[None]
 
-    def _count(self, left_over: Tensor | None) -> int:
-        """How many actions of the last answer are still to be sent."""
-        if left_over is None or not len(self._answer):
-            return 0
-        padded = torch.cat([self._answer, torch.zeros_like(left_over)])
-        matches = (padded.unfold(0, len(left_over), 1) == left_over.T).flatten(1).all(dim=1)
-        return int(matches.flip(0).int().argmax())
+    def _from(self, start: int, count: int) -> Tensor:
+        """Past the chunk's end, the robot holds still."""
+        is_velocity = torch.from_numpy(self.policy._runner.guards.is_velocity).to(self._chunk.device)
+        rest = self._chunk[-1].masked_fill(is_velocity, 0).expand(start + count, -1)
+        return torch.cat([self._chunk, rest])[start : start + count]
+
+    def _count_sent(self, left_over: Tensor | None) -> int:
+        """Where `left_over` lies in the chunk. Among equal actions, the clock decides."""
+        if left_over is None or not len(self._chunk):
+            return len(self._chunk)
+        places = np.arange(len(self._chunk))
+        is_match = [torch.equal(self._chunk[place], left_over[0].to(self._chunk.device)) for place in places]
+        due = (time.monotonic() - self._asked_at) * self.fps
+        return int(min(places[is_match], key=lambda place: abs(place - due), default=len(self._chunk)))

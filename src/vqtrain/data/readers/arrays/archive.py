@@ -52,6 +52,8 @@ class Episode:
     sentences: list[str] | str = ""  # each row's task, or that of all
     is_held_out: bool = False
     damage: str = ""  # why it cannot be used
+    is_success: bool | None = None
+    is_discarded: bool = False
 
     def clock(self, *names: str) -> NDArray[np.float64] | None:
         """The first of these columns that holds one number a row."""

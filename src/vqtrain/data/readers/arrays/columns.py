@@ -95,7 +95,9 @@ class Columns:
         kind, is_numeric = self.types[name], parquet.nesting(self.types[name]) is not None
         shape = self._row_shape(name) if is_numeric else ()
         is_image = parquet.is_image_struct(kind) and self.feature(name).get("_type", "Image") == "Image"
-        is_image |= parquet.is_binary(kind) and bool(re.search("image|img|rgb|cam|depth", name))
+        is_image |= (parquet.is_binary(kind) or self._names_images(name)) and bool(
+            re.search("image|img|rgb|cam|depth", name)
+        )
         if frame_shape is not None or is_image or kind_of(shape) == "frames":
             whole = self._frames(name, frame_shape if frame_shape and len(shape) == 1 else shape)
             return Column("frames", (len(rows), *whole.shape[1:]), whole.read, name, part_of=(whole, rows))
@@ -104,6 +106,10 @@ class Columns:
             return parquet.to_array(self.whole(name).take(rows[part]))
 
         return Column(kind_of(shape) if is_numeric else "other", (len(rows), *shape), read, name)
+
+    def _names_images(self, name: str) -> bool:
+        is_text = pa.types.is_string(self.types[name]) or pa.types.is_large_string(self.types[name])
+        return is_text and bool(re.search(r"\.(png|jpe?g|webp|bmp|tiff?)$", str(self.whole(name)[0]), re.IGNORECASE))
 
     def _cells(self, name: str, part: slice) -> list[bytes | str | None]:
         cells = self._take(name, part).to_pylist()

@@ -1,4 +1,4 @@
-"""HDF5, as robomimic and LIBERO write it (`data/demo_N`), and as ACT and ALOHA do (a file for each episode)."""
+"""HDF5 with a group for each episode (`data/demo_N`, or ManiSkill's `traj_N`), or a file for each, as ACT writes."""
 
 import contextlib
 import functools
@@ -14,6 +14,7 @@ import numpy as np
 
 from vqtrain.data.findings import Findings
 from vqtrain.data.readers.arrays.archive import Archive, Column, Episode, kind_of
+from vqtrain.data.readers.arrays.layouts import aligned
 from vqtrain.data.readers.numbers import number
 from vqtrain.data.readers.source import Source
 from vqtrain.errors import UsageError, first_line, import_extra
@@ -21,6 +22,7 @@ from vqtrain.files import refuse_lfs_pointer
 
 SUFFIXES = (".hdf5", ".h5", ".hdf")
 _CAMERA = re.compile(r"image|rgb|cam|depth", re.IGNORECASE)
+_SENTENCES = ("language_instruction", "language_raw", "instruction", "task", "prompt")
 # No vector is this wide, and no encoded frame this short.
 _SHORTEST_IMAGE = 64
 
@@ -56,7 +58,8 @@ def _read(path: Path, name: str, is_encoded: bool, rows: slice) -> Any:
         if array.id.get_num_chunks() < n_chunks if array.chunks else not array.id.get_storage_size():
             raise ValueError("part of it was never written, as after a recording that crashed")
         if not is_encoded:
-            return array[rows]
+            values = array[rows]
+            return values[:, 0] if values.ndim == 5 else values
         # As bytes, since NumPy would drop the zeros with which a fixed-width string ends.
         cells = array[rows].view(np.uint8).reshape(-1, array.dtype.itemsize) if array.dtype.kind == "S" else array[rows]
         return [bytes(cell) for cell in cells]
@@ -65,26 +68,22 @@ def _read(path: Path, name: str, is_encoded: bool, rows: slice) -> Any:
 def _columns(group: Any, path: Path) -> dict[str, Column]:
     columns, names = {}, list[str]()
     group.visit_links(names.append)
+    # ALOHA and RoboTwin hand RGB frames to OpenCV's encoder, which takes them for BGR.
+    swaps_colours = "compress_len" in group or "joint_action" in group or bool(number(_stated(group.attrs, "compress")))
     for name in names:
-        if not getattr(array := group.get(name), "shape", None) or name.startswith(("next_obs/", "compress_len")):
+        shape = getattr(array := group.get(name), "shape", None)
+        if not shape or name.startswith(("next_obs/", "compress_len")) or name in _SENTENCES:
             continue
-        is_padded = array.dtype == np.uint8 and array.ndim == 2 and array.shape[1] >= _SHORTEST_IMAGE
+        is_padded = array.dtype == np.uint8 and array.ndim == 2 and shape[1] >= _SHORTEST_IMAGE
         is_encoded = bool(_CAMERA.search(name)) and (is_padded or (array.ndim == 1 and array.dtype.kind in "OSV"))
         address = f"{group.name}/{name}"
         read = functools.partial(_read, path, address, is_encoded)
         if is_encoded:
-            # ALOHA hands RGB frames to OpenCV's encoder, which takes them for BGR.
-            columns[name] = Column(
-                "frames", array.shape[:1], read, address, lambda: [path], swaps_colours="compress_len" in group
-            )
+            columns[name] = Column("frames", shape[:1], read, address, lambda: [path], swaps_colours)
         else:
-            columns[name] = Column(
-                kind_of(array.shape[1:]) if array.dtype.kind in "biuf" else "other",
-                array.shape,
-                read,
-                address,
-                lambda: [path],
-            )
+            shape = (shape[0], *shape[2:]) if len(shape) == 5 and shape[1] == 1 else shape  # A stack of one frame.
+            kind = kind_of(shape[1:]) if array.dtype.kind in "biuf" else "other"
+            columns[name] = Column(kind, shape, read, address, lambda: [path])
     return columns
 
 
@@ -101,9 +100,27 @@ def _stated(attributes: Any, name: str, *keys: str) -> Any:
 
 
 def _sentence(*groups: Any) -> str:
-    places = [("problem_info", "language_instruction"), ("ep_meta", "lang"), ("language_instruction",), ("task",)]
-    found = (_stated(group.attrs, *place) for group in groups for place in places)
+    places = [("problem_info", "language_instruction"), ("ep_meta", "lang"), *((name,) for name in _SENTENCES)]
+    found = [_stated(group.attrs, *place) for group in groups for place in places]
+    for array in (
+        own for name in _SENTENCES if getattr(own := groups[0].get(name), "size", 0) and own.dtype.kind in "OS"
+    ):
+        found.append(array.asstr(errors="replace")[(0,) * array.ndim])
     return next((sentence.strip('"') for sentence in found if isinstance(sentence, str)), "")
+
+
+def _episode(path: Path, findings: Findings, group: Any, *above: Any) -> Episode:
+    success = number(_stated(group.attrs, "success"))
+    is_libero = any(name in own.attrs for own in above for name in ("macros_image_convention", "bddl_file_name"))
+    columns = aligned(_columns(group, path), is_libero, findings)
+    return Episode(path, columns, _sentence(group, *above), is_success=None if success is None else success > 0)
+
+
+def _rate(file: Any, data: Any) -> float | None:
+    period, n_steps = (number(_stated(data.attrs, "env_args", "sim_args", name)) for name in ("dt", "decimation"))
+    rates = [_stated(file.attrs, "fps"), _stated(data.attrs, "env_args", "env_kwargs", "control_freq")]
+    rates.append(period and n_steps and round(1 / (period * n_steps), 6))  # Isaac Lab's
+    return next((rate for rate in map(number, rates) if rate and rate > 0), None)
 
 
 @dataclass
@@ -116,18 +133,22 @@ class _File:
 def _survey(path: Path, findings: Findings) -> _File:
     with _opened(path) as file:
         _refuse_outside(file, path)
-        data: Any = file["data"] if hasattr(file.get("data"), "keys") else {}
-        demos = [name for name in data if re.fullmatch(r"demo_?\d{1,9}", name) and hasattr(data[name], "keys")]
-        rates = [_stated(file.attrs, "fps"), data and _stated(data.attrs, "env_args", "env_kwargs", "control_freq")]
-        fps = next((rate for rate in map(number, rates) if rate and rate > 0), None)
+        data: Any = file["data"] if hasattr(file.get("data"), "keys") else file
+        demos = [name for name in data if re.fullmatch(r"(demo|traj)_?\d{1,9}", name) and hasattr(data[name], "keys")]
+        fps = _rate(file, data)
         if not demos:
-            return _File({0: Episode(path, _columns(file, path), _sentence(file))}, fps)
-        if strays := [name for name in data if name not in demos]:
+            return _File({0: _episode(path, findings, file)}, fps)
+        if strays := [name for name in data if name not in (*demos, "mask")]:
             findings.warn(f"{path} has {', '.join(strays[:5])} beside its demo_N groups, which alone are read.")
-        valid = set(np.asarray(file.get("mask/valid", [])).astype(str).tolist())
-        if others := [name for name in file.get("mask", []) if name not in ("train", "valid")]:
+        masks = {
+            name: set(np.asarray(file.get(f"mask/{name}", [])).astype(str).tolist()) for name in ("train", "valid")
+        }
+        if others := [name for name in file.get("mask", []) if name not in masks]:
             findings.note(f"The masks {', '.join(others)} are not used. --dataset.episodes chooses demos by number.")
-        episodes = [Episode(path, _columns(data[n], path), _sentence(data[n], data), n in valid) for n in demos]
+        episodes = [_episode(path, findings, data[name], data) for name in demos]
+        for name, episode in zip(demos, episodes, strict=True):
+            episode.is_held_out = name in masks["valid"]
+            episode.is_discarded = bool(masks["train"]) and name not in masks["train"] | masks["valid"]
         if len(numbered := dict(zip(map(_number_in, demos), episodes, strict=True))) < len(demos):
             raise UsageError(f"Two groups in {path} have the same number, as demo_1 and demo_01 would. Rename one.")
         return _File(dict(sorted(numbered.items())), fps, is_one_episode=False)
@@ -142,7 +163,7 @@ def _number_in(name: str) -> int:
 def open_hdf5(source: Source, names: list[str], findings: Findings) -> Archive:
     source.fetch(names)
     files = {}
-    for name in sorted(names, key=lambda name: (re.sub(r"\d+", "", name), _number_in(Path(name).stem), name)):
+    for name in sorted(names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(30), name), name)):
         try:
             files[name] = _survey(source.path(name), findings)
         except UsageError:
@@ -155,8 +176,13 @@ def open_hdf5(source: Source, names: list[str], findings: Findings) -> Archive:
         raise UsageError(f"The files in {source.name} declare different rates: {sorted(rates)}. Name those of one.")
     is_file_each = all(file.is_one_episode for file in files.values())
     episodes = _one_a_file(files, findings) if is_file_each else _numbered_on(files, source, findings)
-    if any(column.swaps_colours for episode in episodes.values() for column in episode.columns.values()):
-        findings.note("The JPEG frames are taken to have red and blue swapped, as ALOHA's do. See the contact sheet.")
+    for column in (
+        own for e in episodes.values() for own in e.columns.values() if own.kind == "frames" and len(own.shape) == 1
+    ):
+        order = (
+            "have red and blue swapped, as ALOHA's and RoboTwin's do" if column.swaps_colours else "be RGB, and not BGR"
+        )
+        findings.note(f"The encoded frames are taken to {order}. See the contact sheet of `vqtrain check`.")
     return Archive(source.name, episodes, min(rates, default=None))
 
 

@@ -1,6 +1,8 @@
 """From an `Archive` to a `Recording`."""
 
+import contextlib
 import math
+import re
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -9,13 +11,14 @@ import numpy as np
 from vqtrain.config.commands import DatasetConfig
 from vqtrain.config.features import Vector
 from vqtrain.data.findings import Findings, name_episodes
-from vqtrain.data.readers.arrays.archive import Archive, Column, ColumnFrames, Episode
+from vqtrain.data.readers.arrays.archive import Archive, Column, ColumnFrames, Episode, Kind
 from vqtrain.data.readers.arrays.naming import choose
+from vqtrain.data.readers.marks import INTERVENTION, SUCCESS, mark_unwritten, read_roles
 from vqtrain.data.readers.numbers import as_vectors, check_width
-from vqtrain.data.readers.parquet import MOST_ROWS
+from vqtrain.data.readers.parquet import MOST_ROWS, MOST_VALUES
 from vqtrain.data.readers.selection import Choice, EpisodeChoice, is_named_depth
-from vqtrain.data.readers.timing import STEPS, frame_rate, warn_of_gaps
-from vqtrain.data.recording import Recording
+from vqtrain.data.readers.timing import STEPS, frame_rate, mark_lost_ticks
+from vqtrain.data.recording import Marks, Recording
 from vqtrain.errors import UsageError, first_line
 
 
@@ -26,8 +29,25 @@ def read_archive(
     if not (chosen := chosen_episodes(archive, choice, findings)):
         return None
     kinds = {name: column.kind for episode in reversed(chosen.values()) for name, column in episode.columns.items()}
-    features = {name: kind for name, kind in sorted(kinds.items()) if name not in STEPS}
-    return read_episodes(archive, chosen, choose(features, config, archive.name, findings), config, choice, findings)
+    features = {name: kind for name, kind in sorted(kinds.items()) if name not in (*STEPS, *SUCCESS, *INTERVENTION)}
+    keys = choose(features, _unfit(features, list(chosen.values()), findings), config, archive.name, findings)
+    return read_episodes(archive, chosen, keys, config, choice, findings)
+
+
+def _unfit(kinds: dict[str, Kind], episodes: list[Episode], findings: Findings) -> set[str]:
+    """The columns that most episodes lack or have malformed, and a base that never moves."""
+
+    def is_sound(name: str, episode: Episode) -> bool:
+        own, actions = episode.columns.get(name), episode.columns.get("actions") or episode.columns.get("action")
+        return own is not None and own.kind == kinds[name] and own.shape[0] == (actions or own).shape[0]
+
+    unfit = {name for name in kinds if 2 * sum(is_sound(name, episode) for episode in episodes) < len(episodes)}
+    if observed := sorted(name for name in unfit if re.match("obs|.*(image|cam|rgb)", name)):
+        findings.warn(f"Missing or malformed in most episodes, so not used unless named: {', '.join(observed)}.")
+    bases = (own for episode in episodes if (own := episode.columns.get("base_action")))
+    with contextlib.suppress(ValueError):
+        return unfit if any(base.read(slice(0, base.shape[0])).any() for base in bases) else unfit | {"base_action"}
+    return unfit
 
 
 def chosen_episodes(archive: Archive, choice: EpisodeChoice, findings: Findings) -> dict[int, Episode]:
@@ -66,7 +86,11 @@ def read_episodes(
         recording.sentences[number] = _sentences(episode, n_rows)
         recording.held_out += [number] * episode.is_held_out
     sound = {number: chosen[number] for number in recording.episodes}
-    warn_of_gaps(sound, findings)
+    lengths = {number: len(recording.episodes[number][actions[0].key]) for number in sound}
+    for number, roles in read_roles(archive.name, sound, lengths, findings).items():
+        recording.marks[number] = Marks(roles, np.zeros(len(roles), bool))
+    mark_unwritten(recording, findings)
+    mark_lost_ticks(sound, recording.marks, findings)
     recording.cameras = {
         key: [*frame_files(sound, key, own, is_named_depth(own), findings)] for key, own in keys.cameras.items()
     }
@@ -104,6 +128,8 @@ def _read(episode: Episode, name: str, width: int) -> np.ndarray:
     try:
         if column.kind != "numbers":
             raise ValueError("it holds no vectors here")
+        if math.prod(column.shape) > MOST_VALUES:
+            raise ValueError(f"it has more than the limit of {MOST_VALUES:,} values")
         if (found := math.prod(column.shape[1:])) == width:
             values: np.ndarray = column.read(slice(0, column.shape[0]))
             found = values[0].size

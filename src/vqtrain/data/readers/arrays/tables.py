@@ -53,6 +53,11 @@ def _as_archive(table: Table, columns: Columns, findings: Findings) -> Archive:
         rows = rows[np.argsort(order, kind="stable")]
         told = "" if sentences is None else sentences[rows].tolist()
         episodes[index] = Episode(Path(table.name), {n: columns.column(n, rows) for n in names}, told, damage=damage)
+    if len(episodes) == table.n_rows:
+        raise UsageError(
+            f"{table.name} has one row for each episode, where a row must be one step. Give each step its own, as with "
+            "pandas' DataFrame.explode."
+        )
     return Archive(table.name, episodes)
 
 

@@ -102,7 +102,9 @@ class CameraFinder:
     def _videos(self, key: str) -> list[FrameFile]:
         files = VideoMatcher(self.tables, key, self.videos[key], self.fps).frame_files(self.n_workers)
         for file in files:
-            file.frames = {self.tables.choice.offset + episode: rows for episode, rows in file.frames.items()}
+            file.frames, file.missing = (
+                {self.tables.choice.offset + e: rows for e, rows in own.items()} for own in (file.frames, file.missing)
+            )
             if self._is_depth(key) and file.index.is_deep:
                 file.is_depth, file.depth_codes = True, self._depth_codes(key)
         return list(files)

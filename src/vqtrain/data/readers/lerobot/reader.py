@@ -9,10 +9,11 @@ from vqtrain.data.readers.lerobot.cameras import CameraFinder
 from vqtrain.data.readers.lerobot.metadata import read_metadata
 from vqtrain.data.readers.lerobot.tables import TableReader
 from vqtrain.data.readers.lerobot.tasks import add_sentences
+from vqtrain.data.readers.marks import INTERVENTION, SUCCESS
 from vqtrain.data.readers.numbers import number
 from vqtrain.data.readers.selection import EpisodeChoice, choose_columns
 from vqtrain.data.readers.source import Source
-from vqtrain.data.recording import Recording
+from vqtrain.data.recording import Recording, Role
 from vqtrain.errors import UsageError
 
 
@@ -26,8 +27,13 @@ def read_lerobot(
     if not tables.episodes:
         return None, numbers
     keys = choose_columns(tables.column_types, list(metadata.features), config, source.name, findings)
-    tables.add_columns([*keys.states, *keys.actions])
+    tables.add_columns([*keys.states, *keys.actions, *SUCCESS, *INTERVENTION])
     add_sentences(tables)
+    discarded = metadata.info.get("discarded_episode_indices")
+    for index, episode in tables.episodes.items():
+        stated = (value for name in SUCCESS if (value := metadata.about(index, name)) is not None)
+        episode.is_success = next(map(bool, stated), None)
+        episode.is_discarded = isinstance(discarded, list) and index in map(number, discarded)
     archive = Archive(source.name, tables.episodes, max(number(metadata.info.get("fps")) or 0, 0))
     chosen = chosen_episodes(archive, choice, findings)
     if not (recording := chosen and read_episodes(archive, chosen, keys, config, choice, findings)):
@@ -35,6 +41,9 @@ def read_lerobot(
     tables.episodes = {n - choice.offset: chosen[n] for n in recording.episodes}
     finder = CameraFinder(tables, recording.fps, n_threads)
     recording.cameras = finder.find(finder.choose(config.camera_keys))
+    for files in recording.cameras.values():
+        for own, rows in (pair for file in files for pair in file.missing.items()):
+            recording.marks[own].roles[rows] = Role.NO_FRAME
     if not (recording.cameras or keys.states or findings.problems):
         raise UsageError(
             f"{source.name} would give the policy no input. Set --dataset.state_keys or --dataset.camera_keys."

@@ -151,25 +151,35 @@ class VideoMatcher:
         return {} if remaining else spans
 
     def _frame_file(self, file: str, spans: Spans) -> video.VideoFile:
-        path, index, frames = self.source.root / file, self.indexes[file], {}
+        path, index, frames, missing = self.source.root / file, self.indexes[file], {}, {}
         assert not isinstance(index, str)
         for episode in spans.keys() & self.tables.episodes:
             try:
-                frames[episode] = self._match(index, spans[episode], episode)
+                frames[episode], missing[episode] = self._match(index, spans[episode], episode)
             except ValueError as error:
                 self._problem(f"{file}, episode {episode}: {'it is cut short, and ' * index.is_cut}{error}", [episode])
-        return video.VideoFile(path, index.size, memo.digest([path]), dict(sorted(frames.items())), index)
+        return video.VideoFile(
+            path, index.size, memo.digest([path]), dict(sorted(frames.items())), index, missing=missing
+        )
 
-    def _match(self, index: video.Index, span: range, episode: int) -> NDArray[np.int64]:
+    def _match(self, index: video.Index, span: range, episode: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         if len(span) == (n_rows := self.lengths[episode]):
-            return np.arange(span.start, span.stop)
+            return np.arange(span.start, span.stop), np.arange(0)
+        is_gapless = np.diff(index.times[span.start : span.stop]).max(initial=0) < 1.5 / self.fps
+        if is_gapless and not index.is_cut and 0 < n_rows - len(span) <= min(video.MOST_LOST * n_rows, self.fps):
+            self.findings.warn(
+                f"The video of {self.key} lost {n_rows - len(span)} of episode {episode}'s frames, and does not say "
+                "which. The loss is spread evenly, so a frame may be up to that many rows off."
+            )
+            return np.linspace(span[0], span[-1], n_rows).round().astype(np.int64), np.arange(0)
         times, steps = (self.tables.episodes[episode].clock(name) for name in ("timestamp", "frame_index"))
         times = (np.arange(n_rows) if steps is None else steps) / self.fps if times is None else times
         frame_times = index.times[span.start : span.stop] - index.times[min(span.start, len(index.times) - 1)]
         # Timestamps that begin after the video's end are wall-clock times, so count them from the first.
         if len(span) and times[0] > frame_times[-1] and np.isfinite(times[0]):
             times = times - times[0]
-        matched = span.start + video.match_by_time(frame_times, times, index.period)
+        nearest, missing = video.match_by_time(frame_times, times, index.period)
+        matched = span.start + nearest
         self.findings.note("Some videos do not have one frame per row, so their frames are matched by time.")
         # Many unused frames at the end, though the counts nearly agree, mean that the video's rate is wrong.
         if span.stop - 1 - matched[-1] > 5 * abs(len(span) - n_rows) + self.fps / 2:
@@ -177,4 +187,4 @@ class VideoMatcher:
                 f"Some videos of {self.key} have nearly one frame per row, yet last longer than their rows. Matched by "
                 "time, the frames may lag: look at their frame rate, or cut them to one frame per row."
             )
-        return matched
+        return matched, missing

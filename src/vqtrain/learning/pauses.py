@@ -5,34 +5,36 @@ from numpy.typing import NDArray
 
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.dataset import Dataset
-from vqtrain.data.drives import Drive
 
 # As shares of a column's deviation: a trembling hand stays within the first, and a movement passes the second.
 _TREMOR, _MOVEMENT = 0.02, 0.2
 
 
-def skipped_rows(dataset: Dataset, drives: list[Drive], config: PolicyConfig) -> dict[int, int]:
-    """By episode, the rows to skip. A little of the pause stays, to be seen at rest, but too little to fill a plan."""
+def active_stretches(dataset: Dataset, config: PolicyConfig) -> dict[int, list[range]]:
+    """By episode, its stretches without their first pause. Too little of it stays to fill a chunk's executed part."""
+    stretches = {episode: dataset.stretches(episode) for episode in dataset.episodes}
+    pauses = iter(leading_pauses(dataset, [rows for own in stretches.values() for rows in own]))
     kept = config.n_executed_actions // 4
-    return {
-        episode: max(0, n - kept) for episode, n in zip(dataset.episodes, leading_pauses(dataset, drives), strict=True)
-    }
+    return {episode: [rows[max(0, next(pauses) - kept) :] for rows in own] for episode, own in stretches.items()}
 
 
-def leading_pauses(dataset: Dataset, drives: list[Drive]) -> list[int]:
-    """For each episode, the rows before its actions, or the state that they drive, begin to move."""
+def leading_pauses(dataset: Dataset, stretches: list[range]) -> list[int]:
+    """For each stretch, the rows before its actions, or the state that they drive, begin to move."""
     # Under a steady velocity the actions stand still, so unless they are positions the state must show the movement.
-    are_positions = 2 * sum(drive.is_position for drive in drives) > dataset.actions.shape[1]
-    columns = [drive.state for drive in drives if not drive.is_position] if are_positions else slice(None)
+    space = dataset.space
+    are_positions = 2 * space.is_followed.sum() > dataset.actions.shape[1]
+    columns = (
+        [s for action, s in space.drives.items() if not space.is_followed[action]] if are_positions else slice(None)
+    )
     values = np.hstack([dataset.actions, dataset.state[:, columns]])
     deviations = values.std(axis=0, dtype=np.float64)
     # A joint that only ever trembles would otherwise seem to move at once.
     steps = np.abs(np.diff(values, axis=0)).mean(axis=0) if len(values) > 1 else 0
     is_telling = deviations > 2 * steps
     if not is_telling.any():
-        return [0] * len(dataset.episodes)
+        return [0] * len(stretches)
     scaled = values[:, is_telling] / deviations[is_telling]
-    paths = [scaled[rows] for rows in dataset.episodes.values()]
+    paths = [scaled[rows] for rows in stretches]
     # Without a state, only actions of about zero are known to be no steady velocity.
     return [_pause(path) if dataset.state.size or np.abs(path[0]).max() < _MOVEMENT else 0 for path in paths]
 

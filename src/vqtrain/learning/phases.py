@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from vqtrain.learning import optimizers
+from vqtrain.learning.batches import Batches
+from vqtrain.learning.setup import Setup
 from vqtrain.policy.losses import TokenizerLoss, TransformerLoss
 from vqtrain.policy.model import VQBeT
-from vqtrain.training import optimizers
-from vqtrain.training.batches import Batches
-from vqtrain.training.plan import RunPlan
 
 _STEPS_BETWEEN_REVIVALS = 20
 # No code is revived late in the phase, when the decoder would have no time to learn it.
@@ -46,13 +46,13 @@ class Phase:
     policy_model: VQBeT
 
 
-def tokenizer_phase(model: VQBeT, plan: RunPlan, batches: Batches) -> Phase:
+def tokenizer_phase(model: VQBeT, setup: Setup, batches: Batches) -> Phase:
     policy, quantizer = model.config, model.tokenizer.quantizer
     model.tokenizer.requires_grad_(True)
 
     @torch.no_grad()
     def revive_codes(step: int) -> None:
-        if (step - 1) % _STEPS_BETWEEN_REVIVALS == 0 and step - 1 <= _REVIVAL_SHARE * len(plan.tokenizer_steps):
+        if (step - 1) % _STEPS_BETWEEN_REVIVALS == 0 and step - 1 <= _REVIVAL_SHARE * len(setup.tokenizer_steps):
             shape = (policy.vqvae_n_layers, policy.vqvae_n_embed)
             batch = batches.same_on_every_rank(step, shape[0] * shape[1])
             chunks = model.targets(batch.actions, batch.observation.state)[:, policy.n_frames - 1]
@@ -60,7 +60,7 @@ def tokenizer_phase(model: VQBeT, plan: RunPlan, batches: Batches) -> Phase:
 
     return Phase(
         name="vqvae",
-        steps=plan.tokenizer_steps,
+        steps=setup.tokenizer_steps,
         loss=TokenizerLoss(model),
         observes=False,
         optimizers=optimizers.for_tokenizer(model),
@@ -73,9 +73,9 @@ def tokenizer_phase(model: VQBeT, plan: RunPlan, batches: Batches) -> Phase:
     )
 
 
-def transformer_phase(model: VQBeT, plan: RunPlan, average: VQBeT | None = None) -> Phase:
+def transformer_phase(model: VQBeT, setup: Setup, average: VQBeT | None = None) -> Phase:
     """`average` continues a saved average of the weights."""
-    policy, steps = model.config, plan.transformer_steps
+    policy, steps = model.config, setup.transformer_steps
     model.tokenizer.requires_grad_(False)
     policy_model = (average or copy.deepcopy(model)) if policy.ema_decay else model
     averages, latest = _learned(policy_model), _learned(model)
@@ -95,7 +95,7 @@ def transformer_phase(model: VQBeT, plan: RunPlan, average: VQBeT | None = None)
         steps=steps,
         loss=TransformerLoss(model),
         observes=True,
-        optimizers=optimizers.for_transformer(model, plan.config.optimizer.type),
+        optimizers=optimizers.for_transformer(model, setup.optimizer),
         pace=pace,
         before_update=lambda step: None,
         after_update=update_average,

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer
 
+from vqtrain.learning.muon import Muon
 from vqtrain.policy.model import VQBeT
-from vqtrain.training.muon import Muon
 
 
 def warmup_then_cosine(done: int, warmup: int, total: int) -> float:

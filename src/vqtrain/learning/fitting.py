@@ -12,6 +12,7 @@ from vqtrain.data.dataset import Split
 _CHUNK_SECONDS, _CHUNKS_IN_AN_EPISODE = 0.8, 8
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 8, 100
 _FEWEST_STEPS, _MOST_STEPS, _FRAMES_A_STEP = 3500, 30_000, 8
+_FEWEST_TUNING_STEPS = 1400
 
 
 def fitted(config: TrainConfig, split: Split) -> tuple[TrainConfig, list[str]]:
@@ -25,7 +26,7 @@ def fitted(config: TrainConfig, split: Split) -> tuple[TrainConfig, list[str]]:
     if "policy.smooth_offsets" not in given and policy.token_layout == "per_input":
         policy = replace(policy, smooth_offsets=False)  # Or LeRobot could not load its own model.
     if "policy.action_chunk_size" not in given:
-        length = float(np.median([len(dataset.episodes[episode]) for episode in split.training]))
+        length = float(np.median([len(dataset.episodes[e]) for e in split.training if e not in split.new]))
         size = round(min(_CHUNK_SECONDS * dataset.fps, length / _CHUNKS_IN_AN_EPISODE, _LONGEST_CHUNK))
         needed = policy.n_skipped_actions + (policy.n_action_steps or policy.n_skipped_actions)
         policy = replace(policy, action_chunk_size=max(size, _SHORTEST_CHUNK, needed))
@@ -42,5 +43,10 @@ def fitted(config: TrainConfig, split: Split) -> tuple[TrainConfig, list[str]]:
         n_frames = len(split.training_rows)
         steps = min(_MOST_STEPS, 500 * round((_FEWEST_STEPS + n_frames / _FRAMES_A_STEP) / 500))
         steps = max(steps, (policy.n_vqvae_training_steps or 0) + _FEWEST_STEPS)
-        reasons.append(f"{steps:,} steps, for {count(n_frames, 'frame')} of demonstrations")
+        why = f"{count(n_frames, 'frame')} of demonstrations"
+        if policy.path and split.new and not policy.n_vqvae_training_steps:
+            n_new = len(dataset.rows_of([episode for episode in split.new if episode in split.training]))
+            steps = min(steps, 100 * round((_FEWEST_TUNING_STEPS + n_new / _FRAMES_A_STEP) / 100))
+            why = f"a fine-tune on {count(n_new, 'new frame')}"
+        reasons.append(f"{steps:,} steps, for {why}")
     return replace(config, policy=policy, steps=steps, batch_size=batch_size), reasons

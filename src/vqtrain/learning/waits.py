@@ -7,8 +7,7 @@ import numpy as np
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from vqtrain.data.dataset import Dataset, Split
-from vqtrain.data.drives import find_drives
+from vqtrain.data.dataset import Dataset
 from vqtrain.data.scenery import as_pictures, relit, unlikeness
 
 _SHORTEST_SECONDS, _FEWEST_ROWS = 0.4, 4
@@ -25,30 +24,32 @@ _GRID, _VISIBLE_CHANGE = (24, 32), 40
 _SHAKE_IN_CELLS = {"fixed": 1, "moving": 12}
 
 
-def without_waits(split: Split) -> Split:
+def without_waits(dataset: Dataset) -> Dataset:
     """The same episodes, joined up around their waits. Those before and after the task stay."""
-    dataset = split.dataset
-    drives = find_drives(dataset, np.arange(len(dataset.actions)))
-    velocities = [drive.action for drive in drives if not drive.is_position]
+    drives, stretches = (
+        dataset.space.drives,
+        [rows for episode in dataset.episodes for rows in dataset.stretches(episode)],
+    )
+    velocities = [action for action in drives if dataset.space.joints[action].kind == "velocity"]
     # The state shows what a velocity did, and trembles far less.
     commands = np.delete(dataset.actions, velocities, axis=1)
     values = np.hstack([commands, dataset.present_state]).astype(np.float64)
     span = max(_FEWEST_ROWS, round(_SHORTEST_SECONDS * dataset.fps))
-    firsts = np.concatenate([np.arange(rows.start, rows.stop - span) for rows in dataset.episodes.values()])
+    firsts = np.concatenate([np.arange(rows.start, rows.stop - span) for rows in stretches])
     # Where no state follows the actions, a steady velocity would pass for a wait.
     if not (drives and len(firsts)):
-        return split
+        return dataset
     # A column that only ever jitters would hide every wait.
     is_telling = values.std(axis=0) > 2 * np.abs(np.diff(values, axis=0)).mean(axis=0)
     path = values[:, is_telling] / values[:, is_telling].std(axis=0)
     paces = np.linalg.norm(path[firsts + span] - path[firsts], axis=1) / span
     speeds = dataset.actions[:, velocities]
     speed_deviations = speeds.std(axis=0)
-    switches = commands[:, [len(np.unique(column)) <= 3 for column in commands.T]]
+    switches = dataset.actions[:, dataset.space.mask("switch")]
 
     is_kept, edges = (
         np.ones(len(path), bool),
-        {row for rows in dataset.episodes.values() for row in (rows[0], rows[-1])},
+        {row for rows in stretches for row in (rows[0], rows[-1])},
     )
     slow = _SLOW_VELOCITIES if 2 * len(velocities) > len(drives) else _SLOW_POSITIONS
     for wait in _joined(firsts[paces < slow * paces.mean()], span, edges):
@@ -60,7 +61,12 @@ def without_waits(split: Split) -> Split:
             follows_switch = bool((switches[wait[0]] != switches[wait[0] - 1]).any())
             thinned = wait[round(_SETTLING_SECONDS * dataset.fps) * follows_switch :]
             is_kept[thinned] = _strides(path[thinned], paces.mean())
-    return split if is_kept.all() else Split(dataset.keeping(is_kept, velocities), split.training, split.held_out)
+    if is_kept.all():
+        return dataset
+    # Each kept row also covers the way of those that are dropped after it.
+    thinned_out, ways = dataset.keeping(is_kept), np.add.reduceat(speeds, np.flatnonzero(is_kept))
+    thinned_out.actions[:, velocities] = ways.clip(speeds.min(axis=0), speeds.max(axis=0))
+    return thinned_out
 
 
 def _joined(firsts: NDArray[np.int64], span: int, edges: set[int]) -> list[range]:

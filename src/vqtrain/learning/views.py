@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vqtrain import console
-from vqtrain.data.disturbances import Disturbance
-from vqtrain.data.order import SampleOrder, generator
 from vqtrain.data.scenery import find_scenes
 from vqtrain.device import one_thread_each
+from vqtrain.learning.disturbances import Disturbance
+from vqtrain.learning.order import SampleOrder, generator
+from vqtrain.learning.setup import Setup
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.trunk import Trunk
-from vqtrain.training.plan import RunPlan
 
 _SHOWINGS = 16
 # A short run has time to show its views less often.
@@ -33,15 +33,15 @@ class Views:
     A view follows from the seed and its number alone, so none need be saved.
     """
 
-    def __init__(self, plan: RunPlan, order: SampleOrder, model: VQBeT, n_samples: int) -> None:
-        self.plan, self.model, self.scenes = plan, model, find_scenes(plan.split)
+    def __init__(self, setup: Setup, order: SampleOrder, model: VQBeT, n_samples: int) -> None:
+        self.setup, self.model, self.scenes = setup, model, find_scenes(setup.curriculum.split)
         n_views = max(n_samples / _SHOWINGS, min(n_samples, _FEWEST_VIEWS))
-        n_places = sum(math.prod(Trunk.map_size(camera.cropped)) for camera in plan.features.cameras)
+        n_places = sum(math.prod(Trunk.map_size(camera.cropped)) for camera in setup.features.cameras)
         n_rounds = math.ceil(n_views * model.config.n_frames * n_places * Trunk.n_channels * 2 / _MOST_BYTES)
         n_groups = math.ceil(n_views / n_rounds / _GROUP)
         self.views_in_a_round, self.samples_in_a_round = n_groups * _GROUP, math.ceil(n_samples / n_rounds)
         self.rows = order.take(0, n_rounds * self.views_in_a_round)  # by view
-        self._order = SampleOrder(np.arange(self.views_in_a_round), plan.config.seed)
+        self._order = SampleOrder(np.arange(self.views_in_a_round), setup.seed)
         # A group's number and features. The next round's group takes its slot.
         self._slots: list[tuple[int, list[Tensor]]] = [(-1, [])] * n_groups
 
@@ -52,6 +52,9 @@ class Views:
         # The first pass goes in order, which spreads a later round's encoding evenly over its steps.
         within = np.where(places < self.views_in_a_round, places, np.concatenate(shuffled))
         return np.asarray((rounds * self.views_in_a_round + within) % len(self.rows))
+
+    def of_last_round(self) -> NDArray[np.int64]:
+        return np.arange(len(self.rows) - self.views_in_a_round, len(self.rows))
 
     def encode_ahead(self, start: int, should_stop: Callable[[], bool]) -> None:
         """Encode what is left of the round of sample `start`. Among the first steps, that would spoil their ETA."""
@@ -81,10 +84,10 @@ class Views:
 
     @torch.no_grad()
     def _encode(self, group: int) -> list[Tensor]:
-        seed, numbers = self.plan.config.seed, np.arange(group * _GROUP, (group + 1) * _GROUP)
-        is_shifted = self.plan.config.policy.crop_is_random
-        frames = self.plan.split.dataset.windows(self.rows[numbers], self.model.config).observation.frames
-        for camera, scene, stacks in zip(self.plan.features.cameras, self.scenes, frames, strict=True):
+        seed, numbers = self.setup.seed, np.arange(group * _GROUP, (group + 1) * _GROUP)
+        is_shifted = self.setup.policy.crop_is_random
+        frames = self.setup.curriculum.split.dataset.windows(self.rows[numbers], self.model.config).observation.frames
+        for camera, scene, stacks in zip(self.setup.features.cameras, self.scenes, frames, strict=True):
             for number, stack in zip(numbers.tolist(), stacks, strict=True):
                 how = Disturbance.for_training(generator(seed, f"kinds of {camera.key}", number), is_shifted)
                 how.change_stack(stack, camera, scene, functools.partial(generator, seed, camera.key, number))

@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vqtrain import console
-from vqtrain.data.order import SampleOrder, generator
 from vqtrain.device import free_memory
+from vqtrain.learning import targets
+from vqtrain.learning.order import SampleOrder, generator
+from vqtrain.learning.setup import Setup
+from vqtrain.learning.views import Views
 from vqtrain.policy.losses import Batch
 from vqtrain.policy.model import VQBeT
-from vqtrain.training import lessons
-from vqtrain.training.plan import RunPlan
-from vqtrain.training.views import Views
 
-# This share of the samples goes without its task, so that the policy can also act when it is given none.
-_UNTOLD_SHARE = 0.1
+# This share of the samples goes without its task, which gives a fine-tune's new tasks a vector to start from.
+_TASK_DROPOUT = 0.1
 _ROWS_IN_A_COPY = 256
 
 
@@ -35,36 +35,35 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
 class Batches:
     """Draws for the global batch and then takes this rank's slices, so that the number of ranks changes nothing."""
 
-    def __init__(self, plan: RunPlan, device: torch.device, rank: int, n_ranks: int) -> None:
-        config, dataset, rows = plan.config, plan.split.dataset, plan.split.training_rows
-        self.plan, self.config, self.dataset, self.rows, self.device = plan, config, dataset, rows, device
-        self.order = SampleOrder(lessons.rows_of_an_epoch(plan), config.seed)
-        share = config.batch_size * config.gradient_accumulation_steps
+    def __init__(self, setup: Setup, device: torch.device, rank: int, n_ranks: int) -> None:
+        policy, split, self.takes_task = setup.policy, setup.curriculum.split, setup.features.takes_task
+        self.setup, self.dataset, self.rows, self.device = setup, split.dataset, split.training_rows, device
+        self.order = SampleOrder(setup.curriculum.epoch(), setup.seed)
+        share = setup.batch_size * setup.n_micro_batches
         self.global_size, self.own = share * n_ranks, rank * share + np.arange(share)
-        deviations = dataset.state[rows].std(axis=0, dtype="f8")
-        is_goal = np.arange(len(deviations)) >= dataset.present_state.shape[1]
-        noise_shares = np.maximum(config.policy.state_noise, config.policy.goal_noise * is_goal)
-        self.noise_scale = (noise_shares * deviations).astype("f4")
-        self.push_scale = (config.policy.state_push * deviations * lessons.is_the_robots(plan)).astype("f4")
-        self.takes_task = plan.features.takes_task
-        self.ways_back = lessons.ways_back(plan)
-        self.outlines = lessons.outlines(plan) if config.policy.outline_loss_weight and dataset.cameras else None
+        deviations = self.dataset.state[self.rows].std(axis=0, dtype="f8")
+        is_goal = np.arange(len(deviations)) >= self.dataset.present_state.shape[1]
+        self.noise_scale = (np.maximum(policy.state_noise, policy.goal_noise * is_goal) * deviations).astype("f4")
+        self.push_scale = (policy.state_push * deviations * targets.driven_columns(setup.features)).astype("f4")
+        self.recovery_gains = targets.recovery_gains(setup.features, policy.action_chunk_size)
+        has_outlines = policy.outline_loss_weight and self.dataset.cameras
+        self.outlines = targets.outlines(setup.curriculum, self.takes_task) if has_outlines else None
         self._kept_frames: list[Tensor] = []  # per camera, (rows, H, W, 3) on the device
         self._views: Views | None = None
 
     def prepare_frames(self, model: VQBeT, first_step: int, should_stop: Callable[[], bool]) -> None:
         """For phase 2. Under a frozen encoder, batches then hold its features of disturbed views, and no frames."""
-        if self.config.policy.is_frozen and model.cameras:
-            if self.config.frames_on_device:
+        if self.setup.policy.is_frozen and model.cameras:
+            if self.setup.frames_on_device:
                 console.warn("--frames_on_device is ignored: the frozen encoder's batches hold no frames.")
-            self._views = Views(self.plan, self.order, model, len(self.plan.transformer_steps) * self.global_size)
+            self._views = Views(self.setup, self.order, model, len(self.setup.transformer_steps) * self.global_size)
             self._views.encode_ahead(self._first_view_sample(first_step), should_stop)
-        elif self.config.frames_on_device:
+        elif self.setup.frames_on_device:
             self._keep_frames_on_device()
 
     def _first_view_sample(self, step: int) -> int:
         """From the step, and not the samples so far, because another global batch lays the rounds out anew."""
-        return (step - self.plan.transformer_steps.start) * self.global_size
+        return (step - self.setup.transformer_steps.start) * self.global_size
 
     def _keep_frames_on_device(self) -> None:
         """From now on, a batch on the host has its frames' rows in their place, and the device gathers them."""
@@ -85,11 +84,11 @@ class Batches:
                 kept[rows[0] : rows[-1] + 1] = torch.from_numpy(frames)
 
     def _draws(self, step: int) -> dict[str, NDArray[Any]]:
-        config, policy, size = self.config, self.config.policy, self.global_size
+        setup, policy, size = self.setup, self.setup.policy, self.global_size
         cameras, draws = self.dataset.cameras, {}
 
         def source(purpose: str) -> np.random.Generator:
-            return generator(config.seed, purpose, step)
+            return generator(setup.seed, purpose, step)
 
         if policy.state_noise or self.noise_scale.any():
             shape = (size, policy.n_obs_steps, len(self.noise_scale))
@@ -102,13 +101,13 @@ class Batches:
         if cameras and policy.crop_is_random and not policy.is_frozen:
             margins = np.array([np.subtract(camera.resized, camera.cropped) for camera in cameras])
             draws["crop_corners"] = source("crop").integers(margins + 1, size=(size, *margins.shape))
-        if cameras and config.dataset.image_transforms.enable and not policy.is_frozen:
+        if cameras and setup.varies_colours and not policy.is_frozen:
             draws["colour_draws"] = source("colour").random((size, len(cameras), 6), np.float32)
         if any(policy.is_frozen or camera.mount == "fixed" for camera in cameras):
             points = (size, len(cameras), policy.n_frames, 2 * policy.spatial_softmax_num_keypoints)
             draws["keypoint_noise"] = source("keypoints").standard_normal(points, np.float32) * policy.state_noise
         if self.takes_task:
-            draws["is_told"] = source("task").random(size) >= _UNTOLD_SHARE
+            draws["has_task"] = source("task").random(size) >= _TASK_DROPOUT
         if not policy.teacher_forcing:
             codes = (size, len(policy.query_steps), policy.vqvae_n_layers, policy.vqvae_n_embed)
             draws["code_noise"] = source("codes").random(codes, np.float32)
@@ -117,11 +116,11 @@ class Batches:
     def _batch(self, rows: NDArray[np.int64], with_frames: bool, draws: dict[str, NDArray[Any]]) -> Batch:
         drawn = {name: torch.from_numpy(values) for name, values in draws.items()}
         read = (lambda shown: [shown] * len(self._kept_frames)) if self._kept_frames else None
-        observation, actions, is_padding = self.dataset.windows(rows, self.config.policy, with_frames, read)
-        if "is_told" in drawn and observation.task is not None:
-            observation = observation._replace(task=observation.task * drawn.pop("is_told"))
-        if self.config.policy.state_push and "state_noise" in draws:
-            actions += torch.from_numpy(draws["state_noise"][:, -1:] @ self.ways_back)
+        observation, actions, is_padding = self.dataset.windows(rows, self.setup.policy, with_frames, read)
+        if "has_task" in drawn and observation.task is not None:
+            observation = observation._replace(task=observation.task * drawn.pop("has_task"))
+        if self.setup.policy.state_push and "state_noise" in draws:
+            actions += torch.from_numpy(draws["state_noise"][:, -1:] @ self.recovery_gains)
         return Batch(observation, actions, is_padding, views=None, **drawn)
 
     def on_host(self, step: int, n_samples_before: int, observes: bool) -> list[Batch]:
@@ -133,7 +132,7 @@ class Batches:
         draws = self._draws(step) if observes else {}
         if observes and self.outlines is not None:
             draws["outline"] = self.outlines[self.dataset.episode_places(rows)]
-        parts = np.array_split(self.own, self.config.gradient_accumulation_steps)
+        parts = np.array_split(self.own, self.setup.n_micro_batches)
         batches = []
         for part in parts:
             batch = self._batch(rows[part], observes and not views, {n: values[part] for n, values in draws.items()})
@@ -150,8 +149,17 @@ class Batches:
             return moved._replace(observation=moved.observation._replace(frames=frames))
         return moved
 
+    def latest(self, most: int, size: int) -> Iterator[tuple[NDArray[np.int64], list[Tensor] | None]]:
+        """Training rows in groups of `size`, each with its disturbed views where those are at hand."""
+        if views := self._views:
+            numbers = views.of_last_round()[:most]
+            yield from ((views.rows[own], views.take(own)) for own in np.array_split(numbers, len(numbers) // size + 1))
+        else:
+            rows = self.rows[:: len(self.rows) // most + 1]
+            yield from ((own, None) for own in np.array_split(rows, len(rows) // size + 1))
+
     def same_on_every_rank(self, step: int, size: int) -> Batch:
-        rows = generator(self.config.seed, "shared", step).choice(self.rows, size, replace=size > len(self.rows))
+        rows = generator(self.setup.seed, "shared", step).choice(self.rows, size, replace=size > len(self.rows))
         return self.to_device(self._batch(rows, False, {}))
 
     def stream(self, steps: range, n_samples_before: int, observes: bool) -> Iterator[list[Batch]]:

@@ -1,0 +1,66 @@
+"""Bringing a recording into the terms of a trained policy, or of the datasets beside it."""
+
+import re
+
+import numpy as np
+
+from vqtrain.config.features import Features, Vector
+from vqtrain.data.dataset import Dataset
+from vqtrain.data.findings import Findings, name_episodes
+from vqtrain.data.recording import Recording
+from vqtrain.errors import UsageError
+from vqtrain.portable.units import misfit
+
+# What each unit is, in radians or in metres.
+_UNITS = {"rad": 1, "radians": 1, "deg": np.pi / 180, "degrees": np.pi / 180, "m": 1, "cm": 0.01, "mm": 0.001}
+_ROWS_COMPARED = 50
+_AFRESH = "Convert the data, or drop --policy.path to train afresh."
+
+
+def _joint_and_unit(name: str) -> tuple[str, float | None]:
+    """LeRobot has called one joint `main_gripper` and `gripper.pos`."""
+    words = [word for word in re.findall(r"[^\W_]+", name.lower()) if word not in ("main", "pos")]
+    return " ".join(word for word in words if word not in _UNITS), next((_UNITS[w] for w in words if w in _UNITS), None)
+
+
+def conform(recording: Recording, wanted: dict[str, Vector], findings: Findings) -> None:
+    """Reorder and convert its columns, where their names make that certain. `wanted` is by the recording's keys."""
+    for vectors in (recording.states, recording.actions):
+        for place, own in enumerate(vectors):
+            like = wanted.get(own.key)
+            if not (like and like.is_named and own.is_named and like.width == own.width and like.names != own.names):
+                continue
+            ours, theirs = dict(map(_joint_and_unit, own.names)), dict(map(_joint_and_unit, like.names))
+            if ours.keys() != theirs.keys() or len(ours) < own.width:
+                raise UsageError(
+                    f"The joint names of {own.key} are {own.names} in {recording.name}, where {like.names} are needed. "
+                    "If they are the same joints, give them those names in meta/info.json."
+                )
+            order = [list(ours).index(joint) for joint in theirs]
+            factors = [(ours[joint] or unit) / unit if unit else 1 for joint, unit in theirs.items()]
+            for columns in recording.episodes.values():
+                columns[own.key] = columns[own.key][:, order] * np.array(factors, np.float32)
+            vectors[place] = Vector(own.key, like.names)
+            findings.note(f"{own.key} of {recording.name} is converted from {own.names} to {like.names}.")
+
+
+def check_terms(dataset: Dataset, policy: Features) -> None:
+    """Refuse data whose rate, units or order of joints are surely not the policy's."""
+    if policy.fps and abs(dataset.fps / policy.fps - 1) > 0.1:
+        raise UsageError(
+            f"The data has {dataset.fps:g} fps, but the policy moves at {policy.fps:g}. Record at that rate, or drop "
+            "--policy.path to train afresh."
+        )
+    if not (known := policy.demonstrated):
+        return
+    driven = set(policy.space.drives.values())
+    for vector, sizes in zip(policy.without_goals.states, known.sizes, strict=False):
+        columns = policy.state_columns(vector.key)
+        low, high = (np.array(ends)[columns] for ends in (known.lowest, known.highest))
+        # Things may lie anywhere in new data. The robot's own joints may not.
+        for source in dataset.sources if driven.intersection(columns) else ():
+            rows = dataset.rows_of(source)
+            states = dataset.state[rows[:: len(rows) // _ROWS_COMPARED + 1]][:, columns]
+            faults = [misfit(state, vector.names, low, high, sizes) for state in states]
+            if faults and all(faults):
+                raise UsageError(f"In {name_episodes(source)}, {vector.key} {faults[len(faults) // 2]}. {_AFRESH}")

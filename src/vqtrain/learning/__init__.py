@@ -1,0 +1,1 @@
+"""The method: what is imitated and how often, augmentation, batches, side targets and optimizers."""

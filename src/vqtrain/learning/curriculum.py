@@ -1,0 +1,109 @@
+"""Which rows are imitated, and how often."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vqtrain.config.commands import DatasetConfig
+from vqtrain.config.policy import PolicyConfig
+from vqtrain.console import count
+from vqtrain.data.dataset import Dataset, Split
+from vqtrain.data.recording import Role
+from vqtrain.errors import UsageError
+from vqtrain.learning.pauses import active_stretches
+from vqtrain.learning.waits import without_waits
+
+# New rows make up this share of an epoch, unless each would then be shown more often than this.
+_NEW_SHARE, _MOST_REPEATS = 0.5, 10
+_LEFT_OUT = {
+    Role.POLICY: "driven by a policy",
+    Role.FAILURE: "marked as failed",
+    Role.DISCARDED: "marked as discarded, or in no mask",
+    Role.OTHER_RATE: "recorded at another rate",
+    Role.NO_FRAME: "without a frame",
+    Role.UNWRITTEN: "of zeros",
+}
+
+
+def imitated(split: Split, config: DatasetConfig) -> Split:
+    """Without the rows that are marked, those that stand alone between two gaps, and the waits."""
+    dataset = split.dataset
+    if config.keep_all_rows:
+        return split
+    first, last = dataset.stretch_bounds(np.arange(len(dataset.actions)))
+    is_kept = dataset.is_imitated & (first < last)
+    dataset = dataset if is_kept.all() or not is_kept.any() else dataset.keeping(is_kept)
+    if not (cut := split.on(without_waits(dataset) if config.skip_waits else dataset)).training:
+        raise UsageError("Only held-out episodes have rows to imitate. Pass --dataset.eval_split=0.")
+    return cut
+
+
+def with_new_episodes(split: Split, known: set[str]) -> Split:
+    """Corrections are new, and so is any episode that is not among the digests that a policy has `known`."""
+    dataset, digests = split.dataset, split.dataset.as_recorded.digests
+    new = [e for e in dataset.episodes if not dataset.is_whole(e) or (known and digests[e] not in known)]
+    return replace(split, new=new if set(split.training) - set(new) else [])
+
+
+@dataclass(frozen=True)
+class Curriculum:
+    split: Split
+    stretches: dict[int, list[range]]  # by episode, the rows at which a sample may start
+    start_repeats: int
+
+    @classmethod
+    def of(cls, split: Split, config: DatasetConfig, policy: PolicyConfig) -> "Curriculum":
+        """`split` has only imitated rows."""
+        dataset = split.dataset
+        if config.skip_leading_pauses and not config.keep_all_rows:
+            return cls(split, active_stretches(dataset, policy), config.start_repeats)
+        return cls(split, {episode: dataset.stretches(episode) for episode in dataset.episodes}, config.start_repeats)
+
+    def rows(self, episode: int) -> NDArray[np.int64]:
+        return np.concatenate([np.arange(rows.start, rows.stop) for rows in self.stretches[episode]])
+
+    def _once(self, episodes: list[int]) -> NDArray[np.int64]:
+        """With each demonstration's first fifth repeated: there, only the scene tells where to go."""
+        starts = [rows[: len(rows) // 5] for rows in map(self.rows, filter(self.split.dataset.is_whole, episodes))]
+        return np.concatenate([np.arange(0), *map(self.rows, episodes), *starts * (self.start_repeats - 1)])
+
+    def _old_and_new(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        new = set(self.split.new)
+        old_rows, new_rows = (
+            self._once([e for e in self.split.training if (e in new) == own]) for own in (False, True)
+        )
+        wanted = min(len(old_rows) * _NEW_SHARE / (1 - _NEW_SHARE), _MOST_REPEATS * len(new_rows))
+        n_shown = max(len(new_rows), round(wanted))
+        return old_rows, new_rows[np.arange(n_shown) * len(new_rows) // max(1, n_shown)]
+
+    def epoch(self) -> NDArray[np.int64]:
+        return np.concatenate(self._old_and_new())
+
+    def describe(self) -> list[str]:
+        dataset, recorded = self.split.dataset, self.split.dataset.as_recorded
+        lines = [
+            f"{_amount(recorded, role)} {why}: not imitated"
+            for role, why in _LEFT_OUT.items()
+            if role in recorded.roles
+        ]
+        if Role.CORRECTION in recorded.roles:
+            lines.append(f"{_amount(recorded, Role.CORRECTION)} of corrections")
+        old, new = map(len, self._old_and_new())
+        if new:
+            lines.append(
+                f"{count(len(self.split.new), 'new or corrected episode')}: {new / (old + new):.0%} of the samples"
+            )
+        if n_waited := int(recorded.is_imitated.sum()) - len(dataset.actions):
+            lines.append(f"{n_waited / dataset.fps:,.1f} s of waits in mid-task are skipped")
+        pauses = [own[0].start - dataset.episodes[episode].start for episode, own in self.stretches.items()]
+        if paused := [length for length in pauses if length]:
+            lines.append(
+                f"a first pause of up to {max(paused) / dataset.fps:.2g} s is skipped in {len(paused)} of the episodes"
+            )
+        return lines
+
+
+def _amount(dataset: Dataset, role: Role) -> str:
+    rows = np.flatnonzero(dataset.roles == role)
+    return f"{count(len(rows), 'row')} in {count(len(np.unique(dataset.episode_places(rows))), 'episode')}"

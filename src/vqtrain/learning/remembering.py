@@ -1,0 +1,77 @@
+"""Filling a trained policy's `Memory` from the demonstrations, with its threshold from the held-out ones."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vqtrain.learning.batches import Batches
+from vqtrain.learning.curriculum import Curriculum
+from vqtrain.learning.pauses import leading_pauses
+from vqtrain.policy.memory import Memory
+from vqtrain.policy.model import VQBeT
+from vqtrain.portable.status import PROGRESS_STEP
+
+Rows = NDArray[np.int64]
+
+_MOST_ROWS, _MOST_TRIAL_ROWS, _ROWS_AT_ONCE = 2048, 192, 64
+# An observation is strange this much further out than all but a few of the held-out ones.
+_QUANTILE, _MARGIN = 0.99, 1.3
+
+
+def progress_labels(curriculum: Curriculum) -> NDArray[np.float32]:
+    """Per row, the share of its episode's movement that lies behind it; NaN in corrections, which are parts of one."""
+    dataset = curriculum.split.dataset
+    labels, whole = np.full(len(dataset.actions), np.nan, np.float32), list(filter(dataset.is_whole, dataset.episodes))
+    for episode, rest in zip(whole, leading_pauses(dataset, [dataset.episodes[e][::-1] for e in whole]), strict=True):
+        rows, first = dataset.episodes[episode], curriculum.stretches[episode][0].start
+        labels[rows] = np.interp(rows, [first, max(first + 1, rows[-1] - rest)], [0, 1])
+    return labels
+
+
+@torch.no_grad()
+def _described(model: VQBeT, batches: Batches, rows: Rows, views: list[Tensor] | None = None) -> list[Tensor]:
+    seen = batches.dataset.windows(rows, model.config, with_frames=not views).observation
+    encoded = [own.to(model.device) for own in views] if views else model.encode_frames(seen.frames)
+    return [part.cpu() for part in model.describe(seen.state, encoded, seen.task)[1]]
+
+
+def remember(model: VQBeT, batches: Batches) -> Memory | None:
+    curriculum, dataset = batches.setup.curriculum, batches.dataset
+    labels, split = progress_labels(curriculum), curriculum.split
+    if np.isnan(labels[split.training_rows]).all():
+        return None
+    samples = [
+        (rows, _described(model, batches, rows, views)) for rows, views in batches.latest(_MOST_ROWS, _ROWS_AT_ONCE)
+    ]
+    rows, parts = (
+        np.concatenate([own for own, _ in samples]),
+        list(map(torch.cat, zip(*(p for _, p in samples), strict=True))),
+    )
+    described = torch.cat(parts, dim=1)
+    memory = Memory(*described.shape)
+    # The state, each camera's keypoints and their strengths weigh alike.
+    scales = [
+        torch.full(part.shape[1:], 1 / (float(part.var(dim=0, correction=0).sum().sqrt()) + 1e-6)) for part in parts
+    ]
+    memory.origin, memory.scales = described.mean(dim=0), torch.cat(scales)
+    memory.keys, memory.progress = (described - memory.origin) * memory.scales, torch.from_numpy(labels[rows])
+    memory.tasks = torch.from_numpy(dataset.task_numbers[rows]).float()
+    if (is_unknown := memory.progress.isnan()).all():
+        return None
+    # A correction's row is as far on as the demonstrations' rows nearest to it.
+    distances = memory.distances(described[is_unknown], None).masked_fill(is_unknown, torch.inf)
+    memory.progress[is_unknown] = memory.recall(distances)[0].nan_to_num(0.5)
+
+    trial_rows = dataset.rows_of(split.held_out or split.training)
+    trial_rows = trial_rows[:: len(trial_rows) // _MOST_TRIAL_ROWS + 1]
+    groups = np.array_split(trial_rows, len(trial_rows) // _ROWS_AT_ONCE + 1)
+    trials = torch.cat([torch.cat(_described(model, batches, own), dim=1) for own in groups])
+    distances = memory.distances(trials, torch.from_numpy(dataset.task_numbers[trial_rows]) if model.task else None)
+    # Without held-out episodes, each training one is compared with the others.
+    is_own = torch.from_numpy(dataset.episode_places(trial_rows)[:, None] == dataset.episode_places(rows))
+    strangeness = memory.recall(distances.masked_fill(is_own & ~is_own.all(), distances.max()))[1]
+    memory.threshold = _MARGIN * strangeness.quantile(_QUANTILE).clamp(min=1e-3)
+    longest = max(len(rows) for episode, rows in dataset.as_recorded.episodes.items() if dataset.is_whole(episode))
+    memory.longest_stall = torch.tensor(max(2 * PROGRESS_STEP * longest, model.config.n_executed_actions))
+    return memory.to(model.device)

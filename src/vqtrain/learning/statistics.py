@@ -1,0 +1,93 @@
+"""Setting a new model's scales, ranges and scenes from the training episodes."""
+
+from typing import cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from vqtrain.config.features import Demonstrated, Vector
+from vqtrain.config.policy import PolicyConfig
+from vqtrain.data.dataset import Dataset, Split, Windows
+from vqtrain.policy.frozen import FrozenEncoder
+from vqtrain.policy.model import VQBeT
+from vqtrain.policy.vision import CameraEncoder
+from vqtrain.portable.sight import thumbnail
+
+_MOST_VALUES = 2_000_000
+_FRAMES_FOR_THE_SCENERY, _EPISODES_VIEWED = 151, 50
+# An idle column spans less than this share of its vector's widest.
+_IDLE_SHARE = 0.02
+
+
+def fit_statistics(model: VQBeT, split: Split, is_new: bool, has_new_tokenizer: bool) -> None:
+    """A trained model keeps its scales, and its range of actions only widens."""
+    dataset, rows, targets = split.dataset, split.training_rows, model.targets
+    actions, windows = torch.from_numpy(dataset.actions[rows]), _sampled_windows(dataset, rows, model.config)
+    shown = torch.cat([actions, *(end[None] for end in (targets.lowest, targets.highest) if end.isfinite().all())])
+    targets.lowest.copy_(shown.amin(dim=0))
+    targets.highest.copy_(shown.amax(dim=0))
+    if is_new:
+        model.state.fit(torch.from_numpy(dataset.state[rows]), windows.observation.state)
+        model.state.scaler.respread(_idle_spreads(dataset, dataset.state_vectors, dataset.state))
+    scenery = dataset.frames_at(rows[np.linspace(0, len(rows) - 1, _FRAMES_FOR_THE_SCENERY).astype(int)])
+    for encoder, frames in zip(model.cameras, scenery, strict=True):
+        cast(CameraEncoder | FrozenEncoder, encoder).fit(torch.from_numpy(frames))
+    if has_new_tokenizer:
+        is_chunkwise = targets.any_relative or any(rotation.is_endless for rotation in dataset.space.rotations)
+        targets.scaler.fit(targets.unscaled(windows.actions, windows.observation.state) if is_chunkwise else actions)
+        spreads = _usual_speeds(dataset, rows) if targets.scaler.scaling == "MIN_MAX" else {}
+        for column, (middle, spread) in spreads.items():
+            targets.scaler.origin[column], targets.scaler.spread[column] = middle - spread, spread
+        targets.scaler.respread(_idle_spreads(dataset, dataset.action_vectors, dataset.actions))
+
+
+def _idle_spreads(dataset: Dataset, vectors: list[Vector], table: NDArray[np.float32]) -> dict[int, float]:
+    """For columns that only jitter. Scaled by their own spread, noise would weigh as much as any real movement."""
+    owners, spans = np.repeat(range(len(vectors)), [vector.width for vector in vectors]), np.ptp(table, axis=0)
+    steps = np.abs(np.diff(table, axis=0)[~dataset.is_first[1:]]).sum(axis=0) / len(table)
+    within = np.median([np.ptp(table[rows], axis=0) for rows in dataset.episodes.values()], axis=0)
+    widest = np.array([spans[owners == owner].max() for owner in owners])
+    is_idle = (spans < _IDLE_SHARE * widest) & (steps > within / 10)
+    return {column: float(widest[column]) / 4 for column in np.flatnonzero(is_idle).tolist()}
+
+
+def _usual_speeds(dataset: Dataset, rows: NDArray[np.int64]) -> dict[int, tuple[float, float]]:
+    """The middle and half-range of each velocity whose few fastest moves would squeeze all the others."""
+    found = {}
+    for column, joint in enumerate(dataset.space.joints):
+        values = dataset.actions[rows, column]
+        if joint.kind in ("velocity", "plain") and not joint.levels and values.any():
+            # Of the moving rows, so that a joint which is seldom used keeps its scale.
+            low, high = np.quantile(values[values != 0], [0.02, 0.98]).tolist()
+            if 0 < 3 * (high - low) < np.ptp(values):
+                found[column] = (low + high) / 2, high - low
+    return found
+
+
+def _sampled_windows(dataset: Dataset, rows: NDArray[np.int64], config: PolicyConfig) -> Windows:
+    values_per_row = len(config.query_steps) * config.action_chunk_size * dataset.actions.shape[1]
+    values_per_row += config.n_obs_steps * dataset.state.shape[1]
+    sampled = rows[:: len(rows) * values_per_row // _MOST_VALUES + 1]
+    # Add the rows of each column's extremes, or a column that rarely changes could pass for constant.
+    tables = (dataset.actions[rows], dataset.state[rows])
+    extremes = rows[np.concatenate([find(table, axis=0) for table in tables for find in (np.argmin, np.argmax)])]
+    return dataset.windows(np.union1d(sampled, extremes), config, False)
+
+
+def demonstrated(split: Split, known: Demonstrated | None) -> Demonstrated:
+    """What the policy compares its input with. It covers all that was `known` before."""
+    dataset, state = split.dataset, split.dataset.state[split.training_rows]
+    whole = list(filter(dataset.is_whole, split.training))
+    starts = np.array([dataset.episodes[episode].start for episode in whole or split.training])
+    vectors = np.split(state, np.cumsum([vector.width for vector in dataset.state_vectors], dtype=int), axis=1)[:-1]
+    sizes = [np.quantile(np.linalg.norm(vector, axis=1), [0, 0.5, 1]).tolist() for vector in vectors]
+    if known:
+        state = np.vstack([state, known.lowest, known.highest])
+        sizes = [[min(a[0], b[0]), b[1], max(a[2], b[2])] for a, b in zip(sizes, known.sizes, strict=True)]
+    first_frames = dataset.frames_at(starts[:: len(starts) // _EPISODES_VIEWED + 1])
+    views = [
+        np.median([thumbnail(frame) for frame in own], axis=0).astype(int).ravel().tolist() for own in first_frames
+    ]
+    ends = [dataset.state[starts].min(axis=0).tolist(), dataset.state[starts].max(axis=0).tolist()]
+    return Demonstrated(state.min(axis=0).tolist(), state.max(axis=0).tolist(), sizes, views, ends)

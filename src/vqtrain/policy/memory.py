@@ -1,0 +1,41 @@
+"""What a policy remembers of its demonstrations, to tell how far it has got and whether it has been here before."""
+
+import torch
+from torch import Tensor, nn
+
+_NEIGHBOURS = 5
+
+
+class Memory(nn.Module):
+    """Observations' descriptions (M, D), each with its episode's progress. It is filled once training has ended."""
+
+    keys: Tensor
+    progress: Tensor
+    tasks: Tensor
+    origin: Tensor
+    scales: Tensor
+    threshold: Tensor  # the distance beyond which an observation is strange
+    longest_stall: Tensor  # in ticks
+
+    def __init__(self, n_rows: int, width: int) -> None:
+        super().__init__()
+        shapes = {"keys": (n_rows, width), "progress": (n_rows,), "tasks": (n_rows,), "origin": (width,)}
+        for name, shape in (shapes | {"scales": (width,), "threshold": (), "longest_stall": ()}).items():
+            self.register_buffer(name, torch.ones(shape))
+
+    def distances(self, described: Tensor, task: Tensor | None) -> Tensor:
+        """(B, D) to (B, M). Another task's rows are far."""
+        queries = (described - self.origin) * self.scales
+        squares = queries.square().sum(dim=1, keepdim=True) - 2 * queries @ self.keys.T + self.keys.square().sum(dim=1)
+        if task is not None:
+            is_own = self.tasks == task[:, None]
+            squares = squares + 1e4 * (~is_own & is_own.any(dim=1, keepdim=True))
+        return squares.clamp(min=0).sqrt()
+
+    def recall(self, distances: Tensor) -> tuple[Tensor, Tensor]:
+        """The progress and the strangeness (B,)."""
+        nearest, places = distances.topk(min(_NEIGHBOURS, len(self.keys)), dim=1, largest=False)
+        return self.progress[places].mean(dim=1), nearest.mean(dim=1) / self.threshold
+
+    def forward(self, described: Tensor, task: Tensor | None) -> tuple[Tensor, Tensor]:
+        return self.recall(self.distances(described, task))

@@ -1,0 +1,95 @@
+"""What each column of an action means, and the way between the dataset's numbers and those that a policy works in."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .rotations import Rotation, Values, respelled
+
+Kind = Literal["position", "velocity", "switch", "plain"]
+
+
+@dataclass(frozen=True)
+class Joint:
+    """One column of an action."""
+
+    kind: Kind = "plain"
+    state: int | None = None  # the state column that it drives
+    # In a tick, that column moves by this times a velocity, or by this share of its gap to a position.
+    gain: float = 1.0
+    levels: list[float] = field(default_factory=list)  # its only values, if it has few
+
+    # For a position: the target that holds the joint still is `scale * reading + offset`.
+    scale: float = 1.0
+    offset: float = 0.0
+    largest_step: float | None = None  # in a tick
+    largest_lag: float | None = None  # of the joint behind its last target
+
+    # For a velocity: the demonstrated readings, and how far beyond them a second of demonstrated actions pushed.
+    poses: list[float] = field(default_factory=list)
+    overrun: float = 0.0
+
+
+@dataclass(frozen=True)
+class ActionSpace:
+    joints: list[Joint] = field(default_factory=list)
+    rotations: list[Rotation] = field(default_factory=list)
+    state_rotations: list[Rotation] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "ActionSpace":
+        rotations = ([Rotation(**one) for one in content[name]] for name in ("rotations", "state_rotations"))
+        return cls([Joint(**one) for one in content["joints"]], *rotations)
+
+    @functools.cached_property
+    def drives(self) -> dict[int, int]:
+        """By action column, the state column that it moves."""
+        return {action: joint.state for action, joint in enumerate(self.joints) if joint.state is not None}
+
+    def mask(self, kind: Kind) -> NDArray[np.bool_]:
+        return np.array([joint.kind == kind for joint in self.joints], bool)
+
+    @functools.cached_property
+    def is_followed(self) -> NDArray[np.bool_]:
+        """Per column, whether it is a position that a state column shows."""
+        return np.array([joint.kind == "position" and joint.state is not None for joint in self.joints], bool)
+
+    def encode(self, actions: Values) -> Values:
+        return respelled(self.rotations, actions)
+
+    def encode_state(self, state: Values) -> Values:
+        return respelled(self.state_rotations, state)
+
+    def decode(self, actions: Values) -> Values:
+        """In the dataset's spelling, and with each switch at one of its values."""
+        actions = self.snapped(actions)
+        for rotation in self.rotations:
+            actions[..., rotation.columns] = rotation.as_recorded(actions[..., rotation.columns])
+        return actions
+
+    def snapped(self, actions: Values) -> Values:
+        actions = actions.copy()
+        for column, joint in enumerate(self.joints):
+            if joint.levels:
+                actions[..., column] = np.take(
+                    joint.levels, np.abs(actions[..., column, None] - joint.levels).argmin(-1)
+                )
+        return actions
+
+    def short_way(self, actions: Values, start: Values) -> Values:
+        """Encoded `actions`, with endless rotations spelled so that the way from `start` is the short one."""
+        return respelled([rotation for rotation in self.rotations if rotation.is_endless], actions, start)
+
+    def readings(self, state: Values) -> Values:
+        """(..., S) to (..., A): the state column that each action drives, or 0."""
+        readings = np.zeros((*state.shape[:-1], len(self.joints)), np.float32)
+        readings[..., list(self.drives)] = state[..., list(self.drives.values())]
+        return readings
+
+    def pose(self, state: Values, otherwise: Values) -> Values:
+        """The positions (..., A) that hold the robot at an encoded `state`, and `otherwise` in the other columns."""
+        scales, offsets = np.array([(joint.scale, joint.offset) for joint in self.joints], np.float32).T
+        return np.where(self.is_followed, scales * self.readings(state) + offsets, otherwise)

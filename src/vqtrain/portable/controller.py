@@ -1,0 +1,72 @@
+"""The methods by which a robot runs a policy, alike in PyTorch and in ONNX Runtime."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .guards import Actions
+from .inputs import BadInput, Tick, read_observation
+from .runner import Runner
+from .status import Status
+
+Observed = Mapping[str, Any]
+
+
+class Controller:
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self.spec = runner, runner.spec
+
+    @property
+    def fps(self) -> float | None:
+        """The rate at which to call `select_action`. None for a policy of LeRobot's making, which does not say."""
+        return self.spec["fps"]
+
+    @property
+    def action_names(self) -> list[str]:
+        return list(self.spec["output"]["names"])
+
+    @property
+    def tasks(self) -> list[str]:
+        """The sentences that an observation's "task" can be. Empty if the policy ignores that key."""
+        return list(self.spec["tasks"])
+
+    @property
+    def status(self) -> Status:
+        """How the episode stands; in a batch, the first robot's."""
+        return self._runner.statuses[0]
+
+    @property
+    def statuses(self) -> list[Status]:
+        """Each robot's in a batch."""
+        return self._runner.statuses
+
+    def reset(self, seed: int | None = None) -> None:
+        """Start an episode. With a seed the actions repeat; a batch's element i takes `seed + i`."""
+        self._runner.reset(seed)
+
+    def select_action(self, observation: Observed) -> Any:
+        """The action for this tick: (A,) for one observation, (B, A) for a batch."""
+        tick = self._read(observation)
+        if len(tick.state) == 1:  # A larger batch is of simulators, which keep their own time.
+            self._runner.monitor.time_tick()
+        return self._like(observation, tick, self._runner.act(tick))
+
+    def predict_action_chunk(
+        self, observation: Observed | Sequence[Observed], *, n_executed: int | None = None, n_committed: int = 0
+    ) -> Any:
+        """The guarded actions from this tick on: (steps, A), or (B, steps, A) for a batch.
+
+        A list gives the latest ticks' observations, oldest first. `n_executed` is how many actions of the last chunk
+        were sent since (unset: `n_action_steps`), and `n_committed` how many more will be before this one is used.
+        """
+        observations = list(observation) if isinstance(observation, list | tuple) and observation else [observation]
+        n_executed = self.spec["n_action_steps"] if n_executed is None else n_executed
+        if min(n_executed, n_committed) < 0:
+            raise BadInput("n_executed and n_committed count actions, so neither can be negative.")
+        ticks = [self._read(one) for one in observations]
+        return self._like(observations[-1], ticks[-1], self._runner.chunk(ticks, n_executed, n_committed))
+
+    def _read(self, observation: Any) -> Tick:
+        return read_observation(observation, self.spec)
+
+    def _like(self, observation: Any, tick: Tick, actions: Actions) -> Any:
+        return actions if tick.is_batch else actions[0]

@@ -1,0 +1,61 @@
+"""All that the code around the network needs of a policy. An export's policy.json holds it."""
+
+from typing import Any, TypedDict
+
+
+class VectorSpec(TypedDict):
+    key: str
+    names: list[str]
+
+
+class CameraSpec(TypedDict):
+    key: str
+    recorded: list[int]  # height, then width
+    resized: list[int]
+    depth_range: list[float] | None
+    mount: str | None
+
+
+class Limits(TypedDict):
+    lowest: list[float | None]
+    highest: list[float | None]
+    limits_range: bool
+    limits_speed: bool
+    n_blended: int
+
+
+class Shown(TypedDict):
+    """What the demonstrations' inputs were like."""
+
+    lowest: list[float]
+    highest: list[float]
+    sizes: list[list[float]]
+    first_views: list[list[int]]
+    starts: list[list[float]]
+
+
+class Shape(TypedDict):
+    shape: list[int]
+
+
+class Output(Shape):
+    names: list[str]
+
+
+class Spec(TypedDict):
+    fps: float | None
+    n_obs_steps: int
+    n_frames: int
+    n_action_steps: int
+    states: list[VectorSpec]
+    cameras: list[CameraSpec]
+    tasks: list[str]
+    task_encoder: str | None
+    task_vectors: list[list[float]]
+    noise: Shape
+    output: Output
+    space: dict[str, Any]  # an `ActionSpace`
+    limits: Limits
+    demonstrated: Shown | None
+    # The most ticks that a demonstration went without progress. None for a policy without a status.
+    longest_stall: float | None
