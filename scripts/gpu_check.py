@@ -28,7 +28,6 @@ from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.assembly import load_dataset
 from vqtrain.device import choose_device
 from vqtrain.formats.native import write_tensors
-from vqtrain.learning.batches import Batches
 from vqtrain.learning.phases import transformer_phase
 from vqtrain.policy.backbones import make_backbone
 from vqtrain.policy.trunk import HUB_ID
@@ -81,9 +80,9 @@ def time_a_step(recipe: str | None, cameras: list[str], device: str, flags: dict
     start = preparation.Start()
     with launched(config) as launch:
         plan = preparation.plan_run(config, start, load_dataset(preparation.data_request(config, start, None)), launch)
-        phase = transformer_phase(preparation.make_models(plan, start)[0].to(launch.device), plan)
+        model, _, _, batches = preparation.build(plan, start, launch)
+        phase = transformer_phase(model, plan.setup)
         updater = updater_for(phase, launch, config)
-        batches = Batches(plan, launch.device, 0, 1)
         # Told to stop at once, it encodes no views ahead, so each timed step includes the encoding of its own.
         batches.prepare_frames(phase.model, phase.steps.start, should_stop=lambda: True)
         stream = zip(phase.steps, batches.stream(phase.steps, 0, True), strict=True)

@@ -31,7 +31,7 @@ def expected(request):
 def actions_of(run):
     had_no_guards = "limit_range" not in Path("saved.json").read_text()
     options = {"limit_range": False, "limit_speed": False} if had_no_guards else {}
-    dataset, policy = load(Path("data")), Policy.from_pretrained(run, "cpu", **options)
+    dataset, policy = load(Path("data")), Policy.from_pretrained(run, "cpu", force=True, **options)
     policy.reset(seed=0)
     keys = ["observation.state", dataset.cameras[0].key]
     rows = zip(dataset.state[:10], frames_of(dataset)[0], strict=False)
@@ -66,3 +66,9 @@ def test_a_saved_config_is_migrated_under_any_name():
     Path("renamed.json").write_text(json.dumps(saved | {"mixed_precision": "auto"}))
     config = TrainConfig.load("renamed.json")
     assert (config.mixed_precision, config.policy.smooth_offsets, config.dataset.skip_waits) == ("no", False, False)
+
+
+def test_a_policy_of_format_1_gets_the_guards_that_its_statistics_allow():
+    guards = Policy.from_pretrained(RELEASES / "format_1/defaults", "cpu")._runner.guards
+    assert np.isfinite([guards.lowest, guards.highest]).all()
+    assert np.isfinite(guards.largest_step).tolist() == guards.is_position.tolist() == [True, False]

@@ -71,7 +71,9 @@ def vqtrain_samples(root: Path, device: str) -> float:
     config, dataset, _ = _our_data(root)
     keep_freed_memory()
     with launched(config) as launch:
-        batches = Batches(resolve(config, None, None, dataset.split(0), launch), torch.device("cpu"), rank=0, n_ranks=1)
+        batches = Batches(
+            resolve(config, None, None, dataset.holding_out([]), launch).setup, torch.device("cpu"), rank=0, n_ranks=1
+        )
         return samples_a_second(batches.stream(range(1, 10**9), 0, observes=True))
 
 

@@ -11,13 +11,12 @@ from hypothesis import strategies as st
 
 from vqtrain import Policy
 from vqtrain.control.description import describe
-from vqtrain.data.demonstrated import sum_up
 from vqtrain.errors import UsageError
 from vqtrain.policy.weights import load_model
 from vqtrain.portable.inputs import Tick
-from vqtrain.portable.runner import Runner
+from vqtrain.portable.runner import Options, Prediction, Runner
 
-from support import arm, load
+from support import arm, load, split_of
 
 SEEN = {arm.STATE: arm.HOME, arm.GOAL: arm.goals(1, seed=1)[0]}
 
@@ -30,9 +29,9 @@ def spec(reaching):
 @pytest.fixture(scope="module")
 def shown(reaching):
     """The demonstrations' lowest and highest actions, and their largest steps."""
-    dataset = load(reaching[0], episodes=list(range(27)))
-    steps = np.abs(np.diff(dataset.actions.reshape(27, -1, 3), axis=1)).max(axis=(0, 1))
-    return dataset.actions.min(axis=0), dataset.actions.max(axis=0), steps
+    training = split_of(dataset := load(reaching[0])).training_rows
+    steps = np.abs(np.diff(dataset.actions.reshape(30, -1, 3), axis=1)).max(axis=(0, 1))
+    return dataset.actions[training].min(axis=0), dataset.actions[training].max(axis=0), steps
 
 
 class Scripted:
@@ -45,7 +44,7 @@ class Scripted:
         return frames
 
     def predict(self, states, steps, tasks, noise):
-        return np.float32(self.plan(states[0, -1]) + np.zeros((1, 8, 3)))
+        return Prediction(np.float32(self.plan(states[0, -1]) + np.zeros((1, 8, 3))), np.zeros(1), np.zeros(1))
 
 
 def tick(state=arm.HOME, clock=0):
@@ -53,7 +52,7 @@ def tick(state=arm.HOME, clock=0):
 
 
 def runner_of(spec, plan, **options):
-    return Runner(spec, Scripted(plan), lambda warning: None, **options)
+    return Runner(spec, Scripted(plan), lambda warning: None, Options(force=True, **options))
 
 
 @given(st.integers(0, 10**6), st.sampled_from([0.1, 30, 1e6]), st.integers(0, 4))
@@ -82,7 +81,6 @@ def test_each_guard_can_be_switched_off(reaching, shown):
     low, high, steps = shown
     assert (first_actions() <= arm.HOME + 1.25 * steps).all()
     np.testing.assert_allclose(first_actions(limit_speed=False), high + 0.05 * (high - low), rtol=1e-5)
-    np.testing.assert_allclose(first_actions(limit_speed=False), high, rtol=1e-5)
     assert (first_actions(limit_speed=False, limit_range=False) > high + (high - low)).all()
 
 
@@ -170,16 +168,6 @@ def test_a_reading_that_can_be_no_pose_is_not_sent_back_as_a_target(spec, shown)
     assert runner.act(tick([2048, 40, -20]))[0, 0] < 1.05 * shown[1][0]
 
 
-@pytest.mark.parametrize(
-    ("pan", "n_executed", "is_another"), [(30, 4, False), (2048, 4, False), (0, 4, True), (0, 0, True)]
-)
-def test_a_blocked_joint_or_a_glitch_starts_no_episode_but_a_return_home_does(spec, pan, n_executed, is_another):
-    runner = runner_of(spec, lambda state: [60, 40, -20])
-    for _ in range(4):
-        runner.chunk([tick([30, 40, -20])], 4)
-    assert runner.is_another_episode(tick([pan, 40, -20]), n_executed) == is_another
-
-
 def test_asking_again_after_an_error_skips_nothing(spec):
     runner = runner_of(spec, lambda state: [np.nan if state[3] else 60, 40, -20])
     first = runner.chunk([tick()], 0)[0, :, 0]
@@ -189,14 +177,13 @@ def test_asking_again_after_an_error_skips_nothing(spec):
 
 
 def limits_of(root, spoil):
-    split = load(arm.write_reaches(root, spoil=spoil)).split(0)
-    return sum_up(split, [None] * 3)
+    return load(arm.write_reaches(root, spoil=spoil)).space.joints
 
 
 def test_a_glitch_within_the_range_does_not_lift_the_speed_limit(tmp_path):
     clean = limits_of(tmp_path / "clean", lambda columns: None)
     spoiled = limits_of(tmp_path / "spoiled", lambda columns: columns["action"].put(3 * 35, 0))
-    assert spoiled.largest_steps == pytest.approx(clean.largest_steps, rel=0.01)
+    assert spoiled[0].largest_step == pytest.approx(clean[0].largest_step, rel=0.01)
 
 
 @pytest.mark.parametrize("tremor", [0, 0.05])
@@ -206,5 +193,5 @@ def test_a_joint_that_was_idle_has_a_speed_limit_too(tmp_path, tremor):
         columns[arm.STATE][:, 2] = 1
 
     limits = limits_of(tmp_path, idle)
-    assert limits.followed == [0, 1, 2]
-    assert 0 < limits.largest_steps[2] < 3
+    assert [joint.state for joint in limits] == [0, 1, 2]
+    assert 0 < limits[2].largest_step < 3

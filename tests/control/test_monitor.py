@@ -1,5 +1,6 @@
-"""Input that cannot be what the policy was trained on gets one warning, and ordinary input none."""
+"""Input that cannot be what the policy was trained on is refused, or with `force` told once; ordinary input passes."""
 
+import contextlib
 import itertools
 
 import gymnasium
@@ -18,6 +19,7 @@ def scene(key, row):
     """An orange table from above, or a green wall over a dark floor, and something that moves."""
     frame = np.zeros((32, 32, 3), np.uint8) + ([200, 120, 40] if key == TOP else [60, 160, 90])
     frame[20:] //= 1 if key == TOP else 3
+    frame[4:18, :10] //= 4 if key == TOP else 1
     frame[:3, row % 30 : row % 30 + 3] = 255
     return frame.astype(np.uint8)
 
@@ -36,7 +38,7 @@ def run(tmp_path_factory):
 
 
 def warnings_in_two_episodes(run, capsys, change, n_ticks=28):
-    policy = Policy.from_pretrained(run, "cpu")
+    policy = Policy.from_pretrained(run, "cpu", force=True)
     capsys.readouterr()
     for _ in range(2):
         policy.reset()
@@ -53,16 +55,25 @@ def warnings_in_two_episodes(run, capsys, change, n_ticks=28):
         (lambda seen: {arm.STATE: np.radians(seen[arm.STATE])}, [(arm.STATE, "radians in place of degrees")]),
         (lambda seen: {arm.STATE: 2048 + seen[arm.STATE] * 4096 / 360}, [(arm.STATE, "raw encoder ticks")]),
         (lambda seen: {arm.STATE: seen[arm.STATE][[0, 2, 1]]}, [(arm.STATE, "another joint order")]),
-        (lambda seen: {TOP: 0 * seen[TOP]}, [(TOP, "is black")]),
+        (lambda seen: {TOP: 0 * seen[TOP]}, [(TOP, "is black")] * 2),
         (lambda seen: {SIDE: scene(SIDE, 0)}, [(SIDE, "is frozen")]),
         (lambda seen: {TOP: seen[TOP][..., ::-1]}, [(TOP, "probably BGR")]),
-        (lambda seen: {TOP: seen[SIDE], SIDE: seen[TOP]}, [(SIDE, "probably swapped"), (TOP, "probably swapped")]),
+        (lambda seen: {TOP: seen[TOP][:, ::-1]}, [(TOP, "is mirrored")]),
+        (lambda seen: {TOP: seen[TOP][::-1, ::-1]}, [(TOP, "turned by 180")]),
+        (lambda seen: {TOP: np.rot90(seen[TOP])}, [(TOP, "turned to the left")]),
+        (lambda seen: {arm.STATE: seen[arm.STATE] * [1, 0, 1]}, [(arm.STATE, "")]),
+        (lambda seen: {TOP: seen[SIDE], SIDE: seen[TOP]}, [(SIDE, "are swapped"), (TOP, "are swapped")]),
     ],
 )
 def test_each_fault_is_told_once_with_its_key_and_cause(run, capsys, change, expected):
     found = sorted(warnings_in_two_episodes(run, capsys, change))
     assert len(found) == len(expected), found
     assert all(text.startswith(key) and cause in text for text, (key, cause) in zip(found, expected, strict=True))
+    policy, first = Policy.from_pretrained(run, "cpu"), ordinary(0)
+    for _ in range(2):  # Asking again does not get past it.
+        is_sure = expected and "frozen" not in expected[0][1]
+        with pytest.raises(ValueError, match=expected[0][1] or "arm|state") if is_sure else contextlib.nullcontext():
+            policy.select_action(first | change(first))
 
 
 class SparingWithFrames(gymnasium.Env):

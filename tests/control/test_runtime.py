@@ -11,6 +11,7 @@ from vqtrain.errors import RunError, UsageError
 from vqtrain.observation import Observation
 from vqtrain.policy.backbones import make_backbone
 from vqtrain.policy.weights import load_model
+from vqtrain.portable.runner import Options
 
 from support import (
     CAMERA,
@@ -27,8 +28,8 @@ from support import (
 )
 
 
-def act(model, observations, seed=0, **options):
-    policy = Policy(model.eval(), **options)
+def act(model, observations, seed=0):
+    policy = Policy(model.eval(), Options(force=True))
     policy.reset(seed=seed)
     return np.stack([np.asarray(policy.select_action(observation)) for observation in observations])
 

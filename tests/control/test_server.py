@@ -1,6 +1,7 @@
 """`vqtrain serve`, over real sockets on loopback."""
 
 import contextlib
+import io
 import json
 import os
 import pickle
@@ -9,6 +10,9 @@ import urllib.request
 import msgpack
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
@@ -16,6 +20,7 @@ from vqtrain import Policy
 from vqtrain.control import wire
 from vqtrain.control.description import describe
 from vqtrain.control.session import Session
+from vqtrain.policy.weights import load_model
 
 from support import arm, finish, make_model, raw_observation
 from support.server import serving
@@ -108,9 +113,9 @@ def test_a_bad_message_gets_a_clear_error_and_everyone_goes_on(address):
         assert ask(other, SEEN)["actions"].shape == (4, 3)
 
 
-def test_strange_input_is_told_to_the_client(address):
+def test_wrong_input_is_refused_to_the_client(address):
     with client(address) as socket:
-        assert "radians in place of degrees" in ask(socket, SEEN | {arm.STATE: np.radians(arm.HOME)})["warnings"]
+        assert "radians in place of degrees" in ask(socket, SEEN | {arm.STATE: np.radians(arm.HOME)})
 
 
 @pytest.mark.parametrize(("options", "status"), [({"key": "another"}, 401), ({"origin": "http://localhost"}, 403)])
@@ -153,3 +158,59 @@ def test_the_real_openpi_client_drives_an_arm_to_its_goal(address):
     places = json.dumps([value.tolist() for value in SEEN.values()])
     misses = finish([python, "-W", "ignore", "-c", OPENPI_ROBOT, address, KEY, places], env={"no_proxy": "*"}).split()
     assert [float(miss) < 5 for miss in misses] == [True, True]
+
+
+@pytest.fixture(scope="module")
+def model(reaching):
+    return load_model(reaching[1])
+
+
+def reply_of(session, request):
+    return wire.unpack(session.answer(wire.pack(request)))
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.sampled_from(["right", "right", "zero", "wild", "anew"])), max_size=9))
+def test_whatever_a_client_does_the_first_action_is_near_the_robot(model, turns):
+    """It executes any part of a reply without saying so, misreads a joint now and then, and reconnects."""
+    session, state, was_misread = Session(model, describe(model)), arm.HOME, True
+    reach = session._runner.guards.largest_step + session._runner.guards.largest_lag + 1e-3
+    for n_executed, how in turns:
+        session = Session(model, describe(model)) if how == "anew" else session
+        is_misread = how in ("zero", "wild") and not was_misread
+        reading = state * [1, 0 if how == "zero" else 9, 1] if is_misread else state
+        try:
+            actions = reply_of(session, SEEN | {arm.STATE: reading})["actions"]
+        except ValueError:
+            assert is_misread
+        else:
+            assert (
+                np.abs(actions[0] - state) <= reach + (np.abs(reading - state) < 2 * reach) * is_misread * reach
+            ).all()
+            for action in actions[:n_executed]:
+                state = state + arm.LAG * (action - state)
+        was_misread = is_misread
+
+
+@pytest.mark.parametrize("reset", [True, 1, np.array([1]), np.array(True)])
+def test_reset_is_heeded_however_it_is_packed(model, reset):
+    session = Session(model, describe(model))
+    first = reply_of(session, SEEN | {"reset": True, "seed": 0})
+    np.testing.assert_array_equal(reply_of(session, SEEN | {"reset": reset, "seed": 0})["actions"], first["actions"])
+    assert first["status"] == {
+        "progress": pytest.approx(0, abs=0.1),
+        "is_finished": False,
+        "is_lost": False,
+        "reason": "",
+    }
+
+
+def test_a_compressed_or_padded_frame_is_the_same_frame():
+    model = make_model(n_cameras=1, vision_backbone="small", bet_softmax_temperature=0).eval()
+    seen = raw_observation(model) | {"camera0": np.uint8(np.indices((40, 56, 3))[1] * 4 + 9)}
+    Image.fromarray(seen["camera0"]).save(jpeg := io.BytesIO(), "JPEG", quality=95)
+    forms = [seen["camera0"], jpeg.getvalue(), np.pad(seen["camera0"], [(8, 8), (0, 0), (0, 0)])]
+    plain, *others = (reply_of(Session(model, describe(model)), seen | {"camera0": form})["actions"] for form in forms)
+    np.testing.assert_allclose(others, [plain] * 2, atol=2e-3)
+    for form, words in ((jpeg.getvalue()[:200], "no whole JPEG"), (np.full((56, 56, 3), 99, "u1"), "has shape")):
+        with pytest.raises(ValueError, match=words):
+            reply_of(Session(model, describe(model)), seen | {"camera0": form})

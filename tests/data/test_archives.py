@@ -17,7 +17,17 @@ from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.assembly import Request, load_dataset
 from vqtrain.errors import UsageError
 
-from support import SMALL_MODEL, archives, assert_same_weights, frame_numbers, frames_of, load, tiny, write_dataset
+from support import (
+    SMALL_MODEL,
+    archives,
+    assert_same_weights,
+    frame_numbers,
+    frames_of,
+    load,
+    split_of,
+    tiny,
+    write_dataset,
+)
 from support.archives import LENGTHS, hugging_face, write_act, write_robomimic, write_zarr
 
 N_ROWS = sum(LENGTHS)
@@ -85,7 +95,7 @@ def test_formats_mix_under_lerobots_names(tmp_path):
 def test_robomimics_masks_rate_and_observations(tmp_path):
     path = write_robomimic(tmp_path / "image.hdf5")
     dataset = load(path)
-    assert (dataset.fps, dataset.split(None).held_out, dataset.split(0.05).held_out) == (20, [2, 10], [10])
+    assert (dataset.fps, split_of(dataset, None).held_out, split_of(dataset, 0.05).held_out) == (20, [2, 10], [10])
     assert [v.key for v in dataset.state_vectors] == ["observation.robot0_eef_pos"]
     assert [v.key for v in load(path, camera_keys=[]).state_vectors][1:] == ["observation.object"]
     chosen = load(path, state_keys=["object", "obs/robot0_eef_pos"], camera_keys=["agentview_image"])
@@ -292,6 +302,10 @@ def test_the_real_zarr_has_the_episodes_and_actions_of_its_lerobot_copy(real_dat
 
 def test_the_real_robomimic_files(real_data):
     dataset = load(real_data / "robomimic/franka_reach.hdf5", fps=20)
-    assert (dataset.state.shape, dataset.actions.shape, dataset.split(None).held_out) == ((1320, 3), (1320, 7), [10])
+    assert (dataset.state.shape, dataset.actions.shape, split_of(dataset, None).held_out) == (
+        (1320, 3),
+        (1320, 7),
+        [10],
+    )
     refused(real_data / "robomimic/lift_states_only.hdf5", "--dataset.state_keys='[states]'")
     assert load(real_data / "robomimic/lift_states_only.hdf5", fps=20, state_keys=["states"]).state.shape[1] == 32

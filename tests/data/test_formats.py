@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from vqtrain.config.policy import PolicyConfig
-from vqtrain.data.anchors import find_targets
 from vqtrain.errors import UsageError
 
 from support import (
@@ -18,6 +17,7 @@ from support import (
     edit_json,
     edit_table,
     encoded,
+    followed,
     frame_numbers,
     frames_of,
     load,
@@ -265,7 +265,7 @@ def test_the_policy_sees_the_whole_frame_or_is_warned(tmp_path, capsys, recorded
 
 def test_position_targets_are_found_from_the_data(tmp_path):
     dataset = load(write_dataset(tmp_path, [200], cameras={}))
-    assert find_targets(dataset, np.arange(200)) == [2, None]
+    assert followed(dataset) == [2, None]
 
 
 def test_an_empty_episode_table_file_does_no_harm(tmp_path, plain):

@@ -1,11 +1,7 @@
-import math
-
 import numpy as np
 import pytest
 
-from vqtrain.data.anchors import find_targets
-
-from support import assert_same_weights, load, metrics, tiny
+from support import assert_same_weights, followed, load, metrics, tiny
 
 FRANKA = "--dataset.action_keys=action.joints,action.gripper_close --dataset.state_keys=state.joints"
 
@@ -25,8 +21,9 @@ FRANKA = "--dataset.action_keys=action.joints,action.gripper_close --dataset.sta
     ],
 )
 def test_it_trains(cli, real_data, name, flags, said):
-    assert said in cli(*tiny(real_data / name, "run"), *flags.split())
-    assert math.isfinite(metrics("run")[-1]["loss"])
+    assert said in cli(*tiny(real_data / name, "run", steps=102), *flags.split(), "--policy.n_vqvae_training_steps=100")
+    errors = [line["reconstruction_loss"] for line in metrics("run")[:100]]
+    assert np.mean(errors[-15:]) < 0.95 * np.mean(errors[:15])
 
 
 @pytest.mark.parametrize(
@@ -59,4 +56,4 @@ def test_the_same_episodes_in_two_formats_train_to_the_same_weights(cli, real_da
 )
 def test_position_targets_are_told_from_velocities(real_data, name, targets):
     dataset = load(real_data / name, camera_keys=[])
-    assert find_targets(dataset, np.arange(len(dataset.actions))) == targets
+    assert followed(dataset) == targets

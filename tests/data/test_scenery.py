@@ -10,7 +10,7 @@ import torch
 from vqtrain.data.scenery import find_scenes
 from vqtrain.learning.disturbances import Disturbance
 
-from support import encoded, frame_numbers, load, tiny, write_dataset
+from support import encoded, frame_numbers, load, split_of, tiny, write_dataset
 from support.table import BLUE, FRONT, RED, WRIST, write_table
 
 
@@ -86,7 +86,7 @@ def test_real_cameras(real_data, name, mount):
 @pytest.mark.parametrize("colour", [RED, BLUE])
 def test_things_keep_their_colour_while_the_table_changes(table, colour):
     dataset = load(table)
-    scene, frame = find_scenes(dataset.split(0))[0], dataset.frames_at(np.array(0))[0]
+    scene, frame = find_scenes(split_of(dataset, 0))[0], dataset.frames_at(np.array(0))[0]
     is_block = torch.from_numpy(np.abs(frame - np.array(colour)).max(axis=-1) < 20)
     how = Disturbance(things=True, paint=True)
     views = torch.stack([how(frame, dataset.cameras[0], scene, np.random.default_rng(seed)) for seed in range(30)])
@@ -98,7 +98,7 @@ def test_things_keep_their_colour_while_the_table_changes(table, colour):
 
 def test_light_never_turns_red_into_blue(table):
     dataset = load(table)
-    scene, frame = find_scenes(dataset.split(0))[0], np.full((48, 64, 3), RED, np.uint8)
+    scene, frame = find_scenes(split_of(dataset, 0))[0], np.full((48, 64, 3), RED, np.uint8)
     how = Disturbance(light=True)
     views = torch.stack([how(frame, dataset.cameras[0], scene, np.random.default_rng(seed)) for seed in range(50)])
     assert (views.argmax(dim=-1) == 0).all()

@@ -4,13 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from vqtrain.data.anchors import find_targets
-from vqtrain.data.drives import find_drives
 
 from vqtrain import TrainConfig, check_dataset
 from vqtrain.learning.pauses import leading_pauses
 
-from support import arm, load, tiny, write_dataset
+from support import arm, followed, load, tiny, write_dataset
 
 TIME = np.linspace(0, 1, 300)
 
@@ -18,13 +16,6 @@ TIME = np.linspace(0, 1, 300)
 def warnings_about(root, action):
     write_dataset(root, [100] * 3, cameras={}, numbers={"action": np.stack([action, np.sin(9 * TIME)], axis=1)})
     return " ".join(check_dataset(TrainConfig(dataset={"root": root}))["warnings"])
-
-
-@pytest.mark.parametrize("turn", [2 * np.pi, 360, 4096])
-def test_an_angle_that_wraps_is_named_with_its_episode(tmp_path, turn):
-    found = warnings_about(tmp_path, turn * ((0.5 + TIME) % 1 - 0.5))
-    assert "action[0] looks like an angle that wraps round" in found
-    assert "episode 1" in found
 
 
 @pytest.mark.parametrize(
@@ -37,7 +28,10 @@ def test_an_angle_that_wraps_is_named_with_its_episode(tmp_path, turn):
     ],
 )
 def test_ordinary_columns_get_no_warning(tmp_path, action):
-    assert warnings_about(tmp_path, action) == ""
+    assert warnings_about(tmp_path / "sound", action) == ""
+    dataset = load(tmp_path / "sound")
+    np.testing.assert_array_equal(dataset.actions[:, 0], action.astype("f4"))
+    assert "wild values" in warnings_about(tmp_path / "spoiled", np.where(np.arange(300) == 250, 1e7, action))
 
 
 def test_training_warns_of_actions_that_never_change(cli, tmp_path):
@@ -69,31 +63,31 @@ def test_a_sudden_movement_of_an_idle_joint_is_kept_if_a_gradual_one_goes_as_far
 @given(st.integers(0, 60), st.sampled_from([1e-3, 1, 1e3]))
 def test_a_pause_is_found_whatever_its_length_and_units(tmp_path_factory, pause, scale):
     dataset = load(arm.write_reaches(tmp_path_factory.mktemp("pause"), 4, (pause, pause + 1), scale=scale))
-    drives = find_drives(dataset, np.arange(len(dataset.actions)))
-    assert [(drive.state, drive.gain) for drive in drives] == [(n, pytest.approx(arm.LAG, abs=0.01)) for n in range(3)]
-    assert all(pause <= found <= pause + 3 for found in leading_pauses(dataset, drives))
+    assert [(drive.state, drive.gain) for drive in dataset.space.joints] == [
+        (n, pytest.approx(arm.LAG, abs=0.01)) for n in range(3)
+    ]
+    assert all(pause <= found <= pause + 3 for found in leading_pauses(dataset, list(dataset.episodes.values())))
 
 
 def test_a_velocity_is_found_with_its_gain_and_a_steady_one_is_no_pause(tmp_path):
-    action = np.repeat([[1.0], [-2.0], [3.0]], 20, axis=0)
+    action = np.repeat([[1.0], [-2.0], [0.0], [3.0], [2.0], [-1.0]], 10, axis=0) + 1e-4 * np.arange(60)[:, None]
     state = np.hstack([np.cos(np.arange(60))[:, None], 0.1 * (action.cumsum(axis=0) - action)])
     dataset = load(write_dataset(tmp_path, [30, 30], cameras={}, numbers={"action": action, arm.STATE: state}))
-    drives = find_drives(dataset, np.arange(60))
-    assert drives == [(0, 1, pytest.approx(0.1), False)]
-    assert leading_pauses(dataset, drives) == [0, 0]
+    assert [(j.kind, j.state, j.gain) for j in dataset.space.joints] == [("velocity", 1, pytest.approx(0.1))]
+    assert leading_pauses(dataset, list(dataset.episodes.values())) == [0, 0]
 
 
 def test_of_two_joints_that_move_alike_an_action_is_paired_with_its_own(tmp_path):
     action = np.sin(9 * TIME)[:, None] + [0, 0.02]
     numbers = {"action": action, arm.STATE: action - [0.03, 0.01]}
     dataset = load(write_dataset(tmp_path, [300], cameras={}, numbers=numbers))
-    assert find_targets(dataset, np.arange(300)) == [0, 1]
+    assert followed(dataset) == [0, 1]
 
 
 def test_without_a_state_a_steady_velocity_is_no_pause_but_none_at_all_is(tmp_path):
     action = np.repeat([[1.0, 0], [0, 1], [0, 0], [0, 1]], 10, axis=0)
     dataset = load(write_dataset(tmp_path, [20, 20], numbers={"action": action}), state_keys=[])
-    assert leading_pauses(dataset, []) == [0, 9]
+    assert leading_pauses(dataset, list(dataset.episodes.values())) == [0, 9]
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def cut(tmp_path, columns=lambda path: {}, **options):
     episodes = [{arm.STATE: np.vstack([p[:1], p[:-1]]), "action": p} | columns(p) for p in paths]
     numbers = {key: np.concatenate([episode[key] for episode in episodes]) for key in episodes[0]}
     root = write_dataset(tmp_path / "data", [LENGTH] * 4, numbers=numbers, **({"cameras": {}} | options))
-    dataset = without_waits(load(root).split(0)).dataset
+    dataset = without_waits(load(root))
     return dataset, [LENGTH - len(rows) for rows in dataset.episodes.values()]
 
 

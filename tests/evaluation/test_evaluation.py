@@ -14,7 +14,7 @@ from vqtrain import Policy
 from vqtrain.cli.main import main
 from vqtrain.evaluation import rollouts
 
-from support import DEVICE, assert_same_weights, edit_json, load, metrics, tiny, write_dataset
+from support import DEVICE, assert_same_weights, edit_json, load, metrics, split_of, tiny, write_dataset
 
 
 def results(folder="out"):
@@ -179,4 +179,4 @@ def test_other_episodes_than_the_runs_are_not_passed_off_as_held_out(cli, statef
 
 def test_each_of_several_datasets_gives_its_share_of_the_held_out_episodes(tmp_path):
     roots = [write_dataset(tmp_path / str(n), [2] * n, cameras={}) for n in (20, 5, 1)]
-    assert load(roots).split(0.19).held_out == [16, 17, 18, 19, 24]
+    assert split_of(load(roots), 0.19).held_out == [1, 6, 12, 17, 21]

@@ -10,7 +10,7 @@ import pytest
 from vqtrain.evaluation import held_out, verdict
 from vqtrain.policy.weights import load_model
 
-from support import CAMERA, arm, encoded, load, metrics, outcomes, ranks, write_dataset
+from support import CAMERA, arm, encoded, load, metrics, outcomes, ranks, split_of, write_dataset
 
 
 def warnings_of(errors):
@@ -39,7 +39,7 @@ def test_a_good_policy_gets_no_warning_and_the_verdict_tops_the_report(reaching)
     ],
 )
 def test_the_dry_run_finds_stalls_and_runaways(reaching, monkeypatch, fault, warning):
-    model, split = load_model(reaching[1]), load(reaching[0]).split(None)
+    model, split = load_model(reaching[1]), split_of(load(reaching[0]), None)
     sound, predict = held_out.measure(model, split), model.predict_chunk
     monkeypatch.setattr(model, "predict_chunk", lambda seen, noise: fault(predict(seen, noise), seen.state[:, -1:, :3]))
     faulty = held_out.measure(model, split)

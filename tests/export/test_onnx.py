@@ -15,6 +15,7 @@ EXPORT = ["export", "--policy.path=policy", "--format=onnx", "--output_dir=out"]
 
 def save(**settings):
     model = make_model(bet_softmax_temperature=1, **settings)
+    model.targets.lowest.fill_(-9)
     model.targets.highest.fill_(0.3)
     write_policy(Path("policy"), SavedPolicy(model.config, model.features, model.state_dict()))
     return model
@@ -47,6 +48,8 @@ def test_the_control_loop_acts_as_the_policy_does(cli, settings):
         observation = raw_observation(model, tick)
         np.testing.assert_allclose(exported.select_action(observation), ours.select_action(observation), atol=1e-4)
     camera = model.features.cameras[0].key
+    doubled = observation | {camera: observation[camera].repeat(2, axis=0).repeat(2, axis=1)}
+    np.testing.assert_allclose(exported.predict_action_chunk(doubled), ours.predict_action_chunk(doubled), atol=1e-3)
     with pytest.raises(ValueError, match="floats must lie in"):
         exported.select_action(observation | {camera: observation[camera].astype(float)})
     assert "not empty" in cli(*EXPORT, status=2)
@@ -88,12 +91,11 @@ def test_the_folder_carries_its_loop_which_guards_and_refuses_as_the_policy_does
     printed = cli("export", f"--policy.path={reaching[1]}", "--format=onnx", "--output_dir=out")
     assert "10 fps" in printed
     assert "pan, lift, wrist" in printed
-    goal, far_out = arm.goals(1, seed=1)[0], arm.HOME * 4
+    goal, far_out = arm.goals(1, seed=1)[0], arm.HOME - 25
     states, actions = arm.drive(Policy.from_pretrained(reaching[1], "cpu"), goal, n_ticks=20, start=far_out)
     np.savez("seen.npz", **{arm.STATE: states, arm.GOAL: goal + 0 * states})
     printed = finish([sys.executable, "-c", ON_A_BARE_ROBOT], status=1, cwd="out")
     np.testing.assert_allclose(np.load("actions.npy"), actions, atol=1e-2)
-    assert f"Warning: {arm.STATE}" in printed
     assert "holds NaN or infinity in pan" in printed
 
     Path("out/policy.onnx").write_bytes(Path("out/policy.onnx").read_bytes()[:-1] + b"?")

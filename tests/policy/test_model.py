@@ -108,7 +108,8 @@ def test_a_joint_that_barely_moved_cannot_blow_up():
     model = make_model(n_cameras=0, states=(1,), anchors=(None,))
     model.state.scaler.fit(torch.tensor([[0.0], [1e-4]]))
     model.state.movement_scaler.fit(torch.tensor([[0.0], [1e-4]]))
-    assert model.state(torch.tensor([[[0.0], [1.0]]]))[0, -1].tolist() == [10, 10]
+    seen = model.state(torch.tensor([[[0.0], [value]] for value in (1e-4, 1.0, -1.0)]))[:, -1]
+    torch.testing.assert_close(seen, torch.tensor([[1.0, 1], [10, 10], [-10, -10]]))
 
 
 def test_unused_codes_alone_are_revived_from_the_data():

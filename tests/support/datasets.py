@@ -14,6 +14,7 @@ from PIL import Image
 from vqtrain.config.commands import DatasetConfig
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.assembly import Request, load_dataset
+from vqtrain.data.holding_out import split_episodes
 
 CAMERA = "observation.images.top"
 FPS = 10
@@ -163,3 +164,21 @@ def load(root, policy=None, **flags):
 def frames_of(dataset):
     """Every row's frames, by camera."""
     return dataset.frames.take(np.arange(len(dataset.actions)))
+
+
+def split_of(dataset, share=None, by_task=False):
+    return split_episodes(dataset, DatasetConfig(eval_split=share), by_task)
+
+
+def followed(dataset):
+    """Per action, the state column that it is a position of."""
+    return [joint.state if joint.kind == "position" else None for joint in dataset.space.joints]
+
+
+def write_episodes(root, episodes, names=None, fps=FPS):
+    """Without cameras. Each episode maps a column's name to its rows; `names` are those of the action and the state."""
+    columns = {key: np.concatenate([np.reshape(e[key], (len(e[key]), -1)) for e in episodes]) for key in episodes[0]}
+    write_dataset(root, [len(episode["action"]) for episode in episodes], cameras={}, numbers=columns, fps=fps)
+    for key in ("action", "observation.state") if names else ():
+        edit_json(root / "meta/info.json", lambda info, key=key: info["features"][key].update(names=names))
+    return root

@@ -67,7 +67,9 @@ def test_a_replayed_update_is_the_same_update_and_resumes_exactly(cli, toy, more
     assert Recording.n_replays == (34 - 2 * 3) * (DEVICE == "cpu")
     for name in ("loss", "grad_norm"):
         expected = [line[name] for line in metrics("plain")]
-        assert [line[name] for line in metrics("graph")] == pytest.approx(expected, rel=1e-3)
+        assert [line[name] for line in metrics("graph")] == pytest.approx(
+            expected, rel=2e-5 if DEVICE == "cpu" else 1e-3
+        )
     drifts = [metrics(run, evaluations=True)[-1]["chunk_error"] for run in ("plain", "graph")]  # of the average
     assert drifts[0] == pytest.approx(drifts[1], rel=1e-4)
 

@@ -8,13 +8,13 @@ import pytest
 from vqtrain import TrainConfig
 from vqtrain.learning.fitting import fitted
 
-from support import edit_json, load, write_dataset
+from support import edit_json, load, split_of, write_dataset
 
 
 def fit(root, fps=10, length=80, n_episodes=2, **settings):
     write_dataset(root, [length] * n_episodes, cameras={})
     edit_json(root / "meta/info.json", lambda info: info.update(fps=fps))
-    return fitted(TrainConfig.load({}, **settings), load(root).split(0))[0]
+    return fitted(TrainConfig.load({}, **settings), split_of(load(root), 0))[0]
 
 
 @pytest.mark.parametrize(("fps", "length", "chunk"), [(10, 400, 8), (50, 400, 40), (80, 96, 12), (30, 10, 8)])

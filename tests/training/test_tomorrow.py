@@ -10,10 +10,10 @@ import torch
 from vqtrain import Policy
 from vqtrain.cli.main import main
 from vqtrain.evaluation import held_out, sight, verdict
+from vqtrain.learning import views
 from vqtrain.policy.weights import load_model
-from vqtrain.training import views
 
-from support import arm, assert_same_weights, load, metrics, name_tasks, table, tiny, weights
+from support import arm, assert_same_weights, load, metrics, name_tasks, split_of, table, tiny, weights
 
 FLAGS = [*arm.QUICK, "--steps=700", "--batch_size=32", "--dataset.eval_split=0.2"]
 
@@ -62,7 +62,7 @@ def test_the_verdict_warns_of_a_policy_that_ignores_its_task(blocks):
     model = load_model(blocks[1])
     model.task.vectors.data.zero_()
     model.cameras[0].task_gains.data.zero_()
-    assert "hardly heeds its task" in warnings_of(held_out.measure(model, load(blocks[0]).split(0.2, True)))
+    assert "hardly heeds its task" in warnings_of(held_out.measure(model, split_of(load(blocks[0]), 0.2, True)))
 
 
 def test_the_verdict_warns_of_a_policy_that_needs_the_scene_as_it_was(cli, blocks):
@@ -72,7 +72,7 @@ def test_the_verdict_warns_of_a_policy_that_needs_the_scene_as_it_was(cli, block
 
 
 def test_the_report_shows_it_looking_at_the_blocks(blocks):
-    split = load(blocks[0]).split(0.2, True)
+    split = split_of(load(blocks[0]), 0.2, True)
     starts = np.array([split.dataset.episodes[episode].start for episode in split.held_out])
     sways = sight.influence(load_model(blocks[1]), split, starts)[0]
     peaks = np.array([np.unravel_index(int(sway.argmax()), sway.shape)[::-1] for sway in sways])
@@ -122,7 +122,7 @@ def test_a_resume_with_a_larger_batch_goes_on_through_the_views(cli, toy, monkey
 
 
 def test_data_of_one_task_is_not_asked_whether_it_is_heeded(blocks):
-    split = load(blocks[0], tasks=[table.SENTENCES[0]]).split(0.2)
+    split = split_of(load(blocks[0], tasks=[table.SENTENCES[0]]), 0.2)
     assert "start_error" not in held_out.measure(load_model(blocks[1]), split, in_changed_rooms=False)
 
 

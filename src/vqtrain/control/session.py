@@ -78,7 +78,7 @@ class Session:
             return False
         known = self.spec["demonstrated"]
         starts = [np.array([end], np.float32) for end in known.get("starts", [])] if known else []
-        is_home = starts and not is_off(np.vstack(list(map(pose_of, starts)))).any() and pose_of(state)[strays].all()
+        is_home = starts and not is_off(np.vstack(list(map(pose_of, starts)))).any()
         if is_home or (doubted is not None and not is_off(pose_of(doubted)[None]).any()):
             return True
         self._doubted, joint = state, int(strays.argmax())

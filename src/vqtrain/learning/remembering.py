@@ -8,7 +8,7 @@ from torch import Tensor
 from vqtrain.learning.batches import Batches
 from vqtrain.learning.curriculum import Curriculum
 from vqtrain.learning.pauses import leading_pauses
-from vqtrain.policy.memory import Memory
+from vqtrain.policy.memory import NEIGHBOURS, Memory
 from vqtrain.policy.model import VQBeT
 from vqtrain.portable.status import PROGRESS_STEP
 
@@ -16,7 +16,11 @@ Rows = NDArray[np.int64]
 
 _MOST_ROWS, _MOST_TRIAL_ROWS, _ROWS_AT_ONCE = 2048, 192, 64
 # An observation is strange this much further out than all but a few of the held-out ones.
-_QUANTILE, _MARGIN = 0.99, 1.3
+_QUANTILE, _MARGIN = 0.98, 1.1
+# No direction counts as steadier than this share of the mean.
+_FLOOR = 0.1
+# Nor does any place count as denser than this share of the mean spacing.
+_LEAST_SPACING = 0.6
 
 
 def progress_labels(curriculum: Curriculum) -> NDArray[np.float32]:
@@ -36,6 +40,25 @@ def _described(model: VQBeT, batches: Batches, rows: Rows, views: list[Tensor] |
     return [part.cpu() for part in model.describe(seen.state, encoded, seen.task)[1]]
 
 
+def _nearest_others(points: Tensor, episodes: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's distances to the nearest rows of other episodes, and their places. With one episode, of that."""
+    distances, is_own = torch.cdist(points, points), episodes[:, None] == episodes
+    distances, places = distances.masked_fill(is_own & ~is_own.all(), distances.max()).sort(stable=True)
+    return distances[:, :NEIGHBOURS], places[:, :NEIGHBOURS]
+
+
+def _metric(parts: list[Tensor], episodes: Tensor) -> Tensor:
+    """Whitens how rows differ from other episodes' nearest. A thing that is missing or left behind then stands out."""
+    # At first the state, each camera's keypoints and their strengths weigh alike.
+    scales = torch.cat(
+        [1 / (part.var(dim=0, correction=0).sum().sqrt() + 1e-6).expand(part.shape[1]) for part in parts]
+    )
+    points = (torch.cat(parts, dim=1) * scales).double()
+    misses = points - points[_nearest_others(points, episodes)[1]].mean(dim=1)
+    variances, axes = torch.linalg.eigh(misses.T @ misses / len(misses))
+    return (scales[:, None] * axes / (variances + _FLOOR * variances.mean() + 1e-6).sqrt()).float()
+
+
 def remember(model: VQBeT, batches: Batches) -> Memory | None:
     curriculum, dataset = batches.setup.curriculum, batches.dataset
     labels, split = progress_labels(curriculum), curriculum.split
@@ -50,12 +73,11 @@ def remember(model: VQBeT, batches: Batches) -> Memory | None:
     )
     described = torch.cat(parts, dim=1)
     memory = Memory(*described.shape)
-    # The state, each camera's keypoints and their strengths weigh alike.
-    scales = [
-        torch.full(part.shape[1:], 1 / (float(part.var(dim=0, correction=0).sum().sqrt()) + 1e-6)) for part in parts
-    ]
-    memory.origin, memory.scales = described.mean(dim=0), torch.cat(scales)
-    memory.keys, memory.progress = (described - memory.origin) * memory.scales, torch.from_numpy(labels[rows])
+    episodes = torch.from_numpy(dataset.episode_places(rows))
+    memory.origin, memory.metric = described.mean(dim=0), _metric(parts, episodes)
+    memory.keys, memory.progress = (described - memory.origin) @ memory.metric, torch.from_numpy(labels[rows])
+    spacings = _nearest_others(memory.keys, episodes)[0].mean(dim=1)
+    memory.spacings = spacings.clamp(min=_LEAST_SPACING * float(spacings.mean()) + 1e-3)
     memory.tasks = torch.from_numpy(dataset.task_numbers[rows]).float()
     if (is_unknown := memory.progress.isnan()).all():
         return None

@@ -47,9 +47,10 @@ def without_waits(dataset: Dataset) -> Dataset:
     speed_deviations = speeds.std(axis=0)
     switches = dataset.actions[:, dataset.space.mask("switch")]
 
+    # The second row is an edge too, since the first may be left over from the episode before.
     is_kept, edges = (
         np.ones(len(path), bool),
-        {row for rows in stretches for row in (rows[0], rows[-1])},
+        {row for rows in stretches for row in (*rows[:2], rows[-1])},
     )
     slow = _SLOW_VELOCITIES if 2 * len(velocities) > len(drives) else _SLOW_POSITIONS
     for wait in _joined(firsts[paces < slow * paces.mean()], span, edges):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-_NEIGHBOURS = 5
+NEIGHBOURS, _SURROUNDINGS = 5, 16
 
 
 class Memory(nn.Module):
@@ -11,21 +11,28 @@ class Memory(nn.Module):
 
     keys: Tensor
     progress: Tensor
+    spacings: Tensor  # how far each lies from other episodes' nearest
     tasks: Tensor
     origin: Tensor
-    scales: Tensor
-    threshold: Tensor  # the distance beyond which an observation is strange
+    metric: Tensor  # (D, D): makes the usual differences between neighbours alike in every direction
+    threshold: Tensor  # the distance, in spacings, beyond which an observation is strange
     longest_stall: Tensor  # in ticks
 
     def __init__(self, n_rows: int, width: int) -> None:
         super().__init__()
-        shapes = {"keys": (n_rows, width), "progress": (n_rows,), "tasks": (n_rows,), "origin": (width,)}
-        for name, shape in (shapes | {"scales": (width,), "threshold": (), "longest_stall": ()}).items():
+        shapes = {
+            "keys": (n_rows, width),
+            "progress": (n_rows,),
+            "spacings": (n_rows,),
+            "tasks": (n_rows,),
+            "origin": (width,),
+        }
+        for name, shape in (shapes | {"metric": (width, width), "threshold": (), "longest_stall": ()}).items():
             self.register_buffer(name, torch.ones(shape))
 
     def distances(self, described: Tensor, task: Tensor | None) -> Tensor:
         """(B, D) to (B, M). Another task's rows are far."""
-        queries = (described - self.origin) * self.scales
+        queries = (described - self.origin) @ self.metric
         squares = queries.square().sum(dim=1, keepdim=True) - 2 * queries @ self.keys.T + self.keys.square().sum(dim=1)
         if task is not None:
             is_own = self.tasks == task[:, None]
@@ -34,8 +41,10 @@ class Memory(nn.Module):
 
     def recall(self, distances: Tensor) -> tuple[Tensor, Tensor]:
         """The progress and the strangeness (B,)."""
-        nearest, places = distances.topk(min(_NEIGHBOURS, len(self.keys)), dim=1, largest=False)
-        return self.progress[places].mean(dim=1), nearest.mean(dim=1) / self.threshold
+        nearest, places = distances.topk(min(_SURROUNDINGS, len(self.keys)), dim=1, largest=False)
+        # Episodes begin much alike, so there a small oddity counts for more than in mid-grasp.
+        strangeness = nearest[:, :NEIGHBOURS].mean(dim=1) / self.spacings[places].mean(dim=1)
+        return self.progress[places[:, :NEIGHBOURS]].mean(dim=1), strangeness / self.threshold
 
     def forward(self, described: Tensor, task: Tensor | None) -> tuple[Tensor, Tensor]:
         return self.recall(self.distances(described, task))

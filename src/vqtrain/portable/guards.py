@@ -27,7 +27,7 @@ class Guards:
         self.lowest, self.highest = _floats(limits["lowest"], -np.inf), _floats(limits["highest"], np.inf)
         self.usual_step = (1 + SPEED_MARGIN) * _floats((joint.largest_step for joint in joints), np.inf)
         self.largest_step = self.usual_step if limits["limits_speed"] else np.full_like(self.usual_step, np.inf)
-        self.largest_lag = _floats((joint.largest_lag for joint in joints), np.inf)
+        self.largest_lag = (1 + SPEED_MARGIN) * _floats((joint.largest_lag for joint in joints), np.inf)
         self.is_position, self.is_velocity = space.mask("position"), space.mask("velocity")
         self._fenced = [action for action, joint in enumerate(joints) if joint.poses and limits["limits_range"]]
         self._largest_pose = _UNBELIEVABLE * np.abs([self.lowest, self.highest])[:, space.is_followed].max(initial=0)

@@ -206,7 +206,11 @@ class Runner:
             self._trackers, prediction.progress.tolist(), prediction.strangeness.tolist(), self._faults, strict=True
         ):
             tracker.update(self._asked_at, progress, strangeness, fault)
-        previous = self.guards.at_rest(state, chunk[:, 0]) if self._sent is None else self._sent
+        previous = (
+            self.guards.at_rest(state, chunk[:, 0].clip(self.guards.lowest, self.guards.highest))
+            if self._sent is None
+            else self._sent
+        )
         if self._sent is not None:
             chunk = self.guards.blend(chunk, self._queue if self._queue.size else self._sent[:, None])
         self._queue = self.guards.limit(chunk, previous, state)

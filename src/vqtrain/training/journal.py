@@ -18,9 +18,7 @@ from vqtrain.evaluation.report import Report
 from vqtrain.export import upload
 from vqtrain.formats.native import SavedPolicy, Trained
 from vqtrain.learning import optimizers
-from vqtrain.learning.batches import Batches
 from vqtrain.learning.phases import Phase
-from vqtrain.learning.remembering import remember
 from vqtrain.policy.model import VQBeT
 from vqtrain.training.evaluator import Evaluation
 from vqtrain.training.launch import Launch
@@ -90,13 +88,10 @@ class Journal:
         self.folder.mark_and_prune(self.plan.config.keep_checkpoints, self.position.run_id, self.plan.saves_at)
 
     @_on_first_rank
-    def save(self, phase: Phase, remembered: Batches | None) -> None:
-        """With `remembered`, the policy is saved with a memory of those rows, and so has a status."""
+    def save(self, phase: Phase) -> None:
         if self.plan.config.save_checkpoint:
             is_last = self.position.step == phase.steps[-1]
             trained: Trained = "policy" if phase.observes else "tokenizer" if is_last else "nothing"
-            if remembered:
-                phase.policy_model.memory = remember(phase.policy_model.eval(), remembered)
             policy = SavedPolicy(phase.model.config, self.plan.features, phase.policy_model.state_dict(), trained)
             raw = None if phase.policy_model is phase.model else phase.model.state_dict()
             state = optimizers.state_of(phase.optimizers, phase.model)

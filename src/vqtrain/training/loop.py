@@ -6,6 +6,7 @@ from vqtrain import console
 from vqtrain.errors import RunError
 from vqtrain.learning.batches import Batches
 from vqtrain.learning.phases import Phase
+from vqtrain.learning.remembering import remember
 from vqtrain.training.cuda_graph import updater_for
 from vqtrain.training.evaluator import Evaluator
 from vqtrain.training.journal import Journal
@@ -36,6 +37,8 @@ class Loop:
                 self.updater.update(step, batches)
                 position.step, position.n_samples = step, position.n_samples + self.batches.global_size
                 show(step, self._log() if plan.logs_at(step) else "")
+                if step == plan.config.steps:
+                    self._learn_status()
                 self._save_or_stop()
                 if plan.evaluates_at(step):
                     self._evaluate()
@@ -49,13 +52,18 @@ class Loop:
         self.journal.log(self.phase, metrics | progress)
         return f"loss {metrics['loss']:.4g}  lr {rate:.2g}"
 
+    def _learn_status(self) -> None:
+        model = self.phase.policy_model
+        self.launch.share_buffers(model)
+        model.memory = remember(model.eval(), self.batches)
+
     def _save_or_stop(self) -> None:
         """Save if the plan, the clock or a signal says so. After a signal to any rank, stop too."""
         step = self.position.step
         signal, is_overdue = self.launch.max_over_ranks(self.stop.number, self.journal.is_save_overdue())
         if (signal or is_overdue or self.plan.saves_at(step)) and step != self._saved_step:
             self._refuse_divergence()
-            self.journal.save(self.phase, self.batches if step == self.plan.config.steps else None)
+            self.journal.save(self.phase)
             self._saved_step = step
         if signal:
             raise stopped(signal, step, self.journal.folder.path, self.plan, self.launch)

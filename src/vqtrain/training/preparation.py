@@ -69,7 +69,8 @@ class Start(NamedTuple):
     def policy_for(self, plan: RunPlan) -> SavedPolicy | None:
         """The saved weights, under the run's settings."""
         changes: dict[str, Any] = {"config": plan.config.policy, "features": plan.features}
-        if self.policy:  # The memory is of weights that are about to change.
+        is_trained = self.snapshot and self.snapshot.position.step == plan.config.steps
+        if self.policy and not is_trained:  # The memory is of weights that are about to change.
             changes["weights"] = {n: w for n, w in self.policy.weights.items() if not n.startswith("memory.")}
         return self.policy and with_tasks_added(dataclasses.replace(self.policy, **changes))
 
