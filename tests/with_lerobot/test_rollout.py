@@ -1,8 +1,13 @@
 """The plugin in `lerobot-rollout`, on a mock robot, by the command that the export prints."""
 
 import json
+import os
+import pty
+import re
 import shlex
+import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -87,3 +92,48 @@ def test_the_task_or_the_goal_reaches_the_policy(cli, tmp_path, by_goal):
             action = policy.select_action(before({arm.STATE: state, "task": "" if by_goal else task}))
             state = state + arm.LAG * (action[0] - state)
         assert side * state[0] > 12
+
+
+def wait_for(condition, process):
+    while not condition():
+        assert process.poll() is None, Path("rollout.log").read_text()
+        time.sleep(0.02)
+
+
+@pytest.mark.parametrize("records_the_policy", [False, True])
+def test_the_manuals_corrections_are_recorded_and_learned(cli, run, records_the_policy):
+    cli("export", f"--policy.path={run}", "--format=lerobot", "--output_dir=outputs/for_lerobot")
+    line = re.search(r"lerobot-rollout .*?\n```", (PROJECT / "docs/corrections.md").read_text(), re.DOTALL)[0][:-3]
+    mocks = {
+        "so101_follower": "mock",
+        "so101_leader": "mock_leader",
+        "height: 480, width: 640": "height: 48, width: 64",
+    }
+    for real, mock in (mocks | {"\\\n": " ", "/dev/ttyACM0": "sent.jsonl", "/dev/ttyACM1": "sent.jsonl"}).items():
+        line = line.replace(real, mock)
+    program, *arguments = shlex.split(line)
+    arguments += [
+        "--robot.discover_packages_path=mock_robot",
+        "--play_sounds=false",
+        "--strategy.smooth_handover=false",
+    ]
+    arguments += [f"--strategy.record_autonomous={str(records_the_policy).lower()}"]
+    keyboard, terminal = pty.openpty()
+    env = os.environ | {"PYTHONPATH": f"{PROJECT / 'tests'}:{PROJECT / 'tests/with_lerobot'}"}
+    env = {name: value for name, value in env.items() if name != "DISPLAY"}
+    with Path("rollout.log").open("w") as log:
+        command = [Path(sys.executable).with_name(program), *arguments]
+        process = subprocess.Popen(command, stdin=terminal, stdout=log, stderr=log, env=env)
+    try:
+        Path("sent.jsonl").touch()
+        # Pause, take over, hand back, and stop.
+        for key, n_sent in ((b" ", 15), (b"\t", 25), (b"\t", 75), (b"\x1b", 80)):
+            wait_for(lambda n=n_sent: Path("sent.jsonl").read_text().count("\n") >= n, process)
+            os.write(keyboard, key)
+        assert process.wait(120) == 0, Path("rollout.log").read_text()
+    finally:
+        process.kill()
+    printed = cli(f"--policy.path={run}", "--dataset.root=corrections_1", "--output_dir=tuned", "--steps=20")
+    assert "in 1 episode of corrections" in printed
+    assert ("driven by a policy: not imitated" in printed) == records_the_policy
+    assert "31 episodes" in printed

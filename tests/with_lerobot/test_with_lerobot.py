@@ -1,4 +1,4 @@
-"""Against the real LeRobot 0.6.1, in its own environment, where `make test-lerobot` installs our wheel."""
+"""Against the real LeRobot, in its own environment, where `make test-lerobot` installs our wheel."""
 
 import json
 import re
@@ -11,8 +11,6 @@ import pytest
 import torch
 
 from vqtrain import Policy
-from vqtrain.config.commands import DatasetConfig
-from vqtrain.demo.dataset import with_demo_written
 
 from support import CAMERA, PROJECT, edit_json, finish, frames_of, load, tiny, write_dataset
 
@@ -20,6 +18,7 @@ pytest.importorskip("lerobot", reason="`make test-lerobot` runs these")
 
 BIN = Path(sys.executable).parent
 STOCK = ["--config_path=pusht_lerobot", "--policy.crop_shape=auto", "--dataset.eval_split=0"]
+UNGUARDED = ["--policy.limit_range=false"]
 
 
 def run_in_lerobot(folder, observations):
@@ -60,7 +59,15 @@ def test_lerobot_gives_our_actions(cli, tmp_path, flags, kind):
     state = np.random.default_rng(0).normal(size=(21, 3)) * [1, 0, 5] + 2
     root = write_dataset(tmp_path / "data", cameras={CAMERA: (64, 112)}, numbers={"observation.state": state})
     cli(*tiny(root, "run"), *flags, "--policy.optimizer_lr=1e-3")
-    cli("export", "--policy.path=run", "--format=lerobot", "--output_dir=out", "--policy.bet_softmax_temperature=0")
+    unguarded = UNGUARDED * (kind == "vqbet")
+    cli(
+        "export",
+        "--policy.path=run",
+        "--format=lerobot",
+        "--output_dir=out",
+        "--policy.bet_softmax_temperature=0",
+        *unguarded,
+    )
     assert json.loads(Path("out/config.json").read_text())["type"] == kind
     if kind != "vqbet":
         import vqtrain.export.lerobot_plugin  # noqa: F401
@@ -83,15 +90,33 @@ def test_lerobot_gives_our_actions(cli, tmp_path, flags, kind):
 def test_the_printed_lerobot_eval_command_runs(cli, real_data, name, flags):
     short = ["--dataset.episodes=[0]", "--env_eval_freq=0", "--policy.n_vqvae_training_steps=2"]
     cli(*tiny(real_data / name, "run"), *flags, *short)
-    printed = cli("export", "--policy.path=run", "--format=lerobot", "--output_dir=out")
+    printed = cli("export", "--policy.path=run", "--format=lerobot", "--output_dir=out", *UNGUARDED * (flags == STOCK))
     program, *arguments = shlex.split(re.search(r"^  lerobot-eval .*", printed, re.MULTILINE)[0])
     small = ["--eval.n_episodes=2", "--eval.batch_size=2", "--eval.use_async_envs=false", "--env.episode_length=10"]
     finish([BIN / program, *arguments, *small, "--output_dir=scores"])
     assert json.loads(Path("scores/eval_info.json").read_text())["overall"]["n_episodes"] == 2
 
 
-def test_lerobot_trains_on_the_demos_dataset_and_we_take_what_it_wrote(cli):
-    root = with_demo_written(DatasetConfig(repo_id="demo")).root
+def write_with_lerobot(root):
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    vector, source = {"dtype": "float32", "shape": (2,), "names": ["x", "y"]}, np.random.default_rng(0)
+    image = {"dtype": "image", "shape": (48, 48, 3), "names": ["height", "width", "channel"]}
+    features = {"observation.state": vector, "action": vector, "observation.image": image}
+    dataset = LeRobotDataset.create("local/demo", 10, features, root=root, use_videos=False)
+    for _ in range(3):
+        for place in source.normal(size=(20, 2)).cumsum(axis=0).astype(np.float32):
+            frame = source.integers(0, 255, (48, 48, 3), np.uint8)
+            dataset.add_frame(
+                {"observation.state": place, "action": place + 1, "observation.image": frame, "task": "go"}
+            )
+        dataset.save_episode()
+    dataset.finalize()
+    return root
+
+
+def test_we_take_the_dataset_the_flags_and_the_policy_that_lerobot_wrote(cli, tmp_path):
+    root = write_with_lerobot(tmp_path / "data")
     flags = f"""--dataset.repo_id=local/demo --dataset.root={root} --dataset.video_backend=pyav --policy.type=vqbet
         --policy.push_to_hub=false --policy.pretrained_backbone_weights=null --policy.crop_shape=[44,44] --steps=4
         --policy.n_vqvae_training_steps=2 --policy.gpt_n_layer=1 --batch_size=2 --num_workers=0 --job_name=x""".split()
@@ -105,7 +130,7 @@ def test_lerobot_trains_on_the_demos_dataset_and_we_take_what_it_wrote(cli):
     observations = [
         {"observation.state": dataset.state[row], "observation.image": frames_of(dataset)[0][row]} for row in range(7)
     ]
-    ours = Policy.from_pretrained("theirs", "cpu")
+    ours = Policy.from_pretrained("theirs", "cpu", limit_range=False, limit_speed=False)
     np.testing.assert_allclose(
         list(run_in_lerobot(folder, observations)), list(map(ours.select_action, observations)), atol=1e-4
     )

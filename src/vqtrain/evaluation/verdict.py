@@ -29,8 +29,8 @@ _TROUBLED_ABOVE, _HEEDING_ABOVE = 1.4, 1.2
 # Against the lookup's heading. A sound policy can trail it, by taking another good route than the person did.
 _LEAST_LEAD, _MOST_LAG = 0.05, 0.1
 _NO_BETTER = 0.95
-# A fine-tune is worse if it gains nothing on what it adds, or its error on the rest grows by this factor.
-_FORGETTING_ABOVE, _WORSE_ABOVE = 1.6, 1.25
+# A fine-tune is worse if its error, or else its drift, grows by this factor. Few held-out rows make less of it noise.
+_WORSE_ERROR, _WORSE_DRIFT = 1.6, 1.25
 _CAVEAT = (
     "No offline score can know whether a grasp holds, or what happens in a place that no episode shows. "
     "Only trials on the robot tell the success rate: start slowly."
@@ -170,14 +170,13 @@ def _change(errors: Line, start: Line | None) -> list[Remark]:
         is_worse = errors["success_rate"] < start["success_interval"][0]
         change = f"success went from {start['success_rate']:.0%} to {errors['success_rate']:.0%}"
     elif "new_error" in start and "new_error" in errors:
-        is_worse = errors["new_error"] > start["new_error"]
+        is_worse = any(errors[k] > _WORSE_ERROR * start[k] + 0.05 for k in ("new_error", "old_error") if k in start)
         change = f"its error on held-out new rows went from {start['new_error']:.3g} to {errors['new_error']:.3g}"
         if "old_error" in start:
-            is_worse |= errors["old_error"] > _FORGETTING_ABOVE * start["old_error"] + 0.05
             change += f", and on the rest from {start['old_error']:.3g} to {errors['old_error']:.3g}"
     elif "drift" in start and "drift" in errors:
         # A policy that has learned to recover keeps less closely to the old paths, so a small rise means nothing.
-        is_worse = errors["drift"] > _WORSE_ABOVE * start["drift"] + 0.05
+        is_worse = errors["drift"] > _WORSE_DRIFT * start["drift"] + 0.05
         change = f"drift went from {start['drift']:.3g} to {errors['drift']:.3g}"
     else:
         return []

@@ -56,7 +56,8 @@ def _metric(parts: list[Tensor], episodes: Tensor) -> Tensor:
     points = (torch.cat(parts, dim=1) * scales).double()
     misses = points - points[_nearest_others(points, episodes)[1]].mean(dim=1)
     variances, axes = torch.linalg.eigh(misses.T @ misses / len(misses))
-    return (scales[:, None] * axes / (variances + _FLOOR * variances.mean() + 1e-6).sqrt()).float()
+    spreads = (variances + _FLOOR * variances.mean() + 1e-6).sqrt()
+    return torch.div(scales[:, None] * axes, spreads).float()
 
 
 def remember(model: VQBeT, batches: Batches) -> Memory | None:

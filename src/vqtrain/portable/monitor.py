@@ -10,7 +10,7 @@ from . import sight
 from .action_space import ActionSpace
 from .inputs import GOAL, Refusal, Tick
 from .spec import Shown, Spec
-from .units import misfit, wrong_size
+from .units import beyond_reach, misfit, wrong_size
 
 # A camera is frozen if its frames stay the same for this long, while a joint crosses this share of its range.
 _FROZEN_SECONDS, _FROZEN_TRAVEL = 1.0, 0.2
@@ -26,6 +26,7 @@ class Monitor:
         self.spec, self.known, self.warn, self.force = spec, spec["demonstrated"], warn, force
         self._driven = set(space.drives.values())
         self._told: set[str] = set()
+        self._has_admitted = False
         self.reset()
 
     def reset(self) -> None:
@@ -62,6 +63,7 @@ class Monitor:
                 raise Refusal(f"{' '.join(sure)} The robot was not moved. If you know better, pass force=True.")
             for key, text, _ in faults:
                 self._tell(f"{key} at the start", f"{key} {text}.")
+        self._has_admitted = True
 
     def _state_faults(self, known: Shown, state: NDArray[np.float32]) -> Iterator[tuple[str, str, bool]]:
         start = 0
@@ -71,8 +73,9 @@ class Monitor:
             is_robots = bool(self._driven.intersection(columns))
             is_unread = (values == 0) & (np.maximum(low, -high) > _UNREAD_BEYOND * max(np.median(high - low), 1e-9))
             if fault := misfit(values, vector["names"], low, high, sizes):
-                # A thing may lie anywhere today. The robot's own joints may not.
-                is_sure = is_robots or bool(wrong_size(values, low, high, sizes))
+                # A thing may lie anywhere today. The robot's joints may not, unless a person took over and led one.
+                was_led = self._has_admitted and (beyond_reach(values, low, high) > 0).sum() == 1
+                is_sure = (is_robots and not was_led) or bool(wrong_size(values, low, high, sizes))
                 yield vector["key"], f"{fault}. Give it as the dataset has it, from where episodes began", is_sure
             elif is_robots and is_unread.any():
                 name = vector["names"][is_unread.argmax()]

@@ -33,10 +33,16 @@ def wrong_size(values: Values, low: Values, high: Values, sizes: Sequence[float]
     return f"is about {size / max(usual, 1e-12):.3g} times as large as in training: probably {cause}"
 
 
+def beyond_reach(values: Values, low: Values, high: Values) -> Values:
+    """How far each column is past a whole range outside of its range."""
+    # A joint that hardly moved may well rest elsewhere today, so it gets the room of its fellows.
+    excess: Values = np.maximum(low - values, values - high) - np.maximum(high - low, np.median(high - low))
+    return excess
+
+
 def misfit(values: Values, names: Sequence[str], low: Values, high: Values, sizes: Sequence[float]) -> str | None:
     """Why a state vector cannot be in the terms of the demonstrated ones, if it cannot."""
-    # A joint that hardly moved may well rest elsewhere today, so it gets the room of its fellows.
-    excess = np.maximum(low - values, values - high) - np.maximum(high - low, np.median(high - low))
+    excess = beyond_reach(values, low, high)
     if (fault := wrong_size(values, low, high, sizes)) or excess.max() <= 0 or not (high > low).any():
         return fault
     worst = excess.argmax()

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from lerobot.cameras import CameraConfig
 from lerobot.robots import Robot, RobotConfig
+from lerobot.teleoperators import Teleoperator, TeleoperatorConfig
 
 from support.so101 import GOAL, HOME, JOINTS, LAG, view
 
@@ -44,3 +45,25 @@ class Mock(Robot):
         with Path(self.config.port).open("a") as log:
             log.write(json.dumps(targets.tolist()) + "\n")
         return action
+
+
+@TeleoperatorConfig.register_subclass("mock_leader")
+@dataclass
+class MockLeaderConfig(TeleoperatorConfig):
+    port: str = "actions.jsonl"
+
+
+class MockLeader(Teleoperator):
+    """A person who leads the arm from its last target towards the block."""
+
+    config_class, name, is_connected, is_calibrated = MockLeaderConfig, "mock_leader", True, True
+    connect = disconnect = calibrate = configure = send_feedback = lambda self, *arguments, **options: None
+    action_features, feedback_features = dict.fromkeys(JOINTS, float), {}
+
+    def __init__(self, config):
+        self.config, self.id = config, "mock_leader"
+
+    def get_action(self):
+        last = np.array(json.loads(Path(self.config.port).read_text().splitlines()[-1]))
+        end = HOME + np.array([GOAL, 100, -70, -30, GOAL / 2, 30])
+        return dict(zip(JOINTS, (last + 0.04 * (end - last)).tolist(), strict=True))
