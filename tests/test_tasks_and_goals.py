@@ -62,12 +62,15 @@ def swinging(tmp_path_factory):
     return root, run
 
 
-def test_it_does_what_it_is_told_and_without_a_word_acts_as_a_blend(swinging, capsys):
+def test_it_does_what_it_is_told_and_without_a_word_moves_only_by_force(swinging, capsys):
     policy = Policy.from_pretrained(swinging[1], "cpu", temperature=1)
     assert policy.tasks == [LEFT, RIGHT]
     assert [arm.sides(policy, task=task) for task in (LEFT, " swing  RIGHT", [LEFT] * 20)] == [{-1}, {1}, {-1}]
     assert not capsys.readouterr().err
-    assert arm.sides(policy) == arm.sides(policy, task="") >= {-1, 1}
+    with pytest.raises(UsageError, match="No task is given"):
+        arm.sides(policy)
+    forced = Policy.from_pretrained(swinging[1], "cpu", temperature=1, force=True)
+    assert arm.sides(forced) == arm.sides(forced, task="") >= {-1, 1}
     assert capsys.readouterr().err.count("No task is given") == 1
     with pytest.raises(UsageError, match=r"nearest known: 'Swing right\.'"):
         arm.sides(policy, task="swing rihgt")
@@ -85,7 +88,7 @@ def test_scores_are_given_by_task_on_the_episodes_that_the_run_held_out(cli, swi
     root, run = swinging
     assert repr(RIGHT) in cli("eval", f"--policy.path={run}", f"--dataset.root={root}", "--output_dir=out")
     scores = json.loads(Path("out/eval.json").read_text())
-    assert scores["held_out_episodes"] == [18, 19]
+    assert scores["held_out_episodes"] == [4, 5]
     assert [task["task"] for task in scores["tasks"]] == [LEFT, RIGHT]
     assert scores["tasks"] == metrics(run, evaluations=True)[-1]["tasks"]
     assert "Swing right." in (run / "report.html").read_text()

@@ -110,3 +110,12 @@ def test_a_loop_at_another_rate_is_told(run, capsys, monkeypatch, rate, n_warnin
     monkeypatch.setattr("vqtrain.portable.monitor.monotonic", itertools.count(0, 1 / rate).__next__)
     found = warnings_in_two_episodes(run, capsys, lambda seen: {}, n_ticks=40)
     assert [f"runs at {rate} ticks a second" in text for text in found] == [True] * n_warnings
+
+
+def test_a_joint_that_a_person_led_far_is_refused_only_at_the_first_start(run):
+    policy, led = Policy.from_pretrained(run, "cpu"), ordinary(0) | {arm.STATE: arm.HOME + np.array([-40, 0, 0])}
+    with pytest.raises(ValueError, match="another calibration"):
+        policy.select_action(led)
+    policy.select_action(ordinary(0))
+    policy.reset()
+    assert np.isfinite(policy.select_action(led)).all()

@@ -107,7 +107,10 @@ def test_a_policy_and_its_export_take_raw_depth_and_refuse_other_units(tmp_path,
     export_policy("run", format="onnx", output_dir="export")
     monkeypatch.syspath_prepend("export")
     monkeypatch.delitem(sys.modules, "onnx_policy", raising=False)
-    policies = Policy.from_pretrained("run"), importlib.import_module("onnx_policy").OnnxPolicy("export")
+    policies = (
+        Policy.from_pretrained("run", force=True),
+        importlib.import_module("onnx_policy").OnnxPolicy("export", force=True),
+    )
     seen = {"observation.state": np.zeros(3), CAMERA: np.full((32, 48, 3), 90, np.uint8), KEY: millimetres(3)}
     for policy in policies:
         policy.reset(seed=0)

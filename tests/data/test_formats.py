@@ -238,8 +238,7 @@ def test_several_datasets_train_together_if_they_agree(tmp_path):
     assert frame_numbers(frames_of(dataset)[0]) == [*range(21), *range(4, 9)]
     for root, names in ((first, ["x", "y"]), (second, {"motors": ["y", "x"]})):
         info(lambda i, names=names: i["features"]["action"].update(names=names))(root)
-    with pytest.raises(UsageError, match=r"joint names of action.*\['x', 'y'\].*\['y', 'x'\]"):
-        load([first, second])
+    np.testing.assert_array_equal(load([first, second]).actions[21:], load(second).actions[:, ::-1])
     info(lambda i: i.update(fps=30))(second)
     with pytest.raises(UsageError, match="disagree in fps"):
         load([first, second])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from vqtrain.errors import UsageError
 
-from support import edit_table, frame_numbers, frames_of, load, name_tasks, write_dataset
+from support import edit_table, frame_numbers, frames_of, load, name_tasks, split_of, write_dataset
 
 RED, BLUE = "Pick up the red block.", "Pick up the blue block, gently."
 
@@ -61,7 +61,7 @@ def test_chosen_tasks_keep_their_own_frames(tmp_path):
 def test_every_task_with_an_episode_to_spare_is_held_out_and_none_wholly(tmp_path_factory, sizes, share):
     sentences = [f"task {number}" for number, size in enumerate([*sizes, 2]) for _ in range(size)]
     dataset = load(dataset_of(tmp_path_factory.mktemp("split"), sentences))
-    held_out = set(dataset.split(share, by_task=True).held_out)
+    held_out = set(split_of(dataset, share, by_task=True).held_out)
     for episodes in dataset.episodes_by_task.values():
         assert min(1, len(episodes) - 1) <= len(held_out.intersection(episodes)) < len(episodes)
 

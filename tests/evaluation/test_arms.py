@@ -13,7 +13,7 @@ from vqtrain.evaluation import arms
 from vqtrain.evaluation.environments import Environment
 from vqtrain.formats.native import SavedPolicy, write_policy
 from vqtrain.policy.weights import load_model
-from vqtrain.portable.monitor import thumbnail
+from vqtrain.portable.sight import thumbnail
 
 from support import PROJECT, VQTRAIN, finish, frames_of, load, make_model, tiny
 

@@ -117,10 +117,10 @@ def test_rollouts_never_change_a_run_and_a_frequency_of_0_means_none(cli):
 def test_held_out_errors_are_what_they_say(cli, stateful):
     root, run = stateful
     cli("eval", f"--policy.path={run}", f"--dataset.root={root}", "--output_dir=out")
-    assert results()["held_out_episodes"] == [4]
+    assert results()["held_out_episodes"] == [2]
     assert results()["held_out_error"] == pytest.approx(metrics(run, evaluations=True)[-1]["held_out_error"], rel=1e-4)
 
-    held, training = load(root, episodes=[4]), load(root, exclude_episodes=[4])
+    held, training = load(root, episodes=[2]), load(root, exclude_episodes=[2])
     errors = []
     for row in range(7):
         policy = Policy.from_pretrained(run, "cpu", temperature=0, limit_range=False, limit_speed=False)

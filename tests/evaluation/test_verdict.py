@@ -10,7 +10,7 @@ import pytest
 from vqtrain.evaluation import held_out, verdict
 from vqtrain.policy.weights import load_model
 
-from support import CAMERA, arm, encoded, load, metrics, outcomes, ranks, split_of, write_dataset
+from support import CAMERA, arm, encoded, load, metrics, split_of, write_dataset
 
 
 def warnings_of(errors):
@@ -96,13 +96,38 @@ def test_a_fine_tune_scores_its_start_and_says_if_it_ended_worse(cli, reaching):
     assert (start["step"], start["drift"]) == (0, pytest.approx(metrics(run, evaluations=True)[-1]["drift"]))
 
 
-def test_a_fine_tune_in_other_units_is_warned_before_its_first_step(cli, reaching, tmp_path):
+def test_a_fine_tune_in_other_units_is_refused(cli, reaching, tmp_path):
     root = arm.write_reaches(tmp_path / "data", scale=np.pi / 180)
     flags = [f"--policy.path={reaching[1]}", f"--dataset.root={root}"]
-    with ranks(1, [*flags, "--steps=2"]) as processes:
-        _, printed = outcomes(processes)
-    assert printed.index("radians in place of degrees") < printed.index("fine-tuning")
-    assert "radians in place of degrees" in cli("check", *flags)
+    assert "radians in place of degrees" in cli(*flags, "--steps=2", status=2)
+    assert "radians in place of degrees" in cli("check", *flags, status=2)
+
+
+def test_an_export_repeats_the_warnings(cli, reaching):
+    cli(f"--dataset.root={reaching[0]}", "--output_dir=short", *arm.QUICK, "--steps=4")
+    warning = verdict.judge_run(metrics("short", evaluations=True))[0]
+    assert warning.is_warning
+    assert warning.text in flowing(cli("export", "--policy.path=short", "--format=lerobot", "--output_dir=out"))
+
+
+@pytest.mark.parametrize(("new", "old", "is_worse"), [(0.28, 0.23, False), (0.6, 0.2, True), (0.1, 0.6, True)])
+def test_only_a_clear_rise_of_an_error_makes_a_fine_tune_worse(new, old, is_worse):
+    remarks = verdict.judge({"new_error": new, "old_error": old}, {"new_error": 0.21, "old_error": 0.23})
+    assert remarks[0].is_warning == is_worse
+
+
+@pytest.mark.parametrize(("training_error", "advice"), [(0.3, "more episodes"), (0.9, "--steps")])
+def test_a_good_gripper_hides_no_idle_arm_and_the_advice_agrees_with_itself(training_error, advice):
+    joints = [{"policy": error, "mean_action": 1, "staying": None} for error in (1, 1, 0.1)]
+    errors = {
+        "joints": joints,
+        "held_out_relative_error": 0.7,
+        "chunk_error": 1,
+        "training_chunk_error": training_error,
+    }
+    assert "no better than always taking the mean action" in warnings_of(errors)
+    text = " ".join(remark.text for remark in verdict.judge(errors))
+    assert [words for words in ("more episodes", "--steps") if words in text] == [advice]
 
 
 def test_compare_shows_what_differs_and_the_scores(cli, reaching):
@@ -118,7 +143,9 @@ def test_compare_shows_what_differs_and_the_scores(cli, reaching):
 
 
 def test_rollouts_alone_tell_that_a_fine_tune_ended_worse():
-    first = verdict.judge_run([{"step": 0, "success_rate": 0.9}, {"step": 5, "success_rate": 0.1}])[0]
+    first = verdict.judge_run(
+        [{"step": 0, "success_rate": 0.9, "success_interval": [0.8, 0.95]}, {"step": 5, "success_rate": 0.1}]
+    )[0]
     assert first.is_warning
     assert "from 90% to 10%" in first.text
 

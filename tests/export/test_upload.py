@@ -26,7 +26,8 @@ def test_an_uploaded_policy_has_a_card_and_loads_by_its_id(cli, hub, toy, monkey
     assert all(text in card for text in (CAMERA, "held_out_error", "gpt_n_layer", "from_pretrained('lab/policy')"))
     observation = {"observation.state": np.ones(3), CAMERA: np.zeros((32, 48, 3), np.uint8)}
     actions = [
-        Policy.from_pretrained(name, "cpu", temperature=0).select_action(observation) for name in ("run", "lab/policy")
+        Policy.from_pretrained(name, "cpu", temperature=0, force=True).select_action(observation)
+        for name in ("run", "lab/policy")
     ]
     np.testing.assert_array_equal(*actions)
 
@@ -64,3 +65,15 @@ def test_an_upload_is_private_by_default_and_holds_no_local_path(
     assert (hub.created.get("private") or hub.created.get("visibility") == "private") == is_private
     for content in hub.repositories["lab/policy"].values():
         assert str(toy.parents[1]).encode() not in content
+
+
+@pytest.mark.parametrize(
+    ("owner", "permission", "status"),
+    [("lab", "repo.write", 0), ("lab", "repo.content.read", 2), ("x", "repo.write", 2)],
+)
+def test_a_fine_grained_token_must_write_to_this_repository(cli, hub, toy, monkeypatch, owner, permission, status):
+    monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
+    scope = {"entity": {"type": "user", "name": owner}, "permissions": [permission]}
+    hub.token = {"role": "fineGrained", "fineGrained": {"scoped": [scope]}}
+    printed = cli(*tiny(toy, "run", steps=2), *PUSH, status=status)
+    assert ("can only read" in printed, not saved("run")) == (bool(status),) * 2

@@ -121,14 +121,17 @@ def test_fine_tuning_maps_features_and_can_learn_a_new_tokenizer(cli, toy, tmp_p
     shutil.rmtree("base")
     cli("--resume=true", "--output_dir=kept", "--steps=5")
     observation = {"observation.state": np.zeros(3), CAMERA: np.zeros((64, 96, 3), np.uint8)}
-    assert Policy.from_pretrained("kept").select_action(observation).shape == (2,)
+    assert Policy.from_pretrained("kept", force=True).select_action(observation).shape == (2,)
 
 
 def test_a_fine_tuned_policy_describes_its_new_data(cli, tmp_path):
     cli(*tiny(write_dataset(tmp_path / "old", cameras={CAMERA: (40, 160)}), "base"))
     root = write_dataset(tmp_path / "new", cameras={CAMERA: (80, 324)})
-    edit_json(root / "meta/info.json", lambda info: info.update(fps=12))
     cli("--policy.path=base", f"--dataset.root={root}", "--steps=1", "--batch_size=2", "--output_dir=run")
     features = load_model("run").features
-    assert (features.fps, features.cameras[0].recorded, features.cameras[0].resized) == (12, (80, 324), (40, 160))
-    Policy.from_pretrained("run").select_action({"observation.state": np.zeros(3), CAMERA: np.zeros((80, 324, 3))})
+    assert (features.cameras[0].recorded, features.cameras[0].resized) == ((80, 324), (40, 160))
+    Policy.from_pretrained("run", force=True).select_action(
+        {"observation.state": np.zeros(3), CAMERA: np.zeros((80, 324, 3))}
+    )
+    edit_json(root / "meta/info.json", lambda info: info.update(fps=12))
+    assert "the policy moves at 10" in cli("--policy.path=base", f"--dataset.root={root}", status=2)

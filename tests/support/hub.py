@@ -34,7 +34,9 @@ class Handler(BaseHTTPRequestHandler):
         if path == "/api/whoami-v2":
             if self.headers["Authorization"] != f"Bearer {WRITE_TOKEN}":
                 return self.refuse(401, "BadToken")
-            return self.reply({"name": "lab", "orgs": [], "auth": {"accessToken": {"role": "write"}}})
+            return self.reply(
+                {"name": "lab", "orgs": [], "auth": {"accessToken": getattr(hub, "token", {"role": "write"})}}
+            )
         match = re.fullmatch(
             r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/(revision|resolve|tree)/([^/]+)/?(.*))?", path
         )

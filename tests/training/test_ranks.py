@@ -127,3 +127,9 @@ def test_a_mistake_is_told_once_and_every_rank_exits_with_2():
     assert statuses == [2, 2]
     assert printed.count("There is no folder") == 1
     assert "Traceback" not in printed
+
+
+def test_a_launcher_that_would_start_one_process_of_two_is_refused(toy):
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--cpu", "--num_processes=2", "-m", "vqtrain"]
+    assert "torchrun --nproc_per_node=2" in finish([*launcher, *tiny(toy, "run")], status=1)
+    assert saved("run") == []

@@ -118,7 +118,7 @@ def test_a_resume_with_a_larger_batch_goes_on_through_the_views(cli, toy, monkey
     shown, take = [], views.Views.take
     monkeypatch.setattr(views.Views, "take", lambda own, numbers: shown.extend(numbers) or take(own, numbers))
     cli("--resume=true", "--checkpoint_path=run/checkpoints/000007", "--output_dir=wider", "--batch_size=16")
-    assert len(set(shown)) == len(shown) == 5 * 16
+    assert len(set(shown[: 5 * 16])) == 5 * 16  # The rest are shown to the status.
 
 
 def test_data_of_one_task_is_not_asked_whether_it_is_heeded(blocks):

@@ -48,7 +48,7 @@ def test_a_run_has_two_phases_and_the_documented_layout(cli, toy):
         if name in end and not torch.equal(boundary[name], end[name])
     }
     assert changed == {"cameras", "tokens", "transformer", "code_head", "offset_head", "outline_head"}
-    action = Policy.from_pretrained("run", DEVICE).select_action(
+    action = Policy.from_pretrained("run", DEVICE, force=True).select_action(
         {"observation.state": [0, 0, 0], CAMERA: np.zeros((32, 48, 3), "u1")}
     )
     assert action.shape == (2,)

@@ -65,7 +65,8 @@ def describe(hint: Any) -> str:
     if origin in (list, tuple):
         return f"a {'list' if origin is list else 'pair'} like [a, b], each {describe(args[0])}"
     if origin is dict:
-        return "a mapping like '{a: b}'"
+        limits = f", of numbers, text, true, false and null in up to {_DEEPEST} levels (quote a date)"
+        return "a mapping like '{a: b}'" + limits * (args[1] is Any)
     return _NAMES.get(hint, "null")
 
 

@@ -81,13 +81,16 @@ def dry_runs(
         # Past the recording's end, nothing is known of what the robot should do.
         n_plans = max(1, int((places < episode.start + _THROUGH * len(episode)).sum()))
         own = own[: config.n_obs_steps + n_plans * n_executed]
+        lately, left = own[-int(_STANDSTILL * len(episode)) - 1 :], recorded[places[-1] : episode.stop]
+        least = _STILL * _extent(recorded[episode] / deviations)
         results.append(
             DryRun(
                 departure=float(gaps[:n_plans].mean()),
                 has_stalled=n_plans == len(places)
                 and gaps[-1] < _ON_THE_PATH
-                and _extent(own[-int(_STANDSTILL * len(episode)) - 1 :] / deviations)
-                < _STILL * _extent(recorded[episode] / deviations),
+                and _extent(lately / deviations)
+                < least
+                < _extent(left / deviations),  # To rest at the end is no stall.
                 has_run_away=bool((np.maximum(low - own, own - high) > _FAR * _at_least_a_share(high - low)).any()),
             )
         )

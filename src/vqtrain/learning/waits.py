@@ -14,8 +14,6 @@ _SHORTEST_SECONDS, _FEWEST_ROWS = 0.4, 4
 # A wait gets on at under this share of the mean pace. A joystick's small moves are taps between stops, and a policy
 # stalls in those stops. A hand that leads by position moves slowly where it must be precise, and that must stay.
 _SLOW_VELOCITIES, _SLOW_POSITIONS = 0.3, 0.1
-# A velocity of this many deviations is meant.
-_PRESSING = 0.5
 # After a switch, such as a gripper that the state does not show, this much of a wait stays for it to take effect.
 _SETTLING_SECONDS = 0.3
 # Something happened if a cell of this grid changed by this many levels.
@@ -31,9 +29,13 @@ def without_waits(dataset: Dataset) -> Dataset:
         [rows for episode in dataset.episodes for rows in dataset.stretches(episode)],
     )
     velocities = [action for action in drives if dataset.space.joints[action].kind == "velocity"]
-    # The state shows what a velocity did, and trembles far less.
-    commands = np.delete(dataset.actions, velocities, axis=1)
-    values = np.hstack([commands, dataset.present_state]).astype(np.float64)
+    commands, state = np.delete(dataset.actions, velocities, axis=1), dataset.present_state.astype(np.float64)
+    # A joint under velocity control counts as where it was told to be: it coasts into a wait, and stands to press.
+    for action in velocities:
+        moves, column = dataset.space.joints[action].gain * dataset.actions[:, action], drives[action]
+        for rows in stretches:
+            state[rows[1:], column] = state[rows[0], column] + moves[rows[:-1]].cumsum()
+    values = np.hstack([commands, state])
     span = max(_FEWEST_ROWS, round(_SHORTEST_SECONDS * dataset.fps))
     firsts = np.concatenate([np.arange(rows.start, rows.stop - span) for rows in stretches])
     # Where no state follows the actions, a steady velocity would pass for a wait.
@@ -44,7 +46,6 @@ def without_waits(dataset: Dataset) -> Dataset:
     path = values[:, is_telling] / values[:, is_telling].std(axis=0)
     paces = np.linalg.norm(path[firsts + span] - path[firsts], axis=1) / span
     speeds = dataset.actions[:, velocities]
-    speed_deviations = speeds.std(axis=0)
     switches = dataset.actions[:, dataset.space.mask("switch")]
 
     # The second row is an edge too, since the first may be left over from the episode before.
@@ -54,9 +55,6 @@ def without_waits(dataset: Dataset) -> Dataset:
     )
     slow = _SLOW_VELOCITIES if 2 * len(velocities) > len(drives) else _SLOW_POSITIONS
     for wait in _joined(firsts[paces < slow * paces.mean()], span, edges):
-        # A velocity that moves nothing is pressing on something.
-        if (np.abs(speeds[wait].mean(axis=0)) > _PRESSING * speed_deviations).any():
-            continue
         is_steady = np.linalg.norm(path[wait] - path[wait].mean(axis=0), axis=1).max() < paces.mean()
         if not _shows_a_change(dataset, wait, bool(is_steady)):
             follows_switch = bool((switches[wait[0]] != switches[wait[0] - 1]).any())

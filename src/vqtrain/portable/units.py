@@ -45,7 +45,7 @@ def misfit(values: Values, names: Sequence[str], low: Values, high: Values, size
     excess = beyond_reach(values, low, high)
     if (fault := wrong_size(values, low, high, sizes)) or excess.max() <= 0 or not (high > low).any():
         return fault
-    worst = excess.argmax()
+    worst = int(excess.argmax())
     return (
         f"has {values[worst]:g} in {names[worst]}, which went from {low[worst]:g} to {high[worst]:g} in training: "
         "probably other units, another calibration or another joint order"

@@ -153,6 +153,7 @@ def build(plan: RunPlan, start: Start, launch: Launch) -> Parts:
         model, average = (own and own.to(launch.device) for own in _models(plan, start))
         assert model
         evaluator = Evaluator(plan, launch, model)
+    with memory_explained("training", plan.config):
         batches = Batches(plan.setup, launch.device, launch.rank, launch.n_ranks)
         rehearse(model, batches, launch.is_bf16)
     return Parts(model, average, evaluator, batches)

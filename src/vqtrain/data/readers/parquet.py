@@ -31,7 +31,8 @@ def opened(path: Path) -> Iterator[pq.ParquetFile]:
 def check_values(table: pq.ParquetFile, names: list[str], groups: Iterable[int]) -> None:
     """From the file's footer, before anything is unpacked."""
     chunks = [table.metadata.row_group(g).column(n) for g in groups for n in range(table.metadata.num_columns)]
-    prefixes = tuple(f"{name}.{'list.' if is_list(table.schema_arrow.field(name).type) else ''}" for name in names)
+    fields = [field for field in table.schema_arrow if field.name in names]
+    prefixes = tuple(f"{field.name}.{'list.' if is_list(field.type) else ''}" for field in fields)
     if sum(chunk.num_values for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)) > MOST_VALUES:
         raise ValueError(f"it has more than the limit of {MOST_VALUES:,} values")
 
