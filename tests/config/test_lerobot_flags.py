@@ -79,7 +79,12 @@ def test_the_config_of_a_resumed_lerobot_run_is_no_fine_tune(tmp_path, was_resum
 
 
 def test_keys_of_a_later_lerobot_are_named_and_passed_over(tmp_path, capsys):
-    content = {"use_policy_training_preset": True, "steps": 7, "teleport": {"far": 1}, "dataset": {"flavour": "x"}}
+    content = {
+        "use_policy_training_preset": True,
+        "steps": 7,
+        "teleport": {"far": 1},
+        "dataset": {"flavour": "x", "exclude_episodes": None},
+    }
     (file := tmp_path / "train_config.json").write_text(json.dumps(content))
     assert train_config([f"--config_path={file}"]).steps == 7
     assert "flavour" in "".join(capsys.readouterr())

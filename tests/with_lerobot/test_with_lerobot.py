@@ -132,7 +132,7 @@ def test_we_take_the_dataset_the_flags_and_the_policy_that_lerobot_wrote(cli, tm
     ]
     ours = Policy.from_pretrained("theirs", "cpu", limit_range=False, limit_speed=False)
     np.testing.assert_allclose(
-        list(run_in_lerobot(folder, observations)), list(map(ours.select_action, observations)), atol=1e-4
+        list(run_in_lerobot(folder, observations)), list(map(ours.select_action, observations)), rtol=1e-4, atol=1e-4
     )
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import tomllib
+import typing
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -126,6 +127,8 @@ class SettingsReader:
         try:
             if name in self.flags:
                 hint = self.flags[name].type
+                if self._is_lerobots and value is None and type(None) not in typing.get_args(hint):
+                    return  # Its word for unset.
                 if value is BARE and hint not in (bool, bool | None):
                     raise UsageError(f"--{name} needs a value, as in --{name}=VALUE.")
                 yield name, coerce(hint, True if value is BARE else value)

@@ -87,7 +87,8 @@ def _for_lerobot(folder: Path, model: VQBeT, config: ExportConfig, output: Path)
         lerobot_export.write_stock(folder, saved)
         how = "It is LeRobot's own VQ-BeT, and needs nothing of vqtrain."
     is_keypoints = features.input_keys == ["observation.state", "observation.environment_state"]
-    env = ["--env.type=pusht", *["--env.obs_type=environment_state_agent_pos"] * is_keypoints]
+    # LeRobot 0.7 films its rollouts unless it records them, and cannot film without a camera.
+    env = ["--env.type=pusht", *["--env.obs_type=environment_state_agent_pos", "--eval.recording=true"] * is_keypoints]
     rollout = ["lerobot-rollout", "--strategy.type=base", *flags, *_robot_flags(features)]
     return (
         f"Wrote {output}. {how}\n{_terms(features)}\nOn a robot, with your own in place of the capitals:\n"
