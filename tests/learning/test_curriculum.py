@@ -103,12 +103,12 @@ def test_a_long_recording_that_lost_a_few_frames_is_usable(tmp_path, capsys):
     assert "lost 3 of episode 0's frames" in capsys.readouterr().err
 
 
-def test_corrections_are_half_of_an_epoch(tmp_path):
+def test_each_corrected_row_is_shown_twice_an_epoch(tmp_path):
     roots = [numbered(tmp_path / "demos"), numbered(tmp_path / "more", 3, intervention=lambda e: ROWS >= 20)]
     split = with_new_episodes(imitated(split_of(load(roots), 0), config := DatasetConfig(skip_waits=False)), set())
     epoch = Curriculum.of(split, config, PolicyConfig()).epoch()
     assert split.new == [6, 7, 8]
-    assert (epoch >= 6 * N_ROWS).mean() == pytest.approx(0.5, abs=0.01)
+    assert np.unique(epoch[epoch >= 6 * N_ROWS], return_counts=True)[1].tolist() == [2] * 3 * (N_ROWS - 20)
 
 
 def test_what_is_held_out_is_spread_and_stays_when_data_is_added(tmp_path):

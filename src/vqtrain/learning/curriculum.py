@@ -15,7 +15,8 @@ from vqtrain.learning.pauses import active_stretches
 from vqtrain.learning.waits import without_waits
 
 # New rows make up this share of an epoch, unless each would then be shown more often than this.
-_NEW_SHARE, _MOST_REPEATS = 0.5, 10
+# A few corrections that are shown ten times over crowd out what teaches the cameras.
+_NEW_SHARE, _MOST_REPEATS = 0.5, 2
 _LEFT_OUT = {
     Role.POLICY: "driven by a policy",
     Role.FAILURE: "marked as failed",
