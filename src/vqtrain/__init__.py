@@ -6,21 +6,38 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vqtrain.config.commands import TrainConfig
     from vqtrain.control.policy import Policy
+    from vqtrain.control.tokenizer import Tokenizer
     from vqtrain.evaluation.command import evaluate
     from vqtrain.export.command import export_policy
+    from vqtrain.policy.encoder import Encoder
+    from vqtrain.policy.encoders import register_encoder
     from vqtrain.training.check import check_dataset
     from vqtrain.training.compare import compare
     from vqtrain.training.run import train
 
-__all__ = ["Policy", "TrainConfig", "check_dataset", "compare", "evaluate", "export_policy", "train"]
+__all__ = [
+    "Encoder",
+    "Policy",
+    "Tokenizer",
+    "TrainConfig",
+    "check_dataset",
+    "compare",
+    "evaluate",
+    "export_policy",
+    "register_encoder",
+    "train",
+]
 
 _HOMES = {
+    "Encoder": "policy.encoder",
     "Policy": "control.policy",
+    "Tokenizer": "control.tokenizer",
     "TrainConfig": "config.commands",
     "check_dataset": "training.check",
     "compare": "training.compare",
     "evaluate": "evaluation.command",
     "export_policy": "export.command",
+    "register_encoder": "policy.encoders",
     "train": "training.run",
 }
 

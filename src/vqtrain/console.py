@@ -80,12 +80,11 @@ class _PlainProgress:
     """A line for each update with a status, and otherwise one now and then."""
 
     def __init__(self, title: str, total: int, done: int) -> None:
-        self.title, self.total, self.first = title, total, done
-        self.started = self.spoke = time.monotonic()
+        self.title, self.total, self.done, self.spoke = title, total, done, time.monotonic()
 
     def update(self, done: int, status: str = "") -> None:
         now = time.monotonic()
         if status or done == self.total or now - self.spoke > _SECONDS_BETWEEN_LINES:
-            self.spoke = now
-            left = (now - self.started) / max(1, done - self.first) * (self.total - done)
+            left = (now - self.spoke) / max(1, done - self.done) * (self.total - done)
+            self.done, self.spoke = done, now
             say(f"{self.title} {done}/{self.total}  ETA {timedelta(seconds=round(left))}  {status}".rstrip())

@@ -12,8 +12,6 @@ import torch
 
 from vqtrain.errors import UsageError
 
-_ACCELERATORS = ("cuda", "mps", "xpu")
-
 
 class Choice(NamedTuple):
     device: torch.device
@@ -29,6 +27,21 @@ def _count(kind: str) -> int:
     if not module.is_available():
         return 0
     return 1 if kind == "mps" else int(module.device_count())
+
+
+def _lacks_kernels(index: int) -> str | None:
+    """CUDA counts as available on a card that this build was not compiled for, and then every kernel fails."""
+    targets = [found for name in torch.cuda.get_arch_list() if (found := re.match(r"(sm|compute)_(\d+)(\d)", name))]
+    if not targets:  # An AMD build's names are others.
+        return None
+    major, minor = card = torch.cuda.get_device_capability(index)
+    # A binary runs on later cards of its generation, and PTX on all later cards.
+    if any((int(t[2]), int(t[3])) <= card and (t[1] == "compute" or int(t[2]) == major) for t in targets):
+        return None
+    return (
+        f"this PyTorch ({torch.__version__}) has no kernels for cuda:{index}, which is sm_{major}{minor}, but only for "
+        f"{', '.join(target[0] for target in targets)}; pytorch.org has builds for other cards"
+    )
 
 
 def free_memory(device: torch.device) -> int:
@@ -56,18 +69,28 @@ def _why_missing(kind: str) -> str:
     return "no NVIDIA GPU or driver was found"
 
 
+def _first_usable() -> tuple[str, int, str]:
+    """Its kind and index, and why."""
+    faults = [_lacks_kernels(index) for index in range(_count("cuda"))]
+    if None in faults:
+        kind, index = "cuda", faults.index(None)
+    else:
+        kind, index = next((kind for kind in ("mps", "xpu") if _count(kind)), "cpu"), 0
+    if faults and faults[0]:
+        return kind, index, f"auto: {faults[0]}"
+    if kind == "cpu":
+        return kind, index, f"auto: {_why_missing('cuda') if _has_nvidia_gpu() else 'no GPU was found'}"
+    return kind, index, "auto: the first of CUDA, MPS and XPU that is present"
+
+
 def choose_device(request: str | None, as_rank: bool = False) -> Choice:
     """Resolve `--policy.device`. With `as_rank`, each of a launcher's processes takes its own GPU."""
     request = str(request or "auto").lower()
     match = re.fullmatch(r"auto|(cpu|cuda|mps|xpu)(?::(\d{1,3}))?", request)
     if not match:
         raise UsageError(f"--policy.device takes auto, cpu, cuda, cuda:N, mps or xpu, not '{request}'.")
-    kind, reason = match[1], "as asked"
-    if request == "auto":
-        kind = next((kind for kind in _ACCELERATORS if _count(kind)), "cpu")
-        reason = "auto: the first of CUDA, MPS and XPU that is present"
-        if kind == "cpu":
-            reason = f"auto: {_why_missing('cuda') if _has_nvidia_gpu() else 'no GPU was found'}"
+    is_rank = as_rank and (world_size() > 1 or "LOCAL_RANK" in os.environ)
+    kind, index, reason = (match[1], int(match[2] or 0), "as asked") if match[1] else _first_usable()
     if kind == "cpu":
         return Choice(torch.device("cpu"), reason)
     if not (present := _count(kind)):
@@ -75,8 +98,7 @@ def choose_device(request: str | None, as_rank: bool = False) -> Choice:
             f"--policy.device={request} is not available: {_why_missing(kind)}. Or use --policy.device=auto."
         )
 
-    index = int(match[2] or 0)
-    if as_rank and (world_size() > 1 or "LOCAL_RANK" in os.environ):
+    if is_rank:
         if kind == "mps":
             raise UsageError("Several processes cannot train together on MPS. Start one, or pass --policy.device=cpu.")
         if match[2]:
@@ -90,6 +112,8 @@ def choose_device(request: str | None, as_rank: bool = False) -> Choice:
             f"There is no {kind}:{index}: this machine shows {present} {kind} device(s). "
             "Name one of those, and start no more processes than there are."
         )
+    if kind == "cuda" and (fault := _lacks_kernels(index)):
+        raise UsageError(f"That GPU cannot be used: {fault}. Or choose others with CUDA_VISIBLE_DEVICES.")
     return Choice(torch.device(kind) if kind == "mps" else torch.device(kind, index), reason)
 
 

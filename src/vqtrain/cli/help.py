@@ -35,7 +35,7 @@ _DATA = (
 _COMMON = {
     "train": {
         "Data": _DATA,
-        "Run": "output_dir resume steps batch_size seed save_freq",
+        "Run": "output_dir resume steps global_batch_size seed save_freq",
         "Device": "policy.device mixed_precision gradient_accumulation_steps compile",
         "Policy": "policy.path policy.vision_backbone policy.image_size",
         "Evaluation": "dataset.eval_split env.type eval.n_episodes",

@@ -12,6 +12,7 @@ from vqtrain.errors import UsageError
 
 DEMO = "demo"
 """The name of the built-in recipe, dataset and environment."""
+_DISCOVERS = "A module to import, which registers a camera encoder. It is never saved."
 
 
 @dataclass
@@ -127,15 +128,19 @@ class TrainConfig(Group):
     steps: int = flag(
         10_000, "Updates, of both phases. Unset: 3,500 to 30,000, by the data.", is_derived=True, at_least=1
     )
-    batch_size: int = flag(
-        64, "Samples per process and micro-batch. Unset: 32 to 256, by the data.", is_derived=True, at_least=1
+    global_batch_size: int | None = flag(
+        None, "Samples in an update, shared among the processes. Unset: 32 to 256, by the data.", at_least=1
     )
+    batch_size: int | None = flag(None, "In place of that: samples for each process and micro-batch.", at_least=1)
     gradient_accumulation_steps: int = flag(1, "Micro-batches in an update.", at_least=1)
     mixed_precision: Literal["no", "bf16"] | None = flag(None, "Unset: the launcher's, else no.")
     compile: bool | None = flag(None, "Use torch.compile. Unset: the launcher's dynamo setting, else false.")
     cuda_graph: bool = flag(False, "Replay each update as a CUDA graph, on one GPU. Has not been run on a GPU.")
     frames_on_device: bool = flag(False, "Keep a trained encoder's frames on the GPU. Has not been run on a GPU.")
     cudnn_deterministic: bool = flag(False, "Deterministic GPU kernels, for an exact resume there. Slower.")
+    device_tolerance: float | None = flag(
+        0.2, "Refuse a GPU whose results differ from the CPU's by this share. null: do not compare.", above=0
+    )
     num_workers: int | None = flag(None, "Threads that build the frame cache. Unset: one per core.", at_least=0)
     rename_map: dict[str, str] = flag({}, "From the dataset's feature names to the policy's.")
     log_freq: int = flag(100, "Log every this many steps; 0: only at each phase's ends.", at_least=0)
@@ -151,6 +156,7 @@ class TrainConfig(Group):
         None, "Measure held-out error every this many steps and at the end; 0: never. Unset: as save_freq.", at_least=0
     )
     env_eval_freq: int = flag(20_000, "Roll out every this many steps and at the end; 0: never.", at_least=0)
+    discover_packages_path: str | None = flag(None, _DISCOVERS)
 
     @classmethod
     def load(cls, source: str | Path | Mapping[str, Any] | None = None, /, **overrides: Any) -> Self:
@@ -165,6 +171,8 @@ class TrainConfig(Group):
                 "No dataset is named. Pass --dataset.root=DIR or --dataset.repo_id=USER/NAME; in Python, a Dataset "
                 "goes in train(config, dataset=...), on a resume too."
             )
+        if self.batch_size and self.global_batch_size:
+            raise UsageError("--batch_size and --global_batch_size both set the size of a batch. Drop one of them.")
         if self.checkpoint_path and not self.resume:
             raise UsageError("--checkpoint_path needs --resume=true. To fine-tune, use --policy.path instead.")
         if self.policy.push_to_hub and not self.save_checkpoint:
@@ -207,6 +215,7 @@ class EvalConfig(Group):
     seed: int = flag(1000, "The first episode's seed; each later one adds 1.", at_least=0)
     rename_map: dict[str, str] = flag({}, "From the dataset's feature names to the policy's.")
     num_workers: int | None = flag(None, "Threads that build the frame cache. Unset: one per core.", at_least=0)
+    discover_packages_path: str | None = flag(None, _DISCOVERS)
 
 
 @dataclass
@@ -215,6 +224,7 @@ class ExportConfig(Group):
 
     format: Literal["lerobot", "onnx"] | None = flag(None, "lerobot or onnx.")
     output_dir: Path | None = flag(None, "A new or empty folder.")
+    discover_packages_path: str | None = flag(None, _DISCOVERS)
 
 
 @dataclass
@@ -223,3 +233,4 @@ class ServeConfig(Group):
 
     host: str = flag("127.0.0.1", "The address to listen on. Any but loopback needs a key in VQTRAIN_API_KEY.")
     port: int = flag(8000, "The port; 0 takes a free one.", at_least=0, at_most=65535)
+    discover_packages_path: str | None = flag(None, _DISCOVERS)

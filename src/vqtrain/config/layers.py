@@ -20,6 +20,8 @@ Source = str | Path | Mapping[str, Any] | None
 Flags = Iterable[tuple[str, Any]]
 
 _PHASE_1 = "policy.n_vqvae_training_steps"
+_DISCOVER = "discover_packages_path"
+_BATCH_SIZES = ("batch_size", "global_batch_size")
 # Flags that do nothing unless another is set.
 _DEPENDENTS = {
     "policy.push_to_hub": ("policy.repo_id", "policy.private", "policy.tags", "policy.license"),
@@ -65,8 +67,9 @@ def over_saved_run(config: Config) -> Config | None:
 
 
 def over_saved_policy(config: Config, saved: PolicyConfig) -> Config:
-    """By default a fine-tune is guarded and takes tasks, even if the policy that it starts from did not."""
-    dropped = (*LAUNCH_FIELDS, *_OF_ONE_SCHEDULE, *GUARDS, *["use_tasks"] * (not saved.use_tasks))
+    """By default a fine-tune is guarded, takes tasks and spares its backbone, even if its policy's run did not."""
+    switched_off = [name for name in ("use_tasks", "optimizer_lr_backbone") if not getattr(saved, name)]
+    dropped = (*LAUNCH_FIELDS, *_OF_ONE_SCHEDULE, *GUARDS, *switched_off)
     kept = {name: value for name, value in settings_of(saved).items() if name not in dropped}
     return build(type(config), {f"policy.{name}": value for name, value in kept.items()} | _given(config))
 
@@ -110,17 +113,21 @@ def _still_valid(saved: Settings, given: Settings) -> Settings:
 def _override(lower: Settings, upper: Settings) -> Settings:
     # dataset.root wins over dataset.repo_id, so a lower layer's root must go when an upper one names another id.
     names_other_data = upper.get("dataset.repo_id") not in (None, lower.get("dataset.repo_id"))
-    return lower | ({"dataset.root": None} if names_other_data else {}) | upper
+    # Either size of a batch replaces the other.
+    sizes = dict.fromkeys(_BATCH_SIZES) if any(map(upper.get, _BATCH_SIZES)) else {}
+    return lower | ({"dataset.root": None} if names_other_data else {}) | sizes | upper
 
 
 def _read_file(reader: SettingsReader, file: Path, overrides: Settings) -> Settings:
     settings = reader.read_file(file)
     # A saved config may be a stranger's, and reading it must run no code.
-    if file.suffix == ".json" and ":" in (settings.get("env.type") or "") and "env.type" not in overrides:
-        raise UsageError(
-            f"{file} would import a Python module. If you trust it, pass --env.type={settings['env.type']} yourself; "
-            "otherwise --env.type=null."
-        )
+    imports = {"env.type": ":" in (settings.get("env.type") or ""), _DISCOVER: bool(settings.get(_DISCOVER))}
+    for name, would_import in imports.items():
+        if file.suffix == ".json" and would_import and name not in overrides:
+            raise UsageError(
+                f"{file} would import a Python module. If you trust it, pass --{name}={settings[name]} yourself; "
+                f"otherwise --{name}=null."
+            )
     return settings
 
 

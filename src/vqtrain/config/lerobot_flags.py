@@ -23,6 +23,7 @@ LEROBOT_MODEL: Settings = {
     "policy.teacher_forcing": False,
     "policy.mask_padding": False,
     "policy.ema_decay": 0.0,
+    "policy.optimizer_lr_backbone": None,
 }
 """What LeRobot's model always is, so that its files do not say it."""
 

@@ -16,7 +16,11 @@ _FROM_FORMAT_1: Settings = {
     "policy.use_tasks": False,
     "policy.blend_chunks": False,
 }
-_FROM_FORMAT_2: Settings = {"dataset.skip_waits": False, "dataset.eval_episodes": "last"}
+_FROM_FORMAT_2: Settings = {
+    "dataset.skip_waits": False,
+    "dataset.eval_episodes": "last",
+    "policy.optimizer_lr_backbone": None,
+}
 # No person writes all of these, so they tell a config that a run saved, under any name.
 _ONLY_IN_SAVED_RUNS = {"resume", "checkpoint_path", "output_dir", "job_name", "save_minutes", "cudnn_deterministic"}
 

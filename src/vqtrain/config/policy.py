@@ -84,10 +84,10 @@ class PolicyConfig(Group):
     state_movement: bool = architecture(False, "Also give each state column's change since the step before.")
     normalization_mapping: NormalizationConfig = field(default_factory=NormalizationConfig)
 
-    # foreground was format 2's default, which stored runs and policies still name.
-    vision_backbone: Literal["frozen", "small", "resnet18", "resnet34", "resnet50", "foreground"] = architecture(
+    vision_backbone: str = architecture(
         "frozen",
-        "The camera encoder: frozen (half an ImageNet ResNet-18), small (from scratch), or resnet18, 34 or 50.",
+        "The camera encoder: frozen (part of an ImageNet ResNet-18), small (from scratch), resnet18, 34 or 50, or one "
+        "that a package registers.",
     )
     pretrained_backbone_weights: str | None = flag(
         "auto", "A Hub id or a safetensors file. auto: ImageNet's. null: none, and by default the small encoder."
@@ -138,6 +138,9 @@ class PolicyConfig(Group):
     )
 
     optimizer_lr: float = flag(3e-3, "Peak learning rate of phase 2.", above=0)
+    optimizer_lr_backbone: float | None = flag(
+        1e-4, "The most that a pretrained encoder's rate reaches, under Adam. null: train it like the rest.", above=0
+    )
     optimizer_betas: tuple[float, float] = flag((0.9, 0.99), "Adam's betas.", at_least=0, below=1)
     optimizer_eps: float = flag(1e-8, "Adam's epsilon.", above=0)
     optimizer_weight_decay: float = flag(0.05, "Weight decay of phase 2.", at_least=0)
@@ -233,12 +236,12 @@ class PolicyConfig(Group):
 
     @property
     def has_resnet(self) -> bool:
-        return self.vision_backbone.startswith("resnet")
+        return self.vision_backbone in ("resnet18", "resnet34", "resnet50")
 
     @property
     def takes_pretrained_weights(self) -> bool:
-        return self.is_frozen or (self.has_resnet and not self.use_group_norm)
+        return self.has_default_encoder or (self.has_resnet and not self.use_group_norm)
 
     @property
-    def is_frozen(self) -> bool:
+    def has_default_encoder(self) -> bool:
         return self.vision_backbone == "frozen"

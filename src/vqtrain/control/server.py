@@ -18,6 +18,7 @@ from vqtrain.control.description import describe
 from vqtrain.control.session import Session
 from vqtrain.device import choose_device
 from vqtrain.errors import UsageError, VQTrainError
+from vqtrain.policy.encoders import discover
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model
 from vqtrain.portable.runner import Options
@@ -57,6 +58,7 @@ def run_server(config: ServeConfig) -> None:
             f"With --host={config.host}, others can reach the policy, so it needs a key. Put a long random one in "
             f"{KEY_VARIABLE}, and give it to the client as api_key."
         )
+    discover(config.discover_packages_path)
     device = choose_device(config.policy.device).device
     model = load_model(config.policy.required_path, **config.policy.changes).to(device)
     asyncio.run(_serve(model, describe(model), config, key))

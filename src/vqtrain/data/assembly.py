@@ -19,6 +19,7 @@ from vqtrain.data.frames.decoding import count_cores
 from vqtrain.data.frames.depth import depth_range
 from vqtrain.data.frames.frame_file import FrameFile
 from vqtrain.data.frames.store import FrameStore
+from vqtrain.data.frames.thinning import frame_stride
 from vqtrain.data.meaning.space import find_space, find_spelling
 from vqtrain.data.readers.formats import read_each
 from vqtrain.data.readers.selection import MissingFeature
@@ -39,6 +40,8 @@ class Request:
     # A trained policy's features, which the data must then supply.
     required: Features | None = None
     handed: Any = None  # a datasets.Dataset, in place of what `dataset` names
+    thins_frames: bool = False  # whether a sample of a long recording's frames will do
+    finds_suspects: bool = True
 
     @property
     def threads(self) -> int:
@@ -61,16 +64,17 @@ def with_frames(dataset: Dataset, request: Request) -> Dataset:
         console.warn(warning)
     dataset.frames.open(request.threads, findings)
     findings.raise_problems()
-    look_at_frames(dataset, request.policy, findings)
+    look_at_frames(dataset, request, findings)
     for warning in findings.warnings[n_told:]:
         console.warn(warning)
     return dataset
 
 
-def look_at_frames(dataset: Dataset, policy: PolicyConfig, findings: Findings) -> None:
+def look_at_frames(dataset: Dataset, request: Request, findings: Findings) -> None:
     """What can be found out only once the frames are open."""
-    dataset.cameras = with_mounts(dataset, policy.fixed_cameras)
-    find_suspects(dataset, findings)
+    dataset.cameras = with_mounts(dataset, request.policy.fixed_cameras)
+    if request.finds_suspects:
+        find_suspects(dataset, findings)
 
 
 def survey_dataset(request: Request, findings: Findings) -> Dataset:
@@ -276,7 +280,9 @@ def _attach_frames(dataset: Dataset, frame_files: list[list[FrameFile]], request
                 f"The crop of {camera.cropped[0]}x{camera.cropped[1]} keeps only {camera.visible_share:.0%} of "
                 f"{camera.key}'s frame. To see the whole scene, pass --policy.crop_shape=auto."
             )
-    dataset.frames = FrameStore(dataset.cameras, frame_files, dataset.episodes)
+    lengths = list(map(len, dataset.episodes.values()))
+    stride = frame_stride(dataset.fps, lengths) if request.thins_frames and dataset.cameras else 1
+    dataset.frames = FrameStore(dataset.cameras, frame_files, dataset.episodes, stride)
 
 
 def _with_range(camera: Camera, frame_files: list[FrameFile]) -> Camera:

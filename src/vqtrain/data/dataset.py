@@ -158,6 +158,11 @@ class Dataset:
         ends = self.frames.take(self._last_rows(rows)) if len(frames) < len(self.cameras) else []
         return frames + [ends[source] for source in self.camera_sources[len(frames) :]]
 
+    def with_own_frames(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Those of `rows` whose very frames were kept, or all if none's were."""
+        is_kept = self.frames.is_kept[self.cut_from[1][rows] if self.cut_from else rows]
+        return rows[is_kept] if is_kept.any() else rows
+
     @property
     def camera_sources(self) -> list[int]:
         """For each camera, the place of the one that took its frames: its own, unless it is a goal."""

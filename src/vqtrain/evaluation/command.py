@@ -21,6 +21,8 @@ from vqtrain.evaluation.environments import Environment
 from vqtrain.files import dated_folder, read_json, writing_to
 from vqtrain.formats.lookup import find_policy
 from vqtrain.learning.curriculum import imitated
+from vqtrain.learning.views import needs_few_frames
+from vqtrain.policy.encoders import discover
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model
 from vqtrain.portable.runner import Options
@@ -36,6 +38,7 @@ def run_evaluation(config: EvalConfig) -> dict[str, Any]:
         raise UsageError("Say what to evaluate on: --env.type=pusht (or another environment), or --dataset.root=DIR.")
     if world_size() > 1:
         raise UsageError("`vqtrain eval` runs as one process. Start it without a launcher.")
+    discover(config.discover_packages_path)
     device, reason = choose_device(config.policy.device)
     folder = find_policy(config.policy.required_path)
     model = load_model(folder, **config.policy.changes).to(device)
@@ -66,7 +69,8 @@ def run_evaluation(config: EvalConfig) -> dict[str, Any]:
 
 def _recordings(config: EvalConfig, model: VQBeT, folder: Path) -> Split:
     chosen = with_demo_written(config.dataset)
-    dataset = load_dataset(Request(chosen, model.config, config.rename_map, config.num_workers, model.features))
+    request = Request(chosen, model.config, config.rename_map, config.num_workers, model.features)
+    dataset = load_dataset(replace(request, thins_frames=needs_few_frames(model.config), finds_suspects=False))
     if model.task and (unknown := dataset.tasks[len(model.features.tasks) :]):
         console.warn(f"The policy is scored without a task on those that it does not know, such as {unknown[0]!r}.")
     if config.dataset.eval_split is None:

@@ -83,7 +83,7 @@ class _Examiner:
         self.active = {e: np.concatenate(list(map(np.array, own))) for e, own in self.stretches.items()}
 
     def errors(self, most_rows: int | None) -> Errors:
-        rows = _spread_out(self.dataset.rows_of(self.episodes), most_rows)
+        rows = self._sampled(self.dataset.rows_of(self.episodes), most_rows)
         errors = self._of_joints(rows) | self._trials() | self._heeding() | self._dry_runs() | self._old_and_new()
         # A robot that stands still never leaves the path, so stalls count too.
         drift = (
@@ -96,11 +96,14 @@ class _Examiner:
     def by_episode(self) -> dict[int, float]:
         in_all = _MOST_FRAMES_FOR_EPISODES if self.dataset.cameras else _MOST_ROWS_FOR_EPISODES
         most = int(np.clip(in_all // len(self.active), 4, 32))
-        rows = np.concatenate([_spread_out(np.array(span), most) for span in self.active.values()])
+        rows = np.concatenate([self._sampled(span, most) for span in self.active.values()])
         (recorded, is_real), places = self._recorded(rows), self.dataset.episode_places(rows)
         misses, scales = np.abs(self._predict(self._observe(rows)) - recorded), self._scales(recorded, is_real)
         errors = [misses[places == n][is_real[places == n]].mean(axis=0) @ scales for n in range(len(self.active))]
         return dict(zip(self.active, map(float, errors), strict=True))
+
+    def _sampled(self, rows: Rows, most: int | None) -> Rows:
+        return _spread_out(self.dataset.with_own_frames(rows), most)
 
     def _recorded(self, rows: Rows) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         """The chunks (B, C, A) that follow `rows`, and which of their steps (B, C) lie inside the episode."""
@@ -176,7 +179,7 @@ class _Examiner:
 
     def _active_rows(self, episodes: list[int]) -> Rows:
         most = _MOST_FRAMES_FOR_TRIALS if self.dataset.cameras else _MOST_ROWS_FOR_TRIALS
-        return _spread_out(np.concatenate([np.array(self.active[e]) for e in episodes]), most)
+        return self._sampled(np.concatenate([self.active[e] for e in episodes]), most)
 
     def _trials(self) -> Errors:
         """Relative errors over whole chunks: as recorded, with the state pushed, and with each camera shuffled."""
@@ -249,7 +252,7 @@ class _Examiner:
         starts = np.concatenate([span[: len(span) // 5 + 1] for span in map(self.active.__getitem__, self.episodes)])
         if len(tasks) < 2 or not len(starts := starts[np.isin(numbers[starts], tasks)]):
             return {}
-        rows = _spread_out(starts, _MOST_FRAMES_FOR_TRIALS)
+        rows = self._sampled(starts, _MOST_FRAMES_FOR_TRIALS)
 
         def misname(seen: Observation, part: Rows) -> Observation:
             others = tasks[(np.searchsorted(tasks, numbers[part]) + 1 + part % (len(tasks) - 1)) % len(tasks)]

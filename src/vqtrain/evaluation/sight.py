@@ -25,7 +25,10 @@ def influence(model: VQBeT, split: Split, rows: NDArray[np.int64]) -> list[torch
         chunks = model.predict_chunk(seen._replace(frames=[stack.clone() for stack in pixels]), even_noise)
         scaled = model.targets.scaler(chunks).mean(dim=1).cpu()
     directions = torch.randn(_DIRECTIONS, *scaled.shape, generator=torch.Generator().manual_seed(0))
-    slopes = [torch.autograd.grad(scaled, pixels, direction, retain_graph=True) for direction in directions]
+    slopes = [
+        torch.autograd.grad(scaled, pixels, direction, retain_graph=True, materialize_grads=True)
+        for direction in directions
+    ]
     sways = []
     for stack, own in zip(seen.frames, zip(*slopes, strict=True), strict=True):
         pictures = as_pictures(stack[:, -1].numpy())

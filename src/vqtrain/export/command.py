@@ -17,6 +17,7 @@ from vqtrain.files import PARTIAL, writing_to
 from vqtrain.formats import lerobot_export
 from vqtrain.formats.lookup import find_policy
 from vqtrain.formats.native import SavedPolicy
+from vqtrain.policy.encoders import discover
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model
 
@@ -35,6 +36,7 @@ def run_export(config: ExportConfig) -> Path:
         raise UsageError("Say what to write and where: --format=lerobot or --format=onnx, and --output_dir=OUT.")
     if config.policy.device not in (None, "auto", "cpu"):
         raise UsageError("An export belongs to no device, and is made on the CPU. Drop --policy.device.")
+    discover(config.discover_packages_path)
     # A policy that was saved without guards gets them, unless the flags say otherwise.
     is_guarded = config.policy.limit_range is not False
     guards = {
@@ -82,6 +84,8 @@ def _for_lerobot(folder: Path, model: VQBeT, config: ExportConfig, output: Path)
     if traits := lerobot_export.beyond_stock(saved) + ["guards"] * bool(has_guards) + list(options):
         lerobot_export.write_for_plugin(folder, saved, options)
         flags += [_PLUGIN_FLAG, *["--policy.goal=GOAL.npz"] * bool(model.config.goal_keys)]
+        if module := config.discover_packages_path:
+            flags.append(f"--encoder.discover_packages_path={module}")
         how = f"LeRobot's own VQ-BeT cannot express it ({', '.join(traits)}), so install vqtrain beside LeRobot."
     else:
         lerobot_export.write_stock(folder, saved)

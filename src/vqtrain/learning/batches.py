@@ -16,6 +16,7 @@ from vqtrain.learning import targets
 from vqtrain.learning.order import SampleOrder, generator
 from vqtrain.learning.setup import Setup
 from vqtrain.learning.views import Views
+from vqtrain.policy.encoders import encoder_named
 from vqtrain.policy.losses import Batch
 from vqtrain.policy.model import VQBeT
 
@@ -39,8 +40,9 @@ class Batches:
         policy, split, self.takes_task = setup.policy, setup.curriculum.split, setup.features.takes_task
         self.setup, self.dataset, self.rows, self.device = setup, split.dataset, split.training_rows, device
         self.order = SampleOrder(setup.curriculum.epoch(), setup.seed)
-        share = setup.batch_size * setup.n_micro_batches
-        self.global_size, self.own = share * n_ranks, rank * share + np.arange(share)
+        self.global_size, self.is_frozen = setup.global_batch_size, encoder_named(policy.vision_backbone).is_frozen
+        micro_batches = np.array_split(np.arange(self.global_size), setup.n_micro_batches)
+        self.parts = [np.array_split(places, n_ranks)[rank] for places in micro_batches]  # this rank's, of each
         deviations = self.dataset.state[self.rows].std(axis=0, dtype="f8")
         is_goal = np.arange(len(deviations)) >= self.dataset.present_state.shape[1]
         self.noise_scale = (np.maximum(policy.state_noise, policy.goal_noise * is_goal) * deviations).astype("f4")
@@ -51,19 +53,16 @@ class Batches:
         self._kept_frames: list[Tensor] = []  # per camera, (rows, H, W, 3) on the device
         self._views: Views | None = None
 
-    def prepare_frames(self, model: VQBeT, first_step: int, should_stop: Callable[[], bool]) -> None:
+    def prepare_frames(self, model: VQBeT) -> None:
         """For phase 2. Under a frozen encoder, batches then hold its features of disturbed views, and no frames."""
-        if self.setup.policy.is_frozen and model.cameras:
+        if self.is_frozen and model.cameras:
             if self.setup.frames_on_device:
                 console.warn("--frames_on_device is ignored: the frozen encoder's batches hold no frames.")
-            self._views = Views(self.setup, self.order, model, len(self.setup.transformer_steps) * self.global_size)
-            self._views.encode_ahead(self._first_view_sample(first_step), should_stop)
+            self._views = Views(self.setup, model, np.concatenate(self.parts))
+            if (n_slow := self._views.turns_in_a_round) < (n_steps := self._views.steps_in_a_round):
+                console.say(f"Of every {n_steps:,} steps, the first {n_slow:,} also encode frames. The rest are faster.")
         elif self.setup.frames_on_device:
             self._keep_frames_on_device()
-
-    def _first_view_sample(self, step: int) -> int:
-        """From the step, and not the samples so far, because another global batch lays the rounds out anew."""
-        return (step - self.setup.transformer_steps.start) * self.global_size
 
     def _keep_frames_on_device(self) -> None:
         """From now on, a batch on the host has its frames' rows in their place, and the device gathers them."""
@@ -83,8 +82,8 @@ class Batches:
             for kept, frames in zip(self._kept_frames, dataset.frames_at(rows), strict=True):
                 kept[rows[0] : rows[-1] + 1] = torch.from_numpy(frames)
 
-    def _draws(self, step: int) -> dict[str, NDArray[Any]]:
-        setup, policy, size = self.setup, self.setup.policy, self.global_size
+    def _draws(self, step: int, size: int) -> dict[str, NDArray[Any]]:
+        setup, policy = self.setup, self.setup.policy
         cameras, draws = self.dataset.cameras, {}
 
         def source(purpose: str) -> np.random.Generator:
@@ -98,12 +97,12 @@ class Batches:
             pushes = source("push").standard_normal((size, 1, len(self.push_scale)), np.float32) * self.push_scale
             pushes *= source("push size").standard_exponential((size, 1, 1), np.float32)
             draws["state_noise"] = draws.get("state_noise", 0) + pushes
-        if cameras and policy.crop_is_random and not policy.is_frozen:
+        if cameras and policy.crop_is_random and not self.is_frozen:
             margins = np.array([np.subtract(camera.resized, camera.cropped) for camera in cameras])
             draws["crop_corners"] = source("crop").integers(margins + 1, size=(size, *margins.shape))
-        if cameras and setup.varies_colours and not policy.is_frozen:
+        if cameras and setup.varies_colours and not self.is_frozen:
             draws["colour_draws"] = source("colour").random((size, len(cameras), 6), np.float32)
-        if any(policy.is_frozen or camera.mount == "fixed" for camera in cameras):
+        if any(self.is_frozen or camera.mount == "fixed" for camera in cameras):
             points = (size, len(cameras), policy.n_frames, 2 * policy.spatial_softmax_num_keypoints)
             draws["keypoint_noise"] = source("keypoints").standard_normal(points, np.float32) * policy.state_noise
         if self.takes_task:
@@ -123,18 +122,18 @@ class Batches:
             actions += torch.from_numpy(draws["state_noise"][:, -1:] @ self.recovery_gains)
         return Batch(observation, actions, is_padding, views=None, **drawn)
 
+    def _for_phase_2(self, step: int, rows: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
+        outlines = {} if self.outlines is None else {"outline": self.outlines[self.dataset.episode_places(rows)]}
+        return self._draws(step, len(rows)) | outlines
+
     def on_host(self, step: int, n_samples_before: int, observes: bool) -> list[Batch]:
         """Without `observes`, no frame is read and nothing is augmented."""
         if views := self._views:
-            rows = views.rows[shown := views.numbers(self._first_view_sample(step), self.global_size)]
+            rows = views.rows[shown := views.numbers(step)]
         else:
             rows = self.order.take(n_samples_before, self.global_size)
-        draws = self._draws(step) if observes else {}
-        if observes and self.outlines is not None:
-            draws["outline"] = self.outlines[self.dataset.episode_places(rows)]
-        parts = np.array_split(self.own, self.setup.n_micro_batches)
-        batches = []
-        for part in parts:
+        draws, batches = self._for_phase_2(step, rows) if observes else {}, []
+        for part in self.parts:
             batch = self._batch(rows[part], observes and not views, {n: values[part] for n, values in draws.items()})
             batches.append(batch._replace(views=views.take(shown[part])) if views else batch)
         return batches
@@ -149,18 +148,19 @@ class Batches:
             return moved._replace(observation=moved.observation._replace(frames=frames))
         return moved
 
-    def latest(self, most: int, size: int) -> Iterator[tuple[NDArray[np.int64], list[Tensor] | None]]:
-        """Training rows in groups of `size`, each with its disturbed views where those are at hand."""
-        if views := self._views:
-            numbers = views.of_last_round()[:most]
-            yield from ((views.rows[own], views.take(own)) for own in np.array_split(numbers, len(numbers) // size + 1))
-        else:
-            rows = self.rows[:: len(self.rows) // most + 1]
-            yield from ((own, None) for own in np.array_split(rows, len(rows) // size + 1))
+    def latest(self, most: int) -> Iterator[tuple[int, NDArray[np.int64], list[Tensor] | None]]:
+        """This rank's share of a sample of the training rows, in numbered groups, with their views if it has those."""
+        rows = self.rows[:: len(self.rows) // most + 1]
+        for lane in np.concatenate(self.parts).tolist():
+            if views := self._views:
+                numbers = views.of_last_round(lane)[: max(1, most // self.global_size)]
+                yield lane, views.rows[numbers], views.take(numbers)
+            elif len(own := rows[lane :: self.global_size]):
+                yield lane, own, None
 
-    def same_on_every_rank(self, step: int, size: int) -> Batch:
+    def same_on_every_rank(self, step: int, size: int, observes: bool = False) -> Batch:
         rows = generator(self.setup.seed, "shared", step).choice(self.rows, size, replace=size > len(self.rows))
-        return self.to_device(self._batch(rows, False, {}))
+        return self.to_device(self._batch(rows, observes, self._for_phase_2(step, rows) if observes else {}))
 
     def stream(self, steps: range, n_samples_before: int, observes: bool) -> Iterator[list[Batch]]:
         """The micro-batches of each step, on the device. For a GPU, the next step's are gathered meanwhile."""

@@ -15,10 +15,10 @@ _FEWEST_STEPS, _MOST_STEPS, _FRAMES_A_STEP = 3500, 30_000, 8
 _FEWEST_TUNING_STEPS = 1400
 
 
-def fitted(config: TrainConfig, split: Split) -> tuple[TrainConfig, list[str]]:
-    """`config` with what was not given, and the main such values with their reasons."""
+def fitted(config: TrainConfig, split: Split, n_parts: int = 1) -> tuple[TrainConfig, list[str]]:
+    """`config` with what was not given, and the main such values with their reasons. A batch is cut in `n_parts`."""
     dataset, given, reasons = split.dataset, given_settings(config), []
-    policy, steps, batch_size = config.policy, config.steps, config.batch_size
+    policy, steps, batch_size = config.policy, config.steps, config.global_batch_size
     if "policy.n_obs_steps" not in given:
         policy = replace(policy, n_obs_steps=1 + policy.state_movement)
     if "policy.use_tasks" not in given:
@@ -33,10 +33,10 @@ def fitted(config: TrainConfig, split: Split) -> tuple[TrainConfig, list[str]]:
         reasons.append(
             f"chunks of {policy.action_chunk_size} actions, for {dataset.fps:g} fps and episodes of {length:.0f} frames"
         )
-    if "batch_size" not in given:
+    if not (batch_size or config.batch_size):
         batch_size = next((size for size in (128, 64) if len(split.training) >= size), 32)
         # Without frames, a sample costs next to nothing.
-        batch_size = batch_size if dataset.cameras else min(256, 4 * batch_size)
+        batch_size = max(n_parts, batch_size if dataset.cameras else min(256, 4 * batch_size))
         cameras = count(len(dataset.cameras), "camera")
         reasons.append(f"batches of {batch_size}, for {count(len(split.training), 'episode')} and {cameras}")
     if "steps" not in given:
@@ -49,4 +49,4 @@ def fitted(config: TrainConfig, split: Split) -> tuple[TrainConfig, list[str]]:
             steps = min(steps, 100 * round((_FEWEST_TUNING_STEPS + n_new / _FRAMES_A_STEP) / 100))
             why = f"a fine-tune on {count(n_new, 'new frame')}"
         reasons.append(f"{steps:,} steps, for {why}")
-    return replace(config, policy=policy, steps=steps, batch_size=batch_size), reasons
+    return replace(config, policy=policy, steps=steps, global_batch_size=batch_size), reasons

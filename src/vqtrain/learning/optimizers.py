@@ -34,8 +34,10 @@ def _is_hidden_weight(name: str, parameter: Tensor) -> bool:
 def for_transformer(model: VQBeT, kind: str) -> list[Optimizer]:
     policy = model.config
     decayed, undecayed, orthogonalized = [], [], []
+    pretrained = [p for encoder in model.encoders for p in encoder.pretrained_parameters() if p.requires_grad]
+    spared = set(pretrained) if policy.optimizer_lr_backbone else set()
     for name, parameter in model.named_parameters():
-        if name.startswith("tokenizer.") or not parameter.requires_grad:
+        if name.startswith("tokenizer.") or not parameter.requires_grad or parameter in spared:
             continue
         if kind == "muon" and _is_hidden_weight(name, parameter):
             orthogonalized.append(parameter)
@@ -48,10 +50,20 @@ def for_transformer(model: VQBeT, kind: str) -> list[Optimizer]:
             decayed.append(parameter)
     rate, decay = policy.optimizer_lr, policy.optimizer_weight_decay
     groups: list[dict[str, Any]] = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
+    if spared:  # The rate that suits new weights would wash these out.
+        groups.append({"params": pretrained, "lr_share": min(1, (policy.optimizer_lr_backbone or rate) / rate)})
     adam = (Adam if kind == "adam" else AdamW)(
         groups, rate, policy.optimizer_betas, policy.optimizer_eps, decay, fused=True
     )
     return [adam, Muon(orthogonalized, rate, decay)] if orthogonalized else [adam]
+
+
+def take_step(optimizers: list[Optimizer], rate: float | Tensor) -> None:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = rate * group["lr_share"] if "lr_share" in group else rate
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def state_of(optimizers: list[Optimizer], model: nn.Module) -> dict[str, Tensor]:

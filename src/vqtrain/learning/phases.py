@@ -110,7 +110,7 @@ def _learned(model: VQBeT) -> list[Tensor]:
     parameters = [
         parameter.detach()
         for name, parameter in model.named_parameters()
-        if not name.startswith("tokenizer.") and ".trunk." not in name
+        if not name.startswith("tokenizer.") and parameter.requires_grad
     ]
     return parameters + [
         buffer for name, buffer in model.named_buffers() if name.endswith(("running_mean", "running_var"))

@@ -1,5 +1,9 @@
 """Filling a trained policy's `Memory` from the demonstrations, with its threshold from the held-out ones."""
 
+import itertools
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -60,18 +64,15 @@ def _metric(parts: list[Tensor], episodes: Tensor) -> Tensor:
     return torch.div(scales[:, None] * axes, spreads).float()
 
 
-def remember(model: VQBeT, batches: Batches) -> Memory | None:
+def remember(model: VQBeT, batches: Batches, gather: Callable[[Any], list[Any]]) -> Memory | None:
+    """`gather` lists every rank's value."""
     curriculum, dataset = batches.setup.curriculum, batches.dataset
     labels, split = progress_labels(curriculum), curriculum.split
     if np.isnan(labels[split.training_rows]).all():
         return None
-    samples = [
-        (rows, _described(model, batches, rows, views)) for rows, views in batches.latest(_MOST_ROWS, _ROWS_AT_ONCE)
-    ]
-    rows, parts = (
-        np.concatenate([own for own, _ in samples]),
-        list(map(torch.cat, zip(*(p for _, p in samples), strict=True))),
-    )
+    own_share = [(n, rows, _described(model, batches, rows, views)) for n, rows, views in batches.latest(_MOST_ROWS)]
+    _, groups_rows, groups_parts = zip(*sorted(itertools.chain(*gather(own_share))), strict=True)
+    rows, parts = np.concatenate(groups_rows), list(map(torch.cat, zip(*groups_parts, strict=True)))
     described = torch.cat(parts, dim=1)
     memory = Memory(*described.shape)
     episodes = torch.from_numpy(dataset.episode_places(rows))
@@ -86,7 +87,7 @@ def remember(model: VQBeT, batches: Batches) -> Memory | None:
     distances = memory.distances(described[is_unknown], None).masked_fill(is_unknown, torch.inf)
     memory.progress[is_unknown] = memory.recall(distances)[0].nan_to_num(0.5)
 
-    trial_rows = dataset.rows_of(split.held_out or split.training)
+    trial_rows = dataset.with_own_frames(dataset.rows_of(split.held_out or split.training))
     trial_rows = trial_rows[:: len(trial_rows) // _MOST_TRIAL_ROWS + 1]
     groups = np.array_split(trial_rows, len(trial_rows) // _ROWS_AT_ONCE + 1)
     trials = torch.cat([torch.cat(_described(model, batches, own), dim=1) for own in groups])

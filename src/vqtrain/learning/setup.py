@@ -15,7 +15,7 @@ class Setup:
     seed: int
     tokenizer_steps: range
     transformer_steps: range
-    batch_size: int
+    global_batch_size: int
     n_micro_batches: int
     optimizer: str
     varies_colours: bool

@@ -1,7 +1,5 @@
 """Setting a new model's scales, ranges and scenes from the training episodes."""
 
-from typing import cast
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -9,9 +7,7 @@ from numpy.typing import NDArray
 from vqtrain.config.features import Demonstrated, Vector
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.dataset import Dataset, Split, Windows
-from vqtrain.policy.frozen import FrozenEncoder
 from vqtrain.policy.model import VQBeT
-from vqtrain.policy.vision import CameraEncoder
 from vqtrain.portable.sight import thumbnail
 
 _MOST_VALUES = 2_000_000
@@ -31,8 +27,8 @@ def fit_statistics(model: VQBeT, split: Split, is_new: bool, has_new_tokenizer: 
         model.state.fit(torch.from_numpy(dataset.state[rows]), windows.observation.state)
         model.state.scaler.respread(_idle_spreads(dataset, dataset.state_vectors, dataset.state))
     scenery = dataset.frames_at(rows[np.linspace(0, len(rows) - 1, _FRAMES_FOR_THE_SCENERY).astype(int)])
-    for encoder, frames in zip(model.cameras, scenery, strict=True):
-        cast(CameraEncoder | FrozenEncoder, encoder).fit(torch.from_numpy(frames))
+    for encoder, frames in zip(model.encoders, scenery, strict=True):
+        encoder.fit(torch.from_numpy(frames))
     if has_new_tokenizer:
         is_chunkwise = targets.any_relative or any(rotation.is_endless for rotation in dataset.space.rotations)
         targets.scaler.fit(targets.unscaled(windows.actions, windows.observation.state) if is_chunkwise else actions)

@@ -1,5 +1,7 @@
 """The default camera encoder: keypoints that are learned on a frozen network's features."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from einops import rearrange
@@ -7,8 +9,12 @@ from torch import Tensor, nn
 
 from vqtrain.config.features import Camera
 from vqtrain.config.policy import PolicyConfig
+from vqtrain.errors import UsageError
 from vqtrain.policy.alignment import Aligner
+from vqtrain.policy.backbones import make_backbone
+from vqtrain.policy.encoder import NO_DRAWS, Draws, Encoder
 from vqtrain.policy.precision import in_float32
+from vqtrain.policy.pretrained import load_resnet
 from vqtrain.policy.tokens import one_hot_tasks
 from vqtrain.policy.trunk import Trunk
 from vqtrain.policy.vision import IMAGENET_MEAN, IMAGENET_STD, KEYPOINT_GAIN, SHARPNESS, places_on_a_map
@@ -22,8 +28,8 @@ def hidden_width(config: PolicyConfig) -> int:
     return max(8, config.spatial_softmax_num_keypoints // 2)
 
 
-class FrozenEncoder(nn.Module):
-    """`forward` is the part that never learns, so training can reuse its results. `keypoints_of` is the rest."""
+class FrozenEncoder(Encoder):
+    is_frozen = True
 
     pixel_mean: Tensor
     pixel_std: Tensor
@@ -34,9 +40,9 @@ class FrozenEncoder(nn.Module):
     places_per_pixel: Tensor
 
     def __init__(self, config: PolicyConfig, camera: Camera, n_tasks: int) -> None:
-        super().__init__()
+        super().__init__(config, camera, n_tasks)
         n_keypoints, n_hidden = config.spatial_softmax_num_keypoints, hidden_width(config)
-        self.camera, self.width = camera, 2 * n_keypoints
+        self.width = 2 * n_keypoints
         self.trunk, self.aligner = Trunk(), Aligner(camera.resized)
         self.register_buffer("feature_mean", torch.zeros(Trunk.n_channels))
         self.register_buffer("feature_std", torch.ones(()))
@@ -61,6 +67,14 @@ class FrozenEncoder(nn.Module):
         for name, value in derived.items():
             self.register_buffer(name, value, persistent=False)
 
+    def load_pretrained(self) -> None:
+        if not self.config.pretrained_backbone_weights:
+            raise UsageError("A frozen network needs pretrained weights. To do without, drop --policy.vision_backbone.")
+        with torch.device("meta"):
+            resnet = make_backbone(replace(self.config, vision_backbone="resnet18", use_group_norm=False))
+        load_resnet(resnet.to_empty(device="cpu"), self.config)
+        self.trunk.copy_from(resnet)
+
     def fit(self, frames: Tensor) -> None:
         """Take the usual scene from resized frames (B, H, W, 3), and before any training the features' statistics."""
         if self.camera.mount == "fixed":
@@ -72,7 +86,7 @@ class FrozenEncoder(nn.Module):
         self.feature_mean.copy_(features.mean(dim=0))
         self.feature_std.copy_(features.var(dim=0).mean().sqrt().clamp(min=0.1))
 
-    def forward(self, frames: Tensor) -> Tensor:
+    def forward(self, frames: Tensor, draws: Draws = NO_DRAWS) -> Tensor:
         """Resized frames (B, F, H, W, 3) to maps (B, F, h, w, D): the trunk's features, then the camera's shift."""
         pixels = frames.flatten(0, 1).float()
         standardized = (pixels[:, *self.camera.centre_crop] - self.pixel_mean) / self.pixel_std
@@ -82,18 +96,18 @@ class FrozenEncoder(nn.Module):
         shifts = shifts[:, None, None].expand(*maps.shape[:3], -1)
         return rearrange(torch.cat([maps.float(), shifts], dim=-1), "(b f) h w d -> b f h w d", f=frames.shape[1])
 
-    def keypoints_of(self, maps: Tensor, task: Tensor | None, noise: Tensor | None = None) -> Tensor:
-        points = self.look(maps, task)[0]
-        return points if noise is None else points + noise
+    def features(self, encoded: Tensor, task: Tensor | None, draws: Draws = NO_DRAWS) -> Tensor:
+        points = self.describe(encoded, task)[0]
+        return points if draws.keypoint_noise is None else points + draws.keypoint_noise
 
-    def look(self, maps: Tensor, task: Tensor | None) -> tuple[Tensor, Tensor]:
+    def describe(self, encoded: Tensor, task: Tensor | None) -> list[Tensor]:
         """Maps (B, F, h, w, D) to keypoints (B, F, D), less the camera's knock, and how well each is seen."""
-        features, shifts = maps[..., : Trunk.n_channels].float(), maps[:, :, 0, 0, Trunk.n_channels :].float()
+        features, shifts = encoded[..., : Trunk.n_channels].float(), encoded[:, :, 0, 0, Trunk.n_channels :].float()
         # Standardizing the weights is the same as standardizing the features, and far less work.
         weight = self.reduce.weight / self.feature_std
         hidden = F.linear(features, weight, self.reduce.bias - weight @ self.feature_mean)
         if self.task_gains is not None:
-            named = torch.zeros(len(maps), dtype=torch.long, device=maps.device) if task is None else task
+            named = torch.zeros(len(encoded), dtype=torch.long, device=encoded.device) if task is None else task
             gains = 1 + _TASK_FACTOR * one_hot_tasks(named, self.task_gains) @ self.task_gains
             hidden = hidden * gains[:, None, None, None]
         hidden = self.context(rearrange(F.relu_(hidden), "b f h w d -> (b f) d h w"))
@@ -105,4 +119,4 @@ class FrozenEncoder(nn.Module):
             offsets = _OFFSET_FACTOR * (found[:, :, None] * self.offsets).sum(dim=-1)
             points: Tensor = attention @ self.places + offsets - shifts.reshape(-1, 1, 2) * self.places_per_pixel
             strengths = SHARPNESS * (found.detach() * self.keypoints.weight.detach()).sum(dim=-1)
-        return KEYPOINT_GAIN * points.reshape(*maps.shape[:2], self.width), strengths.reshape(*maps.shape[:2], -1)
+        return [part.reshape(*encoded.shape[:2], -1) for part in (KEYPOINT_GAIN * points, strengths)]

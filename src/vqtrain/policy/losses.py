@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from vqtrain.observation import Observation
-from vqtrain.policy.frozen import FrozenEncoder
+from vqtrain.policy.encoder import Draws
 from vqtrain.policy.heads import drawn_codes, given_codes
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.precision import in_float32
@@ -60,18 +60,12 @@ class TransformerLoss(nn.Module):
         self.model = model
 
     def _cameras(self, batch: Batch) -> list[Tensor]:
-        def own(drawn: Tensor | None, index: int) -> Tensor | None:
-            return None if drawn is None else drawn[:, index]
-
         seen, features = batch.observation, []
-        for index, encoder in enumerate(self.model.cameras):
-            noise = own(batch.keypoint_noise, index)
-            if isinstance(encoder, FrozenEncoder):
-                maps = batch.views[index] if batch.views else encoder(seen.frames[index])
-                features.append(encoder.keypoints_of(maps, seen.task, noise))
-            else:
-                corners, colours = own(batch.crop_corners, index), own(batch.colour_draws, index)
-                features.append(encoder(seen.frames[index], corners, colours, noise))
+        drawn = batch.crop_corners, batch.colour_draws, batch.keypoint_noise
+        for index, encoder in enumerate(self.model.encoders):
+            draws = Draws(*(None if values is None else values[:, index] for values in drawn))
+            encoded = batch.views[index] if batch.views else encoder(seen.frames[index], draws)
+            features.append(encoder.features(encoded, seen.task, draws))
         return features
 
     def forward(self, batch: Batch) -> Losses:

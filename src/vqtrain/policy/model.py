@@ -1,5 +1,7 @@
 """VQ-BeT, put together from its parts."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
@@ -7,7 +9,8 @@ from vqtrain.config.features import Features
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.observation import Observation
 from vqtrain.pixels import resize
-from vqtrain.policy.frozen import FrozenEncoder
+from vqtrain.policy.encoder import Encoder
+from vqtrain.policy.encoders import encoder_named
 from vqtrain.policy.heads import Chooser, CodeHead, OffsetHead, OutlineHead, SmoothOffsetHead, drawn_codes
 from vqtrain.policy.memory import Memory
 from vqtrain.policy.normalization import ActionTargets, StateInput
@@ -15,7 +18,6 @@ from vqtrain.policy.precision import in_float32
 from vqtrain.policy.tokenizer import Tokenizer
 from vqtrain.policy.tokens import LAYOUTS, TaskInput
 from vqtrain.policy.transformer import Transformer
-from vqtrain.policy.vision import CameraEncoder
 
 
 class VQBeT(nn.Module):
@@ -27,10 +29,7 @@ class VQBeT(nn.Module):
         self.tokenizer = Tokenizer(config, action_width)
         self.state = StateInput(config, features)
         n_tasks = len(features.tasks) * features.takes_task
-        encoders = [
-            FrozenEncoder(config, camera, n_tasks) if config.is_frozen else CameraEncoder(config, camera)
-            for camera in features.cameras
-        ]
+        encoders = [encoder_named(config.vision_backbone)(config, camera, n_tasks) for camera in features.cameras]
         self.cameras = nn.ModuleList(encoders)
         self.tokens = LAYOUTS[config.token_layout](config, self.state.width, [encoder.width for encoder in encoders])
         self.task = TaskInput(config, len(features.tasks)) if features.takes_task else None
@@ -46,6 +45,10 @@ class VQBeT(nn.Module):
     def device(self) -> torch.device:
         return self.tokens.query.device
 
+    @property
+    def encoders(self) -> list[Encoder]:
+        return cast(list[Encoder], list(self.cameras))
+
     def encode_frames(self, frames: list[Tensor]) -> list[Tensor]:
         """Each camera's uint8 frames (B, F, H, W, 3), of any resolution, encoded as far as the task plays no part."""
         return [
@@ -56,10 +59,7 @@ class VQBeT(nn.Module):
     def camera_features(self, encoded: list[Tensor], task: Tensor | None) -> list[Tensor]:
         """From `encode_frames` on to each camera's features (B, F, D)."""
         task = None if task is None else task.to(self.device)
-        return [
-            encoder.keypoints_of(own, task) if isinstance(encoder, FrozenEncoder) else own
-            for encoder, own in zip(self.cameras, encoded, strict=True)
-        ]
+        return [encoder.features(own, task) for encoder, own in zip(self.encoders, encoded, strict=True)]
 
     def task_conditioned(self, tokens: Tensor, observation: Observation) -> Tensor:
         """`tokens` (B, T, D) with the observation's task."""
@@ -87,8 +87,8 @@ class VQBeT(nn.Module):
     def describe(self, state: Tensor, encoded: list[Tensor], task: Tensor | None) -> tuple[list[Tensor], list[Tensor]]:
         """Each camera's features (B, F, D), and the parts (B, D) by which the memory knows the newest step."""
         task, cameras, parts = None if task is None else task.to(self.device), [], [self.state(state.to(self.device))]
-        for encoder, own in zip(self.cameras, encoded, strict=True):
-            seen = encoder.look(own, task) if isinstance(encoder, FrozenEncoder) else (own,)
+        for encoder, own in zip(self.encoders, encoded, strict=True):
+            seen = encoder.describe(own, task)
             cameras.append(seen[0])
             parts += seen
         return cameras, [part[:, -1].float() for part in parts]

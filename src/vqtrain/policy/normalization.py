@@ -154,6 +154,11 @@ class ActionTargets(nn.Module):
         chunks: Tensor = self.scaler(self.unscaled(actions, state))
         return chunks
 
+    def from_actions(self, chunk: Tensor, state: Tensor) -> Tensor:
+        """The inverse of `to_actions`."""
+        scaled: Tensor = self.scaler(chunk - self._anchor(state))
+        return scaled
+
     def to_actions(self, chunk: Tensor, state: Tensor) -> Tensor:
         """A chunk (B, C, A) predicted at `state` (B, S), in the dataset's units."""
         return self.scaler.undo(chunk) + self._anchor(state)

@@ -1,7 +1,8 @@
 """Where lower precision must not go."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,15 +14,31 @@ def in_float32(like: Tensor) -> AbstractContextManager[object]:
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
-    """A GPU's float32 products and convolutions otherwise round their factors to 11 bits."""
-    if not torch.cuda.is_initialized():
-        yield
-        return
-    products, convolutions = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = products.allow_tf32, convolutions.allow_tf32
-    products.allow_tf32 = convolutions.allow_tf32 = False
+def tf32(is_allowed: bool) -> Iterator[None]:
+    """Whether a GPU's float32 products and convolutions round their factors to 11 bits.
+
+    Set through torch's older interface, since torch.compile fails under the newer (pytorch/pytorch#166387). The
+    caller may have used either, so what both showed is put back.
+    """
+    backends: Any = torch.backends
+    newer = [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    precisions, products, convolutions = [own.fp32_precision for own in newer], "highest", True
+    # The older interface cannot be read once the newer has been used. It then still holds its defaults.
+    with suppress(RuntimeError):
+        products = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        convolutions = backends.cudnn.allow_tf32
+    backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = is_allowed
     try:
         yield
     finally:
-        products.allow_tf32, convolutions.allow_tf32 = before
+        torch.set_float32_matmul_precision(products)
+        backends.cudnn.allow_tf32 = convolutions
+        for own, precision in zip(newer, precisions, strict=True):
+            own.fp32_precision = precision
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    with tf32(False) if torch.cuda.is_initialized() else nullcontext():
+        yield

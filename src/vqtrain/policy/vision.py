@@ -1,4 +1,4 @@
-"""From one camera's frames to a feature vector each."""
+"""The camera encoders that are trained whole: a backbone, and the keypoints of its map."""
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from vqtrain.config.features import Camera
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.policy.backbones import make_backbone
+from vqtrain.policy.encoder import NO_DRAWS, Draws, Encoder
 from vqtrain.policy.precision import in_float32
+from vqtrain.policy.pretrained import load_resnet
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -27,26 +29,7 @@ def spatial_softmax(maps: Tensor, places: Tensor) -> Tensor:
         return (maps.float().flatten(2).softmax(dim=-1) @ places).flatten(1)
 
 
-def crop_each(frames: Tensor, corners: Tensor, height: int, width: int) -> Tensor:
-    """Cut (B, F, H, W, 3) at each sample's own (top, left) in `corners` (B, 2)."""
-    rows = torch.arange(0, frames.numel(), frames.shape[3] * 3, device=frames.device).view(frames.shape[:3])
-    offsets = 3 * corners[:, 1].add(corners[:, 0], alpha=frames.shape[3])
-    starts = (rows[..., :height] + offsets[:, None, None]).flatten()
-    # A view of the row that would start at each byte. On the CPU, index_select copies those 14 times as fast.
-    runs = frames.flatten().unfold(0, width * 3, 1)
-    return (runs.index_select(0, starts) if frames.is_cpu else runs[starts]).view(*frames.shape[:2], height, width, 3)
-
-
-def jitter_colours(pixels: Tensor, draws: Tensor) -> Tensor:
-    """Vary the brightness, contrast, saturation and tint of pixels (B, F, H, W, 3) by uniform draws (B, 6)."""
-    brightness, contrast, saturation, tint = (2 * draws - 1)[:, None, None, None].split([1, 1, 1, 3], dim=-1)
-    pixels = pixels * ((1 + 0.2 * brightness) * (1 + 0.05 * tint))
-    pixels = torch.lerp(pixels.mean(dim=(2, 3, 4), keepdim=True), pixels, 1 + 0.2 * contrast)
-    pixels = torch.lerp(pixels.mean(dim=-1, keepdim=True), pixels, 1 + 0.5 * saturation)
-    return pixels.clamp(0, 255)
-
-
-class CameraEncoder(nn.Module):
+class TrainedEncoder(Encoder):
     pixel_mean: Tensor
     pixel_std: Tensor
     background: Tensor | None
@@ -54,9 +37,9 @@ class CameraEncoder(nn.Module):
     centred_corner: Tensor
     shift_per_pixel: Tensor
 
-    def __init__(self, config: PolicyConfig, camera: Camera) -> None:
-        super().__init__()
-        self.camera, self.is_fixed = camera, camera.mount == "fixed"
+    def __init__(self, config: PolicyConfig, camera: Camera, n_tasks: int) -> None:
+        super().__init__(config, camera, n_tasks)
+        self.is_fixed = camera.mount == "fixed"
         self.width = 2 * config.spatial_softmax_num_keypoints
         standardized = config.normalization_mapping.VISUAL == "MEAN_STD"
         self.register_buffer("pixel_mean", torch.tensor(IMAGENET_MEAN) if standardized else torch.zeros(3))
@@ -84,28 +67,22 @@ class CameraEncoder(nn.Module):
         if self.background is not None and self.is_fixed:
             self.background.copy_(frames.median(dim=0).values)
 
-    def _crop(self, frames: Tensor, corners: Tensor | None) -> Tensor:
-        if corners is None:
-            return frames[:, :, *self.camera.centre_crop].float()
-        return crop_each(frames, corners, *self.camera.cropped).float()
+    def load_pretrained(self) -> None:
+        if self.pretrained_parameters():
+            load_resnet(self.backbone, self.config)
 
-    def forward(
-        self,
-        frames: Tensor,
-        corners: Tensor | None = None,
-        colour_draws: Tensor | None = None,
-        keypoint_noise: Tensor | None = None,
-    ) -> Tensor:
-        """Resized uint8 frames (B, F, H, W, 3) to (B, F, D). Without `corners`, the crop is centred."""
-        pixels = self._crop(frames, corners)
-        if colour_draws is not None and not self.camera.depth_range:
-            pixels = jitter_colours(pixels, colour_draws)
+    def pretrained_parameters(self) -> list[nn.Parameter]:
+        is_pretrained = self.config.takes_pretrained_weights and self.config.pretrained_backbone_weights
+        return list(self.backbone.parameters()) if is_pretrained else []
+
+    def forward(self, frames: Tensor, draws: Draws = NO_DRAWS) -> Tensor:
+        pixels, (corners, _, keypoint_noise) = self.augmented(frames, draws), draws
         # Whole rows at once: broadcasting over an axis of three is several times slower on the CPU.
         std = (255 * self.pixel_std).repeat(pixels.shape[3])
         if self.background is None:
             mean = (255 * self.pixel_mean).repeat(pixels.shape[3])
         else:
-            mean = self._crop(self.background.expand(len(frames), 1, -1, -1, -1), corners).flatten(3)
+            mean = self.cropped(self.background.expand(len(frames), 1, -1, -1, -1), corners).flatten(3)
         rows = pixels.flatten(3).sub_(mean).div_(std)
         # This view is channels-last in memory, the layout in which convolutions are fastest.
         maps = self.keypoints(self.backbone(rearrange(rows, "b f h (w rgb) -> (b f) rgb h w", rgb=3)))

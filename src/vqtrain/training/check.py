@@ -55,10 +55,11 @@ class _Inspection:
         config, findings, run = self.config, self.findings, self.config.output_dir
         checkpoint = resume.find_checkpoint(run, config.resume, config.checkpoint_path) if run else None
         start = preparation.Start.read(config, checkpoint)
-        self.dataset = dataset = _sound_part(*preparation.survey(config, start, handed, findings))
+        request, dataset = preparation.survey(config, start, handed, findings)
+        self.dataset = dataset = _sound_part(request, dataset)
         if not dataset.frames.is_open:
             return
-        look_at_frames(dataset, config.policy, findings)
+        look_at_frames(dataset, request, findings)
         with launched(config) as launch:
             plan = preparation.plan_run(config, start, dataset, launch)
             _describe(plan, self.folder)

@@ -5,20 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vqtrain.config.commands import TrainConfig
 from vqtrain.learning.batches import map_tensors
 from vqtrain.learning.phases import Pace, Phase
 from vqtrain.policy.losses import Batch
 from vqtrain.training.launch import Launch
+from vqtrain.training.plan import RunPlan
 from vqtrain.training.update import Updater
 
 # These make the optimizers' state and let cuDNN choose its kernels, neither of which may happen in a graph.
 _UPDATES_BEFORE_RECORDING = 3
 
 
-def updater_for(phase: Phase, launch: Launch, config: TrainConfig) -> Updater:
+def updater_for(phase: Phase, launch: Launch, plan: RunPlan) -> Updater:
     kind = GraphUpdater if launch.records_graphs else Updater
-    return kind(phase, launch, config.seed, config.optimizer.grad_clip_norm)
+    return kind(phase, launch, plan.config.seed, plan.config.optimizer.grad_clip_norm, plan.global_batch_size)
 
 
 def _tensors(batches: list[Batch]) -> list[Tensor]:
@@ -30,8 +30,8 @@ def _tensors(batches: list[Batch]) -> list[Tensor]:
 class GraphUpdater(Updater):
     """A graph reads fixed addresses and keeps Python's numbers as they were, so all that changes is copied in."""
 
-    def __init__(self, phase: Phase, launch: Launch, seed: int, max_grad_norm: float) -> None:
-        super().__init__(phase, launch, seed, max_grad_norm)
+    def __init__(self, phase: Phase, launch: Launch, seed: int, max_grad_norm: float, global_size: int) -> None:
+        super().__init__(phase, launch, seed, max_grad_norm, global_size)
         for group in (group for optimizer in phase.optimizers for group in optimizer.param_groups):
             group["capturable"] = True
         self._pace: list[Any] = [torch.tensor(number, device=launch.device) for number in phase.pace(phase.steps[0])]

@@ -32,7 +32,6 @@ class Evaluator:
         """None if a rank gave up because of `should_stop`."""
         config, launch, split = self.plan.config, self.launch, self.plan.split
         errors, episodes = None, []
-        launch.share_buffers(model)
         model.eval()
         with launch.together(), memory_explained("evaluating", config):
             if self.plan.measures_at(step) and launch.is_main:

@@ -15,7 +15,7 @@ Stage = Literal["reading the data", "building the model", "training", "evaluatin
 _REMEDIES: dict[Stage, str] = {
     "reading the data": "Choose less of it with --dataset.episodes or --dataset.camera_keys, or lower --num_workers.",
     "building the model": "Choose a smaller model, or a device with more memory.",
-    "training": "Lower --batch_size, and raise --gradient_accumulation_steps to keep the global batch; then "
+    "training": "Raise --gradient_accumulation_steps, and lower any --batch_size to keep the global batch; then "
     "--resume=true goes on. --mixed_precision=bf16 helps too.",
     "evaluating": "Go on with --resume=true and a lower --eval.n_videos, or with --eval_steps=0 --env_eval_freq=0.",
 }

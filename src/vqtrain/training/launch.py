@@ -23,6 +23,7 @@ from vqtrain import console
 from vqtrain.config.commands import TrainConfig
 from vqtrain.device import choose_device, world_size
 from vqtrain.errors import UsageError, VQTrainError
+from vqtrain.policy.precision import tf32
 
 T = TypeVar("T")
 
@@ -62,12 +63,6 @@ class Launch:
         if self.host_group:
             dist.all_reduce(tensor)
         return tensor
-
-    def share_buffers(self, module: torch.nn.Module) -> None:
-        """Give every rank the first one's buffers: BatchNorm's differ after each step."""
-        for buffer in module.buffers() if self.host_group else ():
-            if buffer.is_floating_point():
-                dist.broadcast(buffer, src=0)
 
     def max_over_ranks(self, *numbers: int) -> list[int]:
         """Each number's maximum over the ranks. On the host, so that nothing waits for the device."""
@@ -171,15 +166,23 @@ def _can_record_graphs(launch: Launch) -> bool:
     return False
 
 
-def _tune(device: torch.device, deterministic: bool) -> None:
-    if device.type in ("cuda", "xpu"):
-        getattr(torch, device.type).set_device(device)
-    if device.type == "cuda":
-        torch.backends.cudnn.benchmark = not deterministic
-        torch.set_float32_matmul_precision("high")
-    if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
+@contextlib.contextmanager
+def _tuned(device: torch.device, deterministic: bool) -> Iterator[None]:
+    """torch's settings for the whole process, which the caller gets back as they were."""
+    benchmark, warns_only = torch.backends.cudnn.benchmark, torch.is_deterministic_algorithms_warn_only_enabled()
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    with contextlib.ExitStack() as restored:
+        if device.type in ("cuda", "xpu"):
+            getattr(torch, device.type).set_device(device)
+        if device.type == "cuda":
+            restored.callback(setattr, torch.backends.cudnn, "benchmark", benchmark)
+            torch.backends.cudnn.benchmark = not deterministic
+            restored.enter_context(tf32(True))
+        if deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            restored.callback(torch.use_deterministic_algorithms, was_deterministic, warn_only=warns_only)
+            torch.use_deterministic_algorithms(True)
+        yield
 
 
 @contextlib.contextmanager
@@ -192,18 +195,17 @@ def launched(config: TrainConfig) -> Iterator[Launch]:
     backend = os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower()
     if config.compile is not None and config.compile == (backend == "no"):
         backend = "inductor" if config.compile else "no"
-    was_deterministic = torch.are_deterministic_algorithms_enabled()
-    _tune(device, config.cudnn_deterministic)
     # Accelerate keeps one state for the process, which would outlive an earlier run in it.
     AcceleratorState._reset_state(reset_partial_state=True)
     try:
-        with _joined(device, reason, _precision(config.mixed_precision), backend) as launch:
+        with (
+            _tuned(device, config.cudnn_deterministic),
+            _joined(device, reason, _precision(config.mixed_precision), backend) as launch,
+        ):
             launch.records_graphs = config.cuda_graph and _can_record_graphs(launch)
             yield launch
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
-        if config.cudnn_deterministic:
-            torch.use_deterministic_algorithms(was_deterministic)
 
 
 def _has_group() -> bool:

@@ -21,7 +21,7 @@ class Loop:
     ) -> None:
         self.phase, self.batches, self.evaluator, self.journal, self.stop = phase, batches, evaluator, journal, stop
         self.plan, self.launch, self.position = journal.plan, journal.launch, journal.position
-        self.updater = updater_for(phase, self.launch, self.plan.config)
+        self.updater = updater_for(phase, self.launch, self.plan)
         self._saved_step, self._logged = self.position.step, (self.position.step, time.monotonic())
 
     def run(self) -> None:
@@ -54,8 +54,7 @@ class Loop:
 
     def _learn_status(self) -> None:
         model = self.phase.policy_model
-        self.launch.share_buffers(model)
-        model.memory = remember(model.eval(), self.batches)
+        model.memory = remember(model.eval(), self.batches, self.launch.gather)
 
     def _save_or_stop(self) -> None:
         """Save if the plan, the clock or a signal says so. After a signal to any rank, stop too."""

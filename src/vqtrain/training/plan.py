@@ -17,6 +17,7 @@ from vqtrain.learning.curriculum import Curriculum, imitated, with_new_episodes
 from vqtrain.learning.fitting import fitted
 from vqtrain.learning.setup import Setup
 from vqtrain.learning.statistics import demonstrated
+from vqtrain.policy.encoders import discover, encoder_named
 from vqtrain.portable.sentences import embed
 from vqtrain.training.launch import Launch
 
@@ -29,6 +30,7 @@ class RunPlan:
     data_identity: dict[str, Any]
     tokenizer_steps: range
     transformer_steps: range
+    global_batch_size: int
     derivations: list[str]  # what was derived from the data, and why
 
     @property
@@ -45,7 +47,7 @@ class RunPlan:
             config.seed,
             self.tokenizer_steps,
             self.transformer_steps,
-            config.batch_size,
+            self.global_batch_size,
             n_micro_batches=config.gradient_accumulation_steps,
             optimizer=config.optimizer.type,
             varies_colours=config.dataset.image_transforms.enable,
@@ -55,7 +57,8 @@ class RunPlan:
     @property
     def repeatable(self) -> dict[str, Any]:
         """The config as it is saved: without what belongs to one launch."""
-        plain: dict[str, Any] = to_plain(self.config) | {"resume": False, "checkpoint_path": None, "output_dir": None}
+        plain: dict[str, Any] = to_plain(self.config) | {"resume": False}
+        plain |= dict.fromkeys(["checkpoint_path", "output_dir", "discover_packages_path"])
         plain["policy"]["device"] = "auto"
         return plain
 
@@ -85,6 +88,7 @@ class RunPlan:
 def layered(config: TrainConfig, is_handed_data: bool = False) -> TrainConfig:
     """A checked copy of what the user gave, over the run that it resumes or else the policy that it fine-tunes."""
     config = layers.checked_copy(config)
+    discover(config.discover_packages_path)
     if config.resume and (resumed := layers.over_saved_run(config)):
         config = resumed
     elif config.resume and not (config.dataset.is_given or is_handed_data):
@@ -100,6 +104,7 @@ def layered(config: TrainConfig, is_handed_data: bool = False) -> TrainConfig:
     if is_from_scratch and "vision_backbone" not in given_settings(config.policy):
         config.policy.vision_backbone = "small"
     config.validate(needs_dataset=not is_handed_data)
+    encoder_named(config.policy.vision_backbone)
     if is_handed_data:  # Or the saved config would name data that the run never saw.
         config.dataset.root = config.dataset.repo_id = None
     return config
@@ -114,7 +119,10 @@ def resolve(
     identity, digests = split.identity(), split.dataset.digests.values()
     known = set(required.episodes) - set(required.new_episodes if saved else []) if required else set()
     split = with_new_episodes(imitated(split, config.dataset), known)
-    dataset, (config, derivations) = split.dataset, fitted(config, split)
+    n_parts = launch.n_ranks * config.gradient_accumulation_steps
+    dataset, (config, derivations) = split.dataset, fitted(config, split, n_parts)
+    if (global_size := config.global_batch_size or (config.batch_size or 1) * n_parts) < n_parts:
+        raise UsageError(f"--global_batch_size={global_size} is too few for {n_parts} micro-batches in all. Raise it.")
     curriculum = Curriculum.of(split, config.dataset, config.policy)
     config = replace(
         with_schedule(config, saved),
@@ -139,7 +147,7 @@ def resolve(
     )
     change = (config.policy.n_vqvae_training_steps or 0) + 1
     steps = range(1, change), range(change, config.steps + 1)
-    return RunPlan(config, features, curriculum, identity, *steps, derivations + curriculum.describe())
+    return RunPlan(config, features, curriculum, identity, *steps, global_size, derivations + curriculum.describe())
 
 
 def _embedded(

@@ -25,8 +25,9 @@ from vqtrain.formats.lookup import find_policy, load_policy
 from vqtrain.formats.native import SavedPolicy
 from vqtrain.learning.batches import Batches
 from vqtrain.learning.statistics import fit_statistics
+from vqtrain.learning.views import needs_few_frames
 from vqtrain.policy.model import VQBeT
-from vqtrain.policy.weights import load_pretrained_backbones, restore, with_tasks_added
+from vqtrain.policy.weights import restore, with_tasks_added
 from vqtrain.training import resume
 from vqtrain.training.evaluator import Evaluator
 from vqtrain.training.failures import memory_explained
@@ -84,7 +85,8 @@ def data_request(config: TrainConfig, start: Start, handed: object) -> Request:
     if "steps" in given_settings(config):
         with_schedule(config, start.config)  # Refuses an impossible schedule before the data is decoded.
     named = with_demo_written(config.dataset)
-    return Request(named, config.policy, config.rename_map, config.num_workers, start.features, handed)
+    thins = needs_few_frames(config.policy)
+    return Request(named, config.policy, config.rename_map, config.num_workers, start.features, handed, thins)
 
 
 def survey(config: TrainConfig, start: Start, handed: object, findings: Findings) -> tuple[Request, Dataset]:
@@ -155,7 +157,7 @@ def build(plan: RunPlan, start: Start, launch: Launch) -> Parts:
         evaluator = Evaluator(plan, launch, model)
     with memory_explained("training", plan.config):
         batches = Batches(plan.setup, launch.device, launch.rank, launch.n_ranks)
-        rehearse(model, batches, launch.is_bf16)
+        rehearse(model, batches, launch.is_bf16, plan.config.device_tolerance)
     return Parts(model, average, evaluator, batches)
 
 
@@ -168,8 +170,8 @@ def _models(plan: RunPlan, start: Start) -> tuple[VQBeT, VQBeT | None]:
         torch.default_generator.manual_seed(plan.config.seed)
         fresh = VQBeT(plan.config.policy, plan.features)
     model = restore(policy) if policy else fresh
-    if not policy:
-        load_pretrained_backbones(model)
+    for encoder in [] if policy else model.encoders:
+        encoder.load_pretrained()
     if plan.tokenizer_steps:
         model.tokenizer.load_state_dict(fresh.tokenizer.state_dict())
     fit_statistics(model, plan.split, is_new=not policy, has_new_tokenizer=bool(plan.tokenizer_steps))
@@ -190,6 +192,8 @@ def describe(plan: RunPlan) -> list[list[str]]:
         steps = {size: f"{verb}{size[0]}x{size[1]}" for verb, size in reversed(list(sizes))}
         depths = ", depths from {:g} to {:g}".format(*camera.depth_range) if camera.depth_range else ""
         rows.append(["camera", f"{camera.key}: {', '.join(reversed(steps.values()))}{depths}; {camera.mount}"])
+    if dataset.frames.stride > 1:
+        rows.append(["frames", f"one in {dataset.frames.stride} is kept, since its neighbours show much the same"])
     for title, vectors in (("state", features.states), ("action", features.actions)):
         rows.append([title, ", ".join(f"{vector.key} ({vector.width})" for vector in vectors) or "none"])
     rows += describe_space(features)

@@ -7,30 +7,34 @@ from torch import Tensor, nn
 
 from vqtrain.errors import UsageError, first_line
 from vqtrain.learning.batches import Batches, map_tensors
+from vqtrain.learning.optimizers import for_tokenizer, take_step
+from vqtrain.learning.phases import Pace, transformer_phase
+from vqtrain.learning.setup import Setup
 from vqtrain.policy.losses import Batch, TokenizerLoss, TransformerLoss
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.precision import without_tf32
 
-_CPU = torch.device("cpu")
-# Far above what rounding does, even to a ResNet-50's gradients. A wrong kernel is off by about the whole value.
-_TOLERANCE = 0.2
+_CPU, _RATE = torch.device("cpu"), 0.01
 
 
-def rehearse(model: VQBeT, batches: Batches, is_bf16: bool) -> None:
-    """`model` is left as it is."""
-    batch, device = map_tensors(batches.on_host(0, 0, observes=True)[0], lambda tensor: tensor[:2]), batches.device
+def rehearse(model: VQBeT, batches: Batches, is_bf16: bool, tolerance: float | None) -> None:
+    """`model` is left as it is. A `tolerance` should lie far above rounding: a wrong kernel is off by about 1."""
+    batch, device = batches.same_on_every_rank(0, 2, observes=True), batches.device
     try:
-        _results(copy.deepcopy(model), batch, device, is_bf16)
-        wrong = disagreement(model, batch, device) if device != _CPU else None
-    except (ValueError, NotImplementedError) as error:
+        _results(trial := copy.deepcopy(model), batch, device, is_bf16)
+        _updates(trial, batches.setup, device)
+        compares = tolerance and device != _CPU
+        name, error = largest_difference(model, batch, batches.setup, device) if compares else ("", 0)
+    except (ValueError, NotImplementedError) as failure:
         raise UsageError(
-            f"The model cannot train with these settings: {first_line(error)}. "
+            f"The model cannot train with these settings: {first_line(failure)}. "
             "Try a larger --batch_size or --policy.image_size, or another --policy.device."
-        ) from error
-    if wrong:
+        ) from failure
+    if tolerance and error > tolerance:
         raise UsageError(
-            f"PyTorch {torch.__version__} computes wrongly on {device}, so the policy would learn wrongly: {wrong}. "
-            "Pass --policy.device=cpu, or update PyTorch and the device's driver."
+            f"PyTorch {torch.__version__} computes wrongly on {device}, so the policy would learn wrongly: {name} is "
+            f"{error:.0%} off the CPU's. Pass --policy.device=cpu, or update PyTorch and the device's driver. If you "
+            "know better, raise --device_tolerance."
         )
 
 
@@ -46,8 +50,26 @@ def _results(model: VQBeT, batch: Batch, device: torch.device, is_bf16: bool = F
     return results | {f"the gradient of {name}": p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-def disagreement(model: VQBeT, batch: Batch, device: torch.device) -> str | None:
-    """Which result differs most between `device` and the CPU, if that is by more than rounding."""
+def _updates(model: VQBeT, setup: Setup, device: torch.device) -> dict[str, Tensor]:
+    """How a step of each phase's optimizers moves the weights, and how their average follows.
+
+    The gradients are drawn, since Adam would turn a real one's rounding, where it is near zero, into a whole step.
+    """
+    model, source = model.to(device), torch.Generator().manual_seed(0)
+    before, first, second = copy.deepcopy(model), for_tokenizer(model), transformer_phase(model, setup)
+    for parameter in model.parameters():
+        parameter.grad = torch.empty_like(parameter).copy_(torch.randn(parameter.shape, generator=source))
+    take_step([*first, *second.optimizers], _RATE)
+    second.after_update(Pace(1, _RATE, average_weight=0.5), {})
+    return {
+        f"the {what} of {name}": (weight - old).detach()
+        for what, moved in (("update", model), ("average", second.policy_model))
+        for (name, weight), old in zip(moved.named_parameters(), before.parameters(), strict=True)
+    }
+
+
+def largest_difference(model: VQBeT, batch: Batch, setup: Setup, device: torch.device) -> tuple[str, float]:
+    """Which result differs most between `device` and the CPU, and by what share."""
     model = copy.deepcopy(model).to(_CPU)
     for module in model.modules():
         if isinstance(module, nn.Dropout):
@@ -56,13 +78,19 @@ def disagreement(model: VQBeT, batch: Batch, device: torch.device) -> str | None
     quantizer = model.tokenizer.quantizer
     quantizer.revive(torch.randn(quantizer.codebooks.shape, generator=torch.Generator().manual_seed(0)))
     with without_tf32():
-        expected, found = (_results(copy.deepcopy(model), batch, place) for place in (_CPU, device))
+        expected, found = (
+            _results(copy.deepcopy(model), batch, place) | _updates(copy.deepcopy(model), setup, place)
+            for place in (_CPU, device)
+        )
     # Some gradients are zero but for rounding, such as that of a bias before a softmax.
     floor = 1e-3 * max(float(value.norm()) for name, value in expected.items() if "gradient" in name)
     errors = {
-        name: float(((found[name].cpu() - value).norm() / (value.norm() + floor)).nan_to_num(torch.inf, torch.inf))
+        name: float(
+            ((found[name].cpu() - value).norm() / (value.norm() + (floor if "gradient" in name else 1e-6))).nan_to_num(
+                torch.inf, torch.inf
+            )
+        )
         for name, value in expected.items()
         if value.isfinite().all()
     }
-    worst = max(errors, key=errors.__getitem__, default=None)
-    return f"{worst} is {errors[worst]:.0%} off the CPU's" if worst and errors[worst] > _TOLERANCE else None
+    return max(errors.items(), key=lambda pair: pair[1], default=("", 0))

@@ -16,7 +16,7 @@ from vqtrain.formats import native
 from vqtrain.formats.lookup import read_folder
 from vqtrain.training.run_folder import Position, Snapshot, holds_run
 
-_OF_ONE_LAUNCH = ("resume", "checkpoint_path", "output_dir", "policy.device")
+_OF_ONE_LAUNCH = ("resume", "checkpoint_path", "output_dir", "policy.device", "discover_packages_path")
 
 
 def find_checkpoint(run: Path, resume: bool, named: Path | None) -> Path | None:
@@ -107,6 +107,8 @@ def check_resumable(saved: TrainConfig, asked: TrainConfig) -> None:
     check_architecture(saved.policy, asked.policy, remedy)
     if saved.optimizer.type != asked.optimizer.type:
         raise UsageError(f"--optimizer.type was {saved.optimizer.type} and is now {asked.optimizer.type}. {remedy}")
+    if (saved.policy.optimizer_lr_backbone is None) != (asked.policy.optimizer_lr_backbone is None):
+        raise UsageError(f"--policy.optimizer_lr_backbone cannot change to or from null on a resume. {remedy}")
 
 
 def describe_changes(saved: TrainConfig, asked: TrainConfig, planned: TrainConfig) -> list[str]:

@@ -79,6 +79,7 @@ def _run(
         start = preparation.Start.read(config, checkpoint)
         with memory_explained("reading the data", config):
             request, dataset = preparation.survey(config, start, handed, Findings())
+            request.finds_suspects = launch.is_main
             plan = preparation.plan_run(config, start, with_frames(dataset, request), launch)
         for change in resume.describe_changes(start.config, config, plan.config) if start.config else []:
             console.say(change)
@@ -113,7 +114,7 @@ def _run(
     optimizers.load_state(phase.optimizers, model, optimizer_state)
     del optimizer_state
     if position.step < plan.config.steps:
-        batches.prepare_frames(model, position.step + 1, lambda: bool(stop.number))
+        batches.prepare_frames(model)
     Loop(phase, batches, evaluator, journal, stop).run()
     journal.finish(phase.policy_model)
 
@@ -134,7 +135,7 @@ def _position(plan: RunPlan, launch: Launch, global_batch_size: int, saved: Posi
     if saved.global_batch_size != global_batch_size:
         console.warn(
             f"The global batch was {saved.global_batch_size} and is now {global_batch_size}. The run goes on at the "
-            "same learning rate. --batch_size or --gradient_accumulation_steps can restore it."
+            f"same learning rate. --global_batch_size={saved.global_batch_size} restores it."
         )
     return dataclasses.replace(saved, global_batch_size=global_batch_size)
 
@@ -144,7 +145,8 @@ def _summarize(
 ) -> None:
     config, precision = plan.config, "bf16" if launch.is_bf16 else "float32"
     graphs = ", as CUDA graphs" * launch.records_graphs
-    factors = f"{config.batch_size} x {launch.n_ranks} ranks x {config.gradient_accumulation_steps} accumulated"
+    each = plan.global_batch_size / launch.n_ranks / config.gradient_accumulation_steps
+    factors = f"{each:.4g} x {launch.n_ranks} ranks x {config.gradient_accumulation_steps} accumulated"
     rows = [
         ["device", f"{launch.device} ({launch.device_reason}), {precision}{', compiled' * launch.is_compiled}{graphs}"],
         *preparation.describe(plan),

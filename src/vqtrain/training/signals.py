@@ -59,6 +59,8 @@ def stopped(number: int, step: int, run: Path, plan: RunPlan, launch: Launch) ->
         command.append(f"--policy.device={'cpu' if launch.device.type == 'cpu' else config.policy.device}")
     if ":" in (config.env.type or ""):
         command.append(f"--env.type={config.env.type}")
+    if config.discover_packages_path:
+        command.append(f"--discover_packages_path={config.discover_packages_path}")
     how = shell.command(command)
     if int(os.environ.get("LOCAL_WORLD_SIZE", n_ranks)) != n_ranks:
         how = "the same command on each machine, with --resume=true"

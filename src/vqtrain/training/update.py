@@ -5,22 +5,28 @@ import contextlib
 import torch
 from torch import Tensor
 
+from vqtrain.learning.optimizers import take_step
 from vqtrain.learning.order import generator
 from vqtrain.learning.phases import Pace, Phase
 from vqtrain.policy.losses import Batch, Losses
 from vqtrain.training.launch import Launch
+from vqtrain.training.shared_norm import share_batch_norms
 
 _NEVER = 2**62
 
 
 class Updater:
-    def __init__(self, phase: Phase, launch: Launch, seed: int, max_grad_norm: float) -> None:
+    def __init__(self, phase: Phase, launch: Launch, seed: int, max_grad_norm: float, global_size: int) -> None:
         self.phase, self.launch, self.seed, self.max_grad_norm = phase, launch, seed, max_grad_norm
+        self.global_size = global_size
+        if launch.n_ranks > 1:
+            share_batch_norms(phase.loss)
         # `prepare` wraps a module's forward in autocast permanently, so it gets the loss module and never the model.
         self.loss = launch.accelerator.prepare(phase.loss.train())
         self.parameters = [parameter for parameter in phase.loss.parameters() if parameter.requires_grad]
         self._first_bad_step = torch.full((), _NEVER, device=launch.device)
         self._latest: list[Losses] = []
+        self._shares: list[float] = []
         self._grad_norm = torch.zeros((), device=launch.device)
 
     def update(self, step: int, batches: list[Batch]) -> None:
@@ -30,7 +36,12 @@ class Updater:
 
     def _compute(self, pace: Pace, batches: list[Batch]) -> None:
         """All that happens on the device."""
-        self._latest = [self._backward(batch, 1 / len(batches), is_last=batch is batches[-1]) for batch in batches]
+        # DDP averages over the ranks, whose micro-batches may differ by a sample.
+        self._shares = [len(batch.actions) * self.launch.n_ranks / self.global_size for batch in batches]
+        self._latest = [
+            self._backward(batch, share, is_last=batch is batches[-1])
+            for batch, share in zip(batches, self._shares, strict=True)
+        ]
 
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         # By default torch goes tensor by tensor on the CPU too; MPS has no other way.
@@ -38,11 +49,7 @@ class Updater:
         self._grad_norm = torch.nn.utils.get_total_norm(gradients, foreach=foreach)
         if self.max_grad_norm:
             torch.nn.utils.clip_grads_with_norm_(self.parameters, self.max_grad_norm, self._grad_norm, foreach)
-        for optimizer in self.phase.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = pace.rate
-            optimizer.step()
-            optimizer.zero_grad()
+        take_step(self.phase.optimizers, pace.rate)
         totals = {
             name: torch.stack([part.totals[name] for part in self._latest]).sum(0) for name in self._latest[0].totals
         }
@@ -76,7 +83,9 @@ class Updater:
     def metrics(self) -> dict[str, float]:
         """The latest update's terms, over its global batch. Waits for the device."""
         parts = [{"loss": part.loss} | part.means for part in self._latest]
-        means = torch.stack([torch.stack(list(part.values())) for part in parts]).mean(dim=0)
+        means = torch.stack(
+            [share * torch.stack(list(part.values())) for share, part in zip(self._shares, parts, strict=True)]
+        ).sum(dim=0)
         terms: dict[str, Tensor] = dict(zip(parts[0], self.launch.sum_(means) / self.launch.n_ranks, strict=True))
         return {
             name: float(value) for name, value in (terms | self.phase.gauges() | {"grad_norm": self._grad_norm}).items()

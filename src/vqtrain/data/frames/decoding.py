@@ -27,7 +27,7 @@ from vqtrain.pixels import resize
 from vqtrain.portable.inputs import as_levels
 
 # Raise this when the same files would be cached differently.
-_LAYOUT_VERSION = 2
+_LAYOUT_VERSION = 3
 _FRAMES_IN_FLIGHT = 16
 _FRAMES_FOR_AN_ESTIMATE = 64
 
@@ -51,8 +51,8 @@ class Footage:
         return {e: xxh3_64_intdigest(repr((how, held.content(e))).encode()) for e, held in self.holders.items()}
 
     def n_bytes(self, episodes: list[int]) -> int:
-        n_rows = sum(len(self.holders[episode].frames[episode]) for episode in episodes)
-        return n_rows * self.camera.resized[0] * self.camera.resized[1] * 3
+        n_frames = sum(len(np.unique(self.holders[episode].frames[episode])) for episode in episodes)
+        return n_frames * self.camera.resized[0] * self.camera.resized[1] * 3
 
 
 class PackBuilder:
@@ -96,7 +96,8 @@ class PackBuilder:
         for episode, numbers in frame_file.frames.items():
             for row, number in enumerate(numbers.tolist()):
                 places.setdefault(number, []).append((episode, row))
-        frames = frame_file.read(np.array(sorted(places)), max(1, self.n_workers // len(self.frame_files)))
+        n_threads = max(1, self.n_workers // len(self.frame_files))
+        frames = frame_file.read(np.array(sorted(places)), n_threads, self.footage.camera.resized)
         while not self.abandoned.is_set() and (group := list(itertools.islice(frames, _FRAMES_IN_FLIGHT))):
             jobs = [(places[number], pixels, frame_file) for number, pixels in group]
             list(self.resizers.map(self._store, *zip(*jobs, strict=True)))
@@ -105,7 +106,7 @@ class PackBuilder:
         camera = self.footage.camera
         try:
             frame = torch.from_numpy(as_levels(pixels(), camera.depth_range))
-            if frame.shape[:2] != frame_file.size:
+            if frame.shape[:2] not in (frame_file.size, camera.resized):
                 raise ValueError(f"the frame is {frame.shape[0]}x{frame.shape[1]}, unlike the others")
         except ValueError as error:
             self.reasons[places[0]] = first_line(error)

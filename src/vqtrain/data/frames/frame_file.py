@@ -15,6 +15,7 @@ LONGEST_SIDE = 8192
 
 Pixels = NDArray[Any]
 """One frame, (H, W, channels)."""
+Decoded = Iterator[tuple[int, Callable[[], Pixels]]]
 
 
 @dataclass
@@ -33,10 +34,11 @@ class FrameFile(ABC):
         """A digest of what is stored of one episode's frames. It stays the same when others are added to the file."""
 
     @abstractmethod
-    def read(self, wanted: NDArray[np.int64], n_threads: int) -> Iterator[tuple[int, Callable[[], Pixels]]]:
+    def read(self, wanted: NDArray[np.int64], n_threads: int, size: Size | None = None) -> Decoded:
         """Each wanted frame's number, with a function that gives its pixels or raises ValueError.
 
-        Frames that cannot be decoded are left out. The functions may be called on any thread.
+        Frames that cannot be decoded are left out. The functions may be called on any thread. A reader that can
+        shrink a frame to `size` while it converts it does so.
         """
 
     def identity(self, episode: int) -> bytes:

@@ -14,6 +14,7 @@ from vqtrain.data.frames.cache import FrameCache
 from vqtrain.data.frames.decoding import Footage
 from vqtrain.data.frames.frame_file import FrameFile
 from vqtrain.data.frames.pack import Frames, Pack
+from vqtrain.data.frames.thinning import shown_rows
 
 
 class _CachedCamera:
@@ -35,26 +36,37 @@ class _CachedCamera:
 
 
 class FrameStore:
-    def __init__(self, cameras: list[Camera], files: list[list[FrameFile]], episodes: dict[int, range]) -> None:
-        self._episodes = episodes
-        # A policy without a range of depths was trained on their top eight bits.
+    """With a `stride`, a row between two kept frames shows the nearer."""
+
+    def __init__(
+        self, cameras: list[Camera], files: list[list[FrameFile]], episodes: dict[int, range], stride: int = 1
+    ) -> None:
+        self._episodes, self._files, self.stride = episodes, files, stride
+        shown = {episode: shown_rows(len(rows), stride) for episode, rows in episodes.items()}
+        self.is_kept = np.concatenate([own == np.arange(len(own)) for own in shown.values()])  # by row
+
+        def as_read(camera: Camera, file: FrameFile) -> FrameFile:
+            frames = {episode: numbers[shown[episode]] for episode, numbers in file.frames.items()}
+            # A policy without a range of depths was trained on their top eight bits.
+            return replace(file, frames=frames, is_depth=file.is_depth and bool(camera.depth_range))
+
         self._footage = [
-            Footage(camera, [replace(file, is_depth=file.is_depth and bool(camera.depth_range)) for file in own])
-            for camera, own in zip(cameras, files, strict=True)
+            Footage(camera, [as_read(camera, file) for file in own]) for camera, own in zip(cameras, files, strict=True)
         ]
         self._cached: list[_CachedCamera] = []
 
     @property
     def digest(self) -> str:
-        """Of the frames before resizing, wherever their files lie."""
-        parts = (b"".join(own.holders[e].identity(e) for e in self._episodes) for own in self._footage)
+        """Of all the frames before resizing, wherever their files lie."""
+        holders = ({episode: file for file in own for episode in file.frames} for own in self._files)
+        parts = (b"".join(own[e].identity(e) for e in self._episodes) for own in holders)
         return "".join(hashlib.sha256(part).hexdigest() for part in parts)
 
     @property
     def n_bytes(self) -> int:
         """In the cache; until the store is open, as if uncompressed."""
         if self.is_open:
-            return sum(int(camera.entries["length"].sum()) for camera in self._cached)
+            return sum(int(camera.entries["length"][self.is_kept].sum()) for camera in self._cached)
         return sum(footage.n_bytes(list(self._episodes)) for footage in self._footage)
 
     @property
@@ -74,6 +86,7 @@ class FrameStore:
         return [camera.take(np.asarray(rows)) for camera in self._cached]
 
     def summary(self, camera: int, episode: int, topic: str, sum_up: Callable[..., memo.Facts]) -> memo.Facts:
-        """`sum_up(read, rows)` of one episode, worked out once. `read` gives the camera's frames at some rows."""
+        """`sum_up(read, rows, is_kept)` of one episode, worked out once. `read` gives its frames at some rows."""
         rows, read = np.array(self._episodes[episode]), self._cached[camera].take
-        return memo.remembered(f"{topic} {self._footage[camera].keys[episode]}", [], lambda: sum_up(read, rows))
+        key = f"{topic} {self._footage[camera].keys[episode]}"
+        return memo.remembered(key, [], lambda: sum_up(read, rows, self.is_kept[rows]))

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,14 @@ from typing import Any
 import av
 import numpy as np
 from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from vqtrain.config.features import Size
 from vqtrain.data.frames import memo
 from vqtrain.data.frames.depth import DepthCodes
-from vqtrain.data.frames.frame_file import FrameFile, Pixels, check_size
+from vqtrain.data.frames.frame_file import Decoded, FrameFile, Pixels, check_size
 from vqtrain.files import refuse_lfs_pointer
 
 SUFFIXES = tuple(f".{end}" for end in "mp4 mkv webm avi mov m4v mpg mpeg ts ogv nut flv ivf wmv gif h264 hevc".split())  # noqa: SIM905
@@ -124,6 +126,12 @@ def match_by_time(
     return nearest, uncovered
 
 
+@functools.lru_cache(maxsize=256)
+def _scaler(thread: int) -> VideoReformatter:
+    """One for each thread, since setting one up takes ten times as long as converting a frame."""
+    return VideoReformatter()
+
+
 @dataclass
 class VideoFile(FrameFile):
     index: Index
@@ -134,19 +142,27 @@ class VideoFile(FrameFile):
         stored = self.index.digests[packets].tobytes() + (self.index.packets[frames] - packets.start).tobytes()
         return f"{xxh3_128_hexdigest(stored)} {self.index.turns} {self.depth_codes}"
 
-    def read(self, wanted: NDArray[np.int64], n_threads: int) -> Iterator[tuple[int, Callable[[], Pixels]]]:
+    def read(self, wanted: NDArray[np.int64], n_threads: int, size: Size | None = None) -> Decoded:
         is_wanted = np.zeros(len(self.index.times), bool)
         is_wanted[wanted] = True
         last_sound = -1
-        for number, frame in self._decode(self._needed_packets(), n_threads):
+        for number, frame in self._decode(self._needed_packets(wanted), n_threads):
             # After a damaged frame, all are damaged up to the next key frame, since each is predicted from the last.
             if not frame.is_corrupt and (self.index.is_key[number] or number == last_sound + 1):
                 last_sound = number
                 if is_wanted[number]:
-                    yield number, functools.partial(self._upright, frame)
+                    yield number, functools.partial(self._upright, frame, size)
 
-    def _upright(self, frame: av.VideoFrame) -> Pixels:
-        pixels = self._depths(frame) if self.is_depth else frame.to_ndarray(format="rgb24")
+    def _upright(self, frame: av.VideoFrame, size: Size | None) -> Pixels:
+        scaler, order = _scaler(threading.get_ident()), -1 if self.index.turns % 2 else 1
+        if self.is_depth:
+            pixels = self._depths(frame)
+        elif size and size != self.size and (frame.height, frame.width)[::order] == self.size:
+            height, width = size[::order]
+            # Planar RGB, since for packed RGB the scaler gives each two pixels of a row one colour.
+            pixels = scaler.reformat(frame, width, height, "gbrp").to_ndarray()
+        else:
+            pixels = scaler.reformat(frame, format="rgb24").to_ndarray()
         return np.ascontiguousarray(np.rot90(pixels, self.index.turns))
 
     def _depths(self, frame: av.VideoFrame) -> Pixels:
@@ -160,10 +176,16 @@ class VideoFile(FrameFile):
         packets = self.index.packets[keys[-1] if len(keys) else 0 : frames.max() + 1]
         return slice(packets.min() if len(keys) else 0, packets.max() + 1)
 
-    def _needed_packets(self) -> NDArray[np.bool_]:
-        needed = np.zeros(self.index.packets.max() + 1, bool)
+    def _needed_packets(self, wanted: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Those of the episodes, but of a group of pictures whose key frame is all that is wanted, that alone."""
+        index, needed = self.index, np.zeros(self.index.packets.max() + 1, bool)
         for frames in self.frames.values():
             needed[self._packets_for(frames)] = True
+        groups = index.is_key.cumsum()
+        is_spare = ~np.isin(groups, groups[wanted[~index.is_key[wanted]]])
+        is_spare[wanted] = False
+        # With B-frames, a group can depend on the next one's key frame.
+        needed[index.packets[is_spare]] &= bool((np.diff(index.packets) < 0).any())
         return needed
 
     def _decode(self, needed: NDArray[np.bool_], n_threads: int) -> Iterator[tuple[int, av.VideoFrame]]:

@@ -20,10 +20,13 @@ _NOISE, _SAME_BELOW = 3, 6
 _ROWS_IN_A_READ, _GRID = 256, 8
 
 
-def _sum_up(read: Callable[[NDArray[np.int64]], NDArray[np.uint8]], rows: NDArray[np.int64]) -> memo.Facts:
+def _sum_up(
+    read: Callable[[NDArray[np.int64]], NDArray[np.uint8]], rows: NDArray[np.int64], is_kept: NDArray[np.bool_]
+) -> memo.Facts:
     """Per row: whether its frame is black, whether it is new, how much it changes, and a coarse grid's colours."""
     is_black, is_new, change, cells, recent, anchor = [], [], [], [], list[NDArray[np.int16]](), None
-    for part in np.array_split(rows, len(rows) // _ROWS_IN_A_READ + 1):
+    kept, n_back = rows[is_kept], 2 if is_kept.all() else 1  # Over two rows or more, as with `moves`.
+    for part in np.array_split(kept, len(kept) // _ROWS_IN_A_READ + 1):
         planes = torch.from_numpy(read(part)).permute(0, 3, 1, 2)
         # Halved, which evens out much of a codec's noise.
         halved = F.interpolate(planes, [-(-side // 2) for side in planes.shape[2:]], mode="bilinear")
@@ -31,11 +34,20 @@ def _sum_up(read: Callable[[NDArray[np.int64]], NDArray[np.uint8]], rows: NDArra
         for frame in halved.permute(0, 2, 3, 1).numpy().astype(np.int16):
             is_black.append(np.count_nonzero(frame >= BLACK_BELOW) < frame.size / 1000)
             is_new.append(anchor is None or np.abs(frame - anchor).max() >= _SAME_BELOW)
-            anchor, recent = frame if is_new[-1] else anchor, [*recent[-2:], frame]
+            anchor, recent = frame if is_new[-1] else anchor, [*recent[-n_back:], frame]
             change.append((np.abs(frame - recent[0]) - _NOISE).clip(min=0).mean())
-    per_row = {"is_black": np.array(is_black), "is_new": np.array(is_new), "change": np.array(change)}
+    # A row whose frame is not kept lies between two that are.
+    places = np.interp(rows, kept, np.arange(len(kept)))
+    before, after, shares = np.floor(places).astype(int), np.ceil(places).astype(int), places[:, None] % 1
     joined = np.concatenate(cells)
-    return per_row | {"cells": joined, "view": np.median(joined.astype(np.float32), axis=0), "end": joined[-1].copy()}
+    return {
+        "is_black": np.array(is_black)[before],
+        "is_new": np.array(is_new)[after],
+        "change": np.array(change)[after],
+        "cells": (joined[before] * (1 - shares) + joined[after] * shares).astype(np.float16),
+        "view": np.median(joined.astype(np.float32), axis=0),
+        "end": joined[-1].copy(),
+    }
 
 
 class SightCheck:

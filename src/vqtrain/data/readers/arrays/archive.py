@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128_hexdigest
 
+from vqtrain.config.features import Size
 from vqtrain.data.frames import memo
-from vqtrain.data.frames.frame_file import FrameFile, Pixels, check_size
+from vqtrain.data.frames.frame_file import Decoded, FrameFile, Pixels, check_size
 from vqtrain.data.frames.images import arrange_image, cell_digest, decode_image, holds_depths
 from vqtrain.portable.inputs import CHANNEL_COUNTS
 
@@ -104,7 +105,7 @@ class ColumnFrames(FrameFile):
             cells = self.column.read(slice(int(part[0]), int(part[-1]) + 1))
             yield from ((row, cells[row - part[0]]) for row in part.tolist())
 
-    def read(self, wanted: NDArray[np.int64], n_threads: int) -> Iterator[tuple[int, Callable[[], Pixels]]]:
+    def read(self, wanted: NDArray[np.int64], n_threads: int, size: Size | None = None) -> Decoded:
         with contextlib.suppress(ValueError):
             yield from ((row, functools.partial(self._pixels, cell)) for row, cell in self._cells(wanted))
 
