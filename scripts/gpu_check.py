@@ -82,9 +82,8 @@ def time_a_step(recipe: str | None, cameras: list[str], device: str, flags: dict
         plan = preparation.plan_run(config, start, load_dataset(preparation.data_request(config, start, None)), launch)
         model, _, _, batches = preparation.build(plan, start, launch)
         phase = transformer_phase(model, plan.setup)
-        updater = updater_for(phase, launch, config)
-        # Told to stop at once, it encodes no views ahead, so each timed step includes the encoding of its own.
-        batches.prepare_frames(phase.model, phase.steps.start, should_stop=lambda: True)
+        updater = updater_for(phase, launch, plan)
+        batches.prepare_frames(phase.model)  # The timed steps are early ones, so they also encode their views.
         stream = zip(phase.steps, batches.stream(phase.steps, 0, True), strict=True)
 
         def take(n_steps: int) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """GPUs are faked here: torch's own word on what is present is replaced, and nothing else."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,12 +12,12 @@ from vqtrain.device import choose_device
 from vqtrain.errors import UsageError
 from vqtrain.training.launch import launched
 
-from support import edit_json, tiny
+from support import edit_json, finish, tiny
 
 
 @pytest.fixture
 def machine(monkeypatch):
-    def has(cuda=0, mps=0, xpu=0, nvidia=False):
+    def has(cuda=0, mps=0, xpu=0, nvidia=False, cards=((9, 0), (9, 0))):
         for module, count in ((torch.cuda, cuda), (torch.xpu, xpu)):
             monkeypatch.setattr(module, "is_available", lambda count=count: count > 0)
             monkeypatch.setattr(module, "device_count", lambda count=count: count)
@@ -24,7 +25,8 @@ def machine(monkeypatch):
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps > 0)
         monkeypatch.setattr("vqtrain.device._has_nvidia_gpu", lambda: nvidia)
         monkeypatch.setattr("accelerate.state.check_cuda_p2p_ib_support", lambda: True)
-        monkeypatch.setattr(torch, "set_float32_matmul_precision", lambda precision: None)
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_90a", "compute_120"])
+        monkeypatch.setattr(torch.cuda, "get_device_capability", cards.__getitem__)
         monkeypatch.setattr(torch.version, "cuda", "13.0" if cuda else None)
 
     return has
@@ -94,6 +96,55 @@ def test_a_missing_device_is_an_error_with_its_cause(machine, cli, toy, present,
 def test_auto_explains_an_nvidia_gpu_beside_a_cpu_build(machine):
     machine(nvidia=True)
     assert "built without CUDA" in choose_device("auto").reason
+
+
+@pytest.mark.parametrize(
+    ("cards", "wanted"),
+    [([(7, 0)], "cpu"), ([(6, 1), (8, 6)], "cuda:1"), ([(10, 0)], "cpu"), ([(8, 9)], "cuda:0"), ([(13, 0)], "cuda:0")],
+)
+def test_auto_passes_over_a_card_without_kernels_and_says_why(machine, cards, wanted):
+    machine(cuda=len(cards), cards=cards)
+    device, reason = choose_device("auto")
+    assert device == torch.device(wanted)
+    assert ("no kernels for cuda:0, which is sm_{}{}".format(*cards[0]) in reason) == (wanted != "cuda:0")
+    if wanted != "cuda:0":
+        with pytest.raises(UsageError, match="no kernels"):
+            choose_device("cuda")
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [
+        "",
+        "torch.set_float32_matmul_precision('medium'); B.cudnn.allow_tf32 = False",
+        "B.cuda.matmul.fp32_precision = 'tf32'; B.cudnn.conv.fp32_precision = 'ieee'",
+    ],
+)
+def test_the_callers_settings_come_back_whichever_interface_made_them(habit):
+    program = f"""if True:
+        import torch
+        from vqtrain.policy.precision import tf32
+        from vqtrain.training.launch import _tuned
+        B, torch.cuda.set_device = torch.backends, lambda device: None
+        {habit}
+        def older(read):
+            try:
+                return read()
+            except RuntimeError:
+                return "unreadable"
+        def settings():
+            newer = [own.fp32_precision for own in (B.cuda.matmul, B.mkldnn.matmul, B.cudnn.conv, B.cudnn.rnn)]
+            rest = B.cudnn.benchmark, torch.are_deterministic_algorithms_enabled()
+            return newer, rest, older(torch.get_float32_matmul_precision), older(lambda: B.cudnn.allow_tf32)
+        before = settings()
+        for is_deterministic in (False, True):
+            with _tuned(torch.device("cuda"), is_deterministic):
+                with tf32(False):
+                    assert not (B.cuda.matmul.allow_tf32 or B.cudnn.allow_tf32)
+                assert B.cuda.matmul.allow_tf32 and B.cudnn.allow_tf32 and B.cudnn.benchmark != is_deterministic
+            assert settings() == before, (settings(), before)
+        """
+    finish([sys.executable, "-c", program])
 
 
 def test_a_resume_or_a_load_resolves_the_device_afresh(machine, cli, toy, monkeypatch):

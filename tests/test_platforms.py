@@ -1,9 +1,12 @@
 """Other platforms' rules, imposed on this one. None of this shows that the real ones work."""
 
+import contextlib
 import os
+import re
 import shlex
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -85,7 +88,34 @@ def test_rounding_is_no_disagreement(monkeypatch, backbone):
             return results(model, batch, device)
 
     monkeypatch.setattr(rehearsal, "_results", on_either)
-    assert rehearsal.disagreement(model, make_batch(model, size=2), torch.device("cpu:0")) is None
+    setup = SimpleNamespace(transformer_steps=range(1, 2), optimizer="muon")
+    assert rehearsal.largest_difference(model, make_batch(model, size=2), setup, torch.device("cpu:0"))[1] < 0.2
+
+
+@pytest.mark.parametrize(
+    ("kernel", "named"),
+    [
+        (aten._fused_adamw_, "the (update|average) of"),
+        (aten.baddbmm, r"of \S+weight"),
+        (aten._foreach_lerp_, "the average of"),
+    ],
+)
+def test_a_device_whose_optimizer_or_average_is_wrong_is_refused_unless_overruled(cli, toy, monkeypatch, kernel, named):
+    class Skipping(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            # Muon's momenta pass through the average's kernel too, with one weight for all.
+            if operation.overloadpacket is kernel and operation is not aten._foreach_lerp_.Scalar:
+                return args[0].clone() if kernel is aten.baddbmm else None
+            return operation(*args, **(kwargs or {}))
+
+    def on_either(model, setup, device, updates=rehearsal._updates):
+        with Skipping() if device.index is not None else contextlib.nullcontext():
+            return updates(model, setup, device)
+
+    monkeypatch.setattr("vqtrain.training.launch.choose_device", lambda *a, **k: Choice(torch.device("cpu:0"), ""))
+    monkeypatch.setattr(rehearsal, "_updates", on_either)
+    assert re.search(named, cli(*tiny(toy, "run", steps=2, device="cpu"), status=2))
+    cli(*tiny(toy, "run", steps=2, device="cpu"), "--device_tolerance=null")
 
 
 @pytest.fixture

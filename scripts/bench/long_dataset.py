@@ -5,6 +5,8 @@ and each new episode and camera starts at another place on it.
 """
 
 import json
+import subprocess
+import sys
 from fractions import Fraction
 from pathlib import Path
 
@@ -39,9 +41,14 @@ def write_episodes(source: Path, root: Path, episodes: range) -> None:
             own = [packets[n] for n in (start + 2 * place + ticks) % len(packets)]
             _write_video(root / f"videos/chunk-000/{camera}/episode_{index:06d}.mp4", own, like=videos[0])
     info = json.loads((source / "meta/info.json").read_text())
-    film = next(feature for feature in info["features"].values() if feature["dtype"] == "video")
-    features = {key: info["features"][key] for key in VECTORS} | dict.fromkeys(CAMERAS, film)
-    (root / "meta/info.json").write_text(json.dumps({"codebase_version": "v2.1", "fps": FPS, "features": features}))
+    [camera] = [key for key, feature in info["features"].items() if feature["dtype"] == "video"]
+    info["features"] |= dict.fromkeys(CAMERAS, info["features"].pop(camera))
+    totals = {
+        "total_episodes": len(starts),
+        "total_frames": len(starts) * N_ROWS,
+        "splits": {"train": f"0:{len(starts)}"},
+    }
+    (root / "meta/info.json").write_text(json.dumps(info | totals | {"fps": FPS}))
 
 
 def _write_video(path: Path, packets: list[bytes], like: Path) -> None:
@@ -53,3 +60,20 @@ def _write_video(path: Path, packets: list[bytes], like: Path) -> None:
             packet.pts = packet.dts = number
             packet.duration = 1
             video.mux(packet)
+
+
+def convert_for_lerobot(root: Path, python: Path) -> None:
+    """To v3.0, in place, by LeRobot's own converter."""
+    tables = sorted(root.glob("data/*/*.parquet"))
+    pixels = {name: [[[value]]] * 3 for name, value in {"min": 0.0, "max": 1.0, "mean": 0.5, "std": 0.25}.items()}
+    lines: dict[str, list] = {"tasks": [{"task_index": 0, "task": "bench"}], "episodes": [], "episodes_stats": []}
+    for index, table in enumerate(map(pq.read_table, tables)):
+        columns = {key: np.array(table[key].to_pylist()) for key in VECTORS}
+        stats = {key: {n: getattr(values, n)(axis=0).tolist() for n in pixels} for key, values in columns.items()}
+        stats = {key: own | {"count": [N_ROWS]} for key, own in (stats | dict.fromkeys(CAMERAS, pixels)).items()}
+        lines["episodes"].append({"episode_index": index, "tasks": ["bench"], "length": N_ROWS})
+        lines["episodes_stats"].append({"episode_index": index, "stats": stats})
+    for name, own in lines.items():
+        (root / f"meta/{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in own))
+    converter = [python, "-m", "lerobot.scripts.convert_dataset_v21_to_v30", "--repo-id=local/x", f"--root={root}"]
+    subprocess.run([*converter, "--push-to-hub=false"], check=True, stdout=sys.stderr)

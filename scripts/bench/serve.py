@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,15 +19,19 @@ from vqtrain.config.features import Camera, Features, Vector
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.control import wire
 from vqtrain.formats.native import SavedPolicy, write_policy
+from vqtrain.policy.memory import Memory
 from vqtrain.policy.model import VQBeT
 
 
 def write_untrained(folder: Path, size: tuple[int, int]) -> dict[str, np.ndarray]:
     """Returns an observation for it."""
     config = PolicyConfig(n_obs_steps=1, action_chunk_size=24)
-    cameras = [Camera.sized_for(key, size, config) for key in ("front", "wrist")]
+    mounts = {"front": "fixed", "wrist": "moving"}
+    cameras = [replace(Camera.sized_for(key, size, config), mount=mount) for key, mount in mounts.items()]
     features = Features([Vector.unnamed("state", 6)], cameras, [Vector.unnamed("action", 6)], list(range(6)), 30)
-    write_policy(folder, SavedPolicy(config, features, VQBeT(config, features).state_dict()))
+    model = VQBeT(config, features)
+    model.memory = Memory(2048, 6 + 3 * config.spatial_softmax_num_keypoints * len(cameras))
+    write_policy(folder, SavedPolicy(config, features, model.state_dict()))
     frames = np.random.default_rng(0).integers(256, size=(2, *size, 3), dtype=np.uint8)
     return {"state": np.zeros(6, np.float32), "front": frames[0], "wrist": frames[1]}
 

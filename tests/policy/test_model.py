@@ -8,11 +8,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from vqtrain.learning.batches import map_tensors
+from vqtrain.policy.encoder import Draws, crop_each
 from vqtrain.policy.heads import drawn_codes
 from vqtrain.policy.losses import TokenizerLoss, TransformerLoss
 from vqtrain.policy.normalization import Scaler
 from vqtrain.policy.tokenizer import ResidualQuantizer
-from vqtrain.policy.vision import crop_each, places_on_a_map, spatial_softmax
+from vqtrain.policy.vision import places_on_a_map, spatial_softmax
 
 from support import DEVICE, make_batch, make_model
 
@@ -173,7 +174,7 @@ def test_a_fixed_cameras_keypoints_stay_where_they_are_in_the_frame(is_fixed):
     encoder.keypoints.forward = lambda maps: 10 * maps.expand(-1, 4, -1, -1)
     frames = torch.zeros(3, 1, 40, 56, 3, dtype=torch.uint8)
     frames[:, :, 16:24, 20:28] = 255
-    shifted = encoder(frames, torch.tensor([[0, 12], [8, 4], [16, 20]]))
+    shifted = encoder(frames, Draws(corners=torch.tensor([[0, 12], [8, 4], [16, 20]])))
     assert [torch.allclose(points, encoder(frames)[0], atol=1e-4) for points in shifted] == [is_fixed] * 3
 
 

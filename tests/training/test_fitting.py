@@ -7,8 +7,9 @@ import pytest
 
 from vqtrain import TrainConfig
 from vqtrain.learning.fitting import fitted
+from vqtrain.policy.trunk import HUB_ID
 
-from support import edit_json, load, split_of, write_dataset
+from support import edit_json, load, split_of, tiny, weights, write_dataset
 
 
 def fit(root, fps=10, length=80, n_episodes=2, **settings):
@@ -40,3 +41,26 @@ def test_a_run_says_what_it_derived_and_a_resume_keeps_it(cli, tmp_path):
 
 def test_a_long_first_phase_is_not_measured_against_steps_that_nobody_gave(cli, toy):
     assert "15,500 steps" in cli("check", f"--dataset.root={toy}", "--policy.n_vqvae_training_steps=12000")
+
+
+def test_either_size_of_a_batch_replaces_the_other_on_a_resume(cli, tmp_path):
+    flags = [f"--dataset.root={write_dataset(tmp_path / 'data', [80] * 2, cameras={})}", "--output_dir=run", "--resume"]
+    assert "128 = 64 x 1 ranks x 2" in cli(*flags, "--steps=4", "--gradient_accumulation_steps=2")
+    assert "--global_batch_size=128 restores it" in cli(*flags, "--steps=5", "--batch_size=3")
+    assert "7 = 3.5 x" in cli(*flags, "--steps=6", "--global_batch_size=7")
+    assert "too few" in cli(*flags, "--steps=7", "--global_batch_size=1", status=2)
+    assert "Drop one" in cli(*flags, "--steps=7", "--global_batch_size=8", "--batch_size=4", status=2)
+
+
+@pytest.mark.parametrize(("flags", "is_spared"), [([], True), (["--policy.optimizer_lr_backbone=null"], False)])
+def test_a_pretrained_backbone_is_not_trained_at_muons_rate(cli, toy, flags, is_spared):
+    one_update = ["--policy.n_vqvae_training_steps=1", "--policy.scheduler_warmup_steps=0", "--eval_steps=0"]
+    resnet = ["--policy.vision_backbone=resnet18", f"--policy.pretrained_backbone_weights={HUB_ID}"]
+    cli(*tiny(toy, "run", steps=2), *resnet, *one_update, *flags)
+    before, after = weights("run", 1), weights("run", 2)
+
+    def move(name):
+        return (after[f"raw_model:{name}"] - before[f"model:{name}"]).abs().max()
+
+    assert (move("cameras.0.backbone.layer2.0.conv1.weight") < 1.2e-4) == is_spared
+    assert move("cameras.0.keypoints.weight") > 2e-3

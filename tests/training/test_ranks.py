@@ -57,6 +57,26 @@ def test_ranks_and_accumulation_do_not_change_the_result(toy, encoder):
         torch.testing.assert_close(*(r["weights"][-1]["tokenizer.quantizer.codebooks"] for r in (record, whole)))
 
 
+@pytest.mark.parametrize("encoder", ["frozen", "small"])
+def test_a_derived_batch_is_shared_among_the_ranks_even_unevenly_and_with_batch_norm(toy, encoder):
+    def flags(run):
+        given = [flag for flag in tiny(toy, run, steps=5, device="cpu") if not flag.startswith("--batch_size")]
+        rates = ["--policy.optimizer_lr=1e-7", "--policy.optimizer_vqvae_lr=1e-7", "--policy.n_vqvae_training_steps=2"]
+        return [SPY, *given, "--policy.dropout=0", f"--policy.vision_backbone={encoder}", *rates]
+
+    finish([sys.executable, *flags("alone")])
+    assert "32 = 10.67 x 3 ranks" in finish([*torchrun(3), *flags("ranks")])
+    alone, *shares = (torch.load(f"{name}.pt") for name in ("alone-0", "ranks-0", "ranks-1", "ranks-2"))
+    assert [len(share["samples"][-1]) for share in shares] == [11, 11, 10]
+    assert [share["n_views"] for share in shares] == [n * alone["n_views"] // 32 for n in (11, 11, 10)]
+    for gradient, wanted in zip(shares[0]["gradients"], alone["gradients"], strict=True):
+        assert (gradient - wanted).norm() < 2e-3 * wanted.norm()
+    assert [line["loss"] for line in metrics("ranks")] == pytest.approx([n["loss"] for n in metrics("alone")], rel=1e-3)
+    for share in shares:
+        torch.testing.assert_close(share["weights"][-1], alone["weights"][-1], atol=1e-3, rtol=1e-3)
+    assert Path("ranks/train_config.json").read_text() == Path("alone/train_config.json").read_text()
+
+
 def test_accelerate_launches_ranks_that_share_rollouts_without_changing_the_score(cli):
     launcher = [
         sys.executable,

@@ -201,7 +201,7 @@ def test_the_first_bad_step_is_remembered_until_the_next_look(cli, toy):
 @pytest.mark.parametrize(
     ("flag", "said", "unsaid"),
     [
-        (f"--batch_size={10**14}", "Lower --batch_size", "smaller model"),
+        (f"--batch_size={10**14}", "lower any --batch_size", "smaller model"),
         (f"--policy.gpt_hidden_dim={10**13}", f"--policy.gpt_hidden_dim={10**13}", "--batch_size"),
     ],
 )

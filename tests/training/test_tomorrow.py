@@ -101,14 +101,13 @@ def test_a_fine_tune_keeps_the_frozen_parts_and_learns_a_new_task(cli, blocks, t
 
 
 def test_a_run_of_many_rounds_resumes_exactly_and_encodes_each_view_once(cli, toy, monkeypatch):
-    monkeypatch.setattr(views, "_FEWEST_VIEWS", 24)
-    monkeypatch.setattr(views, "_MOST_BYTES", 60_000)
-    groups, encode = [], views.Views._encode
-    monkeypatch.setattr(views.Views, "_encode", lambda own, group: groups.append(group) or encode(own, group))
+    monkeypatch.setattr(views, "_FEWEST_VIEWS", 60)
+    monkeypatch.setattr(views, "_MOST_BYTES", 70_000)
+    encoded, encode = [], views.Views._encode
+    monkeypatch.setattr(views.Views, "_encode", lambda own, numbers: encoded.extend(numbers) or encode(own, numbers))
     flags = [*tiny(toy, "straight", steps=30), "--batch_size=5", "--save_freq=17"]
-    cli(*flags)
-    assert groups == list(range(len(groups)))
-    assert 6 <= len(groups) <= 9
+    assert "Of every 8 steps, the first 4 also encode" in cli(*flags)
+    assert sorted(encoded) == list(range(60))
     cli(*flags, "--output_dir=branch", "--resume=true", "--checkpoint_path=straight/checkpoints/000017")
     assert_same_weights("straight", "branch")
 

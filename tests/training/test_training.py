@@ -13,7 +13,8 @@ from vqtrain.cli.main import main, train_config
 from vqtrain.data.frames.store import FrameStore
 from vqtrain.learning.order import SampleOrder
 from vqtrain.policy.model import VQBeT
-from vqtrain.policy.weights import load_model, load_weights
+from vqtrain.policy.pretrained import load_weights
+from vqtrain.policy.weights import load_model
 from vqtrain.training import preparation
 from vqtrain.training.launch import launched
 from vqtrain.training.plan import resolve

@@ -60,7 +60,9 @@ class Batches:
                 console.warn("--frames_on_device is ignored: the frozen encoder's batches hold no frames.")
             self._views = Views(self.setup, model, np.concatenate(self.parts))
             if (n_slow := self._views.turns_in_a_round) < (n_steps := self._views.steps_in_a_round):
-                console.say(f"Of every {n_steps:,} steps, the first {n_slow:,} also encode frames. The rest are faster.")
+                console.say(
+                    f"Of every {n_steps:,} steps, the first {n_slow:,} also encode frames. The rest are faster."
+                )
         elif self.setup.frames_on_device:
             self._keep_frames_on_device()
 

@@ -1,0 +1,118 @@
+"""What a researcher builds on: an encoder of their own, and the tokenizer."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import vqtrain
+from vqtrain import Policy, Tokenizer
+from vqtrain.policy import encoders
+
+from support import CAMERA, PROJECT, arm, assert_same_weights, frames_of, load, tiny, weights
+from support.exports import onnx_policy
+
+EXAMPLE = re.search(r"```python\n(import vqtrain\n.*?)```", (PROJECT / "docs/python.md").read_text(), re.DOTALL)[1]
+FROZEN = """
+import torch, vqtrain
+
+@vqtrain.register_encoder("pooled")
+class Frozen(vqtrain.Encoder):
+    width, is_frozen = 5, True
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.fixed, self.head = torch.nn.Conv2d(3, 7, 3).requires_grad_(False), torch.nn.Linear(7, 5)
+
+    def load_pretrained(self):
+        self.fixed.bias.fill_(0.25)
+
+    def encode(self, pixels):
+        return self.fixed(pixels).movedim(1, -1)
+
+    def look(self, encoded, task):
+        return self.head(encoded).relu().mean(dim=(2, 3))
+"""
+DISCOVER = "--discover_packages_path=my_encoders"
+
+
+@pytest.fixture
+def forget(monkeypatch, tmp_path):
+    """Puts the test's folder on the path, and gives what makes this process as good as new."""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def forget():
+        sys.modules.pop("my_encoders", None)
+        encoders._ENCODERS.pop("pooled", None)
+
+    yield forget
+    forget()
+
+
+@pytest.mark.parametrize("module", [EXAMPLE, FROZEN], ids=["manual", "frozen"])
+def test_a_packages_encoder_trains_resumes_loads_and_exports(cli, toy, forget, module):
+    assert len(module.splitlines()) < 30
+    Path("my_encoders.py").write_text(module)
+    cli(*tiny(toy, "run"), DISCOVER, "--policy.vision_backbone=pooled", "--save_freq=5")
+    moved = [n for n, w in weights("run").items() if "model:cameras" in n and not w.equal(weights("run", 5)[n])]
+    assert moved and not any("fixed" in name for name in moved)
+    assert (weights("run").get("model:cameras.0.fixed.bias", torch.tensor(0.25)) == 0.25).all()
+
+    forget()
+    cli("--resume=true", "--checkpoint_path=run/checkpoints/000005", "--output_dir=branch", DISCOVER)
+    assert_same_weights("run", "branch")
+
+    forget()
+    cli("export", "--policy.path=run", "--format=onnx", "--output_dir=out", DISCOVER)
+    dataset, policies = load(toy), [Policy.from_pretrained("run", "cpu"), onnx_policy("out")]
+    seen = {"observation.state": dataset.state[0], CAMERA: frames_of(dataset)[0][0]}
+    for policy in policies:
+        policy.reset(seed=0)
+    np.testing.assert_allclose(*(policy.predict_action_chunk(seen) for policy in policies), atol=1e-2)
+
+
+def test_nothing_that_is_saved_imports_a_module(cli, toy, forget):
+    Path("my_encoders.py").write_text(EXAMPLE)
+    cli(*tiny(toy, "run"), DISCOVER, "--policy.vision_backbone=pooled")
+    assert not [file for file in Path("run").rglob("*.json") if "my_encoders" in file.read_text()]
+    forget()
+    with pytest.raises(ValueError, match="--discover_packages_path=MODULE"):
+        Policy.from_pretrained("run", "cpu")
+    assert "--discover_packages_path=MODULE" in cli("--resume=true", "--output_dir=run", "--steps=9", status=2)
+    Path("theirs.json").write_text(json.dumps({"discover_packages_path": "my_encoders"}))
+    assert "would import" in cli("--config_path=theirs.json", *tiny(toy, "other"), status=2)
+    assert "my_encoders" not in sys.modules
+
+
+def test_mistakes_with_encoders_are_named(cli, toy):
+    assert "cannot be imported" in cli(*tiny(toy, "run"), "--discover_packages_path=no_such_module", status=2)
+    assert "Did you mean resnet18?" in cli(*tiny(toy, "run"), "--policy.vision_backbone=resnet_18", status=2)
+    with pytest.raises(ValueError, match="already has an encoder named 'small'"):
+        vqtrain.register_encoder("small")(type("Other", (vqtrain.Encoder,), {}))
+
+
+def test_the_tokenizer_takes_chunks_to_codes_and_back_from_the_end_of_phase_1(reaching):
+    root, run = reaching
+    after_phase_1 = min(path for path in (run / "checkpoints").glob("0*"))
+    with pytest.raises(ValueError, match="before its transformer"):
+        Policy.from_pretrained(after_phase_1)
+    tokenizer, dataset = Tokenizer.from_pretrained(after_phase_1), load(root)
+    rows = np.array([[rows[n] for n in range(0, 30, 3)] for rows in dataset.episodes.values()])
+    chunks, state = dataset.actions[rows[..., None] + np.arange(tokenizer.chunk_size)], dataset.state[rows]
+    codes = tokenizer.encode(chunks, state)
+    assert (codes.shape, tokenizer.action_names) == ((*rows.shape, tokenizer.n_layers), arm.JOINTS)
+    assert len(np.unique(codes)) > 5
+    assert np.abs(tokenizer.decode(codes, state) - chunks).mean() < 0.3 * np.abs(state[..., None, :3] - chunks).mean()
+    assert (Tokenizer.from_pretrained(run).encode(chunks[2, 3], state[2, 3]) == codes[2, 3]).all()
+    for wrong, message in (
+        (lambda: tokenizer.encode(chunks), "Pass its state"),
+        (lambda: tokenizer.encode(chunks[..., :2], state), "must end in"),
+        (lambda: tokenizer.decode(codes, state[:, 0]), "one for each chunk"),
+        (lambda: tokenizer.decode([-1], state[0, 0]), "whole numbers from 0 to 23"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            wrong()
