@@ -82,7 +82,7 @@ def test_a_run_learns_only_from_rows_with_their_own_frames(cli, tmp_path, monkey
 
 @pytest.mark.parametrize("stored", [{}, {"codec": "mjpeg"}, {"colorspace": "bt709"}])
 def test_training_and_the_robot_see_the_same_pixels_to_a_few_levels(tmp_path, stored):
-    """The augmentation's faintest change, its noise, reaches three levels. Things of a few pixels keep their colours."""
+    """The augmentation's faintest change, its noise, reaches three levels. Small things keep their colours."""
     blobs = F.interpolate(
         torch.rand(6, 3, 24, 32, generator=torch.Generator().manual_seed(0)), (480, 640), mode="bilinear"
     )
