@@ -15,5 +15,5 @@ policy:
   gpt_input_dim: 256
   gpt_hidden_dim: 256
   gpt_output_dim: 256
-  # Low, so as not to wash out the pretrained weights.
   optimizer_lr: 2e-4
+  optimizer_lr_backbone: 2e-4

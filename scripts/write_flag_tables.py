@@ -1,5 +1,7 @@
 """Rewrite the tables of docs/flags.md and docs/from-lerobot.md from the code. A test checks that they are current."""
 
+import itertools
+from dataclasses import replace
 from pathlib import Path
 
 from vqtrain.cli.help import grouped_flags, show_default
@@ -20,26 +22,28 @@ def flag_table(flags: list[Flag]) -> str:
 
 def all_flags() -> str:
     train = grouped_flags("train")
-    sections = [f"## train and check: {group}\n\n{flag_table(flags)}" for group, flags in train.items()]
-    sections.append(f"## eval, export and serve: policy\n\n{flag_table(grouped_flags('eval')['policy'])}")
-    notes = {"eval": "It also takes the `dataset`, `env` and `eval` flags above.\n\n", "export": "", "serve": ""}
-    for command, note in notes.items():
-        sections.append(f"## {command}\n\n{note}{flag_table(grouped_flags(command)['general'])}")
-    return "\n\n".join(sections)
+    tables = {f"train and check: {group}": train.pop(group) for group in ("dataset", "policy")}
+    tables["train and check: the run"] = [*train.pop("general"), *itertools.chain(*train.values())]
+    tables["eval, export and serve"] = grouped_flags("eval")["policy"] + [
+        replace(flag, help=f"For `{command}`. {flag.help}")
+        for command in ("eval", "export", "serve")
+        for flag in grouped_flags(command)["general"]
+    ]
+    sections = [f"## {title}\n\n{flag_table(flags)}" for title, flags in tables.items()]
+    return "\n\n".join([*sections, "`eval` also takes the `dataset`, `env` and `eval` flags above."])
 
 
 def fate(rule: Rule) -> str:
     if rule.becomes:
         return "takes effect"
-    if rule.harmless is None:
-        return "needless"
-    allowed = [value for value in rule.harmless if value not in ("none", "null")]
+    allowed = [value for value in rule.harmless or () if value not in ("none", "null")]
     return f"refused unless `{allowed[0]}`" if allowed else "refused"
 
 
 def lerobot_flags() -> str:
-    names = [", ".join(f"`--{pattern.replace('?*', '*')}`" for pattern in rule.patterns) for rule in RULES]
-    rows = [f"| {flags} | {fate(rule)} | {rule.advice} |" for flags, rule in zip(names, RULES, strict=True)]
+    rules = [rule for rule in RULES if rule.becomes or rule.harmless is not None]
+    names = [", ".join(f"`--{pattern.replace('?*', '*')}`" for pattern in rule.patterns) for rule in rules]
+    rows = [f"| {flags} | {fate(rule)} | {rule.advice} |" for flags, rule in zip(names, rules, strict=True)]
     return "\n".join(["| LeRobot's flag | Here | |", "|---|---|---|", *rows])
 
 
