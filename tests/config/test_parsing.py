@@ -127,7 +127,8 @@ def test_any_text_is_either_read_or_refused_and_what_is_read_can_be_saved(tmp_pa
         return
     file = tmp_path_factory.getbasetemp() / "saved.json"
     file.write_text(json.dumps(to_plain(config)))
-    assert train_config([f"--config_path={file}", f"--env.type={config.env.type}"]) == config
+    trusted = [f"--env.type={config.env.type}", *[f"--{name}={text}"] * (name == "discover_packages_path")]
+    assert train_config([f"--config_path={file}", *trusted]) == config
 
 
 @pytest.mark.parametrize("name", recipes())

@@ -49,7 +49,7 @@ def test_the_same_episodes_in_two_formats_train_to_the_same_weights(cli, real_da
     ("name", "targets"),
     [
         ("pusht_keypoints", [0, 1]),
-        ("koch_no_video_v21", [0, 1, 2, 3, 4, 5]),
+        ("koch_no_video_v21", [0, 1, 2, 3, 4, None]),  # The last turns a screwdriver, at a speed.
         ("b601_state_v30", [0, 1, 2, 3, 4, 5, 6]),
         ("cr5_banana_v21", [None] * 7),
     ],

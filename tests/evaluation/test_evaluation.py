@@ -122,7 +122,7 @@ def test_held_out_errors_are_what_they_say(cli, stateful):
 
     held, training = load(root, episodes=[2]), load(root, exclude_episodes=[2])
     errors = []
-    for row in range(7):
+    for row in range(len(held.state)):
         policy = Policy.from_pretrained(run, "cpu", temperature=0, limit_range=False, limit_speed=False)
         chunk = policy.predict_action_chunk({"observation.state": held.state[row]})
         for planned, recorded in zip(chunk, held.actions[row : row + 2], strict=False):

@@ -73,7 +73,7 @@ def test_what_cannot_be_used_is_refused_by_name(cli, theirs):
 def test_in_and_out_again_gives_lerobots_own_tensors(cli, real_data, name):
     original = real_data / "lerobot_checkpoints" / name / "pretrained_model"
     assert "needs nothing of vqtrain" in cli(
-        "export", f"--policy.path={original}", "--format=lerobot", "--output_dir=out"
+        "export", f"--policy.path={original}", "--format=lerobot", "--output_dir=out", "--policy.limit_range=false"
     )
     torch.testing.assert_close(
         load_file("out/model.safetensors"), load_file(original / "model.safetensors"), atol=0, rtol=0
@@ -90,7 +90,7 @@ def test_any_other_policy_goes_through_the_plugin(cli, toy):
 
 def test_lerobots_own_model_needs_the_plugin_to_skip_actions(cli, theirs):
     flags = [f"--policy.path={theirs}", "--policy.n_skipped_actions=1", "--format=lerobot", "--output_dir=out"]
-    assert "(partly executed chunks)" in cli("export", *flags)
+    assert "(partly executed chunks, guards)" in cli("export", *flags)
     assert load_model("out").config.n_skipped_actions == 1
 
 
@@ -98,7 +98,7 @@ def test_fine_tuning_a_lerobot_policy_keeps_its_tokenizer(cli, real_data, theirs
     flags = [f"--policy.path={theirs}", f"--dataset.root={real_data / 'pusht'}", "--dataset.episodes=[0]"]
     cli(*flags, "--steps=2", "--batch_size=2", "--output_dir=run", "--policy.dropout=0")
     before, after = load_model(theirs).state_dict(), load_model("run")
-    changed = {name.split(".")[0] for name, value in after.state_dict().items() if not torch.equal(value, before[name])}
+    changed = {name.split(".")[0] for name, value in before.items() if not torch.equal(value, after.state_dict()[name])}
     assert {"transformer", "cameras"} < changed
     assert not {"tokenizer", "state"} & changed
     assert torch.equal(after.targets.scaler.spread, before["targets.scaler.spread"])

@@ -87,7 +87,7 @@ def test_tokenizer_step(model, expected, batch):
 
 
 def test_rollout(folder, expected):
-    policy = Policy.from_pretrained(folder, device="cpu", temperature=0)
+    policy = Policy.from_pretrained(folder, device="cpu", temperature=0, limit_range=False, limit_speed=False)
     for tick, action in enumerate(expected["rollout/action"]):
         observation = {key: expected[f"rollout/{key}"][tick] for key in ("observation.image", "observation.state")}
         assert_near(policy.select_action(observation), action, 1e-2)

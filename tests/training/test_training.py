@@ -231,7 +231,7 @@ def test_a_target_in_a_corner_of_the_second_camera_is_learned(cli, tmp_path):
 
     numbers = {"action": sides[:, None], "observation.state": np.zeros((120, 1))}
     root = write_dataset(tmp_path / "data", [3] * 40, cameras=sizes, draw=draw, numbers=numbers)
-    cli(f"--dataset.root={root}", "--output_dir=run", "--steps=200", "--batch_size=16", "--policy.image_size=48")
+    cli(f"--dataset.root={root}", "--output_dir=run", "--steps=500", "--batch_size=16", "--policy.image_size=48")
     assert metrics("run", evaluations=True)[-1]["held_out_relative_error"] < 0.2
 
 

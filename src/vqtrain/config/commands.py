@@ -129,7 +129,7 @@ class TrainConfig(Group):
         10_000, "Updates, of both phases. Unset: 3,500 to 30,000, by the data.", is_derived=True, at_least=1
     )
     global_batch_size: int | None = flag(
-        None, "Samples in an update, shared among the processes. Unset: 32 to 256, by the data.", at_least=1
+        None, "Samples in an update, over all processes. Unset: 32 to 256, by the data.", at_least=1
     )
     batch_size: int | None = flag(None, "In place of that: samples for each process and micro-batch.", at_least=1)
     gradient_accumulation_steps: int = flag(1, "Micro-batches in an update.", at_least=1)

@@ -29,6 +29,7 @@ def tf32(is_allowed: bool) -> Iterator[None]:
     with suppress(RuntimeError):
         convolutions = backends.cudnn.allow_tf32
     backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = is_allowed
+    backends.mkldnn.matmul.fp32_precision = "none"  # Or torch takes the CPU's own setting for a mix of interfaces.
     try:
         yield
     finally:
