@@ -15,7 +15,6 @@ from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from vqtrain.config.features import Size
 from vqtrain.errors import RunError
-from vqtrain.files import flush
 
 RAW, COMPRESSED = ".rgb", ".zst"
 # One for each frame, by episode and then by row. `episode` is a digest of all that decides the episode's pixels.
@@ -65,7 +64,7 @@ class PackWriter:
         entries = np.array(sorted(entry for entry in self._entries if entry[0] in whole_episodes), _ENTRY)
         self.file.write(entries.tobytes() + len(entries).to_bytes(_COUNT_BYTES, "little"))
         self.file.close()
-        flush(aside := Path(self.file.name))
+        aside = Path(self.file.name)  # Not flushed: what a power cut spoils fails its checksum, and is decoded again.
         name = xxh3_128_hexdigest(entries.tobytes()) + (COMPRESSED if self.is_compressed else RAW)
         return aside.replace(aside.with_name(name))
 
