@@ -15,11 +15,11 @@ from vqtrain.policy.trunk import HUB_ID
 from support import make_model, table
 
 
-def test_the_trunk_computes_what_those_blocks_of_the_resnet_do():
+def test_the_trunk_computes_what_the_first_half_of_the_resnet_does():
     resnet, model = make_backbone(PolicyConfig(vision_backbone="resnet18")).eval(), make_model()
     resnet.load_state_dict(read_tensors(hub.download_model(HUB_ID, ["model.safetensors"]) / "model.safetensors"), False)
     pixels = torch.randn(2, 3, 50, 70)
-    expected = resnet.layer2[0](resnet.layer1[0](F.max_pool2d(resnet.bn1(resnet.conv1(pixels)).relu(), 3, 2, 1)))
+    expected = resnet.layer2(resnet.layer1(F.max_pool2d(resnet.bn1(resnet.conv1(pixels)).relu(), 3, 2, 1)))
     for encoder in model.cameras:
         encoder.load_pretrained()
         torch.testing.assert_close(encoder.trunk(pixels), expected, atol=1e-3, rtol=1e-3)

@@ -1,7 +1,4 @@
-"""The first block of each of an ImageNet ResNet-18's first two stages. They are never trained.
-
-The second blocks would double the time, and rollouts showed no gain from them.
-"""
+"""The first half of an ImageNet ResNet-18, which is never trained."""
 
 import torch
 import torch.nn.functional as F
@@ -39,16 +36,15 @@ class Trunk(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.stem = _conv(3, 64, 7, stride=2)
-        self.blocks = nn.Sequential(_Block(64, 64), _Block(64, 128))
+        self.blocks = nn.Sequential(_Block(64, 64), _Block(64, 64), _Block(64, 128), _Block(128, 128))
         self.requires_grad_(False)
 
     @torch.no_grad()
     def copy_from(self, resnet: nn.Module) -> None:
         """Both networks list their convolutions in the same order."""
-        kept = nn.Sequential(*map(resnet.get_submodule, ("conv1", "bn1", "layer1.0", "layer2.0")))
-        ours, theirs = ([m for m in net.modules() if isinstance(m, nn.Conv2d)] for net in (self, kept))
-        norms = [module for module in kept.modules() if isinstance(module, nn.BatchNorm2d)]
-        for own, conv, norm in zip(ours, theirs, norms, strict=True):
+        ours, theirs = ([m for m in net.modules() if isinstance(m, nn.Conv2d)] for net in (self, resnet))
+        norms = [module for module in resnet.modules() if isinstance(module, nn.BatchNorm2d)]
+        for own, conv, norm in zip(ours, theirs, norms, strict=False):
             folded = nn.utils.fuse_conv_bn_eval(conv.eval(), norm.eval())
             own.load_state_dict(folded.state_dict())
 
