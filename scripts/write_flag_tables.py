@@ -36,7 +36,7 @@ def all_flags() -> str:
 def fate(rule: Rule) -> str:
     if rule.becomes:
         return "takes effect"
-    allowed = [value for value in rule.harmless or () if value not in ("none", "null")]
+    allowed = [value for value in rule.harmless or () if value not in ("none", "null", "")]
     return f"refused unless `{allowed[0]}`" if allowed else "refused"
 
 
