@@ -16,7 +16,8 @@ from support import frames_of, load, metrics
 
 RELEASES = Path(__file__).with_name("releases")
 # Commit 22c5172 saved format_1/defaults. That format's others are older, and lack `n_skipped_actions`.
-RUNS = ["format_1/camera", "format_1/averaged", "format_1/defaults", "format_2/defaults"]
+# Format 3's frozen network has sparse stand-ins for ImageNet's weights, which git stores in a few kilobytes.
+RUNS = ["format_1/camera", "format_1/averaged", "format_1/defaults", "format_2/defaults", "format_3/defaults"]
 
 
 @pytest.fixture(params=RUNS)
@@ -28,14 +29,26 @@ def expected(request):
     return json.loads(run.with_suffix(".json").read_text())
 
 
+def first_observations(data):
+    dataset = load(data)
+    keys = ["observation.state", dataset.cameras[0].key]
+    return [dict(zip(keys, row, strict=True)) for row in zip(dataset.state[:10], frames_of(dataset)[0], strict=False)]
+
+
 def actions_of(run):
     had_no_guards = "limit_range" not in Path("saved.json").read_text()
     options = {"limit_range": False, "limit_speed": False} if had_no_guards else {}
-    dataset, policy = load(Path("data")), Policy.from_pretrained(run, "cpu", force=True, **options)
+    policy = Policy.from_pretrained(run, "cpu", force=True, **options)
     policy.reset(seed=0)
-    keys = ["observation.state", dataset.cameras[0].key]
-    rows = zip(dataset.state[:10], frames_of(dataset)[0], strict=False)
-    return [policy.select_action(dict(zip(keys, row, strict=True))).tolist() for row in rows]
+    return [policy.select_action(observation).tolist() for observation in first_observations(Path("data"))]
+
+
+def progress_of(folder):
+    policy = Policy.from_pretrained(folder, "cpu", n_action_steps=1)
+    policy.reset(seed=0)
+    for observation in first_observations(folder.with_name("data")):
+        policy.select_action(observation | {"task": policy.tasks[0]})
+        yield policy.status.progress
 
 
 def test_it_acts_the_same(expected):
@@ -52,6 +65,11 @@ def test_it_resumes_to_the_same_end(expected, cli):
 def test_its_config_repeats_the_run(expected, cli):
     cli("--config_path=run/train_config.json", "--dataset.root=data", "--output_dir=again")
     assert len(metrics("again")) == len(expected["losses"])
+
+
+def test_a_finished_policy_keeps_its_status():
+    expected = json.loads((RELEASES / "format_3/finished.json").read_text())
+    np.testing.assert_allclose(list(progress_of(RELEASES / "format_3/finished")), expected["progress"], atol=1e-3)
 
 
 def test_a_config_that_a_person_writes_gets_todays_defaults_under_any_name():
