@@ -154,3 +154,11 @@ def test_rollouts_alone_tell_that_a_fine_tune_ended_worse():
 def test_only_a_clear_lag_behind_the_lookup_is_warned_of(heading, lookup, is_warned):
     errors = {"joints": [], "held_out_relative_error": 0.5, "heading": heading, "lookup_heading": lookup}
     assert ("less often than a lookup" in warnings_of(errors)) == is_warned
+
+
+def test_a_multiple_of_a_negligible_error_is_no_fault():
+    errors = {"joints": [], "held_out_relative_error": 1e-4, "chunk_error": 1e-4, "training_chunk_error": 1e-5}
+    errors["pushed_error"] = 1e-3
+    errors["changes"] = [{"name": "other light", "chunk_error": 3e-4}, {"name": "added things", "chunk_error": 0.2}]
+    assert re.fullmatch(r"It cannot bear[^:]*: added things \(20\.0\)\. Keep[^.]*\.", warnings_of(errors))
+    assert "not short of episodes" in flowing(verdict.as_text(verdict.judge(errors)))

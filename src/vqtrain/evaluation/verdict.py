@@ -26,6 +26,7 @@ _MOST_RUNAWAYS, _MOST_STALLS, _MOST_DRIFT = 0.25, 0.5, 0.6
 # Each of these is a multiple of the error over a chunk.
 _BRITTLE_ABOVE, _SEEING_ABOVE, _MEMORIZING_BELOW = 4, 1.1, 0.7
 _TROUBLED_ABOVE, _HEEDING_ABOVE = 1.4, 1.2
+_NEGLIGIBLE_ERROR = 0.01
 # Against the lookup's heading. A sound policy can trail it, by taking another good route than the person did.
 _LEAST_LEAD, _MOST_LAG = 0.05, 0.1
 _NO_BETTER = 0.95
@@ -58,8 +59,13 @@ def judge_run(lines: list[Line]) -> list[Remark]:
     return judge(scored[-1] if scored else {}, start)
 
 
+def _factor(error: float, usual: float) -> float:
+    """How many times as large. Twice next to nothing is still next to nothing."""
+    return max(error, _NEGLIGIBLE_ERROR) / max(usual, _NEGLIGIBLE_ERROR)
+
+
 def _lacks_episodes(errors: Line) -> bool:
-    return bool(errors.get("training_chunk_error", np.inf) < _MEMORIZING_BELOW * errors.get("chunk_error", 0))
+    return _factor(errors.get("training_chunk_error", np.inf), errors.get("chunk_error", 0)) < _MEMORIZING_BELOW
 
 
 def _remedy(errors: Line) -> str:
@@ -85,8 +91,7 @@ def _learning(errors: Line) -> list[Remark]:
         return [Remark(f"The policy is no better than staying at the current state. {remedy}", True)]
     if lead < -_MOST_LAG:
         return [Remark(f"It heads the right way less often than a lookup that sees only the joints. {remedy}", True)]
-    if errors.get("pushed_error", 0) > _BRITTLE_ABOVE * errors.get("chunk_error", 0) > 0:
-        factor = errors["pushed_error"] / errors["chunk_error"]
+    if (factor := _factor(errors.get("pushed_error", 0), errors.get("chunk_error", 0))) > _BRITTLE_ABOVE:
         text = (
             f"The policy does not find its way back: a small push off the demonstration makes its error {factor:.0f} "
             f"times as large. Its low error flatters it. {_remedy(errors)}"
@@ -115,7 +120,7 @@ def _dry_run(errors: Line) -> list[Remark]:
 
 
 def _cameras(errors: Line) -> list[Remark]:
-    factors = {c["name"]: c["shuffled_error"] / max(errors["chunk_error"], 1e-9) for c in errors.get("cameras", [])}
+    factors = {c["name"]: _factor(c["shuffled_error"], errors["chunk_error"]) for c in errors.get("cameras", [])}
     is_blind = all(factor < _SEEING_ABOVE for factor in factors.values())
     advice = (
         "If the scene differs between episodes, it will miss: check that objects show, or raise --policy.image_size."
@@ -131,7 +136,7 @@ def _cameras(errors: Line) -> list[Remark]:
 
 
 def _rooms(errors: Line) -> list[Remark]:
-    factors = {c["name"]: c["chunk_error"] / max(errors["chunk_error"], 1e-9) for c in errors.get("changes", [])}
+    factors = {c["name"]: _factor(c["chunk_error"], errors["chunk_error"]) for c in errors.get("changes", [])}
 
     def listed(is_troubled: bool) -> str:
         return ", ".join(f"{name} ({f:.1f})" for name, f in factors.items() if (f > _TROUBLED_ABOVE) == is_troubled)
@@ -145,7 +150,7 @@ def _rooms(errors: Line) -> list[Remark]:
 def _heeding(errors: Line) -> list[Remark]:
     if "start_error" not in errors:
         return []
-    factor = errors["wrong_task_start_error"] / max(errors["start_error"], 1e-9)
+    factor = _factor(errors["wrong_task_start_error"], errors["start_error"])
     evidence = f"at an episode's start, another task's sentence makes its error {factor:.1f} times as large."
     if factor >= _HEEDING_ABOVE:
         return [Remark(f"It heeds its task: {evidence}")]
