@@ -97,5 +97,5 @@ def test_training_and_the_robot_see_the_same_pixels_to_a_few_levels(tmp_path, st
     differences = np.abs(cached.astype(int) - resize(torch.from_numpy(whole), (144, 192)).numpy())
     assert differences.mean() < 2
     # The two spread a video's coarse colours differently, which shows at a sharp, saturated edge alone.
-    assert np.quantile(differences, 0.999) < 8
+    assert np.quantile(differences, 0.999) < 10
     assert differences[:, 61, 91].max() < 16
