@@ -29,7 +29,7 @@ def recovery_gains(features: Features, chunk_size: int) -> NDArray[np.float32]:
 
 
 def outlines(curriculum: Curriculum, by_task: bool) -> NDArray[np.float32]:
-    """(episodes, N_OUTLINE_STEPS, S): each episode's states at even steps, against the others'; NaN if partial."""
+    """(episodes, N_OUTLINE_STEPS, S): each episode's states at even steps, against the others', or NaN."""
     dataset, shares = curriculum.split.dataset, np.linspace(0, 1, N_OUTLINE_STEPS + 1)[1:]
     numbers = list(dataset.episodes)
     ends = np.array([curriculum.rows(episode)[[0, -1]] for episode in numbers])
@@ -38,7 +38,9 @@ def outlines(curriculum: Curriculum, by_task: bool) -> NDArray[np.float32]:
     for episodes in dataset.episodes_by_task.values() if by_task else [numbers]:
         own = np.isin(numbers, episodes) & is_whole
         if len(known := outlines[own & np.isin(numbers, curriculum.split.training)]):
-            # The second term keeps a step at which all episodes agree from magnifying noise.
+            # The second term keeps a step at which episodes nearly agree from magnifying noise.
             spread = known.std(axis=0) + 0.1 * known.std(axis=(0, 1)) + 1e-6 * np.abs(known).max(axis=(0, 1)) + 1e-12
-            scaled[own] = (outlines[own] - known.mean(axis=0)) / spread
+            # Where they all agree there is nothing to see, and asking for a constant teaches the cameras to go blind.
+            is_varied = known.std(axis=0) > 0.1 * spread
+            scaled[own] = np.where(is_varied, (outlines[own] - known.mean(axis=0)) / spread, np.nan)
     return scaled
