@@ -58,33 +58,28 @@ def table(rows: list[list[str]]) -> str:
 @contextlib.contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
     """A bar with an ETA on a terminal, and plain lines elsewhere. Yields `update(done, status="")`."""
+    began = spoke = time.monotonic()
+
+    def eta(now_done: int) -> str:
+        # By the mean pace so far: steps are much slower while the next round of views is encoded.
+        left = (time.monotonic() - began) / max(1, now_done - done) * (total - now_done)
+        return f"ETA {timedelta(seconds=round(left))}"
+
+    def say_line(now_done: int, status: str = "") -> None:
+        nonlocal spoke
+        if status or now_done == total or time.monotonic() - spoke > _SECONDS_BETWEEN_LINES:
+            spoke = time.monotonic()
+            say(f"{title} {now_done}/{total}  {eta(now_done)}  {status}".rstrip())
+
     if not (_speaks() and sys.stdout.isatty()):
-        yield _PlainProgress(title, total, done).update
+        yield say_line
         return
     from rich import progress as bars
 
-    text = bars.TextColumn("{task.fields[status]}", markup=False)
-    columns: list[str | bars.ProgressColumn] = [
-        bars.BarColumn(20),
-        bars.MofNCompleteColumn(),
-        "ETA",
-        bars.TimeRemainingColumn(),
-        text,
-    ]
-    with bars.Progress(bars.TextColumn("{task.description}", markup=False), *columns, refresh_per_second=2) as bar:
-        task = bar.add_task(title, total=total, completed=done, status="")
-        yield lambda done, status="": bar.update(task, completed=done, **({"status": status} if status else {}))
-
-
-class _PlainProgress:
-    """A line for each update with a status, and otherwise one now and then."""
-
-    def __init__(self, title: str, total: int, done: int) -> None:
-        self.title, self.total, self.done, self.spoke = title, total, done, time.monotonic()
-
-    def update(self, done: int, status: str = "") -> None:
-        now = time.monotonic()
-        if status or done == self.total or now - self.spoke > _SECONDS_BETWEEN_LINES:
-            left = (now - self.spoke) / max(1, done - self.done) * (self.total - done)
-            self.done, self.spoke = done, now
-            say(f"{self.title} {done}/{self.total}  ETA {timedelta(seconds=round(left))}  {status}".rstrip())
+    name = bars.TextColumn("{task.description}", markup=False)
+    text = bars.TextColumn("{task.fields[eta]} {task.fields[status]}", markup=False)
+    with bars.Progress(name, bars.BarColumn(20), bars.MofNCompleteColumn(), text, refresh_per_second=2) as bar:
+        task = bar.add_task(title, total=total, completed=done, eta="", status="")
+        yield lambda now_done, status="": bar.update(
+            task, completed=now_done, eta=eta(now_done), **({"status": status} if status else {})
+        )
