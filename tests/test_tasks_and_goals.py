@@ -66,6 +66,7 @@ def test_it_does_what_it_is_told_and_without_a_word_moves_only_by_force(swinging
     policy = Policy.from_pretrained(swinging[1], "cpu", temperature=1)
     assert policy.tasks == [LEFT, RIGHT]
     assert [arm.sides(policy, task=task) for task in (LEFT, " swing  RIGHT", [LEFT] * 20)] == [{-1}, {1}, {-1}]
+    assert arm.sides(policy, task="swing_right") == {1}
     assert not capsys.readouterr().err
     with pytest.raises(UsageError, match="No task is given"):
         arm.sides(policy)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vqtrain.data.tasks import number_tasks
 from vqtrain.errors import UsageError
 
 from support import edit_table, frame_numbers, frames_of, load, name_tasks, split_of, write_dataset
@@ -32,6 +33,18 @@ def test_tasks_are_joined_across_formats_and_datasets_by_their_sentences(tmp_pat
     printed = cli("check", f"--dataset.root={json.dumps(list(map(str, roots)))}")
     assert f"{RED!r}: 3 episodes" in printed
     assert "No task is named for episode 5" in printed
+
+
+def test_hyphens_and_underscores_between_words_make_no_new_task(tmp_path):
+    root = dataset_of(tmp_path, ["sweep-into", "Sweep into", "sweep_into", "turn -5", "turn 5"])
+    assert tasks_of(load(root)) == {"sweep-into": [0, 1, 2], "turn -5": [3], "turn 5": [4]}
+    assert list(load(root, tasks=["sweep into"]).episodes) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("known", "numbers"), [(["a-b"], [1, 1, 0]), (["a-b", "a b"], [2, 1, 0])])
+def test_a_policy_keeps_the_tasks_that_it_knows_however_they_are_spelled(known, numbers):
+    tasks, found = number_tasks(["A b", "a-b", ""], known)
+    assert (tasks, found.tolist()) == (known, numbers)
 
 
 def test_each_frame_has_its_own_task(tmp_path):

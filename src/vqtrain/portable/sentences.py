@@ -16,11 +16,18 @@ from .spec import Spec
 # The cosine below which two sentences are about different things.
 _LEAST_LIKENESS = 0.4
 _SENTENCES_REMEMBERED = 1024
+# Between letters only, since beside a number it may be a sign.
+_JOINER = re.compile(r"(?<=[^\W\d_])[-_](?=[^\W\d_])")
 
 
 def plain(sentence: str) -> str:
     """Without what does not matter: case, spacing and a final full stop."""
     return " ".join(unicodedata.normalize("NFKC", sentence).casefold().split()).removesuffix(".").rstrip()
+
+
+def words_of(sentence: str) -> str:
+    """One for "pick-place", "pick_place" and "Pick place", as people type a task anew for each recording."""
+    return _JOINER.sub(" ", plain(sentence))
 
 
 def nearest_known(sentence: str, known: Iterable[str]) -> str:
@@ -60,7 +67,7 @@ def embed(encoder: str, sentence: str) -> NDArray[np.float32]:
 class TaskBook:
     def __init__(self, spec: Spec, warn: Callable[[str], None], force: bool = False) -> None:
         self.spec, self.warn, self.force = spec, warn, force
-        self._known = {plain(sentence): number for number, sentence in enumerate(spec["tasks"], 1)}
+        self._known = {key(task): n for key in (words_of, plain) for n, task in enumerate(spec["tasks"], 1)}
         # So that each sentence is encoded, and spoken of, once.
         self._number = functools.lru_cache(_SENTENCES_REMEMBERED)(self._look_up)
 
@@ -69,8 +76,8 @@ class TaskBook:
 
     def _look_up(self, sentence: str) -> int:
         tasks, encoder = self.spec["tasks"], self.spec["task_encoder"]
-        if sentence in self._known:
-            return self._known[sentence]
+        if number := self._known.get(sentence) or self._known.get(words_of(sentence)):
+            return number
         if not sentence:
             text = f"No task is given, and the policy has {len(tasks)}: {'; '.join(map(repr, tasks[:20]))}."
             if not self.force:

@@ -9,7 +9,7 @@ from vqtrain.config.commands import DatasetConfig
 from vqtrain.data.findings import Findings, as_flag
 from vqtrain.data.readers import parquet
 from vqtrain.errors import UsageError, did_you_mean
-from vqtrain.portable.sentences import plain
+from vqtrain.portable.sentences import words_of
 
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 USUAL_STATES = ("observation.state", "observation.environment_state")
@@ -26,13 +26,13 @@ class EpisodeChoice:
         self.offset = offset
         self._only = None if config.episodes is None else set(config.episodes)
         self._excluded = set(config.exclude_episodes)
-        self._tasks = None if config.tasks is None else set(map(plain, config.tasks))
+        self._tasks = None if config.tasks is None else set(map(words_of, config.tasks))
         self.sentences_seen: set[str] = set()
 
     def wants(self, sentences: list[str]) -> bool:
         """Whether an episode whose rows have these tasks is of a chosen one."""
         self.sentences_seen.update(sentences)
-        return self._tasks is None or not self._tasks.isdisjoint(map(plain, set(sentences)))
+        return self._tasks is None or not self._tasks.isdisjoint(map(words_of, set(sentences)))
 
     def __contains__(self, episode: int) -> bool:
         number = self.offset + episode

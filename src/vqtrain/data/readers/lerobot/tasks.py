@@ -6,7 +6,7 @@ from vqtrain.data.findings import name_episodes
 from vqtrain.data.readers.lerobot.metadata import RECORD_ERRORS, records, whole
 from vqtrain.data.readers.lerobot.tables import TableReader
 from vqtrain.errors import UsageError, first_line
-from vqtrain.portable.sentences import plain
+from vqtrain.portable.sentences import words_of
 
 _TABLES = ("meta/tasks.jsonl", "meta/tasks.parquet")
 
@@ -18,7 +18,7 @@ def add_sentences(tables: TableReader) -> None:
         indexes = np.full(len(tables.places[episode][1]), np.nan) if indexes is None else indexes
         distinct, places = np.unique(indexes, return_inverse=True)
         sentences = [by_index.get(whole(index)) or _stand_in(whole(index), listed) for index in distinct]
-        if listed and not set(map(plain, sentences)) <= set(map(plain, listed)):
+        if listed and not set(map(words_of, sentences)) <= set(map(words_of, listed)):
             doubted.append(tables.choice.offset + episode)
         rows.sentences = [sentences[place] for place in places]
     if doubted:
