@@ -10,7 +10,7 @@ from vqtrain import shell
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.errors import UsageError
-from vqtrain.portable.sentences import nearest_known, plain, words_of
+from vqtrain.portable.sentences import TaskNumbers, nearest_known, plain, words_of
 
 _WITH_A_COMMA = '["a, b"]'
 _MOST_COMPARED = 300
@@ -18,15 +18,9 @@ _MOST_COMPARED = 300
 
 def number_tasks(sentences: list[str], known: list[str]) -> tuple[list[str], NDArray[np.int64]]:
     """The `known` tasks, then the new ones as first spelled; and each sentence's place among them, from 1."""
-    # A stored policy may know two spellings as two tasks, and keeps both.
-    tasks, exact = list(known), {plain(task): number for number, task in enumerate(known, 1)}
-    by_words, numbers = {"": 0} | {words_of(task): number for task, number in exact.items()}, {}
-    for sentence in dict.fromkeys(sentences):
-        if (words := words_of(sentence)) not in by_words:
-            tasks.append(sentence)
-            by_words[words] = len(tasks)
-        numbers[sentence] = exact.get(plain(sentence), by_words[words])
-    return tasks, np.array([numbers[sentence] for sentence in sentences], np.int64)
+    book = TaskNumbers(known)
+    numbers = {own: book.find(own) or book.add(own) for own in dict.fromkeys(sentences) if plain(own)}
+    return book.tasks, np.array([numbers.get(sentence, 0) for sentence in sentences], np.int64)
 
 
 def check_choice(chosen: list[str], seen: set[str]) -> None:

@@ -18,7 +18,7 @@ from vqtrain.errors import UsageError, first_line, import_extra
 from vqtrain.evaluation import arms
 from vqtrain.policy.model import VQBeT
 from vqtrain.portable.inputs import GOAL, TASK, BadInput, Refusal, read_observation
-from vqtrain.portable.sentences import TaskBook, nearest_known, words_of
+from vqtrain.portable.sentences import TaskBook, TaskNumbers, nearest_known
 
 _VIDEO_SIDE = 256
 
@@ -160,8 +160,8 @@ class _WithTarget(gymnasium.Wrapper[Any, Any, Any, Any]):
 def _goals(split: Split, task: str | None) -> list[dict[str, Any]]:
     """How the held-out episodes of the task end; without any, its others."""
     dataset = split.dataset
-    numbers = [n for n, known in enumerate(dataset.tasks, 1) if task and words_of(known) == words_of(task)]
-    episodes = dataset.episodes_by_task.get(numbers[0], []) if numbers else [] if task else list(dataset.episodes)
+    number = TaskNumbers(dataset.tasks).find(task or "")
+    episodes = dataset.episodes_by_task.get(number, []) if number else [] if task else list(dataset.episodes)
     if not episodes:
         raise UsageError(f"No episode of the task {task!r} supplies a goal. {nearest_known(task or '', dataset.tasks)}")
     return [dataset.goal_of(episode) for episode in [e for e in episodes if e in split.held_out] or episodes]

@@ -30,6 +30,25 @@ def words_of(sentence: str) -> str:
     return _JOINER.sub(" ", plain(sentence))
 
 
+class TaskNumbers:
+    """Finds a sentence among tasks. The very spelling comes first, since a stored policy may know two as two tasks."""
+
+    def __init__(self, tasks: Iterable[str]) -> None:
+        self.tasks: list[str] = []
+        self._numbers: dict[str, int] = {}
+        for task in tasks:
+            self.add(task)
+
+    def add(self, task: str) -> int:
+        self.tasks.append(task)
+        number = self._numbers[plain(task)] = len(self.tasks)
+        self._numbers.setdefault(words_of(task), number)
+        return number
+
+    def find(self, sentence: str) -> int:
+        return self._numbers.get(plain(sentence)) or self._numbers.get(words_of(sentence), 0)
+
+
 def nearest_known(sentence: str, known: Iterable[str]) -> str:
     def likeness(other: str) -> tuple[int, float]:
         ours, theirs = plain(sentence)[:300], plain(other)[:300]
@@ -67,16 +86,16 @@ def embed(encoder: str, sentence: str) -> NDArray[np.float32]:
 class TaskBook:
     def __init__(self, spec: Spec, warn: Callable[[str], None], force: bool = False) -> None:
         self.spec, self.warn, self.force = spec, warn, force
-        self._known = {key(task): n for key in (words_of, plain) for n, task in enumerate(spec["tasks"], 1)}
+        self._known = TaskNumbers(spec["tasks"])
         # So that each sentence is encoded, and spoken of, once.
         self._number = functools.lru_cache(_SENTENCES_REMEMBERED)(self._look_up)
 
     def numbers(self, sentences: list[str]) -> NDArray[np.int64]:
-        return np.array([self._number(plain(sentence)) if self._known else 0 for sentence in sentences], np.int64)
+        return np.array([self._number(plain(sentence)) if self._known.tasks else 0 for sentence in sentences], np.int64)
 
     def _look_up(self, sentence: str) -> int:
         tasks, encoder = self.spec["tasks"], self.spec["task_encoder"]
-        if number := self._known.get(sentence) or self._known.get(words_of(sentence)):
+        if number := self._known.find(sentence):
             return number
         if not sentence:
             text = f"No task is given, and the policy has {len(tasks)}: {'; '.join(map(repr, tasks[:20]))}."
