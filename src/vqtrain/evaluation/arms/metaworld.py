@@ -1,5 +1,7 @@
 """Meta-World's Sawyer. An action is the hand's velocity and the grip, from -1 to 1, at 80 a second."""
 
+import copy
+import functools
 from typing import Any, ClassVar
 
 import gymnasium
@@ -18,6 +20,15 @@ from vqtrain.evaluation.arms.rooms import Frame
 _CAMERA_POSITION = (0.75, 0.075, 0.7)
 
 
+_compiled = functools.cache(mujoco.MjModel.from_xml_path)
+
+
+def _fresh_scene(env: Any) -> tuple[mujoco.MjModel, mujoco.MjData]:
+    """In place of gymnasium's, which compiles the scene for every episode: a third of a rollout's time."""
+    model = copy.copy(_compiled(env.fullpath))
+    return model, mujoco.MjData(model)
+
+
 class MetaWorld(Arm):
     cameras: ClassVar = {MAIN_CAMERA: "corner2", WRIST_CAMERA: "gripperPOV"}
     free_places: ClassVar = [(x, y) for x in (-0.33, 0.33) for y in (0.45, 0.65, 0.85)]
@@ -31,7 +42,7 @@ class MetaWorld(Arm):
                 + did_you_mean(name, ALL_V3_ENVIRONMENTS)
             )
         super().__init__(name, **options)
-        self._env: Any = ALL_V3_ENVIRONMENTS[name]()
+        self._env: Any = type(name, (ALL_V3_ENVIRONMENTS[name],), {"_initialize_simulation": _fresh_scene})()
         # Meta-World's own tasks each freeze one placement. Here every reset draws one from its seed.
         self._env._set_task_called = self._env.seeded_rand_vec = True
         self._env._freeze_rand_vec = self._env._partially_observable = False
