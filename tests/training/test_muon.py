@@ -42,3 +42,15 @@ def test_it_is_the_plain_iteration_even_for_a_gradient_of_low_rank(rank):
         x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
     Muon([weight], 1, 0).step()
     assert (weight / (0.2 * 200**0.5) + x).norm() <= 0.01 * x.norm()
+
+
+@pytest.mark.parametrize("is_tall", [False, True])
+def test_a_large_matrix_moves_as_four_blocks_of_it_would(is_tall):
+    torch.manual_seed(0)
+    gradient, turned = torch.randn(128, 200), torch.t if is_tall else torch.clone
+    whole, *blocks = (turned(torch.zeros(n, 200)).contiguous().requires_grad_() for n in (128, 32, 32, 32, 32))
+    for weight, own in zip([whole, *blocks], [gradient, *gradient.chunk(4)], strict=True):
+        weight.grad = turned(own).contiguous()
+    Muon([whole, *blocks], 0.01, 0.1).step()
+    torch.testing.assert_close(whole, torch.cat(blocks, dim=int(is_tall)))
+    assert whole.all()

@@ -35,7 +35,7 @@ def test_a_run_has_two_phases_and_the_documented_layout(cli, toy):
     assert {"code_usage_1", "code_usage_2", "reconstruction_error"} < first.keys()
     weight = TrainConfig().policy.offset_loss_weight
     assert last["loss"] == pytest.approx(
-        5 * last["code_loss_1"] + 0.5 * last["code_loss_2"] + weight * last["offset_loss"] + 10 * last["outline_loss"]
+        5 * last["code_loss_1"] + 0.5 * last["code_loss_2"] + weight * last["offset_loss"] + 30 * last["outline_loss"]
     )
     assert last["lr"] == pytest.approx(lines[4]["lr"] * (1 + math.cos(math.pi * 18 / 19)) / 2)
     assert saved("run") == [4, 10, 20, 24]

@@ -160,8 +160,8 @@ class PolicyConfig(Group):
         True, "Correct a chunk by a smooth curve that codes largely share. With per_input, off by default."
     )
     outline_loss_weight: float = architecture(
-        10.0,
-        "Weight of a side task that teaches cameras where to look: to tell the episode's course from a frame.",
+        30.0,
+        "Weight of a side task that teaches cameras where to look: to tell the rest of the episode from a frame.",
         at_least=0,
     )
     use_tasks: bool = architecture(

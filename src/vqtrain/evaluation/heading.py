@@ -12,6 +12,7 @@ Ways = NDArray[np.float64]
 _NEIGHBOURS, _MOST_KNOWN_ROWS, _ROWS_AHEAD = 15, 3000, 1000
 # A move under this share of the usual one counts as standing still, and scores 0.
 _STILL = 0.1
+_CLEAR = 0.9
 
 
 class Compass:
@@ -57,14 +58,16 @@ class Compass:
         nearest = (np.square(places - self.places[row]).sum(axis=1).argsort()[:_NEIGHBOURS] for row in rows)
         return np.array([ways[own].sum(axis=0) / _NEIGHBOURS for own in nearest])
 
-    def scores(self, rows: Rows, chunks: NDArray[np.float32]) -> dict[str, float]:
+    def scores(self, rows: Rows, chunks: NDArray[np.float32], recorded: NDArray[np.float32]) -> dict[str, float]:
         """The mean cosine of the policy's chunks (B, C, A) at `rows`, and of a lookup that sees only the joints."""
         ways = self._ways(rows)
-        if not (goes_on := ways.any(axis=1)).any():
-            return {}
 
-        def agreement(moves: Ways) -> float:
+        def cosines(moves: Ways) -> Ways:
             sizes = np.linalg.norm(moves, axis=1)
-            return float(((moves * ways).sum(axis=1) / np.maximum(sizes, _STILL) * (sizes > _STILL))[goes_on].mean())
+            return np.asarray((moves * ways).sum(axis=1) / np.maximum(sizes, _STILL) * (sizes > _STILL))
 
-        return {"heading": agreement(self._moves(rows, chunks)), "lookup_heading": agreement(self._looked_up(rows))}
+        # Before a turn, or while a gripper closes, the person's own chunk leads elsewhere, and so should the policy's.
+        if not (is_clear := cosines(self._moves(rows, recorded)) > _CLEAR).any():
+            return {}
+        moves = {"heading": self._moves(rows, chunks), "lookup_heading": self._looked_up(rows)}
+        return {name: float(cosines(own)[is_clear].mean()) for name, own in moves.items()}

@@ -200,7 +200,7 @@ class _Examiner:
             known = self._active_rows(self.split.training)
             errors["training_chunk_error"] = self._relative(self._predict(self._observe(known)), *self._recorded(known))
         if self._is_mostly_driven:
-            errors |= Compass(self.split, self.config.action_chunk_size).scores(rows, chunks)
+            errors |= Compass(self.split, self.config.action_chunk_size).scores(rows, chunks, recorded[0])
         if self.drives:
             columns, push = list(self.drives.values()), torch.zeros_like(seen.state[:, :1])
             sizes = _PUSH * self.dataset.state[self.split.training_rows][:, columns].std(axis=0)

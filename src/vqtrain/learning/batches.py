@@ -12,8 +12,9 @@ from torch import Tensor
 
 from vqtrain import console
 from vqtrain.device import free_memory
-from vqtrain.learning import targets
 from vqtrain.learning.order import SampleOrder, generator
+from vqtrain.learning.outlines import Outlines
+from vqtrain.learning.pushes import Pushes
 from vqtrain.learning.setup import Setup
 from vqtrain.learning.views import Views
 from vqtrain.policy.encoders import encoder_named
@@ -33,6 +34,10 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
     return None if value is None else change(value)
 
 
+def _part(draws: dict[str, NDArray[Any]], places: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
+    return {name: values[places] for name, values in draws.items()}
+
+
 class Batches:
     """Draws for the global batch and then takes this rank's slices, so that the number of ranks changes nothing."""
 
@@ -46,10 +51,9 @@ class Batches:
         deviations = self.dataset.state[self.rows].std(axis=0, dtype="f8")
         is_goal = np.arange(len(deviations)) >= self.dataset.present_state.shape[1]
         self.noise_scale = (np.maximum(policy.state_noise, policy.goal_noise * is_goal) * deviations).astype("f4")
-        self.push_scale = (policy.state_push * deviations * targets.driven_columns(setup.features)).astype("f4")
-        self.recovery_gains = targets.recovery_gains(setup.features, policy.action_chunk_size)
+        self.pushes = Pushes(setup, deviations)
         has_outlines = policy.outline_loss_weight and self.dataset.cameras
-        self.outlines = targets.outlines(setup.curriculum, self.takes_task) if has_outlines else None
+        self.outlines = Outlines(setup.curriculum, self.takes_task) if has_outlines else None
         self._kept_frames: list[Tensor] = []  # per camera, (rows, H, W, 3) on the device
         self._views: Views | None = None
 
@@ -84,9 +88,9 @@ class Batches:
             for kept, frames in zip(self._kept_frames, dataset.frames_at(rows), strict=True):
                 kept[rows[0] : rows[-1] + 1] = torch.from_numpy(frames)
 
-    def _draws(self, step: int, size: int) -> dict[str, NDArray[Any]]:
-        setup, policy = self.setup, self.setup.policy
-        cameras, draws = self.dataset.cameras, {}
+    def _for_phase_2(self, step: int, rows: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
+        setup, policy, size = self.setup, self.setup.policy, len(rows)
+        cameras, draws = self.dataset.cameras, {"outline": self.outlines.at(rows)} if self.outlines else {}
 
         def source(purpose: str) -> np.random.Generator:
             return generator(setup.seed, purpose, step)
@@ -95,10 +99,7 @@ class Batches:
             shape = (size, policy.n_obs_steps, len(self.noise_scale))
             draws["state_noise"] = source("state").standard_normal(shape, np.float32) * self.noise_scale
         if policy.state_push:
-            # Mostly small, for precision, and now and then large, for the way back from afar.
-            pushes = source("push").standard_normal((size, 1, len(self.push_scale)), np.float32) * self.push_scale
-            pushes *= source("push size").standard_exponential((size, 1, 1), np.float32)
-            draws["state_noise"] = draws.get("state_noise", 0) + pushes
+            draws["state_noise"] = draws.get("state_noise", 0) + self.pushes.draw(rows, source("push"))[:, None]
         if cameras and policy.crop_is_random and not self.is_frozen:
             margins = np.array([np.subtract(camera.resized, camera.cropped) for camera in cameras])
             draws["crop_corners"] = source("crop").integers(margins + 1, size=(size, *margins.shape))
@@ -121,24 +122,26 @@ class Batches:
         if "has_task" in drawn and observation.task is not None:
             observation = observation._replace(task=observation.task * drawn.pop("has_task"))
         if self.setup.policy.state_push and "state_noise" in draws:
-            actions += torch.from_numpy(draws["state_noise"][:, -1:] @ self.recovery_gains)
+            actions += torch.from_numpy(draws["state_noise"][:, -1:] @ self.pushes.recovery_gains)
         return Batch(observation, actions, is_padding, views=None, **drawn)
-
-    def _for_phase_2(self, step: int, rows: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
-        outlines = {} if self.outlines is None else {"outline": self.outlines[self.dataset.episode_places(rows)]}
-        return self._draws(step, len(rows)) | outlines
 
     def on_host(self, step: int, n_samples_before: int, observes: bool) -> list[Batch]:
         """Without `observes`, no frame is read and nothing is augmented."""
-        if views := self._views:
-            rows = views.rows[shown := views.numbers(step)]
-        else:
+        if not (views := self._views):
             rows = self.order.take(n_samples_before, self.global_size)
-        draws, batches = self._for_phase_2(step, rows) if observes else {}, []
-        for part in self.parts:
-            batch = self._batch(rows[part], observes and not views, {n: values[part] for n, values in draws.items()})
-            batches.append(batch._replace(views=views.take(shown[part])) if views else batch)
-        return batches
+            draws = self._for_phase_2(step, rows) if observes else {}
+            return [self._batch(rows[part], observes, _part(draws, part)) for part in self.parts]
+        shown = views.numbers(step)
+        rows = views.rows_around(shown, step)
+        draws, places = self._for_phase_2(step, rows.ravel()), np.arange(rows.size).reshape(rows.shape)
+        if "has_task" in draws:  # A view is looked at once, so its samples share their task.
+            draws["has_task"] = draws["has_task"][places[:, 0]].repeat(rows.shape[1])
+        return [
+            self._batch(rows[part].ravel(), False, _part(draws, places[part].ravel()))._replace(
+                views=views.take(shown[part])
+            )
+            for part in self.parts
+        ]
 
     def to_device(self, batch: Batch) -> Batch:
         is_cuda = self.device.type == "cuda"

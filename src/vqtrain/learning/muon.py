@@ -6,11 +6,10 @@ long as the rest of a step.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim.optimizer import Optimizer, ParamsT
 
 from vqtrain.policy.precision import without_tf32
 
@@ -19,6 +18,8 @@ _MOMENTUM = 0.95
 _LINEAR, _CUBIC, _QUINTIC, _ITERATIONS = 3.4445, -4.7750, 2.0315, 5
 # Gives an update the size of AdamW's, so that both can share a rate (Liu et al., 2025).
 _ADAMW_RMS = 0.2
+# A matrix whose shorter side is a multiple of this is orthogonalized in blocks, which learns as well.
+_CUT_FROM, _N_BLOCKS = 128, 4
 
 
 def _orthogonalizers(grams: Tensor) -> Tensor:
@@ -40,21 +41,31 @@ def _orthogonalizers(grams: Tensor) -> Tensor:
     return product.mul_(squared_norms.rsqrt())
 
 
+def _blocks(matrix: Tensor) -> Tensor:
+    """A view (blocks, shorter side, longer side). Four blocks take a sixteenth of the iteration's work."""
+    wide = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
+    return wide.unflatten(0, (1 if len(wide) % _CUT_FROM else _N_BLOCKS, -1))
+
+
+def _joined(blocks: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `_blocks`, for a weight whose first axis is its rows."""
+    wide = blocks.flatten(0, 1)
+    return (wide if len(wide) == len(like) else wide.T).reshape_as(like)
+
+
 def _updates(stacks: list[Tensor]) -> list[Tensor]:
-    """Stacks of matrices whose shorter sides are equal, orthogonalized and brought to the size of AdamW's updates."""
-    are_tall = [x.shape[1] > x.shape[2] for x in stacks]
-    grams = torch.cat([x.mT.bmm(x) if is_tall else x.bmm(x.mT) for x, is_tall in zip(stacks, are_tall, strict=True)])
-    factors = _orthogonalizers(grams).split([len(x) for x in stacks])
+    """Stacks of wide matrices with equally many rows, orthogonalized and brought to the size of AdamW's updates."""
+    factors = _orthogonalizers(torch.cat([x.bmm(x.mT) for x in stacks])).split([len(x) for x in stacks])
     return [
-        x.baddbmm(*((x, factor) if is_tall else (factor, x)), beta=0, alpha=_ADAMW_RMS * math.sqrt(max(x.shape[1:])))
-        for x, factor, is_tall in zip(stacks, factors, are_tall, strict=True)
+        x.baddbmm(factor, x, beta=0, alpha=_ADAMW_RMS * math.sqrt(x.shape[2]))
+        for x, factor in zip(stacks, factors, strict=True)
     ]
 
 
 class Muon(Optimizer):
     """A convolution's weight counts as a matrix with a row for each filter. The rate may be a tensor."""
 
-    def __init__(self, weights: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+    def __init__(self, weights: ParamsT, lr: float, weight_decay: float) -> None:
         super().__init__(weights, {"lr": lr, "weight_decay": weight_decay})
 
     def _nesterov_momenta(self, weights: list[Tensor]) -> tuple[Tensor, ...]:
@@ -73,14 +84,14 @@ class Muon(Optimizer):
             by_side: dict[int, dict[torch.Size, dict[Tensor, Tensor]]] = defaultdict(lambda: defaultdict(dict))
             for weight, direction in zip(group["params"], self._nesterov_momenta(group["params"]), strict=True):
                 # With the channels last, as they are in memory, this copies nothing.
-                matrix = direction.movedim(1, -1).flatten(1)
-                by_side[min(matrix.shape)][matrix.shape][weight.movedim(1, -1)] = matrix
+                blocks = _blocks(direction.movedim(1, -1).flatten(1))
+                by_side[blocks.shape[1]][blocks.shape][weight] = blocks
             weights, updates = list[Tensor](), list[Tensor]()
             for by_shape in by_side.values():
-                stacks = _updates([torch.stack(list(matrices.values())) for matrices in by_shape.values()])
-                for matrices, stack in zip(by_shape.values(), stacks, strict=True):
-                    weights += matrices
-                    updates += [update.view_as(weight) for weight, update in zip(matrices, stack, strict=True)]
+                stacks = _updates([torch.cat(list(own.values())) for own in by_shape.values()])
+                for own, stack in zip(by_shape.values(), stacks, strict=True):
+                    weights += [weight.movedim(1, -1) for weight in own]
+                    updates += map(_joined, stack.chunk(len(own)), weights[-len(own) :])
             torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
             torch._foreach_mul_(updates, group["lr"])
             torch._foreach_sub_(weights, updates)

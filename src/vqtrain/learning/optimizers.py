@@ -1,7 +1,7 @@
 """Each phase's optimizers and learning rate, and their state as named tensors."""
 
 import math
-from typing import Any
+from collections import defaultdict
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,9 @@ from torch.optim import Adam, AdamW, Optimizer
 
 from vqtrain.learning.muon import Muon
 from vqtrain.policy.model import VQBeT
+
+# A thing's place spans little of a keypoint's range, so the weights that find and read keypoints have far to grow.
+_KEYPOINT_RATES = {"cameras.": 3.0, "tokens.projection.weight": 3.0, "outline_head.linear.weight": 10.0}
 
 
 def warmup_then_cosine(done: int, warmup: int, total: int) -> float:
@@ -31,37 +34,44 @@ def _is_hidden_weight(name: str, parameter: Tensor) -> bool:
     return parameter.ndim == 2 and (name.startswith("transformer.blocks.") or ".reduce." in name)
 
 
+def _pretrained(model: VQBeT) -> set[Tensor]:
+    """The weights to train gently, since the rate that suits new ones would wash them out."""
+    encoders = model.encoders if model.config.optimizer_lr_backbone else []
+    return {parameter for encoder in encoders for parameter in encoder.pretrained_parameters()}
+
+
 def for_transformer(model: VQBeT, kind: str) -> list[Optimizer]:
-    policy = model.config
-    decayed, undecayed, orthogonalized = [], [], []
-    pretrained = [p for encoder in model.encoders for p in encoder.pretrained_parameters() if p.requires_grad]
-    spared = set(pretrained) if policy.optimizer_lr_backbone else set()
-    for name, parameter in model.named_parameters():
-        if name.startswith("tokenizer.") or not parameter.requires_grad or parameter in spared:
-            continue
-        if kind == "muon" and _is_hidden_weight(name, parameter):
-            orthogonalized.append(parameter)
-        # LeRobot's Adam spares only the transformer's biases and norms.
-        elif name == "transformer.positions" or (
-            parameter.ndim == 1 and (kind != "adam" or name.startswith("transformer."))
-        ):
-            undecayed.append(parameter)
-        else:
-            decayed.append(parameter)
+    policy, pretrained = model.config, _pretrained(model)
     rate, decay = policy.optimizer_lr, policy.optimizer_weight_decay
-    groups: list[dict[str, Any]] = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
-    if spared:  # The rate that suits new weights would wash these out.
-        groups.append({"params": pretrained, "lr_share": min(1, (policy.optimizer_lr_backbone or rate) / rate)})
-    adam = (Adam if kind == "adam" else AdamW)(
-        groups, rate, policy.optimizer_betas, policy.optimizer_eps, decay, fused=True
+    quicker = _KEYPOINT_RATES if model.cameras and policy.has_default_encoder else {}
+    # By whether Muon takes them, their share of the rate, and their decay.
+    groups: dict[tuple[bool, float, float], list[Tensor]] = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        if name.startswith("tokenizer.") or not parameter.requires_grad:
+            continue
+        if parameter in pretrained:
+            groups[False, min(1, (policy.optimizer_lr_backbone or rate) / rate), decay].append(parameter)
+            continue
+        # LeRobot's Adam spares only the transformer's biases and norms.
+        is_spared = name == "transformer.positions" or (
+            parameter.ndim == 1 and (kind != "adam" or name.startswith("transformer."))
+        )
+        share = next((share for start, share in quicker.items() if name.startswith(start)), 1.0)
+        groups[kind == "muon" and _is_hidden_weight(name, parameter), share, decay * (not is_spared)].append(parameter)
+    for_adam, for_muon = (
+        [{"params": own, "lr_share": key[1], "weight_decay": key[2]} for key, own in groups.items() if key[0] == muon]
+        for muon in (False, True)
     )
-    return [adam, Muon(orthogonalized, rate, decay)] if orthogonalized else [adam]
+    adam = (Adam if kind == "adam" else AdamW)(
+        for_adam, rate, policy.optimizer_betas, policy.optimizer_eps, decay, fused=True
+    )
+    return [adam, Muon(for_muon, rate, decay)] if for_muon else [adam]
 
 
 def take_step(optimizers: list[Optimizer], rate: float | Tensor) -> None:
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            group["lr"] = rate * group["lr_share"] if "lr_share" in group else rate
+            group["lr"] = rate * group.get("lr_share", 1)
         optimizer.step()
         optimizer.zero_grad()
 

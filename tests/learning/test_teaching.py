@@ -1,0 +1,104 @@
+"""What a run teaches beyond the recorded actions: outlines, pushes, and the rows that a view is shown with."""
+
+import numpy as np
+import pytest
+import torch
+
+from vqtrain.config.commands import DatasetConfig
+from vqtrain.config.policy import PolicyConfig
+from vqtrain.evaluation.heading import Compass
+from vqtrain.learning.batches import Batches
+from vqtrain.learning.curriculum import Curriculum
+from vqtrain.learning.outlines import Outlines
+
+from support import arm, load, split_of, table, write_episodes
+
+PLACES = np.random.default_rng(0).uniform(-1, 1, 20)
+
+
+def fetch(place, random):
+    """Over to a thing, down, a wait while the hand closes, and up, each at a pace of its own."""
+    times = np.cumsum([0, *random.integers(10, 40, 4)])
+    corners = np.array([[0, 1], [place, 1], [place, 0], [place, 0], [place, 2]])
+    actions = np.stack([np.interp(np.arange(times[-1]), times, column) for column in corners.T], axis=1)
+    return {"action": actions, arm.STATE: np.vstack([actions[:1], actions[:-1]])}
+
+
+@pytest.fixture
+def fetches(tmp_path):
+    random = np.random.default_rng(1)
+    return load(write_episodes(tmp_path / "data", [fetch(place, random) for place in PLACES]))
+
+
+def outlines_of(dataset):
+    return Outlines(Curriculum.of(split_of(dataset, 0), DatasetConfig(), PolicyConfig()), by_task=False)
+
+
+def test_an_outline_tells_where_the_thing_lay_and_not_the_pace(fetches):
+    at_first = outlines_of(fetches).at(np.array([rows.start for rows in fetches.episodes.values()]))
+    assert np.corrcoef(at_first[:, 3, 0], PLACES)[0, 1] > 0.99
+    # Every episode has the same heights, though at other times.
+    assert np.nan_to_num(at_first[..., 1]).std() < 0.5 * np.nan_to_num(at_first[..., 0]).std()
+
+
+def test_an_outline_leaves_out_what_is_past(fetches):
+    rows = fetches.episodes[0]
+    known = np.isfinite(outlines_of(fetches).at(np.array(rows))[..., 0]).sum(axis=1)
+    assert (np.diff(known) <= 0).all()
+    assert known[0] > 5
+    assert known[-1] in (1, 2)
+
+
+def test_the_persons_own_actions_have_a_perfect_heading(fetches):
+    split, rows = split_of(fetches, 0.2), np.arange(len(fetches.actions))
+    recorded = fetches.actions[np.minimum(rows[:, None] + np.arange(16), fetches.stretch_bounds(rows)[1][:, None])]
+    compass = Compass(split, 16)
+    assert compass.scores(rows, recorded, recorded)["heading"] > 0.97
+    assert compass.scores(rows, 2 * recorded[:, :1] - recorded, recorded)["heading"] < -0.9
+
+
+@pytest.fixture
+def shown(monkeypatch):
+    """The batches of a run's second phase, with what made them."""
+    seen, on_host = [], Batches.on_host
+
+    def spy(own, step, n_samples_before, observes):
+        batches = on_host(own, step, n_samples_before, observes)
+        seen.extend((own, step, batch) for batch in batches if observes)
+        return batches
+
+    monkeypatch.setattr(Batches, "on_host", spy)
+    return seen
+
+
+def test_a_push_goes_across_the_path_and_not_along_it(cli, tmp_path, shown):
+    along = np.linspace(0, 1, 40)[:, None] * [1, -3]
+    root = write_episodes(tmp_path / "data", [{"action": along + along[1], arm.STATE: along}] * 4)
+    cli(f"--dataset.root={root}", "--output_dir=run", *arm.QUICK, "--steps=8", "--policy.state_noise=0")
+    pushes = torch.cat([batch.state_noise[:, -1] for *_, batch in shown]) / torch.tensor([1, -3])
+    assert pushes.sum(dim=1).std() < 0.1 * pushes.diff(dim=1).std()
+
+
+def test_a_view_serves_rows_near_its_own_with_one_task(cli, tmp_path, shown):
+    root = table.write_table(tmp_path / "data", n_episodes=6)
+    cli(f"--dataset.root={root}", "--output_dir=run", *arm.QUICK, "--steps=12", "--batch_size=16", "--eval_steps=0")
+    lags = []
+    for batches, step, batch in shown:
+        views, curriculum = batches._views, batches.setup.curriculum
+        rows, own = views.rows_around(views.numbers(step), step), views.rows[views.numbers(step), None]
+        assert torch.equal(batch.observation.state[:, -1], torch.from_numpy(batches.dataset.state[rows.ravel()]))
+        assert np.isin(rows, curriculum.epoch()).all()
+        assert (batches.dataset.episode_places(rows) == batches.dataset.episode_places(own)).all()
+        assert not batch.observation.task.view(batch.size, -1).diff(dim=1).any()
+        lags.append(rows - own)
+    assert 1 < np.std(lags) < 3
+
+
+def test_no_view_is_shown_with_the_rows_of_a_skipped_pause(tmp_path):
+    dataset = load(arm.write_reaches(tmp_path / "data", 4, pause=(20, 30)))
+    curriculum = Curriculum.of(split_of(dataset, 0), DatasetConfig(), PolicyConfig())
+    for episode, rows in dataset.episodes.items():
+        first, last = curriculum.bounds(curriculum.rows(episode))
+        assert set(first) == {curriculum.rows(episode)[0]}
+        assert first[0] > rows.start + 15
+        assert set(last) == {rows[-1]}
