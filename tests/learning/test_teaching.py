@@ -1,4 +1,4 @@
-"""What a run teaches beyond the recorded actions: outlines, pushes, and the rows that a view is shown with."""
+"""What a run teaches beyond the recorded actions: outlines and pushes."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from vqtrain.learning.batches import Batches
 from vqtrain.learning.curriculum import Curriculum
 from vqtrain.learning.outlines import Outlines
 
-from support import arm, load, split_of, table, write_episodes
+from support import arm, load, split_of, write_episodes
 
 PLACES = np.random.default_rng(0).uniform(-1, 1, 20)
 
@@ -59,12 +59,12 @@ def test_the_persons_own_actions_have_a_perfect_heading(fetches):
 
 @pytest.fixture
 def shown(monkeypatch):
-    """The batches of a run's second phase, with what made them."""
+    """The batches of a run's second phase."""
     seen, on_host = [], Batches.on_host
 
     def spy(own, step, n_samples_before, observes):
         batches = on_host(own, step, n_samples_before, observes)
-        seen.extend((own, step, batch) for batch in batches if observes)
+        seen.extend(batches if observes else [])
         return batches
 
     monkeypatch.setattr(Batches, "on_host", spy)
@@ -75,30 +75,5 @@ def test_a_push_goes_across_the_path_and_not_along_it(cli, tmp_path, shown):
     along = np.linspace(0, 1, 40)[:, None] * [1, -3]
     root = write_episodes(tmp_path / "data", [{"action": along + along[1], arm.STATE: along}] * 4)
     cli(f"--dataset.root={root}", "--output_dir=run", *arm.QUICK, "--steps=8", "--policy.state_noise=0")
-    pushes = torch.cat([batch.state_noise[:, -1] for *_, batch in shown]) / torch.tensor([1, -3])
+    pushes = torch.cat([batch.state_noise[:, -1] for batch in shown]) / torch.tensor([1, -3])
     assert pushes.sum(dim=1).std() < 0.1 * pushes.diff(dim=1).std()
-
-
-def test_a_view_serves_rows_near_its_own_with_one_task(cli, tmp_path, shown):
-    root = table.write_table(tmp_path / "data", n_episodes=6)
-    cli(f"--dataset.root={root}", "--output_dir=run", *arm.QUICK, "--steps=12", "--batch_size=16", "--eval_steps=0")
-    lags = []
-    for batches, step, batch in shown:
-        views, curriculum = batches._views, batches.setup.curriculum
-        rows, own = views.rows_around(views.numbers(step), step), views.rows[views.numbers(step), None]
-        assert torch.equal(batch.observation.state[:, -1], torch.from_numpy(batches.dataset.state[rows.ravel()]))
-        assert np.isin(rows, curriculum.epoch()).all()
-        assert (batches.dataset.episode_places(rows) == batches.dataset.episode_places(own)).all()
-        assert not batch.observation.task.view(batch.size, -1).diff(dim=1).any()
-        lags.append(rows - own)
-    assert 1 < np.std(lags) < 3
-
-
-def test_no_view_is_shown_with_the_rows_of_a_skipped_pause(tmp_path):
-    dataset = load(arm.write_reaches(tmp_path / "data", 4, pause=(20, 30)))
-    curriculum = Curriculum.of(split_of(dataset, 0), DatasetConfig(), PolicyConfig())
-    for episode, rows in dataset.episodes.items():
-        first, last = curriculum.bounds(curriculum.rows(episode))
-        assert set(first) == {curriculum.rows(episode)[0]}
-        assert first[0] > rows.start + 15
-        assert set(last) == {rows[-1]}

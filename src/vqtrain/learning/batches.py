@@ -34,10 +34,6 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
     return None if value is None else change(value)
 
 
-def _part(draws: dict[str, NDArray[Any]], places: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
-    return {name: values[places] for name, values in draws.items()}
-
-
 class Batches:
     """Draws for the global batch and then takes this rank's slices, so that the number of ranks changes nothing."""
 
@@ -127,21 +123,15 @@ class Batches:
 
     def on_host(self, step: int, n_samples_before: int, observes: bool) -> list[Batch]:
         """Without `observes`, no frame is read and nothing is augmented."""
-        if not (views := self._views):
+        if views := self._views:
+            rows = views.rows[shown := views.numbers(step)]
+        else:
             rows = self.order.take(n_samples_before, self.global_size)
-            draws = self._for_phase_2(step, rows) if observes else {}
-            return [self._batch(rows[part], observes, _part(draws, part)) for part in self.parts]
-        shown = views.numbers(step)
-        rows = views.rows_around(shown, step)
-        draws, places = self._for_phase_2(step, rows.ravel()), np.arange(rows.size).reshape(rows.shape)
-        if "has_task" in draws:  # A view is looked at once, so its samples share their task.
-            draws["has_task"] = draws["has_task"][places[:, 0]].repeat(rows.shape[1])
-        return [
-            self._batch(rows[part].ravel(), False, _part(draws, places[part].ravel()))._replace(
-                views=views.take(shown[part])
-            )
-            for part in self.parts
-        ]
+        draws, batches = self._for_phase_2(step, rows) if observes else {}, []
+        for part in self.parts:
+            batch = self._batch(rows[part], observes and not views, {n: values[part] for n, values in draws.items()})
+            batches.append(batch._replace(views=views.take(shown[part])) if views else batch)
+        return batches
 
     def to_device(self, batch: Batch) -> Batch:
         is_cuda = self.device.type == "cuda"

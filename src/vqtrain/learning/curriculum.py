@@ -1,7 +1,6 @@
 """Which rows are imitated, and how often."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,14 +63,6 @@ class Curriculum:
 
     def rows(self, episode: int) -> NDArray[np.int64]:
         return np.concatenate([np.arange(rows.start, rows.stop) for rows in self.stretches[episode]])
-
-    @cached_property
-    def _ends(self) -> NDArray[np.int64]:
-        return np.array(sorted((rows[0], rows[-1]) for own in self.stretches.values() for rows in own if rows)).T
-
-    def bounds(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-        """(2, ...): the first and the last row of the stretch that each of `rows` lies in."""
-        return self._ends[:, np.searchsorted(self._ends[0], rows, side="right") - 1]
 
     def _once(self, episodes: list[int]) -> NDArray[np.int64]:
         """With each demonstration's first fifth repeated: there, only the scene tells where to go."""

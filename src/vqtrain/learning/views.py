@@ -25,10 +25,6 @@ _FEWEST_VIEWS = 2000
 _MOST_BYTES = 6e8
 # Views are always encoded in the same groups, since rounding depends on a batch's size.
 _GROUP = 4
-# Looking at a view is dear and the transformer cheap, so each look serves several samples.
-_SAMPLES_A_VIEW = 4
-# The deviation of their distance from the view's own row, in chunks.
-_LAG = 0.25
 
 
 def needs_few_frames(policy: PolicyConfig) -> bool:
@@ -91,16 +87,6 @@ class Views:
         pass_, place = divmod(done, self.turns_in_a_round)
         turns = round_ * self.turns_in_a_round + self._turns_of_pass(round_, pass_)[place]
         return np.asarray(turns * self.n_lanes + np.arange(self.n_lanes))
-
-    def rows_around(self, numbers: NDArray[np.int64], step: int) -> NDArray[np.int64]:
-        """(views, samples): the rows that each view is shown with, a little before and after its own.
-
-        A frame then tells where things lie, and only the state where the robot is. Or the policy would learn to read
-        its next move from its own hand in the picture, which works only while it is on a demonstration.
-        """
-        rows, deviation = self.rows[numbers, None], _LAG * self.setup.policy.action_chunk_size
-        lags = generator(self.setup.seed, "lag", step).normal(0, deviation, (len(rows), _SAMPLES_A_VIEW))
-        return np.asarray((rows + lags.round().astype(int)).clip(*self.setup.curriculum.bounds(rows)))
 
     def of_last_round(self, lane: int) -> NDArray[np.int64]:
         return np.arange(lane, len(self.rows), self.n_lanes)[-self.turns_in_a_round :]

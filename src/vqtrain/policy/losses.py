@@ -26,13 +26,7 @@ class Batch(NamedTuple):
     keypoint_noise: Tensor | None = None  # (B, cameras, F, D)
     code_noise: Tensor | None = None  # (B, Q, G, K), uniform; without it the true codes are used
     outline: Tensor | None = None  # (B, N_OUTLINE_STEPS, S): how the episode's course differs; NaN if unknown
-    # Per camera, in place of frames, the frozen network's features (V, F, h, w, D). Each serves B / V samples in a row.
-    views: list[Tensor] | None = None
-
-    @property
-    def size(self) -> int:
-        """How much of the global batch this is. A view counts once."""
-        return len(self.views[0] if self.views else self.actions)
+    views: list[Tensor] | None = None  # per camera, in place of frames, the frozen network's features (B, F, h, w, D)
 
 
 class Losses(NamedTuple):
@@ -66,13 +60,12 @@ class TransformerLoss(nn.Module):
         self.model = model
 
     def _cameras(self, batch: Batch) -> list[Tensor]:
-        seen, features, n_sharing = batch.observation, [], len(batch.actions) // batch.size
-        task = None if seen.task is None else seen.task[::n_sharing]
+        seen, features = batch.observation, []
         drawn = batch.crop_corners, batch.colour_draws, batch.keypoint_noise
         for index, encoder in enumerate(self.model.encoders):
-            draws = Draws(*(None if values is None else values[::n_sharing, index] for values in drawn))
+            draws = Draws(*(None if values is None else values[:, index] for values in drawn))
             encoded = batch.views[index] if batch.views else encoder(seen.frames[index], draws)
-            features.append(encoder.features(encoded, task, draws).repeat_interleave(n_sharing, dim=0))
+            features.append(encoder.features(encoded, seen.task, draws))
         return features
 
     def forward(self, batch: Batch) -> Losses:

@@ -37,7 +37,7 @@ class Updater:
     def _compute(self, pace: Pace, batches: list[Batch]) -> None:
         """All that happens on the device."""
         # DDP averages over the ranks, whose micro-batches may differ by a sample.
-        self._shares = [batch.size * self.launch.n_ranks / self.global_size for batch in batches]
+        self._shares = [len(batch.actions) * self.launch.n_ranks / self.global_size for batch in batches]
         self._latest = [
             self._backward(batch, share, is_last=batch is batches[-1])
             for batch, share in zip(batches, self._shares, strict=True)
