@@ -1,4 +1,4 @@
-"""How a camera frame is resized. FFmpeg shrinks a video's frames for the cache by the same filter."""
+"""How a camera frame is resized. FFmpeg resizes a video's frames for the cache by the same filter."""
 
 import torch
 import torch.nn.functional as F

@@ -249,7 +249,11 @@ def test_several_datasets_train_together_if_they_agree(tmp_path):
 @pytest.mark.parametrize(
     ("recorded", "settings", "resized", "cropped"),
     [
-        ((96, 96), {}, (96, 96), (84, 84)),
+        ((96, 96), {}, (144, 144), (126, 126)),
+        ((96, 128), {}, (108, 144), (94, 126)),
+        ((96, 96), {"image_size": 96}, (96, 96), (84, 84)),
+        ((96, 96), {"vision_backbone": "small"}, (96, 96), (84, 84)),
+        ((96, 96), {"crop_shape": (84, 84)}, (96, 96), (84, 84)),
         ((480, 640), {}, (144, 192), (126, 168)),
         ((480, 640), {"vision_backbone": "small"}, (96, 128), (84, 112)),
         ((480, 640), {"image_size": 320, "crop_shape": None}, (240, 320), (240, 320)),

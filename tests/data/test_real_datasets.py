@@ -9,7 +9,7 @@ FRANKA = "--dataset.action_keys=action.joints,action.gripper_close --dataset.sta
 @pytest.mark.parametrize(
     ("name", "flags", "said"),
     [
-        ("pusht", "", "96x96, cropped to 84x84"),
+        ("pusht", "", "96x96, resized to 144x144, cropped to 126x126"),
         ("pusht_keypoints", "", "observation.environment_state (16)"),
         ("cr5_banana_v21", "--dataset.episodes=[22,23]", "480x640, resized to 144x192, cropped to 126x168"),
         ("gr1_v20", "", "no files for observation.images.egoview"),

@@ -25,6 +25,7 @@ def save(**settings):
     "settings",
     [
         {"image_size": 40, "states": (2, 6), "relative_states": {"state1": "state0"}},
+        {"sizes": [(72, 96)]},
         {
             "token_layout": "per_input",
             "states": (),

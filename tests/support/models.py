@@ -14,10 +14,10 @@ from vqtrain.policy.model import VQBeT
 from support.runs import SMALL_MODEL
 
 
-def make_model(n_cameras=2, states=(7, 4), anchors=(5, None, 0), **settings):
+def make_model(n_cameras=2, states=(7, 4), anchors=(5, None, 0), sizes=((40, 56), (64, 36)), **settings):
     every_part = {"vqvae_n_layers": 3, "n_action_pred_token": 2, "state_movement": True, "dropout": 0.1}
     config = PolicyConfig(**(SMALL_MODEL | every_part | settings))
-    cameras = [Camera.sized_for(f"camera{n}", size, config) for n, size in enumerate([(40, 56), (64, 36)][:n_cameras])]
+    cameras = [Camera.sized_for(f"camera{n}", size, config) for n, size in enumerate(sizes[:n_cameras])]
     cameras = [replace(camera, mount="moving" if config.fixed_cameras is False else "fixed") for camera in cameras]
     vectors = [Vector.unnamed(f"state{n}", width) for n, width in enumerate(states)]
     torch.manual_seed(0)

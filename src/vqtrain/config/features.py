@@ -9,6 +9,8 @@ from vqtrain.portable.action_space import ActionSpace, Joint
 from vqtrain.portable.inputs import GOAL
 
 _DEFAULT_CROP_SHARE = 7 / 8
+# The default encoder's map has a place for every eight pixels, which is too coarse for a frame under this size.
+_ENLARGED_TO, _MOST_ENLARGEMENT = 144, 2
 
 Size = tuple[int, int]
 """Height, then width."""
@@ -53,6 +55,9 @@ class Camera:
         longest = config.image_size or (usual if crop in ("auto", None) else max(recorded))
         resized = _scaled(recorded, min(1, longest / max(recorded)))
         if crop is None or crop == "auto":
+            factor = _ENLARGED_TO / max(recorded)
+            if config.has_default_encoder and not config.image_size and 1 < factor <= _MOST_ENLARGEMENT:
+                resized = _scaled(recorded, factor)
             return cls(key, recorded, resized, _scaled(resized, _DEFAULT_CROP_SHARE if crop else 1))
         if crop[0] > resized[0] or crop[1] > resized[1]:
             raise UsageError(

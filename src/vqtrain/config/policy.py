@@ -96,7 +96,8 @@ class PolicyConfig(Group):
     spatial_softmax_num_keypoints: int = architecture(32, "Keypoints found in each frame.", at_least=1)
     image_size: int | None = architecture(
         None,
-        "Shrink frames to this longer side. Unset: 192 (128 for other encoders), or none with crop_shape.",
+        "Shrink frames to this longer side. Unset: 192 (128 for other encoders), or none with crop_shape; and the "
+        "default encoder enlarges a side of 72 to 143 to 144.",
         at_least=8,
     )
     crop_shape: tuple[int, int] | Literal["auto"] | None = architecture(

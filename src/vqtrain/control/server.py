@@ -31,7 +31,11 @@ _LARGEST_MESSAGE = 64 * 2**20
 def _metadata(spec: Spec) -> dict[str, Any]:
     states = {v["key"]: {"dtype": "float32", "shape": [len(v["names"])], "names": v["names"]} for v in spec["states"]}
     cameras = {
-        camera["key"]: {"dtype": "uint8", "shape": [*camera["recorded"], 3], "smallest": camera["resized"]}
+        camera["key"]: {
+            "dtype": "uint8",
+            "shape": [*camera["recorded"], 3],
+            "smallest": min(camera["recorded"], camera["resized"]),
+        }
         for camera in spec["cameras"]
     }
     return {

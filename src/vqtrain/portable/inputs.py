@@ -86,8 +86,8 @@ def _frames(value: Any, camera: CameraSpec) -> NDArray[np.uint8]:
     shape = frames.shape
 
     def shows_the_scene(size: tuple[int, ...]) -> bool:
-        """Any resolution of the recorded aspect ratio will do, down to `resized`."""
-        has_the_aspect = size[0] >= resized[0] and abs(size[0] * width / height - size[1]) <= 1
+        """Any resolution of the recorded aspect ratio will do, down to the smaller of the two sizes."""
+        has_the_aspect = size[0] >= min(height, resized[0]) and abs(size[0] * width / height - size[1]) <= 1
         return has_the_aspect or size in ((height, width), tuple(resized))
 
     if frames.ndim in (3, 4) and shape[-1] in CHANNEL_COUNTS and shows_the_scene(shape[-3:-1]):
