@@ -86,7 +86,8 @@ class Batches:
 
     def _for_phase_2(self, step: int, rows: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
         setup, policy, size = self.setup, self.setup.policy, len(rows)
-        cameras, draws = self.dataset.cameras, {"outline": self.outlines.at(rows)} if self.outlines else {}
+        cameras = self.dataset.cameras
+        draws: dict[str, NDArray[Any]] = {"outline": self.outlines.at(rows)} if self.outlines else {}
 
         def source(purpose: str) -> np.random.Generator:
             return generator(setup.seed, purpose, step)

@@ -44,7 +44,7 @@ def _orthogonalizers(grams: Tensor) -> Tensor:
 def _blocks(matrix: Tensor) -> Tensor:
     """A view (blocks, shorter side, longer side). Four blocks take a sixteenth of the iteration's work."""
     wide = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
-    return wide.unflatten(0, (1 if len(wide) % _CUT_FROM else _N_BLOCKS, -1))
+    return torch.unflatten(wide, 0, (1 if len(wide) % _CUT_FROM else _N_BLOCKS, -1))
 
 
 def _joined(blocks: Tensor, like: Tensor) -> Tensor:
