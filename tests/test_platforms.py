@@ -144,6 +144,7 @@ def held_open(monkeypatch):
 def test_on_windows_open_files_neither_end_a_run_nor_stay_for_ever(cli, held_open):
     flags = ["--config_path=demo", "--output_dir=run", "--resume=true", "--keep_checkpoints=1", "--save_freq=2"]
     flags += ["--eval.n_episodes=1", "--eval.n_videos=1", "--batch_size=2", "--policy.n_vqvae_training_steps=2"]
+    flags += ["--env.episode_length=3"]  # Too short to succeed by luck, which would keep a checkpoint as the best.
     cli(*flags, "--steps=4")
     [video] = Path("run/videos").iterdir()
     held_open |= {video, Path("run/eval.json"), Path("run/checkpoints/000004/pretrained_model/config.json")}

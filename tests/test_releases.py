@@ -12,12 +12,13 @@ import pytest
 
 from vqtrain import Policy, TrainConfig
 
-from support import frames_of, load, metrics
+from support import frames_of, load, metrics, released_teaching
 
 RELEASES = Path(__file__).with_name("releases")
 # Commit 22c5172 saved format_1/defaults. That format's others are older, and lack `n_skipped_actions`.
 # Format 3's frozen network has sparse stand-ins for ImageNet's weights, which git stores in a few kilobytes.
 RUNS = ["format_1/camera", "format_1/averaged", "format_1/defaults", "format_2/defaults", "format_3/defaults"]
+RESUME = ["--resume=true", "--output_dir=run", "--dataset.root=data", "--policy.device=cpu"]
 
 
 @pytest.fixture(params=RUNS)
@@ -55,8 +56,15 @@ def test_it_acts_the_same(expected):
     np.testing.assert_allclose(actions_of("run"), expected["actions"], atol=1e-4)
 
 
-def test_it_resumes_to_the_same_end(expected, cli):
-    printed = cli("--resume=true", "--output_dir=run", "--dataset.root=data", "--policy.device=cpu")
+def test_it_resumes(expected, cli):
+    assert f"after step {expected['step']}," in cli(*RESUME)
+    losses = np.array([line["loss"] for line in metrics("run")])
+    assert (losses < 1.2 * np.array(expected["losses"])).all()
+
+
+def test_it_resumes_whole_and_so_to_the_same_end_if_taught_the_same(expected, cli, monkeypatch):
+    released_teaching.install(monkeypatch)
+    printed = cli(*RESUME)
     assert f"after step {expected['step']}," in printed
     np.testing.assert_allclose([line["loss"] for line in metrics("run")], expected["losses"], rtol=1e-3)
     np.testing.assert_allclose(actions_of("run"), expected["final_actions"], atol=1e-3)

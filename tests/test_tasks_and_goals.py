@@ -186,9 +186,9 @@ def test_a_goal_alone_tells_the_way(cli, swinging):
 
 
 def test_goal_noise_blurs_the_goal_alone(cli, swinging, monkeypatch):
-    sizes, draw = [], Batches._draws
+    sizes, draw = [], Batches._for_phase_2
     monkeypatch.setattr(
-        Batches, "_draws", lambda *a: sizes.append((d := draw(*a))["state_noise"].std(axis=(0, 1))) or d
+        Batches, "_for_phase_2", lambda *a: sizes.append((d := draw(*a))["state_noise"].std(axis=(0, 1))) or d
     )
     flags = [f"--policy.goal_keys=[{arm.STATE}]", "--policy.state_noise=0", "--policy.state_push=0"]
     cli("check", f"--dataset.root={swinging[0]}", *flags, "--policy.goal_noise=0.5")

@@ -41,7 +41,7 @@ def assert_near(found, wanted, absolute=0.0, relative=0.0):
 
 
 def test_samples_are_read_as_lerobot_reads_them(real_data, model, expected, batch):
-    windows = load(real_data / "pusht").windows(expected["rows"].numpy(), model.config)
+    windows = load(real_data / "pusht", model.config).windows(expected["rows"].numpy(), model.config)
     torch.testing.assert_close(
         [windows.observation[:2], *windows[1:]], [batch.observation[:2], *batch[1:3]], atol=0, rtol=0
     )
