@@ -56,14 +56,19 @@ def table(rows: list[list[str]]) -> str:
 
 
 @contextlib.contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
-    """A bar with an ETA on a terminal, and plain lines elsewhere. Yields `update(done, status="")`."""
+def progress(
+    title: str, total: int, done: int = 0, uneven_seconds: Callable[[], tuple[float, float]] = lambda: (0, 0)
+) -> Iterator[Callable[..., None]]:
+    """A bar with an ETA on a terminal, and plain lines elsewhere. Yields `update(done, status="")`.
+
+    `uneven_seconds` are those spent and those to come of any work that falls on some steps only.
+    """
     began = spoke = time.monotonic()
 
     def eta(now_done: int) -> str:
-        # By the mean pace so far: steps are much slower while the next round of views is encoded.
-        left = (time.monotonic() - began) / max(1, now_done - done) * (total - now_done)
-        return f"ETA {timedelta(seconds=round(left))}"
+        spent, to_come = uneven_seconds()
+        pace = max(0, time.monotonic() - began - spent) / max(1, now_done - done)
+        return f"ETA {timedelta(seconds=round(pace * (total - now_done) + to_come))}"
 
     def say_line(now_done: int, status: str = "") -> None:
         nonlocal spoke

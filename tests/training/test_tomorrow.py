@@ -112,6 +112,22 @@ def test_a_run_of_many_rounds_resumes_exactly_and_encodes_each_view_once(cli, to
     assert_same_weights("straight", "branch")
 
 
+def test_the_eta_counts_each_view_that_is_still_to_be_encoded(cli, toy, monkeypatch):
+    monkeypatch.setattr(views, "_FEWEST_VIEWS", 60)
+    monkeypatch.setattr(views, "_MOST_BYTES", 70_000)
+    n_left, seconds = [], views.Views.encoding_seconds
+
+    def an_hour_a_view(own):
+        spent, to_come = seconds(own)
+        n_left.append(round(60 * to_come / (spent + to_come)))
+        return 3600 * (60 - n_left[-1]), 3600 * n_left[-1]
+
+    monkeypatch.setattr(views.Views, "encoding_seconds", an_hour_a_view)
+    printed = cli(*tiny(toy, "run", steps=30), "--batch_size=5", "--log_freq=1")
+    assert n_left == [40] * 8 + [20] * 8 + [0] * 7
+    assert re.search(r"transformer 16/30  ETA 20:00:00", printed)
+
+
 def test_a_resume_with_a_larger_batch_goes_on_through_the_views(cli, toy, monkeypatch):
     cli(*tiny(toy, "run", steps=12), "--policy.n_vqvae_training_steps=6", "--save_freq=7")
     shown, take = [], views.Views.take

@@ -66,6 +66,9 @@ class Batches:
         elif self.setup.frames_on_device:
             self._keep_frames_on_device()
 
+    def encoding_seconds(self) -> tuple[float, float]:
+        return self._views.encoding_seconds() if self._views else (0, 0)
+
     def _keep_frames_on_device(self) -> None:
         """From now on, a batch on the host has its frames' rows in their place, and the device gathers them."""
         dataset, n_rows = self.dataset, len(self.dataset.actions)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -75,6 +76,7 @@ class Views:
         self._held = np.full(self.turns_in_a_round * len(own_lanes), -1)  # by slot, its view
         self._shelves = [_Shelf(len(self._held), example) for example in examples]
         self._turns_of_pass = functools.lru_cache(maxsize=1)(self._shuffled_turns)
+        self._seconds_encoding, self._n_encoded = 0.0, 0
 
     def _shuffled_turns(self, round_: int, pass_: int) -> NDArray[np.int64]:
         """(steps, lanes). The first pass goes in order, which spreads the encoding evenly over its steps."""
@@ -96,10 +98,20 @@ class Views:
         slots = self._slots(numbers)
         if len(missing := numbers[self._held[slots] != numbers]):
             firsts = np.unique(missing - missing // self.n_lanes % _GROUP * self.n_lanes)
+            began = time.monotonic()
             # Disturbing a frame is many small operations, so a core for each group beats all cores on one.
             with ThreadPoolExecutor(torch.get_num_threads()) as workers, one_thread_each():
                 list(workers.map(self._encode, firsts[:, None] + self.n_lanes * np.arange(_GROUP)))
+            self._seconds_encoding += time.monotonic() - began
+            self._n_encoded += _GROUP * len(firsts)
         return [shelf.take(torch.from_numpy(slots)) for shelf in self._shelves]
+
+    def encoding_seconds(self) -> tuple[float, float]:
+        """Those spent, and those that the rest of the views will take at that pace."""
+        n_in_a_round = self.turns_in_a_round * self.n_lanes
+        rounds = self._held // n_in_a_round  # by slot
+        n_left = (len(self.rows) // n_in_a_round - 1 - rounds.clip(min=rounds.max() - 1)).sum()
+        return self._seconds_encoding, self._seconds_encoding * int(n_left) / max(1, self._n_encoded)
 
     def _slots(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
         turns, lanes = np.divmod(numbers, self.n_lanes)

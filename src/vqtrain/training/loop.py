@@ -30,7 +30,7 @@ class Loop:
         if plan.evaluates_at(position.step) and not self.journal.has_evaluation():
             self._evaluate()
         steps = range(position.step + 1, phase.steps.stop)
-        with console.progress(phase.name, phase.steps[-1], position.step) as show:
+        with console.progress(phase.name, phase.steps[-1], position.step, self.batches.encoding_seconds) as show:
             for step, batches in zip(
                 steps, self.batches.stream(steps, position.n_samples, phase.observes), strict=True
             ):
