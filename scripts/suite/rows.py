@@ -46,11 +46,14 @@ def so101(data: str) -> Flags:
     return "--env.type=so101", f"--env.task={data.removeprefix('so101-')}", PLAIN_FRAMES
 
 
+HARD = ["shelf-place", "basketball", "sweep-into"]
+# Choose no setting by these: they show what a new task can expect.
+NEVER_TUNED_ON = ["hammer", "bin-picking", "coffee-pull"]
 TUNED_ON = {"pick-place": metaworld("pick-place"), "assembly": metaworld("assembly"), "aloha-uneven": ALOHA}
 ARM_ROWS = {
     **{task: single(task, env, TOP_CAMERA) for task, env in TUNED_ON.items()},
     **{f"{task}-wrist": single(task, env) for task, env in TUNED_ON.items()},
-    **{task: single(task, metaworld(task)) for task in ("shelf-place", "basketball", "sweep-into")},
+    **{task: single(task, metaworld(task)) for task in HARD + NEVER_TUNED_ON},
     "so101": single("so101-pick-place", so101("pick-place")),
     "so101-named-block": Row(BLOCKS, {"": [(*so101(data), f"--eval.task={data}") for data in BLOCKS]}),
     "aloha-steady": single("aloha-steady", ALOHA),
