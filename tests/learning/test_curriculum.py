@@ -21,6 +21,7 @@ from support import (
     metrics,
     numbered_frame,
     split_of,
+    tiny,
     write_dataset,
     write_episodes,
     write_video,
@@ -118,6 +119,16 @@ def test_what_is_held_out_is_spread_and_stays_when_data_is_added(tmp_path):
         [2, 12, 22, 32],
         [2, 12, 16, 26, 36, 46],
     ]
+
+
+def test_a_fine_tune_is_gentler_than_a_first_run_but_no_gentler_each_round(cli, toy):
+    def peak_rate(run):
+        return max(line["lr"] for line in metrics(run) if line["phase"] == "transformer")
+
+    cli(*tiny(toy, "first"))
+    for start, run, *flags in (("first", "1"), ("1", "2"), ("first", "given", "--policy.optimizer_lr=2e-3")):
+        cli(f"--policy.path={start}", f"--dataset.root={toy}", f"--output_dir={run}", "--steps=2", *flags)
+    assert [peak_rate(run) for run in ("first", "1", "2", "given")] == pytest.approx([3e-3, 1e-3, 1e-3, 2e-3])
 
 
 def test_corrections_alone_bring_the_policys_own_data_for_a_short_run(cli, reaching, tmp_path):

@@ -32,6 +32,8 @@ _DEPENDENTS = {
 _OVERRULED = {"dataset.root": "dataset.revision", "policy.path": "policy.pretrained_backbone_weights"}
 # These follow from a run's length, so a run of another length does not inherit them.
 _OF_ONE_SCHEDULE = ("n_vqvae_training_steps", "scheduler_warmup_steps")
+# At the rate that suits new weights, a short fine-tune loses more than its new rows teach.
+_HIGHEST_TUNING_RATE = 1e-3
 
 
 def load(config_class: type[Config], source: Source, pairs: Flags) -> Config:
@@ -71,6 +73,7 @@ def over_saved_policy(config: Config, saved: PolicyConfig) -> Config:
     switched_off = [name for name in ("use_tasks", "optimizer_lr_backbone") if not getattr(saved, name)]
     dropped = (*LAUNCH_FIELDS, *_OF_ONE_SCHEDULE, *GUARDS, *switched_off)
     kept = {name: value for name, value in settings_of(saved).items() if name not in dropped}
+    kept["optimizer_lr"] = min(saved.optimizer_lr, _HIGHEST_TUNING_RATE)
     return build(type(config), {f"policy.{name}": value for name, value in kept.items()} | _given(config))
 
 
