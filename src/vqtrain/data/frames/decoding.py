@@ -98,9 +98,11 @@ class PackBuilder:
                 places.setdefault(number, []).append((episode, row))
         n_threads = max(1, self.n_workers // len(self.frame_files))
         frames = frame_file.read(np.array(sorted(places)), n_threads, self.footage.camera.resized)
-        while not self.abandoned.is_set() and (group := list(itertools.islice(frames, _FRAMES_IN_FLIGHT))):
+        # With no core to spare, a frame is stored at once, while it is still in the processor's cache.
+        each, n_in_flight = (map, 1) if n_threads == 1 else (self.resizers.map, _FRAMES_IN_FLIGHT)
+        while not self.abandoned.is_set() and (group := list(itertools.islice(frames, n_in_flight))):
             jobs = [(places[number], pixels, frame_file) for number, pixels in group]
-            list(self.resizers.map(self._store, *zip(*jobs, strict=True)))
+            list(each(self._store, *zip(*jobs, strict=True)))
 
     def _store(self, places: list[tuple[int, int]], pixels: Callable[[], Pixels], frame_file: FrameFile) -> None:
         camera = self.footage.camera

@@ -28,8 +28,11 @@ _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,ogg,nut,flv,ivf,asf,gif,h264,hevc,m4
 _LONGEST_GAP_SECONDS = 0.25
 # The share of its frames that an encoder under load may drop from a long recording.
 MOST_LOST = 0.01
+_PYAV = int(av.__version__.split(".")[0])
 # PyAV 19 dropped this argument. Without it, earlier ones refuse a file whose tags are not UTF-8.
-_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if _PYAV < 19 else {}
+# From PyAV 17 on, each of our threads' scalers would start a thread for every core.
+_ONE_THREAD: dict[str, Any] = {"threads": 1} if _PYAV >= 17 else {}
 
 
 @contextlib.contextmanager
@@ -160,9 +163,9 @@ class VideoFile(FrameFile):
         elif size and size != self.size and (frame.height, frame.width)[::order] == self.size:
             height, width = size[::order]
             # Planar RGB, since for packed RGB the scaler gives each two pixels of a row one colour.
-            pixels = scaler.reformat(frame, width, height, "gbrp").to_ndarray()
+            pixels = scaler.reformat(frame, width, height, "gbrp", **_ONE_THREAD).to_ndarray()
         else:
-            pixels = scaler.reformat(frame, format="rgb24").to_ndarray()
+            pixels = scaler.reformat(frame, format="rgb24", **_ONE_THREAD).to_ndarray()
         return np.ascontiguousarray(np.rot90(pixels, self.index.turns))
 
     def _depths(self, frame: av.VideoFrame) -> Pixels:
