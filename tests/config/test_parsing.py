@@ -156,6 +156,14 @@ def test_derived_lengths_fit_any_run(steps):
     assert config.policy.scheduler_warmup_steps < steps - config.policy.n_vqvae_training_steps
 
 
+@pytest.mark.parametrize(
+    ("steps", "before_the_end"), [(600, []), (1400, []), (3500, [1000, 2000, 3000]), (6000, [1200, 2400, 3600, 4800])]
+)
+def test_only_a_long_run_is_saved_and_scored_midway(steps, before_the_end):
+    save_freq = with_schedule(TrainConfig(steps=steps)).save_freq
+    assert list(range(save_freq, steps, save_freq)) == before_the_end
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_toml_is_read_as_the_same_flags(encoding):
     text = 'job_name = "007"\r\nsteps = 1e3\r\n[policy]\r\ncrop_shape = [8, 9]\r\n[env.kwargs]\r\na = 1\r\n'

@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from vqtrain.config.commands import DatasetConfig
 from vqtrain.config.policy import PolicyConfig
+from vqtrain.data.assembly import Request, load_dataset
 from vqtrain.errors import UsageError
 
 from support import (
@@ -167,6 +169,13 @@ def test_without_an_episode_table_frame_counts_place_episodes_in_shared_videos(t
     write_video(second, [numbered_frame(n) for n in range(14, 20)])
     with pytest.raises(UsageError, match="do not agree"):
         load(root)
+
+
+@pytest.mark.parametrize("n_workers", [1, 4])
+def test_rows_get_their_own_frames_with_or_without_cores_to_spare(tmp_path, empty_cache, n_workers):
+    config = DatasetConfig(root=write_dataset(tmp_path, [40, 37]))
+    dataset = load_dataset(Request(config, PolicyConfig(), {}, n_workers))
+    assert frame_numbers(frames_of(dataset)[0]) == list(range(77))
 
 
 @pytest.mark.parametrize("spare", [0, 3])

@@ -145,7 +145,8 @@ class TrainConfig(Group):
     save_checkpoint: bool = flag(True, "Write checkpoints.")
     save_freq: int | None = flag(
         None,
-        "Save every this many steps; 0: only at each phase's end. Unset: a fifth of the run, 1000 or more.",
+        "Save every this many steps; 0: only at each phase's end. Unset: a fifth of the run, 1000 or more; "
+        "all of one under 2000.",
         at_least=0,
     )
     save_minutes: float = flag(10.0, "Also save when this many minutes have passed; 0: never.", at_least=0)

@@ -1,4 +1,4 @@
-"""What the offline scores say, in words. docs/evaluation.md has the evidence for the thresholds."""
+"""What the offline scores say, in words. docs/evaluation.md lists the thresholds."""
 
 import textwrap
 from typing import Any, NamedTuple

@@ -29,15 +29,18 @@ class Evaluator:
             self.environment.rehearse(model)
 
     def evaluate(self, step: int, model: VQBeT, should_stop: Callable[[], bool]) -> Evaluation | None:
-        """None if a rank gave up because of `should_stop`."""
+        """None if a rank gave up because of `should_stop`.
+
+        Step 0 is the policy that a fine-tune begins with. It is scored whenever the last step is, to compare the two.
+        """
         config, launch, split = self.plan.config, self.launch, self.plan.split
         errors, episodes = None, []
         model.eval()
         with launch.together(), memory_explained("evaluating", config):
-            if self.plan.measures_at(step) and launch.is_main:
+            if self.plan.measures_at(step or config.steps) and launch.is_main:
                 most_rows = _MOST_HELD_OUT_FRAMES if model.cameras else _MOST_HELD_OUT_ROWS
                 errors = held_out.measure(model, split, most_rows, should_stop, in_changed_rooms=step == config.steps)
-            if self.plan.rolls_out_at(step) and self.environment:
+            if self.plan.rolls_out_at(step or config.steps) and self.environment:
                 groups = rollouts.seed_groups(config.seed, config.eval.n_episodes)[launch.rank :: launch.n_ranks]
                 filmed = range(config.seed, config.seed + config.eval.n_videos)
                 episodes = rollouts.roll_out(

@@ -184,8 +184,11 @@ def with_schedule(config: TrainConfig, saved: TrainConfig | None = None) -> Trai
             f"takes {length}. Raise --steps, or in a new run lower --policy.n_vqvae_training_steps."
         )
     warmup = min(500, (steps - length) // 20) if warmup is None else warmup
+    if save_freq is None:
+        # Each save is scored, which in a short run would take a tenth of the time.
+        save_freq = max(1000, steps if steps < 2000 else steps // 5)
     return replace(
         config,
         policy=replace(policy, n_vqvae_training_steps=length, scheduler_warmup_steps=warmup),
-        save_freq=max(1000, steps // 5) if save_freq is None else save_freq,
+        save_freq=save_freq,
     )

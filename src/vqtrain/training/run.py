@@ -99,10 +99,7 @@ def _run(
     _summarize(plan, launch, model, position, folder.path, checkpoint)
     journal.begin(checkpoint, held)
     if original:
-        # Score the starting policy as the last step will be scored, so that the verdict can compare the two.
-        scores = evaluator.evaluate(
-            plan.config.steps, original.to(launch.device), lambda: launch.is_stopping(bool(stop.number))
-        )
+        scores = evaluator.evaluate(0, original.to(launch.device), lambda: launch.is_stopping(bool(stop.number)))
         if scores:
             journal.log_evaluation(original, scores)
     del original
