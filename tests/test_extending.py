@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,8 +13,22 @@ import torch
 import vqtrain
 from vqtrain import Policy, Tokenizer
 from vqtrain.policy import encoders
+from vqtrain.training.rehearsal import largest_difference
 
-from support import CAMERA, PROJECT, arm, assert_same_weights, frames_of, load, tiny, weights
+from support import (
+    CAMERA,
+    PROJECT,
+    arm,
+    assert_same_weights,
+    finish,
+    frames_of,
+    load,
+    make_batch,
+    make_model,
+    tiny,
+    torchrun,
+    weights,
+)
 from support.exports import onnx_policy
 
 EXAMPLE = re.search(r"```python\n(import vqtrain\n.*?)```", (PROJECT / "docs/python.md").read_text(), re.DOTALL)[1]
@@ -36,6 +51,24 @@ class Frozen(vqtrain.Encoder):
 
     def look(self, encoded, task):
         return self.head(encoded).relu().mean(dim=(2, 3))
+"""
+UNTIDY = """
+import torch, vqtrain
+from torch import nn
+
+@vqtrain.register_encoder("pooled")
+class Untidy(vqtrain.Encoder):
+    width = 8
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.backbone = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Dropout2d(0.5), nn.Conv2d(8, 8, 3), nn.Conv2d(8, 8, 3))
+
+    def load_pretrained(self):
+        self.backbone[3].load_state_dict(torch.load(self.config.pretrained_backbone_weights))
+
+    def encode(self, pixels):
+        return self.backbone[:3](pixels).mean(dim=(2, 3))
 """
 DISCOVER = "--discover_packages_path=my_encoders"
 
@@ -73,6 +106,43 @@ def test_a_packages_encoder_trains_resumes_loads_and_exports(cli, toy, forget, m
     for policy in policies:
         policy.reset(seed=0)
     np.testing.assert_allclose(*(policy.predict_action_chunk(seen) for policy in policies), atol=1e-2)
+
+
+def test_an_encoder_may_load_a_file_and_leave_a_layer_unused(cli, toy, forget):
+    Path("my_encoders.py").write_text(UNTIDY)
+    torch.save(unused := torch.nn.Conv2d(8, 8, 3).state_dict(), "mine.pt")
+    cli(*tiny(toy, "run"), DISCOVER, "--policy.vision_backbone=pooled", "--policy.pretrained_backbone_weights=mine.pt")
+    torch.testing.assert_close(weights("run")["model:cameras.0.backbone.3.weight"], unused["weight"])
+
+
+def test_an_encoders_own_dropout_is_not_taken_for_a_faulty_device(forget):
+    Path("my_encoders.py").write_text(UNTIDY)
+    encoders.discover("my_encoders")
+    model, setup = (
+        make_model(vision_backbone="pooled"),
+        SimpleNamespace(transformer_steps=range(1, 2), optimizer="muon"),
+    )
+    assert largest_difference(model, make_batch(model, size=2), setup, torch.device("cpu"))[1] == 0
+
+
+def test_a_batch_norm_that_does_more_still_does_it_among_ranks():
+    program = """if True:
+        import torch, torch.distributed as dist
+        from vqtrain.training.shared_norm import share_batch_norms
+        class WithActivation(torch.nn.BatchNorm2d):
+            def forward(self, x):
+                return super().forward(x).relu()
+        dist.init_process_group("gloo")
+        torch.manual_seed(0)
+        alone, shared, x = WithActivation(3), WithActivation(3), torch.randn(2, 4, 3, 5, 5)
+        share_batch_norms(shared)
+        rank = dist.get_rank()
+        torch.testing.assert_close(shared(x[rank]), alone(x.flatten(0, 1)).chunk(2)[rank])
+        torch.testing.assert_close(shared.state_dict(), alone.state_dict())
+        dist.destroy_process_group()
+        """
+    Path("norms.py").write_text(program)
+    finish([*torchrun(2), "norms.py"])
 
 
 def test_nothing_that_is_saved_imports_a_module(cli, toy, forget):

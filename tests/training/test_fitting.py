@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 
 from vqtrain import TrainConfig
+from vqtrain.config.layers import over_saved_policy
+from vqtrain.config.policy import PolicyConfig
 from vqtrain.learning.fitting import fitted
 from vqtrain.policy.trunk import HUB_ID
 
-from support import edit_json, load, split_of, tiny, weights, write_dataset
+from support import edit_json, load, make_model, split_of, tiny, weights, write_dataset
 
 
 def fit(root, fps=10, length=80, n_episodes=2, **settings):
@@ -64,3 +66,11 @@ def test_a_pretrained_backbone_is_not_trained_at_muons_rate(cli, toy, flags, is_
 
     assert (move("cameras.0.backbone.layer2.0.conv1.weight") < 1.2e-4) == is_spared
     assert move("cameras.0.keypoints.weight") > 2e-3
+
+
+def test_a_fine_tune_spares_a_pretrained_backbone_whatever_weights_it_is_offered():
+    saved = PolicyConfig(vision_backbone="resnet18", pretrained_backbone_weights="auto")
+    given = TrainConfig.load(policy={"path": "run", "pretrained_backbone_weights": None})
+    policy = over_saved_policy(given, saved).policy
+    model = make_model(vision_backbone="resnet18", pretrained_backbone_weights=policy.pretrained_backbone_weights)
+    assert model.encoders[0].pretrained_parameters()

@@ -72,7 +72,10 @@ def over_saved_policy(config: Config, saved: PolicyConfig) -> Config:
     # The rate is derived from the saved one, once the data is known.
     dropped = (*LAUNCH_FIELDS, *_OF_ONE_SCHEDULE, *GUARDS, *switched_off, "optimizer_lr")
     kept = {name: value for name, value in settings_of(saved).items() if name not in dropped}
-    return under(config, {f"policy.{name}": value for name, value in kept.items()})
+    config = under(config, {f"policy.{name}": value for name, value in kept.items()})
+    # Where the weights came from is no choice any more, and decides how gently they are trained.
+    origin = {"policy.pretrained_backbone_weights": saved.pretrained_backbone_weights}
+    return build(type(config), _given(config) | origin)
 
 
 def under(config: Config, settings: Settings) -> Config:

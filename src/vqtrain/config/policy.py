@@ -241,7 +241,8 @@ class PolicyConfig(Group):
 
     @property
     def takes_pretrained_weights(self) -> bool:
-        return self.has_default_encoder or (self.has_resnet and not self.use_group_norm)
+        """A package's encoder may take any."""
+        return not self.use_group_norm if self.has_resnet else self.vision_backbone not in ("small", "foreground")
 
     @property
     def has_default_encoder(self) -> bool:

@@ -81,8 +81,10 @@ class Muon(Optimizer):
     @without_tf32()  # The iteration magnifies an error in X Xᵀ up to 200,000 times.
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
+            if not (used := [weight for weight in group["params"] if weight.grad is not None]):
+                continue
             by_side: dict[int, dict[torch.Size, dict[Tensor, Tensor]]] = defaultdict(lambda: defaultdict(dict))
-            for weight, direction in zip(group["params"], self._nesterov_momenta(group["params"]), strict=True):
+            for weight, direction in zip(used, self._nesterov_momenta(used), strict=True):
                 # With the channels last, as they are in memory, this copies nothing.
                 blocks = _blocks(direction.movedim(1, -1).flatten(1))
                 by_side[blocks.shape[1]][blocks.shape][weight] = blocks

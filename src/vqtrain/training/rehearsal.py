@@ -4,6 +4,7 @@ import copy
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from vqtrain.errors import UsageError, first_line
 from vqtrain.learning.batches import Batches, map_tensors
@@ -21,7 +22,7 @@ def rehearse(model: VQBeT, batches: Batches, is_bf16: bool, tolerance: float | N
     """`model` is left as it is. A `tolerance` should lie far above rounding: a wrong kernel is off by about 1."""
     batch, device = batches.same_on_every_rank(0, 2, observes=True), batches.device
     try:
-        _results(trial := copy.deepcopy(model), batch, device, is_bf16)
+        _results(trial := copy.deepcopy(model).train(), batch, device, is_bf16)
         _updates(trial, batches.setup, device)
         compares = tolerance and device != _CPU
         name, error = largest_difference(model, batch, batches.setup, device) if compares else ("", 0)
@@ -40,7 +41,7 @@ def rehearse(model: VQBeT, batches: Batches, is_bf16: bool, tolerance: float | N
 
 def _results(model: VQBeT, batch: Batch, device: torch.device, is_bf16: bool = False) -> dict[str, Tensor]:
     """Each phase's loss, and each parameter's gradient."""
-    model, batch = model.to(device).train(), map_tensors(batch, lambda tensor: tensor.to(device))
+    model, batch = model.to(device), map_tensors(batch, lambda tensor: tensor.to(device))
     results = {}
     for phase, loss in (("tokenizer", TokenizerLoss(model)), ("transformer", TransformerLoss(model))):
         with torch.autocast(device.type, torch.bfloat16, enabled=is_bf16):
@@ -72,8 +73,8 @@ def largest_difference(model: VQBeT, batch: Batch, setup: Setup, device: torch.d
     """Which result differs most between `device` and the CPU, and by what share."""
     model = copy.deepcopy(model).to(_CPU)
     for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0  # Each device draws its own.
+        # No dropout of any kind, since each device draws its own. cuDNN's recurrent layers learn in training mode only.
+        module.training = isinstance(module, _BatchNorm | nn.RNNBase)
     # A new model's codes are all equal, and devices break ties differently.
     quantizer = model.tokenizer.quantizer
     quantizer.revive(torch.randn(quantizer.codebooks.shape, generator=torch.Generator().manual_seed(0)))
