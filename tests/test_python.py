@@ -1,12 +1,14 @@
 """The public functions do what the commands do."""
 
 import json
+import shutil
+import statistics
 import sys
 from pathlib import Path
 
 import pytest
 
-from vqtrain import Policy, TrainConfig, check_dataset, evaluate, export_policy, train
+from vqtrain import Policy, TrainConfig, check_dataset, compare, evaluate, export_policy, train
 from vqtrain.cli.main import train_config
 
 from support import DEVICE, SMALL_MODEL, assert_same_weights, edit_table, finish, metrics, saved, tiny, write_dataset
@@ -96,3 +98,19 @@ def test_only_the_command_changes_the_allocator(toy, call, is_mapped):
         f"atexit.register(lambda: print('mapped:', libc.malloc(2**28) > libc.sbrk(0))); {call}"
     )
     assert f"mapped: {is_mapped}" in finish([sys.executable, "-c", program, *tiny(toy, "run", steps=2)])
+
+
+def test_compare_averages_the_runs_that_differ_in_their_seed_alone(cli, tmp_path):
+    root = write_dataset(tmp_path / "data", [12] * 5, cameras={})
+    runs = {"a": ["--seed=1"], "b": ["--seed=2", "--num_workers=1"], "other": ["--seed=3", "--policy.optimizer_lr=0.1"]}
+    for run, flags in runs.items():
+        cli(*tiny(root, run), "--save_freq=4", *flags)
+    shutil.copytree("b", "unfinished")
+    lines = Path("b/metrics.jsonl").read_text().splitlines(keepends=True)
+    Path("unfinished/metrics.jsonl").write_text("".join(line for line in lines if json.loads(line)["step"] <= 4))
+
+    [group] = compare([*runs, "unfinished"])["seeds"]
+    drifts = [metrics(run, evaluations=True)[-1]["drift"] for run in "ab"]
+    assert group["runs"] == ["a", "b"]
+    assert group["drift"] == {"mean": statistics.mean(drifts), "deviation": statistics.stdev(drifts)}
+    assert "Over the seeds of a, b:" in cli("compare", *runs)

@@ -18,13 +18,16 @@ from vqtrain.files import read_json
 from vqtrain.training.run_folder import Line
 
 _SCORES = {"success_rate": "success rate", "mean_max_reward": "mean max reward"} | verdict.LABELS
+# The starts of the settings that change no weight and no score.
+_BOOKKEEPING = ("job_name", "num_workers", "log_freq", "save_", "keep_checkpoints", "wandb.", "tensorboard.")
 
 
 def compare(runs: Sequence[str | Path]) -> dict[str, Any]:
     """What `vqtrain compare` prints.
 
     `settings` that differ and `scores` have a value for each of the `runs`. `differences` say which success is beyond
-    chance, on the robot and in simulation. `seeds` has the means of runs that differ in their seed alone.
+    chance, on the robot and in simulation. `seeds` has the means of runs that differ in their seed alone and
+    have come equally far.
     """
     if len(folders := [Path(run).expanduser() for run in runs]) < 2:
         raise UsageError("Name two runs or more: vqtrain compare RUN RUN...")
@@ -54,7 +57,8 @@ def compare(runs: Sequence[str | Path]) -> dict[str, Any]:
 def _by_seed(names: list[str], settings: list[dict[str, Any]], scores: list[Line]) -> list[dict[str, Any]]:
     groups: dict[str, list[int]] = {}
     for place, own in enumerate(settings):
-        groups.setdefault(_show(own | {"seed": None, "job_name": None}), []).append(place)
+        method = {name: value for name, value in own.items() if not name.startswith(("seed", *_BOOKKEEPING))}
+        groups.setdefault(_show([method, scores[place]["step"]]), []).append(place)
 
     def spread(values: list[float]) -> dict[str, float]:
         return {"mean": statistics.mean(values), "deviation": statistics.stdev(values)}
