@@ -112,12 +112,20 @@ def test_auto_passes_over_a_card_without_kernels_and_says_why(machine, cards, wa
             choose_device("cuda")
 
 
+def test_a_robots_program_hears_of_a_card_that_is_passed_over(machine, capsys, reaching):
+    for cards, device, is_warned in (([(7, 0)], "auto", True), ([(7, 0)], "cpu", False), ([], "auto", False)):
+        machine(cuda=len(cards), cards=cards)
+        Policy.from_pretrained(reaching[1], device)
+        assert ("no kernels for cuda:0" in capsys.readouterr().err) == is_warned
+
+
 @pytest.mark.parametrize(
     "habit",
     [
         "",
         "torch.set_float32_matmul_precision('medium'); B.cudnn.allow_tf32 = False",
         "B.cuda.matmul.fp32_precision = 'tf32'; B.cudnn.conv.fp32_precision = 'ieee'",
+        "B.fp32_precision = 'ieee'",
     ],
 )
 def test_the_callers_settings_come_back_whichever_interface_made_them(habit):
@@ -141,8 +149,11 @@ def test_the_callers_settings_come_back_whichever_interface_made_them(habit):
             with _tuned(torch.device("cuda"), is_deterministic):
                 with tf32(False):
                     assert not (B.cuda.matmul.allow_tf32 or B.cudnn.allow_tf32)
-                assert B.cuda.matmul.allow_tf32 and B.cudnn.allow_tf32 and B.cudnn.benchmark != is_deterministic
+                assert B.cuda.matmul.allow_tf32 == B.cudnn.allow_tf32 == B.cudnn.benchmark != is_deterministic
             assert settings() == before, (settings(), before)
+        if B.fp32_precision == "ieee":
+            B.fp32_precision = "tf32"
+            assert settings()[0] == ["tf32"] * 4, "They no longer follow the setting that they inherited."
         """
     finish([sys.executable, "-c", program])
 

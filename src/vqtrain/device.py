@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from vqtrain import console
 from vqtrain.errors import UsageError
 
 
@@ -115,6 +116,14 @@ def choose_device(request: str | None, as_rank: bool = False) -> Choice:
     if kind == "cuda" and (fault := _lacks_kernels(index)):
         raise UsageError(f"That GPU cannot be used: {fault}. Or choose others with CUDA_VISIBLE_DEVICES.")
     return Choice(torch.device(kind) if kind == "mps" else torch.device(kind, index), reason)
+
+
+def device_for_a_robot(request: str | None) -> torch.device:
+    """A robot's program has no opening summary, so a card that is passed over gets a warning."""
+    device, reason = choose_device(request)
+    if reason.startswith("auto") and _count("cuda") and _lacks_kernels(0):
+        console.warn(f"The policy runs on {device} ({reason}).")
+    return device
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from torch import Tensor
 from vqtrain import console
 from vqtrain.control.description import describe
 from vqtrain.control.network import TorchNetwork
-from vqtrain.device import choose_device
+from vqtrain.device import device_for_a_robot
 from vqtrain.errors import RunError, UsageError
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model
@@ -72,7 +72,7 @@ class Policy(Controller):
         With `background`, chunks are predicted in a thread. `force` acts on input that would be refused, and
         `hold_still` stops the robot once the policy is finished or lost.
         """
-        chosen = choose_device(str(device or "auto")).device
+        chosen = device_for_a_robot(str(device or "auto"))
         model = load_model(
             path_or_hub_id,
             force,

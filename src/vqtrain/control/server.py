@@ -16,7 +16,7 @@ from vqtrain.config.commands import ServeConfig
 from vqtrain.control import wire
 from vqtrain.control.description import describe
 from vqtrain.control.session import Session
-from vqtrain.device import choose_device
+from vqtrain.device import device_for_a_robot
 from vqtrain.errors import UsageError, VQTrainError
 from vqtrain.policy.encoders import discover
 from vqtrain.policy.model import VQBeT
@@ -63,7 +63,7 @@ def run_server(config: ServeConfig) -> None:
             f"{KEY_VARIABLE}, and give it to the client as api_key."
         )
     discover(config.discover_packages_path)
-    device = choose_device(config.policy.device).device
+    device = device_for_a_robot(config.policy.device)
     model = load_model(config.policy.required_path, **config.policy.changes).to(device)
     asyncio.run(_serve(model, describe(model), config, key))
 

@@ -77,6 +77,8 @@ class Views:
         self._shelves = [_Shelf(len(self._held), example) for example in examples]
         self._turns_of_pass = functools.lru_cache(maxsize=1)(self._shuffled_turns)
         self._seconds_encoding, self._n_encoded = 0.0, 0
+        # Kept for the whole run, since cuDNN chooses its kernels anew in every new thread.
+        self._workers = ThreadPoolExecutor(torch.get_num_threads())
 
     def _shuffled_turns(self, round_: int, pass_: int) -> NDArray[np.int64]:
         """(steps, lanes). The first pass goes in order, which spreads the encoding evenly over its steps."""
@@ -100,8 +102,8 @@ class Views:
             firsts = np.unique(missing - missing // self.n_lanes % _GROUP * self.n_lanes)
             began = time.monotonic()
             # Disturbing a frame is many small operations, so a core for each group beats all cores on one.
-            with ThreadPoolExecutor(torch.get_num_threads()) as workers, one_thread_each():
-                list(workers.map(self._encode, firsts[:, None] + self.n_lanes * np.arange(_GROUP)))
+            with one_thread_each():
+                list(self._workers.map(self._encode, firsts[:, None] + self.n_lanes * np.arange(_GROUP)))
             self._seconds_encoding += time.monotonic() - began
             self._n_encoded += _GROUP * len(firsts)
         return [shelf.take(torch.from_numpy(slots)) for shelf in self._shelves]

@@ -22,7 +22,13 @@ def tf32(is_allowed: bool) -> Iterator[None]:
     """
     backends: Any = torch.backends
     newer = [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-    precisions, products, convolutions = [own.fp32_precision for own in newer], "highest", True
+    parents = [backends.cudnn, backends.mkldnn, backends.cudnn, backends.cudnn]
+    # An inherited value reads like any other, and must go on following its parent.
+    precisions = [
+        "none" if own.fp32_precision == parent.fp32_precision else own.fp32_precision
+        for own, parent in zip(newer, parents, strict=True)
+    ]
+    products, convolutions = "highest", True
     # The older interface cannot be read once the newer has been used. It then still holds its defaults.
     with suppress(RuntimeError):
         products = torch.get_float32_matmul_precision()

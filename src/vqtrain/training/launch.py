@@ -177,7 +177,8 @@ def _tuned(device: torch.device, deterministic: bool) -> Iterator[None]:
         if device.type == "cuda":
             restored.callback(setattr, torch.backends.cudnn, "benchmark", benchmark)
             torch.backends.cudnn.benchmark = not deterministic
-            restored.enter_context(tf32(True))
+            # Muon turns TF32 off for a moment, which would reach the threads that encode views at random.
+            restored.enter_context(tf32(not deterministic))
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             restored.callback(torch.use_deterministic_algorithms, was_deterministic, warn_only=warns_only)
