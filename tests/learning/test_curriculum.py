@@ -155,6 +155,14 @@ def test_only_corrections_in_a_run_of_full_length_get_a_new_tokenizer(tmp_path, 
     assert (config.steps, config.policy.n_vqvae_training_steps, config.policy.optimizer_lr) == expected
 
 
+@pytest.mark.parametrize(("n_new", "steps"), [(1, 1900), (4, 3400)])
+def test_a_fine_tune_on_demonstrations_grows_with_the_new_frames_alone(tmp_path, n_new, steps):
+    rows = np.arange(4000)
+    episodes = [{"action": rows + e, arm.STATE: np.cos(rows + e)} for e in range(6)]
+    split = replace(split_of(load(write_episodes(tmp_path, episodes)), 0), new=list(range(n_new)))
+    assert fitted(TrainConfig.load({"policy.path": "run"}), split, 1, PolicyConfig())[0].steps == steps
+
+
 def test_corrections_alone_bring_the_policys_own_data(cli, reaching, tmp_path):
     def correct(columns):
         columns["action"] += 1
