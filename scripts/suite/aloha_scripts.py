@@ -116,6 +116,19 @@ def uneven(arm: Aloha, random: np.random.Generator) -> np.ndarray:
     return np.hstack(sides)
 
 
+def hesitant(targets: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """With waits of 0.5 to 2 s before and after each gripper movement and every 4 s or so, and a tremor of 0.07°."""
+    grippers = [6, 13]
+    is_gripping = np.abs(np.diff(targets[:, grippers], axis=0, append=targets[-1:, grippers])).max(axis=1) > 1e-3
+    waits_here = np.diff(is_gripping, prepend=True) | (random.random(len(targets)) < 1 / 200)
+    slowed = targets.repeat(1 + waits_here * random.integers(25, 100, len(targets)), axis=0)
+    tremor = random.normal(0, 0.0007, slowed.shape)
+    for step in range(1, len(tremor)):
+        tremor[step] += 0.8 * tremor[step - 1]
+    tremor[:, grippers] = 0
+    return slowed + tremor
+
+
 def reach(model: mujoco.MjModel, side: str, angles: np.ndarray, pose: Pose) -> np.ndarray:
     """Inverse kinematics for one arm, by Levenberg-Marquardt steps from `angles`."""
     data, first = mujoco.MjData(model), model.joint(f"vx300s_{side}/waist").id

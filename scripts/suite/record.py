@@ -1,4 +1,4 @@
-"""Record a script's successes at `home` as a LeRobot v2.1 dataset: `record.py NAME FOLDER N_EPISODES [--wrist]`.
+"""Record a script's successes at `home` as a LeRobot v2.1 dataset: `record.py NAME FOLDER N_EPISODES`.
 
 NAME is aloha-steady, aloha-uneven, so101-TASK or a Meta-World task. The seeds lie far below those that score.
 """
@@ -37,28 +37,44 @@ def metaworld_demonstration(arm: gymnasium.Env) -> np.ndarray | None:
     return np.array(actions) if n_successes else None
 
 
-def demonstration(arm: gymnasium.Env, name: str, seed: int) -> np.ndarray | None:
+def chore_demonstration(arm: gymnasium.Env, random: np.random.Generator) -> np.ndarray | None:
+    from chore_scripts import Demonstrator
+
+    actions, has_succeeded = [], False
+    for action in Demonstrator(arm, random).demonstrate():
+        actions.append(action.astype(np.float32))
+        has_succeeded |= arm.step(actions[-1])[4]["is_success"]
+    return np.array(actions) if has_succeeded else None
+
+
+def demonstration(arm: gymnasium.Env, name: str, seed: int, is_hesitant: bool) -> np.ndarray | None:
     """The script's actions, if they succeed."""
+    random = np.random.default_rng(seed)
     if name.startswith("aloha"):
         import aloha_scripts
 
-        script = {"aloha-steady": aloha_scripts.steady, "aloha-uneven": aloha_scripts.uneven}[name]
+        actions = {"aloha-steady": aloha_scripts.steady, "aloha-uneven": aloha_scripts.uneven}[name](arm, random)
+        actions = aloha_scripts.hesitant(actions, random) if is_hesitant else actions
+    elif name.removeprefix("so101-") in arms.CHORE_STEPS:
+        return chore_demonstration(arm, np.random.default_rng([seed, 1]))  # The scene is drawn from the bare seed.
     elif name.startswith("so101"):
-        from so101_script import pick_and_place as script
+        from so101_script import pick_and_place
+
+        actions = pick_and_place(arm, random)
     else:
         return metaworld_demonstration(arm)
-    actions = script(arm, np.random.default_rng(seed)).astype(np.float32)
+    actions = actions.astype(np.float32)
     return actions if any(arm.step(action)[4]["is_success"] for action in actions) else None
 
 
-def successes(arm: gymnasium.Env, name: str, n_tries: int) -> Iterator[tuple[int, np.ndarray]]:
+def successes(arm: gymnasium.Env, name: str, n_tries: int, is_hesitant: bool) -> Iterator[tuple[int, np.ndarray]]:
     """Seeds with their actions. Nothing is drawn here, so a failure costs little."""
     # With the red block's seeds, each blue episode would be a red one with the colours exchanged.
     first = 1001 if name == "so101-pick-blue" else 1
     for seed in range(first, first + n_tries):
         arm.is_watched = False
         arm.reset(seed=seed)
-        if (actions := demonstration(arm, name, seed)) is not None:
+        if (actions := demonstration(arm, name, seed, is_hesitant)) is not None:
             yield seed, actions
 
 
@@ -91,17 +107,24 @@ def write_episode(root: Path, index: int, seen: list[dict], actions: np.ndarray,
     return numbers | dict.fromkeys(cameras, film)
 
 
-def record(name: str, root: Path, n_episodes: int, has_wrist: bool) -> None:
+def record(options: argparse.Namespace) -> None:
+    name, root, n_episodes = options.name, options.folder, options.n_episodes
     kind = next((kind for kind in FPS if name.startswith(kind)), "metaworld")
     task = "AlohaTransferCube-v0" if kind == "aloha" else name.removeprefix("so101-")
-    cameras = {f"observation.images.{'front' if kind == 'so101' else 'top'}": arms.MAIN_CAMERA}
-    cameras |= {"observation.images.wrist": arms.WRIST_CAMERA} if has_wrist else {}
+    cameras = {}
+    if not options.no_cameras:
+        cameras[f"observation.images.{'front' if kind == 'so101' else 'top'}"] = arms.MAIN_CAMERA
+    if options.wrist:
+        cameras["observation.images.wrist"] = arms.WRIST_CAMERA
     arms.import_simulator(kind)
-    scene = {"task": task, "size": SIZE, "wrist_size": SIZE if has_wrist else None, "effects": False, "room": "home"}
-    arm = gymnasium.make(arms.IDS[kind], **scene, disable_env_checker=True).unwrapped
+    sizes = {"size": None if options.no_cameras else SIZE, "wrist_size": SIZE if options.wrist else None}
+    arm = gymnasium.make(
+        arms.env_id(kind, task), task=task, **sizes, effects=False, room="home", disable_env_checker=True
+    ).unwrapped
     aside, episodes = root.with_name(f"{root.name}.partial"), []
     shutil.rmtree(aside, ignore_errors=True)
-    for index, (seed, actions) in enumerate(itertools.islice(successes(arm, name, 3 * n_episodes), n_episodes)):
+    found = successes(arm, name, 3 * n_episodes, options.hesitant)
+    for index, (seed, actions) in enumerate(itertools.islice(found, n_episodes)):
         arm.is_watched = True
         seen = [arm.reset(seed=seed)[0], *(arm.step(action)[0] for action in actions[:-1])]
         features = write_episode(aside, index, seen, actions, cameras, FPS[kind])
@@ -135,5 +158,6 @@ if __name__ == "__main__":
     for argument, kind in {"name": str, "folder": Path, "n_episodes": int}.items():
         parser.add_argument(argument, type=kind)
     parser.add_argument("--wrist", action="store_true", help="add a camera on the hand")
-    options = parser.parse_args()
-    record(options.name, options.folder, options.n_episodes, options.wrist)
+    parser.add_argument("--no-cameras", action="store_true", help="leave out the main camera")
+    parser.add_argument("--hesitant", action="store_true", help="for ALOHA: add a person's waits and hand tremor")
+    record(parser.parse_args())

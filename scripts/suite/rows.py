@@ -13,9 +13,10 @@ ALOHA = ("--env.type=aloha", "--env.task=AlohaTransferCube-v0", PLAIN_FRAMES)
 PUSHT = ("--env.type=pusht",)
 ROOMS = ["home", "light", "bump", "clutter", "cloth", "tomorrow"]
 TOP_CAMERA = "--dataset.camera_keys=[observation.images.top]"
+POSITIONS = ("--dataset.camera_keys=[]", "--dataset.state_keys=[observation.state,objects]")
 BLOCKS = ["so101-pick-red", "so101-pick-blue"]
-# These are recorded with a wrist camera too.
-WITH_A_WRIST = {"pick-place", "assembly", "aloha-uneven", "so101-pick-place", *BLOCKS}
+CHORES = ["place", "stack", "insert", "tidy", "dip", "put-back"]
+HESITANT_ALOHA = "aloha-hesitant"
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,21 @@ class Row:
 
     @property
     def has_rooms(self) -> bool:
-        return not self.data[0].startswith("pusht") and "--dataset.camera_keys=[]" not in self.flags
+        return not self.data[0].startswith("pusht") and self.flags != POSITIONS
+
+    @property
+    def has_baseline(self) -> bool:
+        """Whether a plain MLP is scored too. It has no cameras, and knows one task."""
+        return self.flags == POSITIONS or self.data == ["pusht_keypoints"]
 
 
-def n_demonstrations(data: str) -> int:
-    return 30 if data in BLOCKS else 50
+def recording_arguments(data: str, n_episodes: int | None) -> list[str]:
+    """Those of record.py, without the folder."""
+    count = str(n_episodes or (30 if data in BLOCKS else 50))
+    if data == HESITANT_ALOHA:
+        return ["aloha-uneven", count, "--hesitant", "--no-cameras"]
+    has_wrist = data.startswith("so101") or data in ("pick-place", "assembly", "aloha-uneven")
+    return [data, count, "--wrist"] if has_wrist else [data, count]
 
 
 def single(data: str, env: Flags, *flags: str) -> Row:
@@ -48,7 +59,7 @@ def so101(data: str) -> Flags:
 
 HARD = ["shelf-place", "basketball", "sweep-into"]
 # Choose no setting by these: they show what a new task can expect.
-NEVER_TUNED_ON = ["hammer", "bin-picking", "coffee-pull"]
+NEVER_TUNED_ON = ["hammer", "bin-picking", "coffee-pull", "box-close", "stick-push", "plate-slide", "lever-pull"]
 TUNED_ON = {"pick-place": metaworld("pick-place"), "assembly": metaworld("assembly"), "aloha-uneven": ALOHA}
 ARM_ROWS = {
     **{task: single(task, env, TOP_CAMERA) for task, env in TUNED_ON.items()},
@@ -57,9 +68,10 @@ ARM_ROWS = {
     "so101": single("so101-pick-place", so101("pick-place")),
     "so101-named-block": Row(BLOCKS, {"": [(*so101(data), f"--eval.task={data}") for data in BLOCKS]}),
     "aloha-steady": single("aloha-steady", ALOHA),
-    "aloha-position": single(
-        "aloha-steady", ALOHA, "--dataset.camera_keys=[]", "--dataset.state_keys=[observation.state,objects]"
-    ),
+    "aloha-position": single("aloha-steady", ALOHA, *POSITIONS),
+    "aloha-hesitant": single(HESITANT_ALOHA, (*ALOHA, "--env.episode_length=1000"), *POSITIONS),
+    **{chore: single(f"so101-{chore}", so101(chore)) for chore in CHORES},
+    **{f"{chore}-position": single(f"so101-{chore}", so101(chore), *POSITIONS) for chore in CHORES},
     "pusht-keypoints": single("pusht_keypoints", PUSHT),
     "pusht-camera": single("pusht", PUSHT),
 }

@@ -1,6 +1,7 @@
-"""Record each task's demonstrations at home, train with the bare defaults, score in every room, and print the table.
+"""Record each task's demonstrations at home, train with the defaults, score in every room, and print the table.
 
-What is already in the folder is kept, so the suite can be stopped and started again.
+The suite can be stopped and started again. A stored dataset, run or score is used again only if its flags, its data
+and the code that made it are the same.
 """
 
 import argparse
@@ -12,11 +13,23 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-from rows import ARM_ROWS, ROOMS, ROWS, WITH_A_WRIST, Flags, n_demonstrations
+import stored
+from rows import ARM_ROWS, ROOMS, ROWS, Flags, recording_arguments
 
-FIRST_SCORED_SEED = 100_000
 VQTRAIN = [sys.executable, "-m", "vqtrain"]
+BASELINE = "MLP baseline"
+
+
+class Data(NamedTuple):
+    folder: Path | None  # None for a dataset on the Hub
+    identity: str
+
+
+class Result(NamedTuple):
+    minutes: float
+    lines: dict[str, dict[str, float]]  # for each line of the table, the success in each room
 
 
 def call(command: list[str], log: Path) -> None:
@@ -28,60 +41,84 @@ def call(command: list[str], log: Path) -> None:
             sys.exit(f"{' '.join(command)} failed. See {log}.")
 
 
-def record(name: str, options: argparse.Namespace) -> Path | None:
-    """The dataset's folder, or None for one on the Hub."""
-    if name.startswith("pusht"):
-        return options.pusht and options.pusht / name
-    folder = options.folder / "data" / name
-    if not folder.exists():
-        arguments = [name, str(folder), str(n_demonstrations(name)), *["--wrist"] * (name in WITH_A_WRIST)]
-        call([sys.executable, str(Path(__file__).with_name("record.py")), *arguments], folder.with_suffix(".log"))
-    return folder
+class Suite:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.recording_code = stored.recording_code()
+        self.training_code = stored.training_code()
+
+    def record(self, name: str) -> Data:
+        if name.startswith("pusht"):
+            folder = self.options.pusht and self.options.pusht / name
+            return Data(folder, stored.of_folder(folder) if folder else name)
+        task, *arguments = recording_arguments(name, self.options.demonstrations)
+        identity = f"{name}-{stored.digest(task, arguments, self.recording_code)}"
+        folder = self.options.folder / "data" / identity
+        if not folder.exists():
+            command = [sys.executable, str(stored.SUITE / "record.py"), task, str(folder), *arguments]
+            call(command, folder.with_suffix(".log"))
+        return Data(folder, identity)
+
+    def train_and_score(self, name: str, seed: int, datasets: list[Data]) -> Result:
+        row = ROWS[name]
+        flags = [*row.flags, *self.options.flag, f"--seed={seed}"]
+        recipes = [Path(flag.partition("=")[2]) for flag in flags if flag.startswith("--config_path=")]
+        own_recipes = stored.of_contents(filter(Path.is_file, recipes))
+        identity = stored.digest(flags, own_recipes, [data.identity for data in datasets], self.training_code)
+        run = self.options.folder / "runs" / f"{name}-{seed}-{identity}"
+        roots = [data.folder for data in datasets]
+        dataset = f"--dataset.root={json.dumps(roots, default=str)}"
+        if not all(roots):
+            dataset = f"--dataset.repo_id=lerobot/{row.data[0]}"
+
+        timing = run / "minutes.json"
+        if not timing.exists():
+            began = time.monotonic()
+            call([*VQTRAIN, dataset, *flags, f"--output_dir={run}", "--resume=true"], run.with_suffix(".log"))
+            timing.write_text(json.dumps((time.monotonic() - began) / 60))
+
+        evaluate = [*VQTRAIN, "eval", f"--policy.path={run}"]
+        if row.takes_goals:
+            evaluate.append(dataset)
+        rooms = {room: [f"--env.room={room}"] for room in self.options.rooms} if row.has_rooms else {"home": []}
+        lines = {
+            label: {room: self.success(run, evaluate, trials, own) for room, own in rooms.items()}
+            for label, trials in row.trials.items()
+        }
+        if row.has_baseline:
+            baseline = [sys.executable, str(stored.SUITE / "mlp.py"), dataset, *row.flags]
+            lines[BASELINE] = {"home": self.success(run, baseline, row.trials[""], [f"--training_seed={seed}"])}
+        return Result(json.loads(timing.read_text()), lines)
+
+    def success(self, run: Path, command: list[str], trials: list[Flags], flags: list[str]) -> float:
+        n_each = max(1, self.options.episodes // len(trials))
+        rates = []
+        for number, trial in enumerate(trials):
+            first_seed = self.options.first_seed + number * n_each
+            own = [*trial, *flags, f"--eval.n_episodes={n_each}", f"--seed={first_seed}", "--eval.n_videos=0"]
+            scores = run / "scores" / stored.digest(own) / "eval.json"
+            if not scores.exists():
+                call([*command, *own, f"--output_dir={scores.parent}"], run.with_suffix(".log"))
+            rates.append(json.loads(scores.read_text())["success_rate"])
+        return statistics.mean(rates)
 
 
-def success(run: Path, trials: list[Flags], flags: list[str], n_episodes: int) -> float:
-    n_each, rates = max(1, n_episodes // len(trials)), []
-    for number, own in enumerate(trials):
-        episodes = [f"--eval.n_episodes={n_each}", f"--seed={FIRST_SCORED_SEED + number * n_each}", "--eval.n_videos=0"]
-        policy = [f"--policy.path={run}", f"--output_dir={run}"]
-        call([*VQTRAIN, "eval", *policy, *own, *flags, *episodes], run.with_suffix(".log"))
-        rates.append(json.loads((run / "eval.json").read_text())["success_rate"])
-    return statistics.mean(rates)
-
-
-def train_and_score(name: str, seed: int, folders: dict[str, Path | None], options: argparse.Namespace) -> dict:
-    """The minutes of training, and for each line of the table the success in each room."""
-    row, run = ROWS[name], options.folder / "runs" / f"{name}-{seed}"
-    file, roots = run / "rooms.json", [folders[data] for data in row.data]
-    dataset = (
-        f"--dataset.root={json.dumps(roots, default=str)}" if all(roots) else f"--dataset.repo_id=lerobot/{row.data[0]}"
-    )
-    if not file.exists():
-        began, flags = time.monotonic(), [*row.flags, f"--seed={seed}", f"--output_dir={run}", "--resume=true"]
-        call([*VQTRAIN, dataset, *flags, *options.flag], run.with_suffix(".log"))
-        file.write_text(json.dumps({"minutes": (time.monotonic() - began) / 60, "lines": {}}))
-    result = json.loads(file.read_text())
-    for label, trials in row.trials.items():
-        line = result["lines"].setdefault(label, {})
-        for room in options.rooms if row.has_rooms else ["home"]:
-            if room not in line:
-                flags = [f"--env.room={room}"] * row.has_rooms + [dataset] * row.takes_goals
-                line[room] = success(run, trials, flags, options.episodes)
-                file.write_text(json.dumps(result))
-    return result
-
-
-def print_lines(name: str, results: list[dict], rooms: list[str]) -> None:
-    labels, minutes = list(ROWS[name].trials), max(result["minutes"] for result in results)
-    lines = {label: [label] for label in labels} | ({"mean": labels} if len(labels) > 1 else {})
-    for title, own in lines.items():
+def print_lines(name: str, results: list[Result], rooms: list[str]) -> None:
+    lines = {label: [label] for label in results[0].lines}
+    if len(ROWS[name].trials) > 1:
+        lines["mean"] = list(ROWS[name].trials)
+    minutes = max(result.minutes for result in results)
+    for title, labels in lines.items():
         cells = [f"{name} {title}".strip()]
         for room in rooms:
-            rates = [[r["lines"][label][room] for label in own if room in r["lines"][label]] for r in results]
-            by_seed = [statistics.mean(seeds_own) for seeds_own in rates if seeds_own]
+            if room not in results[0].lines[labels[0]]:
+                cells.append("")
+                continue
+            by_seed = [statistics.mean(result.lines[label][room] for label in labels) for result in results]
             each = ", ".join(f"{100 * rate:.0f}" for rate in by_seed)
-            cells.append(f"{statistics.mean(by_seed):.0%} ({each})" if by_seed else "")
-        print(f"| {' | '.join(cells)} | {minutes:.1f} |", flush=True)
+            cells.append(f"{statistics.mean(by_seed):.0%} ({each})")
+        cells.append("" if title == BASELINE else f"{minutes:.1f}")
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
@@ -90,7 +127,9 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ARM_ROWS), help="unset: the arms and PushT")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2], help="training seeds")
     parser.add_argument("--rooms", nargs="+", choices=ROOMS, default=ROOMS)
-    parser.add_argument("--episodes", type=int, default=50, help="in each room")
+    parser.add_argument("--demonstrations", type=int, help="of each task. Unset: 50, or 30 of each named block")
+    parser.add_argument("--episodes", type=int, default=50, help="scored in each room")
+    parser.add_argument("--first-seed", type=int, default=100_000, help="of those. Use another one for tuning")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, each on one core")
     parser.add_argument("--pusht", type=Path, help="a folder with the PushT datasets, in place of the Hub")
     parser.add_argument("--flag", action="append", default=[], help="for every training, as in --flag=--steps=2000")
@@ -98,13 +137,14 @@ def main() -> None:
     if not options.pusht and any("pusht_keypoints_corner" in ROWS[name].data for name in options.rows):
         parser.error("pusht_keypoints_corner is not on the Hub. Name the folder that holds it with --pusht.")
 
+    suite = Suite(options)
     with ThreadPoolExecutor(options.jobs) as pool:
         names = list(dict.fromkeys(data for name in options.rows for data in ROWS[name].data))
-        folders = dict(zip(names, pool.map(lambda name: record(name, options), names), strict=True))
-        jobs = {
-            name: [pool.submit(train_and_score, name, seed, folders, options) for seed in options.seeds]
-            for name in options.rows
-        }
+        recorded = dict(zip(names, pool.map(suite.record, names), strict=True))
+        jobs = {}
+        for name in options.rows:
+            datasets = [recorded[data] for data in ROWS[name].data]
+            jobs[name] = [pool.submit(suite.train_and_score, name, seed, datasets) for seed in options.seeds]
         print(f"| Task (by seed) | {' | '.join(options.rooms)} | Minutes |\n{'|---' * (len(options.rooms) + 2)}|")
         for name, pending in jobs.items():
             print_lines(name, [job.result() for job in pending], options.rooms)

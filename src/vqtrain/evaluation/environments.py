@@ -52,7 +52,7 @@ class Environment:
             self._cameras = {arms.WRIST_CAMERA if "wrist" in c.key else arms.MAIN_CAMERA: c for c in features.cameras}
             sizes = {name: camera.recorded for name, camera in self._cameras.items()}
             scene = {"size": sizes.get(arms.MAIN_CAMERA), "wrist_size": sizes.get(arms.WRIST_CAMERA)}
-            self.id = arms.IDS[self.id]
+            self.id = arms.env_id(self.id, config.task)
             self.kwargs = scene | {"task": config.task or "", "room": config.room} | self.kwargs
         elif config.room:
             raise UsageError(f"--env.room needs a simulated arm: --env.type={' or '.join(arms.IDS)}.")
