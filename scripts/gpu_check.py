@@ -83,7 +83,7 @@ def time_a_step(recipe: str | None, cameras: list[str], device: str, flags: dict
         model, _, _, batches = preparation.build(plan, start, launch)
         phase = transformer_phase(model, plan.setup)
         updater = updater_for(phase, launch, plan)
-        batches.prepare_frames(phase.model)  # The timed steps are early ones, so they also encode their views.
+        batches.prepare_frames(phase.model)  # The timed steps are early ones, so they also encode frames.
         stream = zip(phase.steps, batches.stream(phase.steps, 0, True), strict=True)
 
         def take(n_steps: int) -> tuple[float, float]:

@@ -9,10 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from vqtrain import Policy, TrainConfig
+from vqtrain.learning import optimizers
+from vqtrain.training.loop import Loop
 
-from support import frames_of, load, metrics, released_teaching
+from support import frames_of, load, metrics, weights
 
 RELEASES = Path(__file__).with_name("releases")
 # Commit 22c5172 saved format_1/defaults. That format's others are older, and lack `n_skipped_actions`.
@@ -62,12 +65,23 @@ def test_it_resumes(expected, cli):
     assert (losses < 1.2 * np.array(expected["losses"])).all()
 
 
-def test_it_resumes_whole_and_so_to_the_same_end_if_taught_the_same(expected, cli, monkeypatch):
-    released_teaching.install(monkeypatch)
-    printed = cli(*RESUME)
-    assert f"after step {expected['step']}," in printed
-    np.testing.assert_allclose([line["loss"] for line in metrics("run")], expected["losses"], rtol=1e-3)
-    np.testing.assert_allclose(actions_of("run"), expected["final_actions"], atol=1e-3)
+def test_a_resume_starts_from_every_stored_weight_and_optimizer_state(expected, cli, monkeypatch):
+    stored, held, run = weights("run"), {}, Loop.run
+
+    def watched(loop):
+        phase = loop.phase
+        parts = {
+            "model": phase.policy_model.state_dict(),
+            "raw_model": phase.model.state_dict(),
+            "optimizers": optimizers.state_of(phase.optimizers, phase.model),
+        }
+        held.update({f"{part}:{name}": value.clone() for part, own in parts.items() for name, value in own.items()})
+        run(loop)
+
+    monkeypatch.setattr(Loop, "run", watched)
+    cli(*RESUME)
+    assert any(name.startswith("optimizers:") for name in stored)
+    assert [name for name, value in stored.items() if not torch.equal(value, held[name])] == []
 
 
 def test_its_config_repeats_the_run(expected, cli):

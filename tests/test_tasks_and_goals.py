@@ -16,7 +16,7 @@ from vqtrain.control import wire
 from vqtrain.control.description import describe
 from vqtrain.control.session import Session
 from vqtrain.errors import UsageError
-from vqtrain.learning.batches import Batches
+from vqtrain.learning.perturbation import StatePerturbation
 from vqtrain.policy.weights import load_model
 
 from support import (
@@ -186,10 +186,8 @@ def test_a_goal_alone_tells_the_way(cli, swinging):
 
 
 def test_goal_noise_blurs_the_goal_alone(cli, swinging, monkeypatch):
-    sizes, draw = [], Batches._for_phase_2
-    monkeypatch.setattr(
-        Batches, "_for_phase_2", lambda *a: sizes.append((d := draw(*a))["state_noise"].std(axis=(0, 1))) or d
-    )
+    sizes, draw = [], StatePerturbation.draw
+    monkeypatch.setattr(StatePerturbation, "draw", lambda *a: sizes.append((d := draw(*a)).std(axis=(0, 1))) or d)
     flags = [f"--policy.goal_keys=[{arm.STATE}]", "--policy.state_noise=0", "--policy.state_push=0"]
     cli("check", f"--dataset.root={swinging[0]}", *flags, "--policy.goal_noise=0.5")
     assert (sizes[0] > 0).tolist() == [False] * 3 + [True] * 3

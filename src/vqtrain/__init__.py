@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vqtrain.config.commands import TrainConfig
+    from vqtrain.config.features import InputSize
     from vqtrain.control.policy import Policy
     from vqtrain.control.tokenizer import Tokenizer
     from vqtrain.evaluation.command import evaluate
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Encoder",
+    "InputSize",
     "Policy",
     "Tokenizer",
     "TrainConfig",
@@ -30,6 +32,7 @@ __all__ = [
 
 _HOMES = {
     "Encoder": "policy.encoder",
+    "InputSize": "config.features",
     "Policy": "control.policy",
     "Tokenizer": "control.tokenizer",
     "TrainConfig": "config.commands",

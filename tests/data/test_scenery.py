@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from vqtrain.data.scenery import find_scenes
-from vqtrain.learning.disturbances import Disturbance
+from vqtrain.learning.augmentation import Augmentation
 
 from support import encoded, frame_numbers, load, split_of, tiny, write_dataset
 from support.table import BLUE, FRONT, RED, WRIST, write_table
@@ -88,7 +88,7 @@ def test_things_keep_their_colour_while_the_table_changes(table, colour):
     dataset = load(table)
     scene, frame = find_scenes(split_of(dataset, 0))[0], dataset.frames_at(np.array(0))[0]
     is_block = torch.from_numpy(np.abs(frame - np.array(colour)).max(axis=-1) < 20)
-    how = Disturbance(things=True, paint=True)
+    how = Augmentation(objects=True, paint=True)
     views = torch.stack([how(frame, dataset.cameras[0], scene, np.random.default_rng(seed)) for seed in range(30)])
     changes = (views.float() - torch.from_numpy(frame)).abs().amax(dim=-1)
     assert is_block.sum() > 20
@@ -99,7 +99,7 @@ def test_things_keep_their_colour_while_the_table_changes(table, colour):
 def test_light_never_turns_red_into_blue(table):
     dataset = load(table)
     scene, frame = find_scenes(split_of(dataset, 0))[0], np.full((48, 64, 3), RED, np.uint8)
-    how = Disturbance(light=True)
+    how = Augmentation(light=True)
     views = torch.stack([how(frame, dataset.cameras[0], scene, np.random.default_rng(seed)) for seed in range(50)])
     assert (views.argmax(dim=-1) == 0).all()
     assert views[..., 0].float().mean(dim=(1, 2)).std() > 20

@@ -12,7 +12,7 @@ from vqtrain.config.commands import DatasetConfig
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.assembly import Request, load_dataset
 from vqtrain.data.frames import thinning
-from vqtrain.learning.views import Views
+from vqtrain.learning.reuse.features import CachedFeatures
 from vqtrain.pixels import resize
 
 from support import CAMERA, assert_same_weights, encoded, frame_numbers, frames_of, tiny, write_dataset
@@ -64,15 +64,15 @@ def test_each_row_shows_the_nearest_frame_that_is_kept(tmp_path, version, stored
 
 @pytest.mark.usefixtures("thins_short_data")
 def test_a_run_learns_only_from_rows_with_their_own_frames(cli, tmp_path, monkeypatch):
-    root, seen, encode = write_dataset(tmp_path / "data", LENGTHS, fps=30), [], Views._encode
+    root, seen, encode = write_dataset(tmp_path / "data", LENGTHS, fps=30), [], CachedFeatures._encode
 
-    def watched(views, numbers):
-        rows = views.rows[numbers]
-        recorded = views.dataset.cut_from[1][rows] if views.dataset.cut_from else rows
-        seen.append(frame_numbers(views.dataset.frames_at(rows)[0]) == recorded.tolist())
-        encode(views, numbers)
+    def watched(features, keys):
+        rows = np.array([key.timestep for key in keys])
+        recorded = features.dataset.cut_from[1][rows] if features.dataset.cut_from else rows
+        seen.append(frame_numbers(features.dataset.frames_at(rows)[0]) == recorded.tolist())
+        return encode(features, keys)
 
-    monkeypatch.setattr(Views, "_encode", watched)
+    monkeypatch.setattr(CachedFeatures, "_encode", watched)
     assert "one in 4 is kept" in cli(*tiny(root, "run"), "--save_freq=5")
     assert set(seen) == {True}
     cli("--resume=true", "--checkpoint_path=run/checkpoints/000005", "--output_dir=branch")

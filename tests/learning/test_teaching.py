@@ -75,5 +75,5 @@ def test_a_push_goes_across_the_path_and_not_along_it(cli, tmp_path, shown):
     along = np.linspace(0, 1, 40)[:, None] * [1, -3]
     root = write_episodes(tmp_path / "data", [{"action": along + along[1], arm.STATE: along}] * 4)
     cli(f"--dataset.root={root}", "--output_dir=run", *arm.QUICK, "--steps=8", "--policy.state_noise=0")
-    pushes = torch.cat([batch.state_noise[:, -1] for batch in shown]) / torch.tensor([1, -3])
+    pushes = torch.cat([batch.draws["state_noise"][:, -1] for batch in shown]) / torch.tensor([1, -3])
     assert pushes.sum(dim=1).std() < 0.1 * pushes.diff(dim=1).std()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from vqtrain.learning.batches import map_tensors
+from vqtrain.policy.batch import map_tensors
 from vqtrain.policy.encoder import Draws, crop_each
 from vqtrain.policy.heads import drawn_codes
 from vqtrain.policy.losses import TokenizerLoss, TransformerLoss
@@ -45,9 +45,11 @@ def test_planning_equals_the_newest_query_of_training(layout):
     cameras = model.camera_features(model.encode_frames(batch.observation.frames), None)
     tokens = model.tokens(model.state(batch.observation.state), cameras)
     chunks = model.predict(
-        tokens, model.tokens.query_positions, drawn_codes(batch.code_noise, model.config.bet_softmax_temperature)
+        tokens,
+        model.tokens.query_positions,
+        drawn_codes(batch.draws["code_noise"], model.config.bet_softmax_temperature),
     )[2]
-    planned = model.predict_chunk(batch.observation, batch.code_noise[:, newest])
+    planned = model.predict_chunk(batch.observation, batch.draws["code_noise"][:, newest])
     torch.testing.assert_close(planned, model.targets.to_actions(chunks[:, newest], batch.observation.state[:, -1]))
 
 
@@ -152,7 +154,7 @@ def test_no_tensor_strays_to_the_cpu(layout):
         losses.loss.backward()
         quantizer.update(**losses.totals)
         TransformerLoss(model)(batch).loss.backward()
-        model.predict_chunk(batch.observation, batch.code_noise[:, 0])
+        model.predict_chunk(batch.observation, batch.draws["code_noise"][:, 0])
         with pytest.raises(AssertionError, match="mixes"):
             quantizer.running_counts * torch.tensor(True)
     assert {buffer.device.type for buffer in model.buffers()} == {"meta"}

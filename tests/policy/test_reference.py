@@ -6,8 +6,9 @@ from safetensors.torch import load_file
 
 from vqtrain import Policy
 from vqtrain.observation import Observation
+from vqtrain.policy.batch import Batch
 from vqtrain.policy.heads import drawn_codes
-from vqtrain.policy.losses import Batch, TokenizerLoss, TransformerLoss
+from vqtrain.policy.losses import TokenizerLoss, TransformerLoss
 from vqtrain.policy.weights import load_model
 
 from support import load
@@ -33,7 +34,7 @@ def batch(expected):
     frames = expected["input/observation.image"].movedim(2, -1).contiguous()
     likeliest = torch.full_like(expected["code_logits"], 0.5)
     state, *actions = (expected[f"input/{name}"] for name in ("observation.state", "action", "action_is_pad"))
-    return Batch(Observation(state, [frames]), *actions, code_noise=likeliest)
+    return Batch(Observation(state, [frames]), *actions, {"code_noise": likeliest}, {}, [])
 
 
 def assert_near(found, wanted, absolute=0.0, relative=0.0):
@@ -51,14 +52,16 @@ def test_forward_pass(model, expected, batch):
     cameras = model.encode_frames(batch.observation.frames)
     assert_near(cameras[0], expected["camera_features"], 2e-4)
     tokens = model.tokens(model.state(batch.observation.state), cameras)
-    logits, codes, chunks = model.predict(tokens, model.tokens.query_positions, drawn_codes(batch.code_noise, 0.1))
+    logits, codes, chunks = model.predict(
+        tokens, model.tokens.query_positions, drawn_codes(batch.draws["code_noise"], 0.1)
+    )
     assert_near(logits, expected["code_logits"], 2e-4)
     assert torch.equal(codes, expected["chosen_codes"])
     assert torch.equal(
         model.tokenizer.encode(model.targets(batch.actions, batch.observation.state)), expected["target_codes"]
     )
     assert_near(chunks, expected["predicted_chunks"], 5e-5)
-    assert_near(model.predict_chunk(batch.observation, batch.code_noise[:, 0]), expected["action_chunk"], 1e-2)
+    assert_near(model.predict_chunk(batch.observation, batch.draws["code_noise"][:, 0]), expected["action_chunk"], 1e-2)
 
 
 def test_transformer_loss_and_gradients(model, expected, batch):

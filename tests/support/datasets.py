@@ -15,6 +15,7 @@ from vqtrain.config.commands import DatasetConfig
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.assembly import Request, load_dataset
 from vqtrain.data.holding_out import split_episodes
+from vqtrain.policy.encoders import encoder_named
 
 CAMERA = "observation.images.top"
 FPS = 10
@@ -158,7 +159,9 @@ def edit_table(path, change):
 
 
 def load(root, policy=None, **flags):
-    return load_dataset(Request(DatasetConfig(root=root, **flags), policy or PolicyConfig(), {}))
+    policy = policy or PolicyConfig()
+    input_size = encoder_named(policy.vision_backbone).input_size
+    return load_dataset(Request(DatasetConfig(root=root, **flags), policy, {}, input_size=input_size))
 
 
 def frames_of(dataset):

@@ -7,8 +7,9 @@ import torch
 from vqtrain.config.features import Camera, Features, Vector
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.observation import Observation
+from vqtrain.policy.batch import Batch
+from vqtrain.policy.encoders import encoder_named
 from vqtrain.policy.heads import N_OUTLINE_STEPS
-from vqtrain.policy.losses import Batch
 from vqtrain.policy.model import VQBeT
 
 from support.runs import SMALL_MODEL
@@ -17,7 +18,8 @@ from support.runs import SMALL_MODEL
 def make_model(n_cameras=2, states=(7, 4), anchors=(5, None, 0), sizes=((40, 56), (64, 36)), **settings):
     every_part = {"vqvae_n_layers": 3, "n_action_pred_token": 2, "state_movement": True, "dropout": 0.1}
     config = PolicyConfig(**(SMALL_MODEL | every_part | settings))
-    cameras = [Camera.sized_for(f"camera{n}", size, config) for n, size in enumerate(sizes[:n_cameras])]
+    wanted = encoder_named(config.vision_backbone).input_size
+    cameras = [Camera.sized_for(f"camera{n}", size, config, wanted) for n, size in enumerate(sizes[:n_cameras])]
     cameras = [replace(camera, mount="moving" if config.fixed_cameras is False else "fixed") for camera in cameras]
     vectors = [Vector.unnamed(f"state{n}", width) for n, width in enumerate(states)]
     torch.manual_seed(0)
@@ -34,12 +36,15 @@ def make_batch(model, size=6):
         observation=Observation(state, frames),
         actions=torch.randn(size, config.n_window_actions, len(features.anchors)),
         is_padding=torch.zeros(size, config.n_window_actions, dtype=torch.bool),
-        state_noise=0.1 * torch.randn_like(state),
-        crop_corners=torch.randint(4, (size, len(features.cameras), 2)),
-        colour_draws=torch.rand(size, len(features.cameras), 6),
-        keypoint_noise=0.1 * torch.randn(size, len(features.cameras), config.n_frames, 8),
-        code_noise=torch.rand(size, len(config.query_steps), config.vqvae_n_layers, config.vqvae_n_embed),
-        outline=torch.randn(size, N_OUTLINE_STEPS, len(features.state_names)),
+        draws={
+            "state_noise": 0.1 * torch.randn_like(state),
+            "corners": torch.randint(4, (size, len(features.cameras), 2)),
+            "colours": torch.rand(size, len(features.cameras), 6),
+            "keypoint_noise": 0.1 * torch.randn(size, len(features.cameras), config.n_frames, 8),
+            "code_noise": torch.rand(size, len(config.query_steps), config.vqvae_n_layers, config.vqvae_n_embed),
+        },
+        targets={"outline": torch.randn(size, N_OUTLINE_STEPS, len(features.state_names))},
+        cached_features=[],
     )
 
 

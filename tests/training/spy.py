@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 
 from vqtrain.cli.main import main
-from vqtrain.learning.views import Views
+from vqtrain.learning.reuse.features import CachedFeatures
 from vqtrain.training.update import Updater
 
 RANK = os.environ.get("RANK", "0")
 RUN = next(flag for flag in sys.argv if flag.startswith("--output_dir=")).partition("=")[2]
-record = {"samples": [], "gradients": [], "weights": [], "wrote": [], "n_views": 0}
+record = {"samples": [], "gradients": [], "weights": [], "wrote": [], "n_encoded": 0}
 update, total_norm = Updater.update, torch.nn.utils.get_total_norm
 
 
@@ -25,9 +25,9 @@ def watch_update(self, step, batches):
     record["weights"].append({name: value.clone() for name, value in self.phase.policy_model.state_dict().items()})
 
 
-def watch_views(self, numbers, encode=Views._encode):
-    record["n_views"] += len(numbers)
-    encode(self, numbers)
+def watch_encoding(self, keys, encode=CachedFeatures._encode):
+    record["n_encoded"] += len(keys)
+    return encode(self, keys)
 
 
 def watch_gradients(gradients, **options):
@@ -50,7 +50,7 @@ def thread_names():
 
 
 Updater.update, torch.nn.utils.get_total_norm = watch_update, watch_gradients
-Views._encode = watch_views
+CachedFeatures._encode = watch_encoding
 sys.addaudithook(watch_writes)
 try:
     status = main(sys.argv[1:])

@@ -68,7 +68,7 @@ def test_a_derived_batch_is_shared_among_the_ranks_even_unevenly_and_with_batch_
     assert "32 = 10.67 x 3 ranks" in finish([*torchrun(3), *flags("ranks")])
     alone, *shares = (torch.load(f"{name}.pt") for name in ("alone-0", "ranks-0", "ranks-1", "ranks-2"))
     assert [len(share["samples"][-1]) for share in shares] == [11, 11, 10]
-    assert [share["n_views"] for share in shares] == [n * alone["n_views"] // 32 for n in (11, 11, 10)]
+    assert [share["n_encoded"] for share in shares] == [n * alone["n_encoded"] // 32 for n in (11, 11, 10)]
     pairs = zip(shares[0]["gradients"], alone["gradients"], strict=True)
     errors = [(gradient - wanted).norm() / wanted.norm() for gradient, wanted in pairs]
     # Rounding now and then tips a unit over a ReLU's kink, in one step. A wrong share would show in every step.

@@ -10,7 +10,8 @@ import torch
 from vqtrain import Policy
 from vqtrain.cli.main import main
 from vqtrain.evaluation import held_out, sight, verdict
-from vqtrain.learning import views
+from vqtrain.learning.reuse import schedule
+from vqtrain.learning.reuse.features import CachedFeatures
 from vqtrain.policy.weights import load_model
 
 from support import arm, assert_same_weights, load, metrics, name_tasks, split_of, table, tiny, weights
@@ -100,29 +101,43 @@ def test_a_fine_tune_keeps_the_frozen_parts_and_learns_a_new_task(cli, blocks, t
     assert after["model:cameras.0.task_gains"][3].ne(after["model:cameras.0.task_gains"][0]).any()
 
 
-def test_a_run_of_many_rounds_resumes_exactly_and_encodes_each_view_once(cli, toy, monkeypatch):
-    monkeypatch.setattr(views, "_FEWEST_VIEWS", 60)
-    monkeypatch.setattr(views, "_MOST_BYTES", 70_000)
-    encoded, encode = [], views.Views._encode
-    monkeypatch.setattr(views.Views, "_encode", lambda own, numbers: encoded.extend(numbers) or encode(own, numbers))
+@pytest.fixture
+def encoded_keys(monkeypatch):
+    keys, encode = [], CachedFeatures._encode
+    monkeypatch.setattr(CachedFeatures, "_encode", lambda own, group: keys.extend(group) or encode(own, group))
+    return keys
+
+
+def test_samples_with_a_history_of_frames_share_their_encoding_and_resume_exactly(cli, toy, encoded_keys):
+    flags = [*tiny(toy, "straight", steps=10), "--policy.token_layout=per_input", "--policy.n_obs_steps=3"]
+    cli(*flags, "--save_freq=5")
+    n_samples = 8 * 4
+    assert len(set(encoded_keys)) == len(encoded_keys) <= 1.5 * n_samples
+    cli(*flags, "--output_dir=branch", "--resume=true", "--checkpoint_path=straight/checkpoints/000005")
+    assert_same_weights("straight", "branch")
+
+
+def test_a_run_of_many_rounds_resumes_exactly_and_encodes_each_sample_once(cli, toy, monkeypatch, encoded_keys):
+    monkeypatch.setattr(schedule, "_FEWEST_SAMPLES", 60)
+    monkeypatch.setattr(schedule, "_MOST_BYTES", 70_000)
     flags = [*tiny(toy, "straight", steps=30), "--batch_size=5", "--save_freq=17"]
     assert "Of every 8 steps, the first 4 also encode" in cli(*flags)
-    assert sorted(encoded) == list(range(60))
+    assert sorted(key.augmentation for key in encoded_keys) == list(range(60))
     cli(*flags, "--output_dir=branch", "--resume=true", "--checkpoint_path=straight/checkpoints/000017")
     assert_same_weights("straight", "branch")
 
 
 def test_the_eta_counts_each_view_that_is_still_to_be_encoded(cli, toy, monkeypatch):
-    monkeypatch.setattr(views, "_FEWEST_VIEWS", 60)
-    monkeypatch.setattr(views, "_MOST_BYTES", 70_000)
-    n_left, seconds = [], views.Views.encoding_seconds
+    monkeypatch.setattr(schedule, "_FEWEST_SAMPLES", 60)
+    monkeypatch.setattr(schedule, "_MOST_BYTES", 70_000)
+    n_left, seconds = [], CachedFeatures.encoding_seconds
 
     def an_hour_a_view(own):
         spent, to_come = seconds(own)
         n_left.append(round(60 * to_come / (spent + to_come)))
         return 3600 * (60 - n_left[-1]), 3600 * n_left[-1]
 
-    monkeypatch.setattr(views.Views, "encoding_seconds", an_hour_a_view)
+    monkeypatch.setattr(CachedFeatures, "encoding_seconds", an_hour_a_view)
     printed = cli(*tiny(toy, "run", steps=30), "--batch_size=5", "--log_freq=1")
     assert n_left == [40] * 8 + [20] * 8 + [0] * 7
     assert re.search(r"transformer 16/30  ETA 20:00:00", printed)
@@ -130,8 +145,8 @@ def test_the_eta_counts_each_view_that_is_still_to_be_encoded(cli, toy, monkeypa
 
 def test_a_resume_with_a_larger_batch_goes_on_through_the_views(cli, toy, monkeypatch):
     cli(*tiny(toy, "run", steps=12), "--policy.n_vqvae_training_steps=6", "--save_freq=7")
-    shown, take = [], views.Views.take
-    monkeypatch.setattr(views.Views, "take", lambda own, numbers: shown.extend(numbers) or take(own, numbers))
+    shown, take = [], CachedFeatures.take
+    monkeypatch.setattr(CachedFeatures, "take", lambda own, numbers: shown.extend(numbers) or take(own, numbers))
     cli("--resume=true", "--checkpoint_path=run/checkpoints/000007", "--output_dir=wider", "--batch_size=16")
     assert len(set(shown[: 5 * 16])) == 5 * 16  # The rest are shown to the status.
 

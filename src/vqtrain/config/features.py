@@ -9,8 +9,7 @@ from vqtrain.portable.action_space import ActionSpace, Joint
 from vqtrain.portable.inputs import GOAL
 
 _DEFAULT_CROP_SHARE = 7 / 8
-# The default encoder's map has a place for every eight pixels, which is too coarse for a frame under this size.
-_ENLARGED_TO, _MOST_ENLARGEMENT = 144, 2
+_MOST_ENLARGEMENT = 2
 
 Size = tuple[int, int]
 """Height, then width."""
@@ -36,6 +35,18 @@ class Vector:
 
 
 @dataclass(frozen=True)
+class InputSize:
+    """The longer side, in pixels, of the frames that an encoder wants unless the user gives a size."""
+
+    largest: int = 128
+    smallest: int = 0  # A smaller frame is enlarged to this, if that at most doubles it.
+
+
+# The default encoder's map has one cell for every eight pixels, which is too coarse for a small frame.
+DEFAULT_INPUT_SIZE = InputSize(largest=192, smallest=144)
+
+
+@dataclass(frozen=True)
 class Camera:
     key: str
     recorded: Size
@@ -47,16 +58,17 @@ class Camera:
     mount: Mount | None = None
 
     @classmethod
-    def sized_for(cls, key: str, recorded: Size, config: PolicyConfig) -> "Camera":
+    def sized_for(
+        cls, key: str, recorded: Size, config: PolicyConfig, wanted: InputSize = DEFAULT_INPUT_SIZE
+    ) -> "Camera":
         """Work out the resize and the crop for a camera of the given size."""
         crop = config.crop_shape
         # A crop in pixels means the camera's own pixels, as in LeRobot, unless a size is asked for too.
-        usual = 192 if config.vision_backbone in ("frozen", "foreground") else 128
-        longest = config.image_size or (usual if crop in ("auto", None) else max(recorded))
+        longest = config.image_size or (wanted.largest if crop in ("auto", None) else max(recorded))
         resized = _scaled(recorded, min(1, longest / max(recorded)))
         if crop is None or crop == "auto":
-            factor = _ENLARGED_TO / max(recorded)
-            if config.has_default_encoder and not config.image_size and 1 < factor <= _MOST_ENLARGEMENT:
+            factor = wanted.smallest / max(recorded)
+            if not config.image_size and 1 < factor <= _MOST_ENLARGEMENT:
                 resized = _scaled(recorded, factor)
             return cls(key, recorded, resized, _scaled(resized, _DEFAULT_CROP_SHARE if crop else 1))
         if crop[0] > resized[0] or crop[1] > resized[1]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from vqtrain import console, shell
 from vqtrain.config.commands import DatasetConfig
-from vqtrain.config.features import Camera, Features, Size, Vector
+from vqtrain.config.features import DEFAULT_INPUT_SIZE, Camera, Features, InputSize, Size, Vector
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.conforming import check_terms, conform
 from vqtrain.data.dataset import Dataset
@@ -42,6 +42,7 @@ class Request:
     handed: Any = None  # a datasets.Dataset, in place of what `dataset` names
     thins_frames: bool = False  # whether a sample of a long recording's frames will do
     finds_suspects: bool = True
+    input_size: InputSize = DEFAULT_INPUT_SIZE
 
     @property
     def threads(self) -> int:
@@ -237,7 +238,9 @@ def _joined(
     lengths = {number: len(columns[first.actions[0].key]) for number, columns in episodes.items()}
     ends = np.cumsum(list(lengths.values())).tolist()
     rows = {n: range(end - length, end) for (n, length), end in zip(lengths.items(), ends, strict=True)}
-    cameras = [Camera.sized_for(rename.get(key, key), size, request.policy) for key, size in sizes.items()]
+    cameras = [
+        Camera.sized_for(rename.get(key, key), size, request.policy, request.input_size) for key, size in sizes.items()
+    ]
     sentences = [s for recording in recordings for n, own in recording.sentences.items() if n in rows for s in own]
     tasks, task_numbers = number_tasks(sentences, request.required.tasks if request.required else [])
     marks = [recording.marks[n] for recording in recordings for n in recording.episodes if n in rows]

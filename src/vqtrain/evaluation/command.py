@@ -21,7 +21,7 @@ from vqtrain.evaluation.environments import Environment
 from vqtrain.files import dated_folder, read_json, writing_to
 from vqtrain.formats.lookup import find_policy
 from vqtrain.learning.curriculum import imitated
-from vqtrain.learning.views import needs_few_frames
+from vqtrain.learning.reuse.features import needs_few_frames
 from vqtrain.policy.encoders import discover
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model

@@ -14,7 +14,7 @@ from vqtrain.data.scenery import find_scenes
 from vqtrain.evaluation.dry_run import dry_runs
 from vqtrain.evaluation.heading import Compass
 from vqtrain.evaluation.prediction import greedy_chunks
-from vqtrain.learning.disturbances import Disturbance
+from vqtrain.learning.augmentation import Augmentation
 from vqtrain.learning.order import generator
 from vqtrain.learning.pauses import active_stretches
 from vqtrain.observation import Observation
@@ -28,10 +28,10 @@ _MOST_ROWS_FOR_TRIALS, _MOST_DRY_RUNS, _MOST_ROWS_FOR_EPISODES = 600, 10, 4000
 # Each frame costs a hundred times what a state does.
 _MOST_FRAMES_FOR_TRIALS, _MOST_FRAMES_FOR_EPISODES = 128, 600
 CHANGES = {
-    "other light": Disturbance(light=True),
-    "a shifted camera": Disturbance(nudge=True),
-    "added things": Disturbance(things=True),
-    "another tablecloth": Disturbance(paint=True),
+    "other light": Augmentation(light=True),
+    "a shifted camera": Augmentation(shift=True),
+    "added things": Augmentation(objects=True),
+    "another tablecloth": Augmentation(paint=True),
 }
 # As a share of each column's deviation.
 _PUSH = 0.1
@@ -231,7 +231,7 @@ class _Examiner:
             return {}
         rows, scenes = self._active_rows(self.episodes), find_scenes(self.split)
 
-        def disturb(how: Disturbance, seen: Observation, part: Rows) -> Observation:
+        def disturb(how: Augmentation, seen: Observation, part: Rows) -> Observation:
             for camera, scene, stacks in zip(self.dataset.cameras, scenes, seen.frames, strict=True):
                 for row, stack in zip(part.tolist(), stacks, strict=True):
                     how.change_stack(stack, camera, scene, functools.partial(generator, 0, camera.key, row))

@@ -12,54 +12,40 @@ from torch import Tensor
 
 from vqtrain import console
 from vqtrain.device import free_memory
+from vqtrain.learning.method import transforms_for
 from vqtrain.learning.order import SampleOrder, generator
-from vqtrain.learning.outlines import Outlines
-from vqtrain.learning.pushes import Pushes
+from vqtrain.learning.reuse.features import CachedFeatures
 from vqtrain.learning.setup import Setup
-from vqtrain.learning.views import Views
+from vqtrain.learning.transforms import Transform
+from vqtrain.policy.batch import Batch, map_tensors
 from vqtrain.policy.encoders import encoder_named
-from vqtrain.policy.losses import Batch
 from vqtrain.policy.model import VQBeT
 
-# This share of the samples goes without its task, which gives a fine-tune's new tasks a vector to start from.
-_TASK_DROPOUT = 0.1
 _ROWS_IN_A_COPY = 256
-
-
-def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    """A batch, or any part of one, with `change` applied to each of its tensors."""
-    if isinstance(value, tuple | list):
-        parts = [map_tensors(part, change) for part in value]
-        return parts if isinstance(value, list) else type(value)(*parts)
-    return None if value is None else change(value)
 
 
 class Batches:
     """Draws for the global batch and then takes this rank's slices, so that the number of ranks changes nothing."""
 
     def __init__(self, setup: Setup, device: torch.device, rank: int, n_ranks: int) -> None:
-        policy, split, self.takes_task = setup.policy, setup.curriculum.split, setup.features.takes_task
+        policy, split = setup.policy, setup.curriculum.split
         self.setup, self.dataset, self.rows, self.device = setup, split.dataset, split.training_rows, device
         self.order = SampleOrder(setup.curriculum.epoch(), setup.seed)
         self.global_size, self.is_frozen = setup.global_batch_size, encoder_named(policy.vision_backbone).is_frozen
         micro_batches = np.array_split(np.arange(self.global_size), setup.n_micro_batches)
         self.parts = [np.array_split(places, n_ranks)[rank] for places in micro_batches]  # this rank's, of each
-        deviations = self.dataset.state[self.rows].std(axis=0, dtype="f8")
-        is_goal = np.arange(len(deviations)) >= self.dataset.present_state.shape[1]
-        self.noise_scale = (np.maximum(policy.state_noise, policy.goal_noise * is_goal) * deviations).astype("f4")
-        self.pushes = Pushes(setup, deviations)
-        has_outlines = policy.outline_loss_weight and self.dataset.cameras
-        self.outlines = Outlines(setup.curriculum, self.takes_task) if has_outlines else None
+        self.transforms = transforms_for(setup)
         self._kept_frames: list[Tensor] = []  # per camera, (rows, H, W, 3) on the device
-        self._views: Views | None = None
+        self._features: CachedFeatures | None = None
 
     def prepare_frames(self, model: VQBeT) -> None:
-        """For phase 2. Under a frozen encoder, batches then hold its features of disturbed views, and no frames."""
+        """For phase 2. Under a frozen encoder, batches then hold the features of augmented frames, and no frames."""
         if self.is_frozen and model.cameras:
             if self.setup.frames_on_device:
                 console.warn("--frames_on_device is ignored: the frozen encoder's batches hold no frames.")
-            self._views = Views(self.setup, model, np.concatenate(self.parts))
-            if (n_slow := self._views.turns_in_a_round) < (n_steps := self._views.steps_in_a_round):
+            self._features = CachedFeatures(self.setup, model, sum(map(len, self.parts)))
+            schedule = self._features.schedule
+            if (n_slow := schedule.batches_in_a_round) < (n_steps := schedule.steps_in_a_round):
                 console.say(
                     f"Of every {n_steps:,} steps, the first {n_slow:,} also encode frames. The rest are faster."
                 )
@@ -67,7 +53,7 @@ class Batches:
             self._keep_frames_on_device()
 
     def encoding_seconds(self) -> tuple[float, float]:
-        return self._views.encoding_seconds() if self._views else (0, 0)
+        return self._features.encoding_seconds() if self._features else (0, 0)
 
     def _keep_frames_on_device(self) -> None:
         """From now on, a batch on the host has its frames' rows in their place, and the device gathers them."""
@@ -87,54 +73,33 @@ class Batches:
             for kept, frames in zip(self._kept_frames, dataset.frames_at(rows), strict=True):
                 kept[rows[0] : rows[-1] + 1] = torch.from_numpy(frames)
 
-    def _for_phase_2(self, step: int, rows: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
-        setup, policy, size = self.setup, self.setup.policy, len(rows)
-        cameras = self.dataset.cameras
-        draws: dict[str, NDArray[Any]] = {"outline": self.outlines.at(rows)} if self.outlines else {}
+    def _draws(self, step: int, rows: NDArray[np.int64]) -> dict[Transform, NDArray[Any]]:
+        def generators(purpose: str) -> np.random.Generator:
+            return generator(self.setup.seed, purpose, step)
 
-        def source(purpose: str) -> np.random.Generator:
-            return generator(setup.seed, purpose, step)
+        return {transform: transform.draw(rows, generators) for transform in self.transforms}
 
-        if policy.state_noise or self.noise_scale.any():
-            shape = (size, policy.n_obs_steps, len(self.noise_scale))
-            draws["state_noise"] = source("state").standard_normal(shape, np.float32) * self.noise_scale
-        if policy.state_push:
-            draws["state_noise"] = draws.get("state_noise", 0) + self.pushes.draw(rows, source("push"))[:, None]
-        if cameras and policy.crop_is_random and not self.is_frozen:
-            margins = np.array([np.subtract(camera.resized, camera.cropped) for camera in cameras])
-            draws["crop_corners"] = source("crop").integers(margins + 1, size=(size, *margins.shape))
-        if cameras and setup.varies_colours and not self.is_frozen:
-            draws["colour_draws"] = source("colour").random((size, len(cameras), 6), np.float32)
-        if any(self.is_frozen or camera.mount == "fixed" for camera in cameras):
-            points = (size, len(cameras), policy.n_frames, 2 * policy.spatial_softmax_num_keypoints)
-            draws["keypoint_noise"] = source("keypoints").standard_normal(points, np.float32) * policy.state_noise
-        if self.takes_task:
-            draws["has_task"] = source("task").random(size) >= _TASK_DROPOUT
-        if not policy.teacher_forcing:
-            codes = (size, len(policy.query_steps), policy.vqvae_n_layers, policy.vqvae_n_embed)
-            draws["code_noise"] = source("codes").random(codes, np.float32)
-        return draws
-
-    def _batch(self, rows: NDArray[np.int64], with_frames: bool, draws: dict[str, NDArray[Any]]) -> Batch:
-        drawn = {name: torch.from_numpy(values) for name, values in draws.items()}
+    def _batch(self, rows: NDArray[np.int64], with_frames: bool, draws: dict[Transform, NDArray[Any]]) -> Batch:
         read = (lambda shown: [shown] * len(self._kept_frames)) if self._kept_frames else None
-        observation, actions, is_padding = self.dataset.windows(rows, self.setup.policy, with_frames, read)
-        if "has_task" in drawn and observation.task is not None:
-            observation = observation._replace(task=observation.task * drawn.pop("has_task"))
-        if self.setup.policy.state_push and "state_noise" in draws:
-            actions += torch.from_numpy(draws["state_noise"][:, -1:] @ self.pushes.recovery_gains)
-        return Batch(observation, actions, is_padding, views=None, **drawn)
+        windows = self.dataset.windows(rows, self.setup.policy, with_frames, read)
+        batch = Batch(*windows, draws={}, targets={}, cached_features=[])
+        for transform, drawn in draws.items():
+            batch = transform.apply(batch, torch.from_numpy(drawn))
+        return batch
 
     def on_host(self, step: int, n_samples_before: int, observes: bool) -> list[Batch]:
-        """Without `observes`, no frame is read and nothing is augmented."""
-        if views := self._views:
-            rows = views.rows[shown := views.numbers(step)]
+        """Without `observes`, no frame is read and no transform is applied."""
+        if features := self._features:
+            samples = features.schedule.samples_at(step)
+            rows = features.schedule.rows[samples]
         else:
             rows = self.order.take(n_samples_before, self.global_size)
-        draws, batches = self._for_phase_2(step, rows) if observes else {}, []
+        draws = self._draws(step, rows) if observes else {}
+        batches = []
         for part in self.parts:
-            batch = self._batch(rows[part], observes and not views, {n: values[part] for n, values in draws.items()})
-            batches.append(batch._replace(views=views.take(shown[part])) if views else batch)
+            own_draws = {transform: drawn[part] for transform, drawn in draws.items()}
+            batch = self._batch(rows[part], observes and not features, own_draws)
+            batches.append(batch._replace(cached_features=features.take(samples[part])) if features else batch)
         return batches
 
     def to_device(self, batch: Batch) -> Batch:
@@ -148,18 +113,18 @@ class Batches:
         return moved
 
     def latest(self, most: int) -> Iterator[tuple[int, NDArray[np.int64], list[Tensor] | None]]:
-        """This rank's share of a sample of the training rows, in numbered groups, with their views if it has those."""
+        """This rank's share of a sample of the training rows, in numbered groups, with any cached features."""
         rows = self.rows[:: len(self.rows) // most + 1]
-        for lane in np.concatenate(self.parts).tolist():
-            if views := self._views:
-                numbers = views.of_last_round(lane)[: max(1, most // self.global_size)]
-                yield lane, views.rows[numbers], views.take(numbers)
-            elif len(own := rows[lane :: self.global_size]):
-                yield lane, own, None
+        for place in np.concatenate(self.parts).tolist():
+            if features := self._features:
+                samples = features.schedule.of_last_round(place)[: max(1, most // self.global_size)]
+                yield place, features.schedule.rows[samples], features.take(samples)
+            elif len(own := rows[place :: self.global_size]):
+                yield place, own, None
 
     def same_on_every_rank(self, step: int, size: int, observes: bool = False) -> Batch:
         rows = generator(self.setup.seed, "shared", step).choice(self.rows, size, replace=size > len(self.rows))
-        return self.to_device(self._batch(rows, observes, self._for_phase_2(step, rows) if observes else {}))
+        return self.to_device(self._batch(rows, observes, self._draws(step, rows) if observes else {}))
 
     def stream(self, steps: range, n_samples_before: int, observes: bool) -> Iterator[list[Batch]]:
         """The micro-batches of each step, on the device. For a GPU, the next step's are gathered meanwhile."""

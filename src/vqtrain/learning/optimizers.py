@@ -10,8 +10,8 @@ from torch.optim import Adam, AdamW, Optimizer
 from vqtrain.learning.muon import Muon
 from vqtrain.policy.model import VQBeT
 
-# A thing's place spans little of a keypoint's range, so the weights that find and read keypoints have far to grow.
-_KEYPOINT_RATES = {"cameras.": 3.0, "tokens.projection.weight": 3.0, "outline_head.linear.weight": 10.0}
+# The outline head is one linear layer, so all of the growth falls on its weights.
+_OUTLINE_RATE_FACTOR = 10.0
 
 
 def warmup_then_cosine(done: int, warmup: int, total: int) -> float:
@@ -40,10 +40,21 @@ def _pretrained(model: VQBeT) -> set[Tensor]:
     return {parameter for encoder in encoders for parameter in encoder.pretrained_parameters()}
 
 
+def _rate_factors(model: VQBeT) -> dict[str, float]:
+    """By the start of a parameter's name."""
+    if not model.encoders:
+        return {}
+    encoder = model.encoders[0]
+    factors = {"cameras.": encoder.rate_factor, "tokens.projection.weight": encoder.reader_rate_factor}
+    if encoder.reader_rate_factor > 1:
+        factors["outline_head.linear.weight"] = _OUTLINE_RATE_FACTOR
+    return factors
+
+
 def for_transformer(model: VQBeT, kind: str) -> list[Optimizer]:
     policy, pretrained = model.config, _pretrained(model)
     rate, decay = policy.optimizer_lr, policy.optimizer_weight_decay
-    quicker = _KEYPOINT_RATES if model.cameras and policy.has_default_encoder else {}
+    quicker = _rate_factors(model)
     # By whether Muon takes them, their share of the rate, and their decay.
     groups: dict[tuple[bool, float, float], list[Tensor]] = defaultdict(list)
     for name, parameter in model.named_parameters():

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vqtrain.learning.curriculum import Curriculum
+from vqtrain.learning.transforms import Generators, Rows, Target
 from vqtrain.policy.heads import N_OUTLINE_STEPS
 
 _STAGES_IN_A_STEP, _ROWS_IN_A_STAGE, _REFINEMENTS = 8, 2, 3
@@ -14,11 +15,13 @@ _N_STAGES = N_OUTLINE_STEPS * _STAGES_IN_A_STEP
 _GRACE = 0.05
 
 
-class Outlines:
+class Outlines(Target):
     """Each episode's states at the same few stages of its task, as they differ from the other episodes'.
 
     At the same stage and not the same time, they differ by where things lie, which a frame shows, and not by pace.
     """
+
+    name = "outline"
 
     def __init__(self, curriculum: Curriculum, by_task: bool) -> None:
         self.dataset = dataset = curriculum.split.dataset
@@ -34,6 +37,9 @@ class Outlines:
                 at = [places[episode] for episode in own]
                 self.states[at] = _differences(dataset.state[steps].astype(np.float64))
                 self.last_rows[at] = steps + _GRACE * (rows[:, -1:] - rows[:, :1])
+
+    def draw(self, rows: Rows, generators: Generators) -> NDArray[np.float32]:
+        return self.at(rows)
 
     def at(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:
         """(B, N_OUTLINE_STEPS, S). NaN for the past too: no frame shows where a thing lay before it was moved."""

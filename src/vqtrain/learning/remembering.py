@@ -38,9 +38,9 @@ def progress_labels(curriculum: Curriculum) -> NDArray[np.float32]:
 
 
 @torch.no_grad()
-def _described(model: VQBeT, batches: Batches, rows: Rows, views: list[Tensor] | None = None) -> list[Tensor]:
-    seen = batches.dataset.windows(rows, model.config, with_frames=not views).observation
-    encoded = [own.to(model.device) for own in views] if views else model.encode_frames(seen.frames)
+def _described(model: VQBeT, batches: Batches, rows: Rows, cached: list[Tensor] | None = None) -> list[Tensor]:
+    seen = batches.dataset.windows(rows, model.config, with_frames=not cached).observation
+    encoded = [own.to(model.device) for own in cached] if cached else model.encode_frames(seen.frames)
     return [part.cpu() for part in model.describe(seen.state, encoded, seen.task)[1]]
 
 
@@ -70,7 +70,7 @@ def remember(model: VQBeT, batches: Batches, gather: Callable[[Any], list[Any]])
     labels, split = progress_labels(curriculum), curriculum.split
     if np.isnan(labels[split.training_rows]).all():
         return None
-    own_share = [(n, rows, _described(model, batches, rows, views)) for n, rows, views in batches.latest(_MOST_ROWS)]
+    own_share = [(n, rows, _described(model, batches, rows, cached)) for n, rows, cached in batches.latest(_MOST_ROWS)]
     _, groups_rows, groups_parts = zip(*sorted(itertools.chain(*gather(own_share))), strict=True)
     rows, parts = np.concatenate(groups_rows), list(map(torch.cat, zip(*groups_parts, strict=True)))
     described = torch.cat(parts, dim=1)

@@ -6,7 +6,7 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from vqtrain.config.features import Camera
+from vqtrain.config.features import Camera, InputSize
 from vqtrain.config.policy import PolicyConfig
 
 
@@ -25,8 +25,14 @@ class Encoder(nn.Module):
     """From one camera's frames to `width` numbers each. A subclass sets `width` and defines `encode`."""
 
     width: int
-    # If `encode` never learns, training reuses its results, on frames that are disturbed, and only `look` learns.
+    # If `encode` never learns, training reuses its results, on augmented frames, and only `look` learns.
     is_frozen: ClassVar[bool] = False
+    input_size: ClassVar[InputSize] = InputSize()
+    # With --policy.token_layout=per_input, the features are cut into this many equal tokens.
+    n_tokens: ClassVar[int] = 1
+    # As multiples of --policy.optimizer_lr: the rate of its own weights, and of the layers that read its features.
+    rate_factor: ClassVar[float] = 1.0
+    reader_rate_factor: ClassVar[float] = 1.0
 
     def __init__(self, config: PolicyConfig, camera: Camera, n_tasks: int) -> None:
         super().__init__()

@@ -7,7 +7,7 @@ from typing import TypeVar
 from vqtrain.errors import UsageError, did_you_mean, first_line
 from vqtrain.policy.encoder import Encoder
 from vqtrain.policy.frozen import FrozenEncoder
-from vqtrain.policy.vision import TrainedEncoder
+from vqtrain.policy.vision import ForegroundEncoder, TrainedEncoder
 
 Kind = TypeVar("Kind", bound=type[Encoder])
 
@@ -52,6 +52,6 @@ def discover(module: str | None) -> None:
 
 
 register_encoder("frozen")(FrozenEncoder)
-# foreground was format 2's default, which stored runs and policies still name.
-for _name in ("small", "resnet18", "resnet34", "resnet50", "foreground"):
+register_encoder("foreground")(ForegroundEncoder)
+for _name in ("small", "resnet18", "resnet34", "resnet50"):
     register_encoder(_name)(TrainedEncoder)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from vqtrain.config.features import Camera
+from vqtrain.config.features import DEFAULT_INPUT_SIZE, Camera
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.errors import UsageError
 from vqtrain.policy.alignment import Aligner
@@ -30,6 +30,9 @@ def hidden_width(config: PolicyConfig) -> int:
 
 class FrozenEncoder(Encoder):
     is_frozen = True
+    input_size = DEFAULT_INPUT_SIZE
+    # An object moves a keypoint only a little, so the weights that find and read keypoints have far to grow.
+    rate_factor = reader_rate_factor = 3.0
 
     pixel_mean: Tensor
     pixel_std: Tensor

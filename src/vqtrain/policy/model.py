@@ -31,7 +31,7 @@ class VQBeT(nn.Module):
         n_tasks = len(features.tasks) * features.takes_task
         encoders = [encoder_named(config.vision_backbone)(config, camera, n_tasks) for camera in features.cameras]
         self.cameras = nn.ModuleList(encoders)
-        self.tokens = LAYOUTS[config.token_layout](config, self.state.width, [encoder.width for encoder in encoders])
+        self.tokens = LAYOUTS[config.token_layout](config, self.state.width, encoders)
         self.task = TaskInput(config, len(features.tasks)) if features.takes_task else None
         self.transformer = Transformer(config)
         self.code_head = CodeHead(config)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.errors import UsageError
+from vqtrain.policy.encoder import Encoder
 
 
 class TokenLayout(nn.Module):
@@ -36,15 +37,23 @@ class TokenLayout(nn.Module):
 
 
 class TokenPerInput(TokenLayout):
-    """LeRobot's layout. Each step has a token per camera, one for the state, and a query."""
+    """LeRobot's layout. Each step has each camera's tokens, one for the state, and a query."""
 
-    def __init__(self, config: PolicyConfig, state_width: int, camera_widths: list[int]) -> None:
-        super().__init__(config, tokens_per_step=len(camera_widths) + bool(state_width) + 1)
-        self.cameras = nn.ModuleList(nn.Linear(width, config.gpt_input_dim) for width in camera_widths)
+    def __init__(self, config: PolicyConfig, state_width: int, encoders: list[Encoder]) -> None:
+        n_camera_tokens = sum(encoder.n_tokens for encoder in encoders)
+        super().__init__(config, tokens_per_step=n_camera_tokens + bool(state_width) + 1)
+        self.tokens_by_camera = [encoder.n_tokens for encoder in encoders]
+        self.cameras = nn.ModuleList(
+            nn.Linear(encoder.width // encoder.n_tokens, config.gpt_input_dim) for encoder in encoders
+        )
         self.state = nn.Linear(state_width, config.gpt_input_dim) if state_width else None
 
     def observed(self, state: Tensor, cameras: list[Tensor]) -> Tensor:
-        tokens = [project(features) for project, features in zip(self.cameras, cameras, strict=True)]
+        tokens = [
+            project(part)
+            for project, features, n_tokens in zip(self.cameras, cameras, self.tokens_by_camera, strict=True)
+            for part in features.chunk(n_tokens, dim=-1)
+        ]
         if self.state is not None:
             tokens.append(self.state(state))
         tokens.append(self.query.expand(state.shape[0], state.shape[1], -1))
@@ -54,9 +63,9 @@ class TokenPerInput(TokenLayout):
 class TokenPerStep(TokenLayout):
     """One token for all the inputs of a step. Only the newest step has frames, and is its own query."""
 
-    def __init__(self, config: PolicyConfig, state_width: int, camera_widths: list[int]) -> None:
+    def __init__(self, config: PolicyConfig, state_width: int, encoders: list[Encoder]) -> None:
         super().__init__(config, tokens_per_step=1)
-        self.projection = nn.Linear(state_width + sum(camera_widths), config.gpt_input_dim)
+        self.projection = nn.Linear(state_width + sum(encoder.width for encoder in encoders), config.gpt_input_dim)
 
     def observed(self, state: Tensor, cameras: list[Tensor]) -> Tensor:
         padded = [F.pad(features, (0, 0, state.shape[1] - 1, 0)) for features in cameras]

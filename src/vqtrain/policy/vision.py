@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from vqtrain.config.features import Camera
+from vqtrain.config.features import Camera, InputSize
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.policy.backbones import make_backbone
 from vqtrain.policy.encoder import NO_DRAWS, Draws, Encoder
@@ -94,3 +94,9 @@ class TrainedEncoder(Encoder):
         if keypoint_noise is not None:
             points = points.add(keypoint_noise, alpha=1 / KEYPOINT_GAIN)
         return KEYPOINT_GAIN * points if self.output is None else F.relu(self.output(points))
+
+
+class ForegroundEncoder(TrainedEncoder):
+    """Format 2's default, which stored runs and policies still name."""
+
+    input_size = InputSize(largest=192)

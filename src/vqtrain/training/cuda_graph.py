@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vqtrain.learning.batches import map_tensors
 from vqtrain.learning.phases import Pace, Phase
-from vqtrain.policy.losses import Batch
+from vqtrain.policy.batch import Batch, map_tensors
 from vqtrain.training.launch import Launch
 from vqtrain.training.plan import RunPlan
 from vqtrain.training.update import Updater

@@ -177,7 +177,7 @@ def _tuned(device: torch.device, deterministic: bool) -> Iterator[None]:
         if device.type == "cuda":
             restored.callback(setattr, torch.backends.cudnn, "benchmark", benchmark)
             torch.backends.cudnn.benchmark = not deterministic
-            # Muon turns TF32 off for a moment, which would reach the threads that encode views at random.
+            # Muon turns TF32 off for a moment, which would reach the threads that encode frames at random.
             restored.enter_context(tf32(not deterministic))
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -22,8 +22,9 @@ from vqtrain.export import upload
 from vqtrain.formats.lookup import load_policy
 from vqtrain.formats.native import SavedPolicy
 from vqtrain.learning.batches import Batches
+from vqtrain.learning.reuse.features import needs_few_frames
 from vqtrain.learning.statistics import fit_statistics
-from vqtrain.learning.views import needs_few_frames
+from vqtrain.policy.encoders import encoder_named
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import restore, with_tasks_added
 from vqtrain.training import resume
@@ -85,7 +86,8 @@ def data_request(config: TrainConfig, start: Start, handed: object) -> Request:
         with_schedule(config, start.config)  # Refuses an impossible schedule before the data is decoded.
     named = with_demo_written(config.dataset)
     thins = needs_few_frames(config.policy)
-    return Request(named, config.policy, config.rename_map, config.num_workers, start.features, handed, thins)
+    request = Request(named, config.policy, config.rename_map, config.num_workers, start.features, handed, thins)
+    return dataclasses.replace(request, input_size=encoder_named(config.policy.vision_backbone).input_size)
 
 
 def survey(config: TrainConfig, start: Start, handed: object, findings: Findings) -> tuple[Request, Dataset]:

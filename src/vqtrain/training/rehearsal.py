@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from vqtrain.errors import UsageError, first_line
-from vqtrain.learning.batches import Batches, map_tensors
+from vqtrain.learning.batches import Batches
 from vqtrain.learning.optimizers import for_tokenizer, take_step
 from vqtrain.learning.phases import Pace, transformer_phase
 from vqtrain.learning.setup import Setup
-from vqtrain.policy.losses import Batch, TokenizerLoss, TransformerLoss
+from vqtrain.policy.batch import Batch, map_tensors
+from vqtrain.policy.losses import TokenizerLoss, TransformerLoss
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.precision import without_tf32
 

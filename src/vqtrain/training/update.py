@@ -8,7 +8,8 @@ from torch import Tensor
 from vqtrain.learning.optimizers import take_step
 from vqtrain.learning.order import generator
 from vqtrain.learning.phases import Pace, Phase
-from vqtrain.policy.losses import Batch, Losses
+from vqtrain.policy.batch import Batch
+from vqtrain.policy.losses import Losses
 from vqtrain.training.launch import Launch
 from vqtrain.training.shared_norm import share_batch_norms
 

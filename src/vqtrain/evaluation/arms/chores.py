@@ -48,7 +48,16 @@ class Place(SO101Arm):
     plate_radius: ClassVar = 0.04
 
     def __init__(self, task: str, **options: Any) -> None:
-        super().__init__(task, _scene(type(self)), **options)
+        super().__init__(task, self._scene(), **options)
+
+    @classmethod
+    @functools.cache
+    def _scene(cls) -> mujoco.MjModel:
+        spec = empty_table(grip_torque=1.5, mesh_grid=0.004)
+        # With one contact point for each pair of shapes, a stacked block never comes to rest.
+        spec.option.enableflags |= mujoco.mjtEnableBit.mjENBL_MULTICCD
+        cls.add_objects(spec)
+        return spec.compile()
 
     @classmethod
     def add_objects(cls, spec: mujoco.MjSpec) -> None:
@@ -183,12 +192,3 @@ class PutBack(Place):
 
 def _is_over(first: Vector, second: Vector, radius: float) -> bool:
     return bool(np.linalg.norm(first[:2] - second[:2]) < radius)
-
-
-@functools.cache
-def _scene(chore: type[Place]) -> mujoco.MjModel:
-    spec = empty_table(grip_torque=1.5, mesh_grid=0.004)
-    # With one contact point for each pair of shapes, a stacked block rocks for ever.
-    spec.option.enableflags |= mujoco.mjtEnableBit.mjENBL_MULTICCD
-    chore.add_objects(spec)
-    return spec.compile()

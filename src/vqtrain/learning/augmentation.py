@@ -15,24 +15,26 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from vqtrain.config.features import Camera
-from vqtrain.data.scenery import Scene, as_pictures, relit, unlikeness
+from vqtrain.data.scenery import Scene, as_pictures, find_scenes, relit, unlikeness
+from vqtrain.learning.order import generator
+from vqtrain.learning.setup import Setup
 
 # The deviation of a shift, as a share of the width. A camera on the robot is seldom knocked, and its shifts are signal.
-_NUDGES = {"fixed": 0.012, "moving": 0.006}
+_SHIFTS = {"fixed": 0.012, "moving": 0.006}
 
 
 @dataclass(frozen=True)
-class Disturbance:
+class Augmentation:
     """The kinds of change to make. Each is drawn afresh for every frame."""
 
     light: bool = False
-    nudge: bool = False
-    things: bool = False
+    shift: bool = False
+    objects: bool = False
     paint: bool = False
 
     @classmethod
-    def for_training(cls, random: Generator, nudge: bool) -> "Disturbance":
-        return cls(light=True, nudge=nudge, things=random.random() < 0.7, paint=random.random() < 0.5)
+    def for_training(cls, random: Generator, shift: bool) -> "Augmentation":
+        return cls(light=True, shift=shift, objects=random.random() < 0.7, paint=random.random() < 0.5)
 
     def change_stack(self, frames: Tensor, camera: Camera, scene: Scene, source: Callable[[], Generator]) -> None:
         """Change one sample's frames (F, H, W, 3) in place, all alike: `source` makes the same generator each time."""
@@ -40,12 +42,12 @@ class Disturbance:
             frame.copy_(self(frame.numpy(), camera, scene, source()))
 
     def __call__(self, frame: NDArray[np.uint8], camera: Camera, scene: Scene, random: Generator) -> Tensor:
-        """A resized frame (H, W, 3), changed. Light and paint mean nothing to a depth camera, which is only nudged."""
+        """A resized frame (H, W, 3), changed. Light and paint mean nothing to a depth camera, which is only shifted."""
         picture, is_depth = as_pictures(frame), bool(camera.depth_range)
-        if (self.things or self.paint) and not is_depth:
+        if (self.objects or self.paint) and not is_depth:
             picture = self._in_another_scene(picture, scene, camera.mount != "moving", random)
-        if self.nudge:
-            picture = _nudged(picture, _NUDGES[camera.mount or "fixed"], random)
+        if self.shift:
+            picture = _shifted(picture, _SHIFTS[camera.mount or "fixed"], random)
         if self.light and not is_depth:
             picture = _lit(picture, random)
         return picture.clamp_(0, 255).round_().byte().permute(1, 2, 0)
@@ -54,11 +56,32 @@ class Disturbance:
         """As with a green screen, for which the usual scene serves."""
         usual = relit(scene.picture, picture) if is_fixed else scene.picture
         other = _repainted(usual, random) if self.paint else usual
-        if self.things:
-            other = _with_things(other, 1 if is_fixed else 2, random)
+        if self.objects:
+            other = _with_objects(other, 1 if is_fixed else 2, random)
         # What the frame has beyond the usual scene is its grain and faint shadows, and a cloth may hide the grain.
         grain = (picture - usual).mul_(random.random() if self.paint else 1)
         return torch.lerp(picture, grain.add_(other), _is_like(picture, usual, scene.tolerance))
+
+
+class FrameAugmenter:
+    """A run's training frames. An augmentation is a number, which changes every frame in the same way."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.seed, self.cameras, self.shifts = setup.seed, setup.features.cameras, setup.policy.crop_is_random
+        self.dataset = setup.curriculum.split.dataset
+        self.scenes = find_scenes(setup.curriculum.split)
+
+    def frames(self, timesteps: list[int], augmentations: list[int]) -> list[Tensor]:
+        """Each camera's resized frames (B, H, W, 3)."""
+        recorded = self.dataset.frames_at(np.array(timesteps))
+        return [
+            torch.stack([self._augmented(*pair, camera, scene) for pair in zip(frames, augmentations, strict=True)])
+            for frames, camera, scene in zip(recorded, self.cameras, self.scenes, strict=True)
+        ]
+
+    def _augmented(self, frame: NDArray[np.uint8], augmentation: int, camera: Camera, scene: Scene) -> Tensor:
+        kinds = Augmentation.for_training(generator(self.seed, f"kinds of {camera.key}", augmentation), self.shifts)
+        return kinds(frame, camera, scene, generator(self.seed, camera.key, augmentation))
 
 
 def _floats(values: ArrayLike) -> Tensor:
@@ -91,7 +114,7 @@ def _repainted(scene: Tensor, random: Generator) -> Tensor:
     return painted
 
 
-def _with_things(scene: Tensor, scale: float, random: Generator) -> Tensor:
+def _with_objects(scene: Tensor, scale: float, random: Generator) -> Tensor:
     """With up to eight polygons of any colour, each with a shaded side."""
     layer = Image.new("RGBA", (2 * scene.shape[2], 2 * scene.shape[1]))  # Halved later, which smooths the edges.
     pen = ImageDraw.Draw(layer)
@@ -103,11 +126,11 @@ def _with_things(scene: Tensor, scale: float, random: Generator) -> Tensor:
         colour = random.uniform(0, 255, 3)
         for offset, shade in ((random.normal(0, 0.3, 2) * radii, random.uniform(0.4, 0.9)), (0, 1)):
             pen.polygon((corners + offset).ravel().tolist(), fill=(*(shade * colour).astype(int).tolist(), 255))
-    things = as_pictures(np.array(layer.reduce(2)))
-    return torch.lerp(scene, things[:3], things[3:] / 255)
+    shapes = as_pictures(np.array(layer.reduce(2)))
+    return torch.lerp(scene, shapes[:3], shapes[3:] / 255)
 
 
-def _nudged(picture: Tensor, deviation: float, random: Generator) -> Tensor:
+def _shifted(picture: Tensor, deviation: float, random: Generator) -> Tensor:
     aspect = picture.shape[2] / picture.shape[1]
     # The grid runs from -1 to 1 on both axes.
     right, down, turn, zoom = deviation * random.normal(size=4) * [2, 2 * aspect, 1, 0.5]

@@ -1,0 +1,28 @@
+"""Which transforms a run applies. The terms of its loss are listed in `policy/loss_terms.py`."""
+
+from vqtrain.learning import transforms
+from vqtrain.learning.outlines import Outlines
+from vqtrain.learning.perturbation import StatePerturbation
+from vqtrain.learning.setup import Setup
+from vqtrain.policy.encoders import encoder_named
+
+
+def transforms_for(setup: Setup) -> list[transforms.Transform]:
+    policy, features = setup.policy, setup.features
+    cameras = features.cameras
+    # A frozen encoder's frames are augmented once, before they are cached.
+    is_frozen = encoder_named(policy.vision_backbone).is_frozen
+    chosen: list[transforms.Transform] = [StatePerturbation(setup)]
+    if cameras and not is_frozen and policy.crop_is_random:
+        chosen.append(transforms.RandomCrop(cameras))
+    if cameras and not is_frozen and setup.varies_colours:
+        chosen.append(transforms.ColourJitter(len(cameras)))
+    if any(is_frozen or camera.mount == "fixed" for camera in cameras):
+        chosen.append(transforms.KeypointNoise(policy, len(cameras)))
+    if features.takes_task:
+        chosen.append(transforms.TaskDropout())
+    if not policy.teacher_forcing:
+        chosen.append(transforms.CodeSampling(policy))
+    if cameras and policy.outline_loss_weight:
+        chosen.append(Outlines(setup.curriculum, features.takes_task))
+    return chosen

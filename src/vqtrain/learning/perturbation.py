@@ -1,0 +1,73 @@
+"""We perturb the state and keep the demonstrated path as the target, so that the policy learns to recover."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vqtrain.config.features import Features
+from vqtrain.learning.setup import Setup
+from vqtrain.learning.transforms import Generators, Rows, Transform
+from vqtrain.policy.batch import Batch
+
+# Of a perturbation, the share that a robot under velocity control should undo within one chunk.
+_UNDONE_SHARE = 0.7
+# Avoids dividing by zero when the arm is nearly still.
+_STILL = 0.1
+
+
+class StatePerturbation(Transform):
+    """Small noise on every state column, and a larger push of the robot's own joints: (B, N, S)."""
+
+    name = "state_noise"
+
+    def __init__(self, setup: Setup) -> None:
+        self.policy, split = setup.policy, setup.curriculum.split
+        self.dataset = split.dataset
+        deviations = self.dataset.state[split.training_rows].std(axis=0, dtype="f8")
+        is_goal = np.arange(len(deviations)) >= self.dataset.present_state.shape[1]
+        noise_shares = np.maximum(self.policy.state_noise, self.policy.goal_noise * is_goal)
+        self.noise_scale = (noise_shares * deviations).astype(np.float32)
+        self.push_scale = (self.policy.state_push * deviations * _driven_columns(setup.features)).astype(np.float32)
+        self.recovery_gains = _recovery_gains(setup.features, self.policy.action_chunk_size)
+
+    def draw(self, rows: Rows, generators: Generators) -> NDArray[Any]:
+        shape = (len(rows), self.policy.n_obs_steps, len(self.noise_scale))
+        noise = generators("state").standard_normal(shape, np.float32) * self.noise_scale
+        return np.asarray(noise + self._pushes(rows, generators("push"))[:, None])
+
+    def _pushes(self, rows: Rows, random: np.random.Generator) -> NDArray[np.float32]:
+        """(B, S), across the path. A state that is further along it calls for later actions, not for the way back."""
+        scale, state = self.push_scale, self.dataset.state
+        # Mostly small, for precision, and sometimes large, for the way back from far away.
+        pushes = random.standard_normal((len(rows), len(scale))) * random.standard_exponential((len(rows), 1))
+        reach = max(1, self.policy.action_chunk_size // 4)
+        before, after = np.stack([rows - reach, rows + reach]).clip(*self.dataset.stretch_bounds(rows))
+        moves = (state[after] - state[before]) / np.where(scale, scale, np.inf)
+        along = (pushes * moves).sum(axis=1, keepdims=True) / (np.square(moves).sum(axis=1, keepdims=True) + _STILL)
+        return np.asarray((pushes - along * moves) * scale, np.float32)
+
+    def apply(self, batch: Batch, drawn: Tensor) -> Batch:
+        if self.policy.state_push:
+            recovery = torch.from_numpy(drawn.numpy()[:, -1:] @ self.recovery_gains)
+            batch = batch._replace(actions=batch.actions + recovery)
+        return super().apply(batch, drawn)
+
+
+def _driven_columns(features: Features) -> NDArray[np.bool_]:
+    """Per state column, whether it belongs to a vector that the actions move. An object's position is not pushed."""
+    mask, driven = np.zeros(len(features.state_names), bool), set(features.space.drives.values())
+    for columns in (features.state_columns(vector.key) for vector in features.states):
+        mask[columns] = bool(driven.intersection(columns))
+    return mask
+
+
+def _recovery_gains(features: Features, chunk_size: int) -> NDArray[np.float32]:
+    """(S, A): by how much to change each velocity for a push of the state. A position target leads back as it is."""
+    gains = np.zeros((len(features.state_names), len(features.action_names)), np.float32)
+    for action, joint in enumerate(features.space.joints):
+        if joint.kind == "velocity" and joint.state is not None and not joint.levels:
+            gains[joint.state, action] = -_UNDONE_SHARE / (joint.gain * chunk_size)
+    return gains

@@ -1,0 +1,1 @@
+"""A frozen encoder is most of an update's work, so each augmented frame is encoded once and used many times."""
