@@ -9,7 +9,7 @@ from vqtrain.console import warn
 from vqtrain.errors import UsageError
 from vqtrain.files import inside, json_bytes, read_json, sha256
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 CONFIG, WEIGHTS, TRAIN_CONFIG = "config.json", "model.safetensors", "train_config.json"
 CHECKPOINTS, POLICY, STATE = "checkpoints", "pretrained_model", "training_state"
 CHECKSUMS = f"{STATE}/checksums.json"

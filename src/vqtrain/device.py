@@ -135,3 +135,8 @@ def one_thread_each() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(n_threads)
+
+
+def has_fast_cpu_bf16(device: torch.device) -> bool:
+    """With these instructions a convolution in bf16 is twice as fast as in float32. Without them it is far slower."""
+    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())

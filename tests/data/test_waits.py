@@ -93,3 +93,35 @@ def test_a_policy_gets_past_the_place_where_people_waited(cli, tmp_path, flags, 
     printed = cli(f"--dataset.root={root}", "--output_dir=run", *arm.QUICK, *flags)
     assert ("of waits in mid-task are skipped" in printed) == (not flags)
     assert lowest <= arm.arrivals(Policy.from_pretrained("run", "cpu", temperature=0)) <= highest
+
+
+def leader_arm(random, reach, resolution):
+    """At 50 Hz: two joints move for 2 s, wait for 2 s and move on, and four stay idle. All of them tremble."""
+    moving = np.interp(np.arange(300), [0, 100, 200, 300], [0, 0.5, 0.5, 1])[:, None] * random.uniform(0.5, 1, 2)
+    tremor = random.normal(0, reach, (300, 6))
+    for row in range(1, 300):
+        tremor[row] += 0.8 * tremor[row - 1]
+    actions = np.hstack([moving, np.full((300, 4), 0.3)]) + tremor
+    actions = np.round(actions / resolution) * resolution
+    states = [actions[0]]
+    for action in actions[:-1]:
+        states.append(states[-1] + 0.2 * (action - states[-1]))
+    return actions, np.array(states)
+
+
+@pytest.mark.parametrize(("reach", "resolution"), [(0.0007, 1e-9), (0.0007, 2 * np.pi / 4096), (0.002, 1e-9)])
+def test_a_hands_tremor_does_not_hide_a_wait(tmp_path, reach, resolution):
+    random = np.random.default_rng(0)
+    actions, states = map(np.concatenate, zip(*(leader_arm(random, reach, resolution) for _ in range(4)), strict=True))
+    numbers = {"action": actions, arm.STATE: states}
+    dataset = without_waits(load(write_dataset(tmp_path, [300] * 4, cameras={}, numbers=numbers, fps=50)))
+    assert all(190 <= len(rows) <= 220 for rows in dataset.episodes.values())
+
+
+@pytest.mark.parametrize("share_of_the_usual_speed", [0.01, 0.05])
+def test_a_slow_and_steady_move_is_no_wait(tmp_path, share_of_the_usual_speed):
+    speeds = np.repeat([1, share_of_the_usual_speed, 1], 60)
+    actions = np.tile(speeds.cumsum()[:, None] * [1, -2], (4, 1))
+    numbers = {"action": actions, arm.STATE: actions - np.tile(speeds[:, None] * [1, -2], (4, 1))}
+    dataset = load(write_dataset(tmp_path, [180] * 4, cameras={}, numbers=numbers, fps=30))
+    assert len(without_waits(dataset).actions) == len(actions)

@@ -1,5 +1,6 @@
 """The simulated arms, from the suite's recording to a rollout."""
 
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -104,3 +105,49 @@ def test_a_room_changes_the_picture_by_its_seed_and_nothing_else(room):
 
 def test_a_room_needs_a_simulated_arm(cli, aloha_policy):
     assert "--env.room needs a simulated arm" in cli(*aloha_policy, "--env.type=demo", "--env.room=light", status=2)
+
+
+def chore(task):
+    arms.import_simulator("so101")
+    return gymnasium.make(arms.env_id("so101", task), task=task, size=None, disable_env_checker=True).unwrapped
+
+
+def demonstrated(arm, monkeypatch):
+    """The first seed at which the suite's script succeeds, with its actions."""
+    monkeypatch.syspath_prepend(PROJECT / "scripts/suite")
+    return next(importlib.import_module("record").successes(arm, f"so101-{arm.task}", 5, is_hesitant=False))
+
+
+def replayed(arm, seed, actions):
+    arm.reset(seed=seed)
+    return [arm.step(action)[4] for action in actions]
+
+
+@pytest.mark.parametrize("task", arms.CHORE_STEPS)
+def test_a_chore_succeeds_by_its_script_and_not_with_an_open_gripper_or_in_another_scene(task, monkeypatch):
+    arm = chore(task)
+    seed, actions = demonstrated(arm, monkeypatch)
+    assert len(actions) < arms.CHORE_STEPS[task]
+    successes = [info["is_success"] for info in replayed(arm, seed, actions)]
+    assert any(successes)
+    assert not any(successes[: len(actions) // 2])
+    never_closed = np.column_stack([actions[:, :5], np.full(len(actions), 55)])
+    assert not any(info["is_success"] for info in replayed(arm, seed, never_closed))
+    assert not any(info["is_success"] for info in replayed(arm, seed + 100, actions))
+
+
+def test_two_dips_are_not_three(monkeypatch):
+    arm = chore("dip")
+    with monkeypatch.context() as patch:
+        patch.setattr(type(arm), "n_dips", 2)
+        seed, actions = demonstrated(arm, monkeypatch)
+    infos = replayed(arm, seed, actions)
+    assert not any(info["is_success"] for info in infos)
+    assert infos[-1]["outcome"] == "dipped 2 times"
+
+
+def test_a_chore_is_scored_through_the_command_and_an_unknown_one_is_refused(cli):
+    finish([sys.executable, PROJECT / "scripts/suite/record.py", "so101-stack", "data", 1, "--no-cameras"])
+    flags = ["--env.type=so101", "--env.episode_length=3", "--eval.n_episodes=1", "--eval.n_videos=0"]
+    assert "success rate 0.0%" in cli(*tiny("data", "run", steps=2), *flags, "--env.task=stack")
+    assert "place, stack, insert" in cli("eval", "--policy.path=run", *flags, "--env.task=stak", status=2)

@@ -1,4 +1,4 @@
-"""What a run teaches beyond the recorded actions: outlines and pushes."""
+"""What a run teaches beyond the recorded actions: outlines and perturbations."""
 
 import numpy as np
 import pytest

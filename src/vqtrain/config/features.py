@@ -120,6 +120,12 @@ class Features:
     # A digest of each episode that it has learned from, and of those that its own run added.
     episodes: list[str] = field(default_factory=list)
     new_episodes: list[str] = field(default_factory=list)
+    # The action columns that are learned as the path which they add up to.
+    summed_actions: list[int] = field(default_factory=list)
+    # The action columns whose grasps and releases mark waypoints. Empty for a policy that predicts none.
+    grippers: list[int] = field(default_factory=list)
+    # By action column, the state column of each joint in a waypoint.
+    waypoint_joints: dict[int, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not self.space.joints:  # All that is known without the data.
@@ -148,6 +154,13 @@ class Features:
     @property
     def input_keys(self) -> list[str]:
         return [vector.key for vector in self.states] + [camera.key for camera in self.cameras]
+
+    @property
+    def is_robot_state(self) -> list[bool]:
+        """Per state column, whether it belongs to a vector that the actions move, and so not to an object."""
+        driven = set(self.space.drives.values())
+        vectors = [self.state_columns(vector.key) for vector in self.states]
+        return [not driven.isdisjoint(columns) for columns in vectors for _ in columns]
 
     def state_columns(self, key: str) -> range:
         """Where one state vector lies in the joined state."""

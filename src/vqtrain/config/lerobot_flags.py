@@ -18,6 +18,8 @@ LEROBOT_MODEL: Settings = {
     "policy.state_push": 0.0,
     "policy.smooth_offsets": False,
     "policy.outline_loss_weight": 0.0,
+    "policy.waypoint_loss_weight": 0.0,
+    "policy.sum_velocities": False,
     "policy.use_tasks": False,
     "policy.fixed_cameras": False,
     "policy.teacher_forcing": False,

@@ -21,6 +21,11 @@ _FROM_FORMAT_2: Settings = {
     "dataset.eval_episodes": "last",
     "policy.optimizer_lr_backbone": None,
 }
+_FROM_FORMAT_3: Settings = {
+    "policy.sum_velocities": False,
+    "policy.waypoint_loss_weight": 0.0,
+}
+_LACKING = _FROM_FORMAT_1 | _FROM_FORMAT_2 | _FROM_FORMAT_3
 # No person writes all of these, so they tell a config that a run saved, under any name.
 _ONLY_IN_SAVED_RUNS = {"resume", "checkpoint_path", "output_dir", "job_name", "save_minutes", "cudnn_deterministic"}
 
@@ -29,10 +34,8 @@ def migrated_run(tree: Settings) -> tuple[Settings, Settings]:
     """The settings that a config file lacks because of its age, and the file in today's words."""
     if not tree.keys() >= _ONLY_IN_SAVED_RUNS:
         return {}, tree
-    return _FROM_FORMAT_1 | _FROM_FORMAT_2, tree | (
-        {"mixed_precision": "no"} if tree.get("mixed_precision") == "auto" else {}
-    )
+    return _LACKING, tree | ({"mixed_precision": "no"} if tree.get("mixed_precision") == "auto" else {})
 
 
 def lacking_in_a_policy() -> Settings:
-    return under("policy", _FROM_FORMAT_1 | _FROM_FORMAT_2)
+    return under("policy", _LACKING)

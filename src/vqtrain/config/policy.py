@@ -73,6 +73,9 @@ class PolicyConfig(Group):
         "column that follows it; a list gives each action's state column, or null.",
         at_least=0,
     )
+    sum_velocities: bool = architecture(
+        True, "Learn velocities as the path that they add up to, so that short taps of a key or a stick count."
+    )
     action_kinds: dict[str, Literal["position", "velocity", "switch", "plain", "angle", "quaternion", "rotvec"]] = flag(
         {},
         "Overrule what a column or a key is found to be, as '{NAME: KIND}': position, velocity, switch, plain, or for "
@@ -160,9 +163,18 @@ class PolicyConfig(Group):
     smooth_offsets: bool = architecture(
         True, "Correct a chunk by a smooth curve that codes largely share. With per_input, off by default."
     )
+    waypoint_loss_weight: float = architecture(
+        50.0,
+        "Weight of predicting the pose of the next grasp or release, which the policy then steers to. "
+        "Unset: 50, or 0 if no gripper opens and closes.",
+        is_derived=True,
+        at_least=0,
+    )
     outline_loss_weight: float = architecture(
         30.0,
-        "Weight of a side task that teaches cameras where to look: to tell the rest of the episode from a frame.",
+        "Weight of an auxiliary loss that teaches cameras where to look: to predict the rest of the episode from a "
+        "frame. Unset: 30, or 0 with waypoints.",
+        is_derived=True,
         at_least=0,
     )
     use_tasks: bool = architecture(

@@ -55,6 +55,7 @@ def describe(model: VQBeT) -> Spec:
             "highest": _finite(highest),
             "limits_range": config.limit_range,
             "limits_speed": config.limit_speed,
+            "summed": features.summed_actions,
             "n_blended": n_blended if config.blend_chunks else 0,
         },
         "demonstrated": to_plain(shown) if shown else None,

@@ -69,6 +69,8 @@ def codes(model: VQBeT) -> bytes:
     joints = [
         n + (" - state" if a is not None else "") for n, a in zip(features.action_names, features.anchors, strict=True)
     ]
+    for column in features.summed_actions:
+        joints[column] += ", summed"
     figure, panels = _panels(
         [f"usage, layer {n + 1}" for n in range(len(shares))] + joints[:_MOST_JOINTS], "step in the chunk"
     )

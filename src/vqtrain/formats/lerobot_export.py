@@ -50,6 +50,7 @@ def beyond_stock(saved: SavedPolicy) -> list[str]:
         "smooth offsets": config.smooth_offsets,
         "one token a step": config.token_layout != "per_input",
         "relative actions": any(anchor is not None for anchor in features.anchors),
+        "summed velocities": bool(features.summed_actions),
         "rotations": bool(features.space.rotations or features.space.state_rotations),
         "relative states": bool(config.relative_states),
         "the state's movement": config.state_movement,

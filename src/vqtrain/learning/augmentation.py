@@ -33,7 +33,10 @@ class Augmentation:
     paint: bool = False
 
     @classmethod
-    def for_training(cls, random: Generator, shift: bool) -> "Augmentation":
+    def for_training(cls, random: Generator, camera: Camera, shift: bool) -> "Augmentation":
+        """A camera on the arm is seldom bumped and sees little of the table, and the policy's precision rests on it."""
+        if camera.mount == "moving":
+            return cls(light=True, objects=random.random() < 0.3, paint=random.random() < 0.3)
         return cls(light=True, shift=shift, objects=random.random() < 0.7, paint=random.random() < 0.5)
 
     def change_stack(self, frames: Tensor, camera: Camera, scene: Scene, source: Callable[[], Generator]) -> None:
@@ -80,7 +83,9 @@ class FrameAugmenter:
         ]
 
     def _augmented(self, frame: NDArray[np.uint8], augmentation: int, camera: Camera, scene: Scene) -> Tensor:
-        kinds = Augmentation.for_training(generator(self.seed, f"kinds of {camera.key}", augmentation), self.shifts)
+        kinds = Augmentation.for_training(
+            generator(self.seed, f"kinds of {camera.key}", augmentation), camera, self.shifts
+        )
         return kinds(frame, camera, scene, generator(self.seed, camera.key, augmentation))
 
 

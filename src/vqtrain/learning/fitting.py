@@ -9,6 +9,7 @@ from vqtrain.config.policy import PolicyConfig
 from vqtrain.config.schema import given_settings
 from vqtrain.console import count
 from vqtrain.data.dataset import Split
+from vqtrain.learning.grasps import find_grippers
 
 _CHUNK_SECONDS, _CHUNKS_IN_AN_EPISODE = 0.8, 8
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 8, 100
@@ -38,6 +39,10 @@ def fitted(
         policy = replace(policy, use_tasks=not policy.goal_keys)
     if "policy.smooth_offsets" not in given and policy.token_layout == "per_input":
         policy = replace(policy, smooth_offsets=False)  # Or LeRobot could not load its own model.
+    if "policy.waypoint_loss_weight" not in given and not (policy.token_layout == "per_step" and find_grippers(split)):
+        policy = replace(policy, waypoint_loss_weight=0.0)
+    if "policy.outline_loss_weight" not in given and policy.waypoint_loss_weight:
+        policy = replace(policy, outline_loss_weight=0.0)
     if "policy.action_chunk_size" not in given:
         length = float(np.median([len(dataset.episodes[e]) for e in split.training if e not in split.new]))
         size = round(min(_CHUNK_SECONDS * dataset.fps, length / _CHUNKS_IN_AN_EPISODE, _LONGEST_CHUNK))

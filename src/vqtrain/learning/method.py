@@ -1,6 +1,6 @@
 """Which transforms a run applies. The terms of its loss are listed in `policy/loss_terms.py`."""
 
-from vqtrain.learning import transforms
+from vqtrain.learning import transforms, waypoints
 from vqtrain.learning.outlines import Outlines
 from vqtrain.learning.perturbation import StatePerturbation
 from vqtrain.learning.setup import Setup
@@ -23,6 +23,8 @@ def transforms_for(setup: Setup) -> list[transforms.Transform]:
         chosen.append(transforms.TaskDropout())
     if not policy.teacher_forcing:
         chosen.append(transforms.CodeSampling(policy))
+    if features.grippers:
+        chosen += [waypoints.Waypoints(setup), waypoints.JointBlur(setup), waypoints.CameraDropout()]
     if cameras and policy.outline_loss_weight:
         chosen.append(Outlines(setup.curriculum, features.takes_task))
     return chosen

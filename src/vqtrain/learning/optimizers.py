@@ -12,6 +12,8 @@ from vqtrain.policy.model import VQBeT
 
 # The outline head is one linear layer, so all of the growth falls on its weights.
 _OUTLINE_RATE_FACTOR = 10.0
+# An episode has only a few waypoints, so they are easy to memorize.
+_WAYPOINT_DECAY_FACTOR = 6.0
 
 
 def warmup_then_cosine(done: int, warmup: int, total: int) -> float:
@@ -27,11 +29,19 @@ def for_tokenizer(model: VQBeT) -> list[Optimizer]:
     return [Adam(model.tokenizer.parameters(), rate, policy.optimizer_betas, policy.optimizer_eps, decay, fused=True)]
 
 
+def _is_in_a_block(name: str) -> bool:
+    return name.startswith(("transformer.", "waypoints.")) and ".blocks." in name
+
+
+def _is_in_an_estimator(name: str) -> bool:
+    return name.startswith(("waypoints.of_pose.", "waypoints.of_distance."))
+
+
 def _is_hidden_weight(name: str, parameter: Tensor) -> bool:
-    """The transformer's blocks and the cameras' filters, but for those that read the three colours."""
+    """The matrices inside blocks, and the cameras' filters except those that read the three colours."""
     if parameter.ndim == 4:
         return (".backbone." in name or ".context." in name) and parameter.shape[1] > 3
-    return parameter.ndim == 2 and (name.startswith("transformer.blocks.") or ".reduce." in name)
+    return parameter.ndim == 2 and (_is_in_a_block(name) or ".reduce." in name)
 
 
 def _pretrained(model: VQBeT) -> set[Tensor]:
@@ -46,6 +56,9 @@ def _rate_factors(model: VQBeT) -> dict[str, float]:
         return {}
     encoder = model.encoders[0]
     factors = {"cameras.": encoder.rate_factor, "tokens.projection.weight": encoder.reader_rate_factor}
+    for name, _ in model.named_parameters():
+        if _is_in_an_estimator(name) and name.endswith(".input.weight") and not _is_in_a_block(name):
+            factors[name] = encoder.reader_rate_factor
     if encoder.reader_rate_factor > 1:
         factors["outline_head.linear.weight"] = _OUTLINE_RATE_FACTOR
     return factors
@@ -68,7 +81,8 @@ def for_transformer(model: VQBeT, kind: str) -> list[Optimizer]:
             parameter.ndim == 1 and (kind != "adam" or name.startswith("transformer."))
         )
         share = next((share for start, share in quicker.items() if name.startswith(start)), 1.0)
-        groups[kind == "muon" and _is_hidden_weight(name, parameter), share, decay * (not is_spared)].append(parameter)
+        own_decay = 0.0 if is_spared else decay * (_WAYPOINT_DECAY_FACTOR if _is_in_an_estimator(name) else 1)
+        groups[kind == "muon" and _is_hidden_weight(name, parameter), share, own_decay].append(parameter)
     for_adam, for_muon = (
         [{"params": own, "lr_share": key[1], "weight_decay": key[2]} for key, own in groups.items() if key[0] == muon]
         for muon in (False, True)

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.dataset import Dataset
+from vqtrain.learning.tremor import movement_scale, tremor_reach
 from vqtrain.learning.waits import commanded_state
 
 # As shares of a column's deviation: a trembling hand stays within the first, and a movement passes the second.
@@ -29,13 +30,7 @@ def leading_pauses(dataset: Dataset, stretches: list[range]) -> list[int]:
         [s for action, s in space.drives.items() if not space.is_followed[action]] if is_understood else slice(None)
     )
     values = np.hstack([dataset.actions, commanded_state(dataset)[:, columns]])
-    deviations = values.std(axis=0, dtype=np.float64)
-    # A joint that only ever trembles would otherwise seem to move at once.
-    steps = np.abs(np.diff(values, axis=0)).mean(axis=0) if len(values) > 1 else 0
-    is_telling = deviations > 2 * steps
-    if not is_telling.any():
-        return [0] * len(stretches)
-    scaled = values[:, is_telling] / deviations[is_telling]
+    scaled = values / movement_scale(values, tremor_reach(values))
     paths = [scaled[rows] for rows in stretches]
     # Without a state, only actions of about zero are known to be no steady velocity.
     return [_pause(path) if dataset.present_state.size or np.abs(path[0]).max() < _MOVEMENT else 0 for path in paths]

@@ -30,7 +30,7 @@ class StatePerturbation(Transform):
         is_goal = np.arange(len(deviations)) >= self.dataset.present_state.shape[1]
         noise_shares = np.maximum(self.policy.state_noise, self.policy.goal_noise * is_goal)
         self.noise_scale = (noise_shares * deviations).astype(np.float32)
-        self.push_scale = (self.policy.state_push * deviations * _driven_columns(setup.features)).astype(np.float32)
+        self.push_scale = (self.policy.state_push * deviations * setup.features.is_robot_state).astype(np.float32)
         self.recovery_gains = _recovery_gains(setup.features, self.policy.action_chunk_size)
 
     def draw(self, rows: Rows, generators: Generators) -> NDArray[Any]:
@@ -54,14 +54,6 @@ class StatePerturbation(Transform):
             recovery = torch.from_numpy(drawn.numpy()[:, -1:] @ self.recovery_gains)
             batch = batch._replace(actions=batch.actions + recovery)
         return super().apply(batch, drawn)
-
-
-def _driven_columns(features: Features) -> NDArray[np.bool_]:
-    """Per state column, whether it belongs to a vector that the actions move. An object's position is not pushed."""
-    mask, driven = np.zeros(len(features.state_names), bool), set(features.space.drives.values())
-    for columns in (features.state_columns(vector.key) for vector in features.states):
-        mask[columns] = bool(driven.intersection(columns))
-    return mask
 
 
 def _recovery_gains(features: Features, chunk_size: int) -> NDArray[np.float32]:

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from vqtrain.config.features import Demonstrated, Vector
 from vqtrain.config.policy import PolicyConfig
@@ -14,6 +15,8 @@ _MOST_VALUES = 2_000_000
 _FRAMES_FOR_THE_SCENERY, _EPISODES_VIEWED = 151, 50
 # An idle column spans less than this share of its vector's widest.
 _IDLE_SHARE = 0.02
+# Columns whose spreads differ by more than this factor are taken to be in different units.
+_SAME_UNIT_RATIO = 25
 
 
 def fit_statistics(model: VQBeT, split: Split, is_new: bool, has_new_tokenizer: bool) -> None:
@@ -26,13 +29,21 @@ def fit_statistics(model: VQBeT, split: Split, is_new: bool, has_new_tokenizer: 
     if is_new:
         model.state.fit(torch.from_numpy(dataset.state[rows]), windows.observation.state)
         model.state.scaler.respread(_idle_spreads(dataset, dataset.state_vectors, dataset.state))
+        if model.waypoints:
+            model.state.scaler.respread(_shared_object_spreads(model))
     scenery = dataset.frames_at(rows[np.linspace(0, len(rows) - 1, _FRAMES_FOR_THE_SCENERY).astype(int)])
     for encoder, frames in zip(model.encoders, scenery, strict=True):
         encoder.fit(torch.from_numpy(frames))
     if has_new_tokenizer:
-        is_chunkwise = targets.any_relative or any(rotation.is_endless for rotation in dataset.space.rotations)
-        targets.scaler.fit(targets.unscaled(windows.actions, windows.observation.state) if is_chunkwise else actions)
-        spreads = _usual_speeds(dataset, rows) if targets.scaler.scaling == "MIN_MAX" else {}
+        is_endless = any(rotation.is_endless for rotation in dataset.space.rotations)
+        chunks = targets.unscaled(windows.actions, windows.observation.state)
+        targets.scaler.fit(chunks if targets.any_relative or targets.any_summed or is_endless else actions)
+        # A summed velocity is at its largest at the end of a chunk.
+        typical = [
+            chunks[:, :, -1, column].flatten() if column in model.features.summed_actions else actions[:, column]
+            for column in range(actions.shape[1])
+        ]
+        spreads = _usual_speeds(dataset, typical) if targets.scaler.scaling == "MIN_MAX" else {}
         for column, (middle, spread) in spreads.items():
             targets.scaler.origin[column], targets.scaler.spread[column] = middle - spread, spread
         targets.scaler.respread(_idle_spreads(dataset, dataset.action_vectors, dataset.actions))
@@ -48,11 +59,26 @@ def _idle_spreads(dataset: Dataset, vectors: list[Vector], table: NDArray[np.flo
     return {column: float(widest[column]) / 4 for column in np.flatnonzero(is_idle).tolist()}
 
 
-def _usual_speeds(dataset: Dataset, rows: NDArray[np.int64]) -> dict[int, tuple[float, float]]:
+def _shared_object_spreads(model: VQBeT) -> dict[int, float]:
+    """One scale for the positions of objects.
+
+    Scaled by itself, a few millimetres of scatter would be as large an input as a move across the table. It identifies
+    each episode, so the policy would memorize the episodes' waypoints.
+    """
+    features, found = model.features, {}
+    for columns in (features.state_columns(vector.key) for vector in features.states):
+        spreads = {column: spread for column in columns if (spread := float(model.state.scaler.spread[column]))}
+        if spreads and not features.is_robot_state[columns[0]]:
+            shared = float(np.quantile(list(spreads.values()), 0.75))
+            found |= {column: shared for column, own in spreads.items() if shared / _SAME_UNIT_RATIO < own < shared}
+    return found
+
+
+def _usual_speeds(dataset: Dataset, columns: list[Tensor]) -> dict[int, tuple[float, float]]:
     """The middle and half-range of each velocity whose few fastest moves would squeeze all the others."""
     found = {}
     for column, joint in enumerate(dataset.space.joints):
-        values = dataset.actions[rows, column]
+        values = columns[column].numpy()
         if joint.kind in ("velocity", "plain") and not joint.levels and values.any():
             # Of the moving rows, so that a joint which is seldom used keeps its scale.
             low, high = np.quantile(values[values != 0], [0.02, 0.98]).tolist()

@@ -9,11 +9,14 @@ from numpy.typing import NDArray
 
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.scenery import as_pictures, relit, unlikeness
+from vqtrain.learning.tremor import movement_scale, tremor_reach
 
 _SHORTEST_SECONDS, _FEWEST_ROWS = 0.4, 4
 # A wait gets on at under this share of the mean pace. A joystick's small moves are taps between stops, and a policy
 # stalls in those stops. A hand that leads by position moves slowly where it must be precise, and that must stay.
 _SLOW_VELOCITIES, _SLOW_POSITIONS = 0.3, 0.1
+# A move is steady if none of its parts differs from their mean by more than this share.
+_MOST_UNEVENNESS, _ROUNDING = 0.4, 1e-4
 # After a switch, such as a gripper that the state does not show, this much of a wait stays for it to take effect.
 _SETTLING_SECONDS = 0.3
 # Something happened if a cell of this grid changed by this many levels.
@@ -35,10 +38,11 @@ def without_waits(dataset: Dataset) -> Dataset:
     # Where no state follows the actions, a steady velocity would pass for a wait.
     if not (drives and len(firsts)):
         return dataset
-    # A column that only ever jitters would hide every wait.
-    is_telling = values.std(axis=0) > 2 * np.abs(np.diff(values, axis=0)).mean(axis=0)
-    path = values[:, is_telling] / values[:, is_telling].std(axis=0)
-    paces = np.linalg.norm(path[firsts + span] - path[firsts], axis=1) / span
+    reach = _tremor_reach(dataset, velocities)
+    scale = movement_scale(values, reach)
+    path = values / scale
+    tremor = reach / scale
+    paces = _beyond_tremor(path[firsts + span] - path[firsts], tremor) / span
     speeds = dataset.actions[:, velocities]
     switches = dataset.actions[:, dataset.space.mask("switch")]
 
@@ -48,18 +52,50 @@ def without_waits(dataset: Dataset) -> Dataset:
         {row for rows in stretches for row in (*rows[:2], rows[-1])},
     )
     slow = _SLOW_VELOCITIES if 2 * len(velocities) > len(drives) else _SLOW_POSITIONS
-    for wait in _joined(firsts[paces < slow * paces.mean()], span, edges):
-        is_steady = np.linalg.norm(path[wait] - path[wait].mean(axis=0), axis=1).max() < paces.mean()
+    slow_firsts = firsts[paces < slow * paces.mean()]
+    for wait in _joined(slow_firsts[~_is_steady_motion(path, slow_firsts, span)], span, edges):
+        is_steady = _beyond_tremor(path[wait] - path[wait].mean(axis=0), tremor).max() < paces.mean()
         if not _shows_a_change(dataset, wait, bool(is_steady)):
             follows_switch = bool((switches[wait[0]] != switches[wait[0] - 1]).any())
             thinned = wait[round(_SETTLING_SECONDS * dataset.fps) * follows_switch :]
-            is_kept[thinned] = _strides(path[thinned], paces.mean())
+            is_kept[thinned] = _strides(path[thinned], paces.mean(), tremor)
     if is_kept.all():
         return dataset
     # Each kept row also covers the way of those that are dropped after it.
     thinned_out, ways = dataset.keeping(is_kept), np.add.reduceat(speeds, np.flatnonzero(is_kept))
     thinned_out.actions[:, velocities] = ways.clip(speeds.min(axis=0), speeds.max(axis=0))
     return thinned_out
+
+
+def _beyond_tremor(moves: NDArray[np.float64], tremor: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The length of each move (..., columns), less what tremor explains."""
+    return np.asarray(np.linalg.norm((np.abs(moves) - tremor).clip(min=0), axis=-1))
+
+
+def _tremor_reach(dataset: Dataset, velocities: list[int]) -> NDArray[np.float64]:
+    """Of the actions other than `velocities`, then of the state."""
+    of_actions = tremor_reach(dataset.actions.astype(np.float64))
+    of_state = tremor_reach(commanded_state(dataset))
+    # A joint trembles with its command, though too smoothly to tell.
+    for action, column in dataset.space.drives.items():
+        if (joint := dataset.space.joints[action]).kind == "position":
+            of_state[column] = max(of_state[column], of_actions[action] / abs(joint.scale))
+    return np.hstack([np.delete(of_actions, velocities), of_state])
+
+
+def _is_steady_motion(path: NDArray[np.float64], firsts: NDArray[np.int64], span: int) -> NDArray[np.bool_]:
+    """Whether the `span` rows from each of `firsts` are part of a move in one direction at one speed, however slow."""
+    sums = np.vstack([np.zeros_like(path[:1]), path.cumsum(axis=0)])
+    part = span // 2
+    is_steady = np.zeros(len(firsts), bool)
+    # The means of five half spans, which end with the span, surround it or begin with it.
+    for shift in (-3 * part, -3 * part // 2, 0):
+        edges = (firsts[:, None] + shift + part * np.arange(6)).clip(0, len(path))
+        moves = np.diff(sums[edges], n=2, axis=1)
+        usual = moves.mean(axis=1)
+        unevenness = np.linalg.norm(moves - usual[:, None], axis=2).max(axis=1)
+        is_steady |= unevenness + _ROUNDING < _MOST_UNEVENNESS * np.linalg.norm(usual, axis=1)
+    return is_steady
 
 
 def commanded_state(dataset: Dataset) -> NDArray[np.float64]:
@@ -79,11 +115,11 @@ def _joined(firsts: NDArray[np.int64], span: int, edges: set[int]) -> list[range
     return [range(part[0], part[-1] + span + 1) for part in parts if edges.isdisjoint((part[0], part[-1] + span))]
 
 
-def _strides(path: NDArray[np.float64], pace: float) -> NDArray[np.bool_]:
+def _strides(path: NDArray[np.float64], pace: float, tremor: NDArray[np.float64]) -> NDArray[np.bool_]:
     """The first row, and each that is a stride from the last one kept."""
     is_kept, last = np.zeros(len(path), bool), 0
     for row, place in enumerate(path):
-        if not row or np.linalg.norm(place - path[last]) > pace:
+        if not row or _beyond_tremor(place - path[last], tremor) > pace:
             is_kept[row], last = True, row
     return is_kept
 

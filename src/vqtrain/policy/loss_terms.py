@@ -6,12 +6,24 @@ from torch import Tensor
 
 from vqtrain.policy.batch import Batch
 from vqtrain.policy.model import VQBeT
+from vqtrain.policy.waypoints import Estimates
+
+# Of learning each estimator's expected error, beside the error itself.
+_CALIBRATION_WEIGHT = 0.02
+_SMALLEST_ERROR = 1e-3
+
+
+class WaypointPass(NamedTuple):
+    estimates: Estimates
+    target: Tensor  # (B, J), which the transformer is given in training: the recorded waypoint, or else the estimate
+    is_known: Tensor  # (B, 1)
 
 
 class ForwardPass(NamedTuple):
     """What the model computed for a batch, and what it should have."""
 
     cameras: list[Tensor]  # each camera's features (B, F, D)
+    waypoints: WaypointPass | None
     logits: Tensor  # (B, Q, G, K)
     true_codes: Tensor  # (B, Q, G)
     chunks: Tensor  # (B, Q, C, A), scaled
@@ -52,6 +64,20 @@ class OffsetLoss(LossTerm):
         return self.config.offset_loss_weight * loss, {"offset_loss": loss}
 
 
+class WaypointLoss(LossTerm):
+    """Each estimator's absolute error, and that of its own guess at how large this will be."""
+
+    def __call__(self, forward: ForwardPass, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        assert forward.waypoints
+        estimates, target, is_known = forward.waypoints
+        errors = (estimates.poses - target).abs()
+        # Logarithms make the error of this guess a ratio, whatever the size of the error itself.
+        calibration = (estimates.log_errors - (errors.detach() + _SMALLEST_ERROR).log()).abs()
+        loss = (errors * is_known).sum(dim=0).mean()
+        total = loss + _CALIBRATION_WEIGHT * (calibration * is_known).sum(dim=0).mean()
+        return self.config.waypoint_loss_weight * total, {"waypoint_loss": loss}
+
+
 class OutlineLoss(LossTerm):
     """The error of the states that the rest of the episode passes through, as predicted from the cameras alone."""
 
@@ -65,6 +91,8 @@ class OutlineLoss(LossTerm):
 
 def loss_terms(model: VQBeT) -> list[LossTerm]:
     terms = [CodeLoss(model), OffsetLoss(model)]
+    if model.waypoints:
+        terms.append(WaypointLoss(model))
     if model.outline_head:
         terms.append(OutlineLoss(model))
     return terms

@@ -18,6 +18,7 @@ from vqtrain.policy.precision import in_float32
 from vqtrain.policy.tokenizer import Tokenizer
 from vqtrain.policy.tokens import LAYOUTS, TaskInput
 from vqtrain.policy.transformer import Transformer
+from vqtrain.policy.waypoints import Estimates, WaypointPredictor
 
 
 class VQBeT(nn.Module):
@@ -32,12 +33,15 @@ class VQBeT(nn.Module):
         encoders = [encoder_named(config.vision_backbone)(config, camera, n_tasks) for camera in features.cameras]
         self.cameras = nn.ModuleList(encoders)
         self.tokens = LAYOUTS[config.token_layout](config, self.state.width, encoders)
-        self.task = TaskInput(config, len(features.tasks)) if features.takes_task else None
+        self.task = TaskInput(config, len(features.tasks), self.state.width) if features.takes_task else None
         self.transformer = Transformer(config)
         self.code_head = CodeHead(config)
         self.offset_head = (SmoothOffsetHead if config.smooth_offsets else OffsetHead)(config, action_width)
         sizes = sum(encoder.width for encoder in encoders), len(features.state_names)
         self.outline_head = OutlineHead(*sizes) if config.outline_loss_weight and all(sizes) else None
+        self.waypoints: WaypointPredictor | None = None
+        if features.grippers:
+            self.waypoints = WaypointPredictor(features, self.state.width, encoders, config.gpt_input_dim)
         self.memory: Memory | None = None
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -61,12 +65,37 @@ class VQBeT(nn.Module):
         task = None if task is None else task.to(self.device)
         return [encoder.features(own, task) for encoder, own in zip(self.encoders, encoded, strict=True)]
 
-    def task_conditioned(self, tokens: Tensor, observation: Observation) -> Tensor:
-        """`tokens` (B, T, D) with the observation's task."""
-        if self.task is None or observation.task is None:
-            return tokens
-        conditioned: Tensor = self.task(tokens, observation.task.to(self.device))
-        return conditioned
+    def _task_terms(self, task: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The vector that is added to the tokens, and the gains on the scaled state."""
+        if self.task is None or task is None:
+            return self.tokens.query.new_zeros(1, 1), self.tokens.query.new_ones(())
+        terms: tuple[Tensor, Tensor] = self.task(task.to(self.device))
+        return terms
+
+    def estimate_waypoint(
+        self,
+        state: Tensor,
+        cameras: list[Tensor],
+        task: Tensor | None,
+        noises: tuple[Tensor | float, Tensor | float] = (0, 0),
+    ) -> Estimates:
+        """In training, `noises` are added to the state that the fixed and the moving cameras' estimators read."""
+        assert self.waypoints
+        vector, gains = self._task_terms(task)
+        states = tuple(self.state(state + noise) * gains for noise in noises)
+        estimates: Estimates = self.waypoints(self.waypoints.joints(self.state(state)), states, cameras, vector)
+        return estimates
+
+    def embed(
+        self, state: Tensor, cameras: list[Tensor], task: Tensor | None, waypoint: Tensor | None = None
+    ) -> Tensor:
+        """The state (B, N, S), each camera's features and any scaled waypoint (B, J), to tokens (B, T, D)."""
+        vector, gains = self._task_terms(task)
+        scaled = self.state(state)
+        tokens: Tensor = self.tokens(scaled * gains, cameras) + vector[:, None]
+        if self.waypoints and waypoint is not None:
+            tokens = tokens + self.waypoints.embedded(waypoint, self.waypoints.joints(scaled))
+        return tokens
 
     def predict(self, tokens: Tensor, queries: Tensor, choose: Chooser) -> tuple[Tensor, Tensor, Tensor]:
         """Logits (B, Q, G, K), codes (B, Q, G) and scaled chunks (B, Q, C, A) at the `queries` positions."""
@@ -79,7 +108,8 @@ class VQBeT(nn.Module):
         """The chunk (B, C, A) from the newest step on, in the dataset's units. Uniform noise (B, G, K) draws codes."""
         state, noise = observation.state.to(self.device), noise.to(self.device)
         cameras = observation.encoded or self.camera_features(self.encode_frames(observation.frames), observation.task)
-        tokens = self.task_conditioned(self.tokens.observed(self.state(state), cameras), observation)
+        waypoint = self.estimate_waypoint(state, cameras, observation.task).combined() if self.waypoints else None
+        tokens = self.embed(state, cameras, observation.task, waypoint)
         newest = self.tokens.query_positions[self.config.n_frames - 1, None]
         _, _, chunks = self.predict(tokens, newest, drawn_codes(noise[:, None], self.config.bet_softmax_temperature))
         return self.targets.to_actions(chunks[:, 0], state[:, -1])

@@ -1,6 +1,7 @@
 """Between the dataset's units and the network's."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vqtrain.config.features import Features
@@ -117,6 +118,7 @@ class ActionTargets(nn.Module):
     anchor_columns: Tensor
     anchor_scales: Tensor
     anchor_offsets: Tensor
+    is_summed: Tensor
     lowest: Tensor
     highest: Tensor
 
@@ -129,12 +131,14 @@ class ActionTargets(nn.Module):
             "anchor_steps": starts.clamp(max=config.n_obs_steps - 1),
             "anchor_columns": torch.tensor([column or 0 for column in features.anchors]),
             "anchor_scales": torch.tensor([0.0 if column is None else joint.scale for column, joint in pairs]),
+            "is_summed": torch.tensor([column in features.summed_actions for column in range(len(pairs))]),
             "anchor_offsets": torch.tensor([0.0 if column is None else joint.offset for column, joint in pairs]),
         }
         for name, value in derived.items():
             self.register_buffer(name, value, persistent=False)
         width = len(features.anchors)
         self.any_relative = any(column is not None for column in features.anchors)
+        self.any_summed = bool(features.summed_actions)
         self.scaler = Scaler(width, config.normalization_mapping.ACTION)
         # The range of the training actions, in the dataset's units.
         self.register_buffer("lowest", torch.full((width,), -torch.inf))
@@ -146,8 +150,14 @@ class ActionTargets(nn.Module):
             return 0.0
         return (self.anchor_scales * state[..., self.anchor_columns] + self.anchor_offsets).unsqueeze(-2)
 
+    def _encoded(self, chunks: Tensor, state: Tensor) -> Tensor:
+        """At most timesteps nobody presses a key, so an error on each velocity alone would teach standing still."""
+        if self.any_summed:
+            chunks = torch.where(self.is_summed, chunks.cumsum(dim=-2), chunks)
+        return chunks - self._anchor(state)
+
     def unscaled(self, actions: Tensor, state: Tensor) -> Tensor:
-        return actions[:, self.chunk_steps] - self._anchor(state[:, self.anchor_steps])
+        return self._encoded(actions[:, self.chunk_steps], state[:, self.anchor_steps])
 
     def forward(self, actions: Tensor, state: Tensor) -> Tensor:
         """Actions (B, L, A) and the state (B, N, S) to target chunks (B, Q, C, A)."""
@@ -156,9 +166,12 @@ class ActionTargets(nn.Module):
 
     def from_actions(self, chunk: Tensor, state: Tensor) -> Tensor:
         """The inverse of `to_actions`."""
-        scaled: Tensor = self.scaler(chunk - self._anchor(state))
+        scaled: Tensor = self.scaler(self._encoded(chunk, state))
         return scaled
 
     def to_actions(self, chunk: Tensor, state: Tensor) -> Tensor:
         """A chunk (B, C, A) predicted at `state` (B, S), in the dataset's units."""
-        return self.scaler.undo(chunk) + self._anchor(state)
+        chunk = self.scaler.undo(chunk) + self._anchor(state)
+        if self.any_summed:
+            chunk = torch.where(self.is_summed, chunk - F.pad(chunk[..., :-1, :], (0, 0, 1, 0)), chunk)
+        return chunk

@@ -8,6 +8,10 @@ from vqtrain.config.policy import PolicyConfig
 from vqtrain.errors import UsageError
 from vqtrain.policy.encoder import Encoder
 
+# A task's gains start at zero, and this sets how fast they grow beside the other weights.
+# They must select an object before the network has memorized the episodes.
+_GAIN_FACTOR = 15.0
+
 
 class TokenLayout(nn.Module):
     """The observed steps' tokens, oldest first, then a learned query for each chunk that starts later."""
@@ -77,14 +81,20 @@ LAYOUTS = {"per_input": TokenPerInput, "per_step": TokenPerStep}
 
 
 class TaskInput(nn.Module):
-    """A learned vector for each task, added to every token. The first stands for no task, and for an unknown one."""
+    """For each task, a vector that is added to every token, and a gain on each state column.
 
-    def __init__(self, config: PolicyConfig, n_tasks: int) -> None:
+    The gains let a task select the position of the object that it names. The first row of each stands for no task.
+    """
+
+    def __init__(self, config: PolicyConfig, n_tasks: int, state_width: int) -> None:
         super().__init__()
         self.vectors = nn.Parameter(torch.zeros(1 + n_tasks, config.gpt_input_dim))
+        self.state_gains = nn.Parameter(torch.zeros(1 + n_tasks, state_width))
 
-    def forward(self, tokens: Tensor, task: Tensor) -> Tensor:
-        return tokens + one_hot_tasks(task, self.vectors)[:, None] @ self.vectors
+    def forward(self, task: Tensor) -> tuple[Tensor, Tensor]:
+        """Tasks (B,) to their vectors (B, D) and gains (B, 1, D)."""
+        chosen = one_hot_tasks(task, self.vectors)
+        return chosen @ self.vectors, 1 + _GAIN_FACTOR * (chosen @ self.state_gains)[:, None]
 
 
 def one_hot_tasks(task: Tensor, vectors: Tensor) -> Tensor:

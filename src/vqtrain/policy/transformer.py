@@ -11,7 +11,7 @@ from vqtrain.config.policy import PolicyConfig
 from vqtrain.policy.precision import in_float32
 
 
-def _linear(n_in: int, n_out: int, std: float = 0.02, bias: bool = True) -> nn.Linear:
+def initialized_linear(n_in: int, n_out: int, std: float = 0.02, bias: bool = True) -> nn.Linear:
     layer = nn.Linear(n_in, n_out, bias=bias)
     nn.init.normal_(layer.weight, std=std)
     if bias:
@@ -26,11 +26,11 @@ class Block(nn.Module):
         self.n_heads = config.gpt_n_head
         self.dropout = nn.Dropout(config.dropout)
         self.attention_norm = nn.LayerNorm(width)
-        self.qkv = _linear(width, 3 * width)
-        self.attention_output = _linear(width, width, std=0.02 / math.sqrt(2 * config.gpt_n_layer))
+        self.qkv = initialized_linear(width, 3 * width)
+        self.attention_output = initialized_linear(width, width, std=0.02 / math.sqrt(2 * config.gpt_n_layer))
         self.mlp_norm = nn.LayerNorm(width)
-        self.mlp_input = _linear(width, 4 * width)
-        self.mlp_output = _linear(4 * width, width)
+        self.mlp_input = initialized_linear(width, 4 * width)
+        self.mlp_output = initialized_linear(4 * width, width)
 
     def _attend(self, normed: Tensor, wanted: Tensor | None) -> Tensor:
         dropout = self.dropout.p if self.training else 0.0
@@ -60,12 +60,12 @@ class Block(nn.Module):
 class Transformer(nn.Module):
     def __init__(self, config: PolicyConfig) -> None:
         super().__init__()
-        self.input = _linear(config.gpt_input_dim, config.gpt_hidden_dim)
+        self.input = initialized_linear(config.gpt_input_dim, config.gpt_hidden_dim)
         self.positions = nn.Parameter(0.02 * torch.randn(config.gpt_block_size, config.gpt_hidden_dim))
         self.dropout = nn.Dropout(config.dropout)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.gpt_n_layer))
         self.norm = nn.LayerNorm(config.gpt_hidden_dim)
-        self.output = _linear(config.gpt_hidden_dim, config.gpt_output_dim, bias=False)
+        self.output = initialized_linear(config.gpt_hidden_dim, config.gpt_output_dim, bias=False)
 
     def forward(self, tokens: Tensor, query_positions: Tensor) -> Tensor:
         """Tokens (B, T, D) to the outputs at the queries (B, Q, D)."""

@@ -12,6 +12,7 @@ from vqtrain.formats.native import SavedPolicy
 from vqtrain.policy.frozen import hidden_width
 from vqtrain.policy.memory import Memory
 from vqtrain.policy.model import VQBeT
+from vqtrain.policy.normalization import StateInput
 from vqtrain.policy.pretrained import load_weights
 
 
@@ -21,13 +22,16 @@ def restore(saved: SavedPolicy) -> VQBeT:
         model = VQBeT(saved.config, saved.features)
     if "memory.keys" in saved.weights:
         model.memory = Memory(*saved.weights["memory.keys"].shape)
-    load_weights(model, saved.weights, "The saved weights")
+    # Before format 4 a task had no gains on the state, which is the same as gains of zero.
+    neutral = {"task.state_gains": model.task.state_gains.detach()} if model.task else {}
+    load_weights(model, neutral | saved.weights, "The saved weights")
     return model
 
 
 def with_tasks_added(saved: SavedPolicy) -> SavedPolicy:
     """With a vector for each of its features' tasks. A new task starts as none does."""
     widths = {"task.vectors": saved.config.gpt_input_dim}
+    widths["task.state_gains"] = StateInput(saved.config, saved.features).width
     if saved.config.has_default_encoder:
         widths |= {f"cameras.{n}.task_gains": hidden_width(saved.config) for n in range(len(saved.features.cameras))}
     grown = {}

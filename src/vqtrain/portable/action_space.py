@@ -57,6 +57,13 @@ class ActionSpace:
         """Per column, whether it is a position that a state column shows."""
         return np.array([joint.kind == "position" and joint.state is not None for joint in self.joints], bool)
 
+    def arm_joints(self, grippers: list[int]) -> dict[int, int]:
+        """`drives` without the grippers, and without joints that turn endlessly, which have no one pose."""
+        endless = {column for own in self.state_rotations if own.is_endless for column in own.columns}
+        return {
+            action: state for action, state in self.drives.items() if action not in grippers and state not in endless
+        }
+
     def encode(self, actions: Values) -> Values:
         return respelled(self.rotations, actions)
 

@@ -29,6 +29,7 @@ class Guards:
         self.largest_step = self.usual_step if limits["limits_speed"] else np.full_like(self.usual_step, np.inf)
         self.largest_lag = (1 + SPEED_MARGIN) * _floats((joint.largest_lag for joint in joints), np.inf)
         self.is_position, self.is_velocity = space.mask("position"), space.mask("velocity")
+        self._tapped = [action for action in limits["summed"] if joints[action].levels]
         self._fenced = [action for action, joint in enumerate(joints) if joint.poses and limits["limits_range"]]
         self._largest_pose = _UNBELIEVABLE * np.abs([self.lowest, self.highest])[:, space.is_followed].max(initial=0)
 
@@ -59,7 +60,7 @@ class Guards:
 
         A robot that starts outside the range is brought into it at that speed.
         """
-        limited = self.space.snapped(chunk.clip(self.lowest, self.highest))
+        limited = self.space.snapped(self._as_taps(chunk).clip(self.lowest, self.highest))
         for action in limited.swapaxes(0, 1):
             wanted = self.space.short_way(action, previous)
             previous = action[:] = wanted.clip(previous - self.largest_step, previous + self.largest_step)
@@ -67,6 +68,17 @@ class Guards:
         for column in self._fenced:
             self._fence(limited[..., column], readings[:, column], column)
         return limited
+
+    def _as_taps(self, chunk: Actions) -> Actions:
+        """A key is down or up, so a slow move must become a few taps. Rounding each step alone would give none."""
+        if not self._tapped:
+            return chunk
+        chunk, remainder = chunk.copy(), np.zeros_like(chunk[:, 0])
+        for action in chunk.swapaxes(0, 1):
+            remainder += action
+            action[:, self._tapped] = self.space.snapped(remainder)[:, self._tapped]
+            remainder -= action
+        return chunk
 
     def _fence(self, velocities: Actions, reading: States, column: int) -> None:
         """Stop, in place, each velocity (B, C) that would carry its joint out of the demonstrated poses."""

@@ -22,6 +22,7 @@ class Limits(TypedDict):
     limits_range: bool
     limits_speed: bool
     n_blended: int
+    summed: list[int]  # the action columns that were predicted as a path
 
 
 class Shown(TypedDict):

@@ -7,15 +7,17 @@ from vqtrain.config import layers
 from vqtrain.config.commands import TrainConfig
 from vqtrain.config.features import Features
 from vqtrain.config.parsing import to_plain
+from vqtrain.config.policy import PolicyConfig
 from vqtrain.config.schema import given_settings
 from vqtrain.control.policy import our_errors
 from vqtrain.data.dataset import Split
-from vqtrain.data.meaning.space import choose_anchors
+from vqtrain.data.meaning.space import choose_anchors, velocity_columns
 from vqtrain.errors import UsageError
 from vqtrain.formats.lookup import find_policy, read_folder
 from vqtrain.formats.native import SavedPolicy
 from vqtrain.learning.curriculum import Curriculum, imitated, with_new_episodes
 from vqtrain.learning.fitting import fitted, tokenizer_length
+from vqtrain.learning.grasps import find_grippers
 from vqtrain.learning.setup import Setup
 from vqtrain.learning.statistics import demonstrated
 from vqtrain.policy.encoders import discover, encoder_named
@@ -149,9 +151,37 @@ def resolve(
         episodes=sorted(known.union(digests)),
         new_episodes=sorted(set(digests) - known),
     )
+    features = _with_action_roles(features, required, config.policy, split)
     change = (config.policy.n_vqvae_training_steps or 0) + 1
     steps = range(1, change), range(change, config.steps + 1)
     return RunPlan(config, features, curriculum, identity, *steps, global_size, derivations + curriculum.describe())
+
+
+def _with_action_roles(features: Features, required: Features | None, policy: PolicyConfig, split: Split) -> Features:
+    """Which actions are summed, and which mark waypoints. Trained weights depend on both, so a policy's own stay."""
+    if required:
+        return replace(
+            features,
+            summed_actions=required.summed_actions,
+            grippers=required.grippers,
+            waypoint_joints=required.waypoint_joints,
+        )
+    grippers = find_grippers(split)
+    if policy.sum_velocities:
+        summed = [column for column in velocity_columns(split.dataset) if column not in grippers]
+        features = replace(features, summed_actions=summed)
+    if not policy.waypoint_loss_weight:
+        return features
+    if policy.token_layout != "per_step":
+        raise UsageError(
+            "Waypoints need --policy.token_layout=per_step. Pass that, or --policy.waypoint_loss_weight=0."
+        )
+    if not grippers:
+        raise UsageError(
+            "Waypoints need a gripper that opens and closes, and a state that shows the arm's pose. This data lacks "
+            "one of them. Pass --policy.waypoint_loss_weight=0."
+        )
+    return replace(features, grippers=grippers, waypoint_joints=features.space.arm_joints(grippers))
 
 
 def _embedded(

@@ -189,6 +189,9 @@ def describe(plan: RunPlan) -> list[list[str]]:
     ]
     relative = f"predicted as distances from the state that they command: {', '.join(pairs)}"
     rows.append(["relative", relative if pairs else "none: no action is predicted as a distance from the state"])
+    if features.grippers:
+        grippers = " or ".join(features.action_names[column] for column in features.grippers)
+        rows.append(["waypoints", f"the policy steers to the arm's pose at the next grasp or release by {grippers}"])
     rows += [["derived", derivation] for derivation in plan.derivations]
     return rows
 

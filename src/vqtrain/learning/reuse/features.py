@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vqtrain.config.policy import PolicyConfig
-from vqtrain.device import one_thread_each
+from vqtrain.device import has_fast_cpu_bf16, one_thread_each
 from vqtrain.learning.augmentation import FrameAugmenter
 from vqtrain.learning.reuse.cache import FeatureCache, Key
 from vqtrain.learning.reuse.schedule import GROUP, Integers, SampleSchedule
@@ -27,6 +27,7 @@ class CachedFeatures:
     def __init__(self, setup: Setup, model: VQBeT, n_own_places: int) -> None:
         """`n_own_places` is this rank's part of the global batch."""
         self.model = copy.deepcopy(model).eval()
+        self._uses_bf16 = has_fast_cpu_bf16(model.device)
         self.dataset = setup.curriculum.split.dataset
         self.augmenter = FrameAugmenter(setup)
         examples = [own[0] for own in self._encoded(self.augmenter.frames([0], [0]))]
@@ -78,4 +79,7 @@ class CachedFeatures:
 
     @torch.no_grad()
     def _encoded(self, frames: list[Tensor]) -> list[Tensor]:
-        return [own[:, 0].float().cpu() for own in self.model.encode_frames([own[:, None] for own in frames])]
+        # The cache keeps only 8 bits of each number, so bf16 loses nothing that matters.
+        with torch.autocast("cpu", torch.bfloat16, enabled=self._uses_bf16):
+            encoded = self.model.encode_frames([own[:, None] for own in frames])
+        return [own[:, 0].float().cpu() for own in encoded]

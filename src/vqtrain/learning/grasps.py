@@ -1,0 +1,113 @@
+"""Finding the grippers, and the moments at which they grasp or release."""
+
+import re
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vqtrain.data.dataset import Dataset, Split
+
+_GRIPPER_NAMES = re.compile("grip|jaw|finger|claw", re.IGNORECASE)
+# An arm with a gripper has at least this many action columns.
+_FEWEST_COLUMNS = 4
+# A gripper opens or closes when it turns round and travels this share of its usual range.
+_SWING = 0.3
+# The arm is at a grasp if it moves at under this share of its mean speed.
+_SLOW = 0.5
+# As a share of its range: on average, a held object keeps a gripper at least this far from its command.
+_BLOCKED = 0.02
+_SPEED_SPAN = 2  # timesteps on each side
+
+
+def find_grippers(split: Split) -> list[int]:
+    """The action columns that open or close in most demonstrations. Empty unless the state shows an arm too."""
+    dataset = split.dataset
+    named = _named_grippers(dataset)
+    candidates = [c for c in named or _last_columns(dataset) if dataset.space.joints[c].kind != "velocity"]
+    if not candidates or not dataset.space.arm_joints(candidates):
+        return []
+    is_slow = _relative_speeds(dataset, candidates) < _SLOW
+    grippers = []
+    for column in candidates:
+        swings = _swings(dataset, column)
+        # The last joint of an arm without a gripper moves too, but only together with the others.
+        if not named and dataset.space.joints[column].kind != "switch":
+            swings = swings[is_slow[swings]]
+        if len(np.unique(dataset.episode_places(swings))) > len(dataset.episodes) / 2:
+            grippers.append(column)
+    return grippers
+
+
+def grasps_and_releases(dataset: Dataset, grippers: list[int]) -> NDArray[np.int64]:
+    """The rows, in order, at which a gripper opens or closes.
+
+    An opening before the first grasp does not count. It only prepares the gripper, and people do it anywhere.
+    """
+    found = [np.arange(0)]
+    for column in grippers:
+        swings, values = _swings(dataset, column), dataset.actions[:, column]
+        is_opening = _opening_direction(dataset, column) * (values[swings] - values[swings - 1]) > 0
+        stretches = dataset.stretch_places(swings)
+        is_first = np.diff(stretches, prepend=-1) > 0
+        is_last = np.diff(stretches, append=-1) != 0
+        found.append(swings[~(is_opening & is_first & ~is_last)])
+    return np.unique(np.concatenate(found))
+
+
+def _opening_direction(dataset: Dataset, column: int) -> float:
+    """1 or -1, or 0 if unknown. An object holds a gripper open, so its reading lies on that side of its command."""
+    joint, commands = dataset.space.joints[column], dataset.actions[:, column]
+    reading = column if joint.state is None else joint.state
+    if joint.kind == "switch" or reading >= dataset.state.shape[1]:
+        return 0
+    gaps = joint.scale * dataset.state[:, reading] + joint.offset - commands
+    least = _BLOCKED * np.ptp(commands)
+    # Unless the two often agree, they are not the same thing in the same units.
+    is_clear = np.quantile(np.abs(gaps), 0.25) < least < abs(gaps.mean())
+    return float(np.sign(gaps.mean())) if is_clear else 0
+
+
+def _named_grippers(dataset: Dataset) -> list[int]:
+    names = [name for vector in dataset.action_vectors for name in vector.names]
+    return [column for column, name in enumerate(names) if _GRIPPER_NAMES.search(name)]
+
+
+def _last_columns(dataset: Dataset) -> list[int]:
+    """By convention, a gripper comes last in its arm's columns."""
+    width = dataset.actions.shape[1]
+    if width % 2 == 0 and width >= 2 * _FEWEST_COLUMNS:
+        return [width // 2 - 1, width - 1]
+    return [width - 1] if width >= _FEWEST_COLUMNS else []
+
+
+def _swings(dataset: Dataset, column: int) -> NDArray[np.int64]:
+    """No fixed threshold would do, since a gripper holds an object anywhere between open and closed."""
+    values = dataset.actions[:, column]
+    ranges = [span for rows in dataset.episodes.values() if (span := np.ptp(values[rows]))]
+    travel = _SWING * np.median(ranges or [np.inf])
+    rows = []
+    lowest = highest = 0.0
+    may_rise = may_fall = True
+    for row, (value, is_first) in enumerate(zip(values.tolist(), dataset.is_first.tolist(), strict=True)):
+        if is_first:
+            lowest = highest = value
+            may_rise = may_fall = True
+        lowest, highest = min(lowest, value), max(highest, value)
+        has_risen = may_rise and value > lowest + travel
+        if has_risen or (may_fall and value < highest - travel):
+            rows.append(row)
+            lowest = highest = value
+            may_rise, may_fall = not has_risen, has_risen
+    return np.array(rows, np.int64)
+
+
+def _relative_speeds(dataset: Dataset, grippers: list[int]) -> NDArray[np.float64]:
+    """The arm's speed at each row, as a multiple of its mean."""
+    rows = np.arange(len(dataset.actions))
+    joints = dataset.state[:, list(dataset.space.arm_joints(grippers).values())].astype(np.float64)
+    before, after = np.stack([rows - _SPEED_SPAN, rows + _SPEED_SPAN]).clip(*dataset.stretch_bounds(rows))
+    moves = joints[after] - joints[before]
+    # A joint that barely moves counts for little.
+    deviations = joints.std(axis=0)
+    speeds = np.linalg.norm(moves / (np.maximum(deviations, np.median(deviations)) + 1e-12), axis=1)
+    return np.asarray(speeds / (speeds.mean() + 1e-12))
