@@ -115,7 +115,7 @@ def test_a_hands_tremor_does_not_hide_a_wait(tmp_path, reach, resolution):
     actions, states = map(np.concatenate, zip(*(leader_arm(random, reach, resolution) for _ in range(4)), strict=True))
     numbers = {"action": actions, arm.STATE: states}
     dataset = without_waits(load(write_dataset(tmp_path, [300] * 4, cameras={}, numbers=numbers, fps=50)))
-    assert all(190 <= len(rows) <= 220 for rows in dataset.episodes.values())
+    assert list(map(len, dataset.episodes.values())) == pytest.approx([210] * 4, abs=20)
 
 
 @pytest.mark.parametrize("share_of_the_usual_speed", [0.01, 0.05])

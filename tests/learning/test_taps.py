@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vqtrain import Policy
-from vqtrain.data.meaning.space import velocity_columns
+from vqtrain.learning.taps import is_tapped, velocity_columns
 from vqtrain.policy.normalization import ActionTargets
 
 from support import arm, load, make_model, write_episodes
@@ -70,6 +70,16 @@ def test_taps_are_summed_even_if_the_state_is_of_other_joints(tmp_path, size):
         episode["action"] = np.column_stack([episode["action"], gripper])
         episode[arm.STATE] = random.normal(size=(N_STEPS, 3)).cumsum(axis=0)
     assert velocity_columns(load(write_episodes(tmp_path, episodes))) == [0, 1]
+
+
+@pytest.mark.parametrize(("fps", "chunk_size"), [(10, 8), (30, 24), (50, 40)])
+def test_taps_are_told_from_steady_velocities_at_any_rate(tmp_path, fps, chunk_size):
+    random = np.random.default_rng(0)
+    steady = np.sin(np.arange(20 * fps)[:, None] / fps * [1, 1.5])
+    is_pressed = (random.random((100, 2)) < 0.3).repeat(fps // 5, axis=0)
+    for name, actions in (("steady", steady), ("tapped", steady * is_pressed)):
+        episode = {"action": actions, arm.STATE: actions.cumsum(axis=0) - actions}
+        assert is_tapped(load(write_episodes(tmp_path / name, [episode], fps=fps)), chunk_size) == (name == "tapped")
 
 
 @given(st.integers(0, 1000))

@@ -74,7 +74,10 @@ class PolicyConfig(Group):
         at_least=0,
     )
     sum_velocities: bool = architecture(
-        True, "Learn velocities as the path that they add up to, so that short taps of a key or a stick count."
+        False,
+        "Learn velocities as the path that they add up to, so that short taps of a key or a stick count. "
+        "Unset: if the data has such taps.",
+        is_derived=True,
     )
     action_kinds: dict[str, Literal["position", "velocity", "switch", "plain", "angle", "quaternion", "rotvec"]] = flag(
         {},

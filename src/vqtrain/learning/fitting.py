@@ -10,6 +10,7 @@ from vqtrain.config.schema import given_settings
 from vqtrain.console import count
 from vqtrain.data.dataset import Split
 from vqtrain.learning.grasps import find_grippers
+from vqtrain.learning.taps import is_tapped
 
 _CHUNK_SECONDS, _CHUNKS_IN_AN_EPISODE = 0.8, 8
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 8, 100
@@ -39,7 +40,9 @@ def fitted(
         policy = replace(policy, use_tasks=not policy.goal_keys)
     if "policy.smooth_offsets" not in given and policy.token_layout == "per_input":
         policy = replace(policy, smooth_offsets=False)  # Or LeRobot could not load its own model.
-    if "policy.waypoint_loss_weight" not in given and not (policy.token_layout == "per_step" and find_grippers(split)):
+    if "policy.waypoint_loss_weight" not in given and not (
+        policy.token_layout == "per_step" and find_grippers(dataset)
+    ):
         policy = replace(policy, waypoint_loss_weight=0.0)
     if "policy.outline_loss_weight" not in given and policy.waypoint_loss_weight:
         policy = replace(policy, outline_loss_weight=0.0)
@@ -51,10 +54,14 @@ def fitted(
         reasons.append(
             f"chunks of {policy.action_chunk_size} actions, for {dataset.fps:g} fps and episodes of {length:.0f} frames"
         )
+    if "policy.sum_velocities" not in given:
+        policy = replace(policy, sum_velocities=is_tapped(dataset, policy.action_chunk_size))
+        if policy.sum_velocities:
+            reasons.append("velocities are learned as the path that they add up to, since they come in short taps")
     if not (batch_size or config.batch_size):
         batch_size = next((size for size in (128, 64) if len(split.training) >= size), 32)
         # Without frames, a sample costs next to nothing.
-        batch_size = max(n_parts, batch_size if dataset.cameras else min(256, 4 * batch_size))
+        batch_size = max(n_parts, batch_size if dataset.cameras else max(128, 2 * batch_size))
         cameras = count(len(dataset.cameras), "camera")
         reasons.append(f"batches of {batch_size}, for {count(len(split.training), 'episode')} and {cameras}")
     if "steps" not in given:

@@ -5,7 +5,7 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
-from vqtrain.data.dataset import Dataset, Split
+from vqtrain.data.dataset import Dataset
 
 _GRIPPER_NAMES = re.compile("grip|jaw|finger|claw", re.IGNORECASE)
 # An arm with a gripper has at least this many action columns.
@@ -14,32 +14,35 @@ _FEWEST_COLUMNS = 4
 _SWING = 0.3
 # The arm is at a grasp if it moves at under this share of its mean speed.
 _SLOW = 0.5
-# As a share of its range: on average, a held object keeps a gripper at least this far from its command.
+# Of a gripper's travel, people do 30% to 90% while the arm is slow, and scripts that grasp in passing under 5%.
+_LEAST_SHARE_ALONE = 0.2
+# As a share of its range: a held object keeps a gripper at least this far from its command.
 _BLOCKED = 0.02
 _SPEED_SPAN = 2  # timesteps on each side
 
 
-def find_grippers(split: Split) -> list[int]:
-    """The action columns that open or close in most demonstrations. Empty unless the state shows an arm too."""
-    dataset = split.dataset
-    named = _named_grippers(dataset)
-    candidates = [c for c in named or _last_columns(dataset) if dataset.space.joints[c].kind != "velocity"]
+def find_grippers(dataset: Dataset) -> list[int]:
+    """The action columns that open or close in most demonstrations, while the arm stops for them.
+
+    That leaves out the last joint of an arm without a gripper, and a script that grasps in passing, which waypoints do
+    not help. The result is also empty if the state does not show the arm's pose.
+    """
+    columns = _named_grippers(dataset) or _last_columns(dataset)
+    candidates = [column for column in columns if dataset.space.joints[column].kind != "velocity"]
     if not candidates or not dataset.space.arm_joints(candidates):
         return []
     is_slow = _relative_speeds(dataset, candidates) < _SLOW
     grippers = []
     for column in candidates:
-        swings = _swings(dataset, column)
-        # The last joint of an arm without a gripper moves too, but only together with the others.
-        if not named and dataset.space.joints[column].kind != "switch":
-            swings = swings[is_slow[swings]]
-        if len(np.unique(dataset.episode_places(swings))) > len(dataset.episodes) / 2:
+        is_used = len(np.unique(dataset.episode_places(_swings(dataset, column)))) > len(dataset.episodes) / 2
+        steps = np.abs(np.diff(dataset.actions[:, column], prepend=0)) * ~dataset.is_first
+        if is_used and steps[is_slow].sum() > _LEAST_SHARE_ALONE * steps.sum():
             grippers.append(column)
     return grippers
 
 
 def grasps_and_releases(dataset: Dataset, grippers: list[int]) -> NDArray[np.int64]:
-    """The rows, in order, at which a gripper opens or closes.
+    """The rows, in order, at which a gripper grasps or releases.
 
     An opening before the first grasp does not count. It only prepares the gripper, and people do it anywhere.
     """
@@ -60,11 +63,16 @@ def _opening_direction(dataset: Dataset, column: int) -> float:
     reading = column if joint.state is None else joint.state
     if joint.kind == "switch" or reading >= dataset.state.shape[1]:
         return 0
-    gaps = joint.scale * dataset.state[:, reading] + joint.offset - commands
     least = _BLOCKED * np.ptp(commands)
+    is_held = np.abs(commands - np.roll(commands, _SPEED_SPAN)) < least
+    if not is_held.any():
+        return 0
+    gaps = (joint.scale * dataset.state[:, reading] + joint.offset - commands)[is_held]
+    # Noise shows on both sides, and a held object on one.
+    excess = float(np.quantile(gaps, [0.2, 0.8]).sum())
     # Unless the two often agree, they are not the same thing in the same units.
-    is_clear = np.quantile(np.abs(gaps), 0.25) < least < abs(gaps.mean())
-    return float(np.sign(gaps.mean())) if is_clear else 0
+    is_clear = np.quantile(np.abs(gaps), 0.2) < least < abs(excess)
+    return float(np.sign(excess)) if is_clear else 0
 
 
 def _named_grippers(dataset: Dataset) -> list[int]:
@@ -83,7 +91,7 @@ def _last_columns(dataset: Dataset) -> list[int]:
 def _swings(dataset: Dataset, column: int) -> NDArray[np.int64]:
     """No fixed threshold would do, since a gripper holds an object anywhere between open and closed."""
     values = dataset.actions[:, column]
-    ranges = [span for rows in dataset.episodes.values() if (span := np.ptp(values[rows]))]
+    ranges = [span for rows in dataset.episodes.values() if (span := float(np.ptp(values[rows])))]
     travel = _SWING * np.median(ranges or [np.inf])
     rows = []
     lowest = highest = 0.0

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vqtrain.config.features import Features
+from vqtrain.learning.objects import OBJECT_NOISE_FACTOR, object_scale_factors
 from vqtrain.learning.setup import Setup
 from vqtrain.learning.transforms import Generators, Rows, Transform
 from vqtrain.policy.batch import Batch
@@ -26,9 +27,12 @@ class StatePerturbation(Transform):
     def __init__(self, setup: Setup) -> None:
         self.policy, split = setup.policy, setup.curriculum.split
         self.dataset = split.dataset
-        deviations = self.dataset.state[split.training_rows].std(axis=0, dtype="f8")
+        state = self.dataset.state[split.training_rows]
+        deviations = state.std(axis=0, dtype="f8") * object_scale_factors(setup.features, state)
         is_goal = np.arange(len(deviations)) >= self.dataset.present_state.shape[1]
-        noise_shares = np.maximum(self.policy.state_noise, self.policy.goal_noise * is_goal)
+        is_object = np.logical_not(setup.features.is_robot_state) & bool(setup.features.grippers)
+        noise = self.policy.state_noise * np.where(is_object, OBJECT_NOISE_FACTOR, 1)
+        noise_shares = np.maximum(noise, self.policy.goal_noise * is_goal)
         self.noise_scale = (noise_shares * deviations).astype(np.float32)
         self.push_scale = (self.policy.state_push * deviations * setup.features.is_robot_state).astype(np.float32)
         self.recovery_gains = _recovery_gains(setup.features, self.policy.action_chunk_size)

@@ -8,6 +8,7 @@ from torch import Tensor
 from vqtrain.config.features import Demonstrated, Vector
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.dataset import Dataset, Split, Windows
+from vqtrain.learning.objects import object_scale_factors
 from vqtrain.policy.model import VQBeT
 from vqtrain.portable.sight import thumbnail
 
@@ -15,8 +16,6 @@ _MOST_VALUES = 2_000_000
 _FRAMES_FOR_THE_SCENERY, _EPISODES_VIEWED = 151, 50
 # An idle column spans less than this share of its vector's widest.
 _IDLE_SHARE = 0.02
-# Columns whose spreads differ by more than this factor are taken to be in different units.
-_SAME_UNIT_RATIO = 25
 
 
 def fit_statistics(model: VQBeT, split: Split, is_new: bool, has_new_tokenizer: bool) -> None:
@@ -29,8 +28,9 @@ def fit_statistics(model: VQBeT, split: Split, is_new: bool, has_new_tokenizer: 
     if is_new:
         model.state.fit(torch.from_numpy(dataset.state[rows]), windows.observation.state)
         model.state.scaler.respread(_idle_spreads(dataset, dataset.state_vectors, dataset.state))
-        if model.waypoints:
-            model.state.scaler.respread(_shared_object_spreads(model))
+        factors = object_scale_factors(model.features, dataset.state[rows])
+        scaler = model.state.scaler
+        scaler.respread({n: factors[n] * float(scaler.spread[n]) for n in np.flatnonzero(factors > 1).tolist()})
     scenery = dataset.frames_at(rows[np.linspace(0, len(rows) - 1, _FRAMES_FOR_THE_SCENERY).astype(int)])
     for encoder, frames in zip(model.encoders, scenery, strict=True):
         encoder.fit(torch.from_numpy(frames))
@@ -57,21 +57,6 @@ def _idle_spreads(dataset: Dataset, vectors: list[Vector], table: NDArray[np.flo
     widest = np.array([spans[owners == owner].max() for owner in owners])
     is_idle = (spans < _IDLE_SHARE * widest) & (steps > within / 10)
     return {column: float(widest[column]) / 4 for column in np.flatnonzero(is_idle).tolist()}
-
-
-def _shared_object_spreads(model: VQBeT) -> dict[int, float]:
-    """One scale for the positions of objects.
-
-    Scaled by itself, a few millimetres of scatter would be as large an input as a move across the table. It identifies
-    each episode, so the policy would memorize the episodes' waypoints.
-    """
-    features, found = model.features, {}
-    for columns in (features.state_columns(vector.key) for vector in features.states):
-        spreads = {column: spread for column in columns if (spread := float(model.state.scaler.spread[column]))}
-        if spreads and not features.is_robot_state[columns[0]]:
-            shared = float(np.quantile(list(spreads.values()), 0.75))
-            found |= {column: shared for column, own in spreads.items() if shared / _SAME_UNIT_RATIO < own < shared}
-    return found
 
 
 def _usual_speeds(dataset: Dataset, columns: list[Tensor]) -> dict[int, tuple[float, float]]:

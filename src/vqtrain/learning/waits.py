@@ -52,13 +52,16 @@ def without_waits(dataset: Dataset) -> Dataset:
         {row for rows in stretches for row in (*rows[:2], rows[-1])},
     )
     slow = _SLOW_VELOCITIES if 2 * len(velocities) > len(drives) else _SLOW_POSITIONS
+    # Dropped velocities are added to a kept one, so their path counts in full, or the sum could outgrow every step.
+    tremor_of_positions = tremor.copy()
+    tremor_of_positions[[dataset.actions.shape[1] - len(velocities) + drives[action] for action in velocities]] = 0
     slow_firsts = firsts[paces < slow * paces.mean()]
     for wait in _joined(slow_firsts[~_is_steady_motion(path, slow_firsts, span)], span, edges):
         is_steady = _beyond_tremor(path[wait] - path[wait].mean(axis=0), tremor).max() < paces.mean()
         if not _shows_a_change(dataset, wait, bool(is_steady)):
             follows_switch = bool((switches[wait[0]] != switches[wait[0] - 1]).any())
             thinned = wait[round(_SETTLING_SECONDS * dataset.fps) * follows_switch :]
-            is_kept[thinned] = _strides(path[thinned], paces.mean(), tremor)
+            is_kept[thinned] = _strides(path[thinned], paces.mean(), tremor_of_positions)
     if is_kept.all():
         return dataset
     # Each kept row also covers the way of those that are dropped after it.

@@ -54,7 +54,8 @@ class JointBlur(Transform):
         self.scale = (_JOINT_BLUR * deviations * setup.features.is_robot_state).astype(np.float32)
 
     def draw(self, rows: Rows, generators: Generators) -> NDArray[Any]:
-        return generators("joint blur").standard_normal((len(rows), 1, len(self.scale)), np.float32) * self.scale
+        noise = generators("joint blur").standard_normal((len(rows), 1, len(self.scale)), np.float32)
+        return np.asarray(noise * self.scale)
 
 
 class CameraDropout(Transform):

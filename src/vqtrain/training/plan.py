@@ -11,7 +11,7 @@ from vqtrain.config.policy import PolicyConfig
 from vqtrain.config.schema import given_settings
 from vqtrain.control.policy import our_errors
 from vqtrain.data.dataset import Split
-from vqtrain.data.meaning.space import choose_anchors, velocity_columns
+from vqtrain.data.meaning.space import choose_anchors
 from vqtrain.errors import UsageError
 from vqtrain.formats.lookup import find_policy, read_folder
 from vqtrain.formats.native import SavedPolicy
@@ -20,6 +20,7 @@ from vqtrain.learning.fitting import fitted, tokenizer_length
 from vqtrain.learning.grasps import find_grippers
 from vqtrain.learning.setup import Setup
 from vqtrain.learning.statistics import demonstrated
+from vqtrain.learning.taps import velocity_columns
 from vqtrain.policy.encoders import discover, encoder_named
 from vqtrain.portable.sentences import embed
 from vqtrain.training.launch import Launch
@@ -166,17 +167,15 @@ def _with_action_roles(features: Features, required: Features | None, policy: Po
             grippers=required.grippers,
             waypoint_joints=required.waypoint_joints,
         )
-    grippers = find_grippers(split)
     if policy.sum_velocities:
-        summed = [column for column in velocity_columns(split.dataset) if column not in grippers]
-        features = replace(features, summed_actions=summed)
+        features = replace(features, summed_actions=velocity_columns(split.dataset))
     if not policy.waypoint_loss_weight:
         return features
     if policy.token_layout != "per_step":
         raise UsageError(
             "Waypoints need --policy.token_layout=per_step. Pass that, or --policy.waypoint_loss_weight=0."
         )
-    if not grippers:
+    if not (grippers := find_grippers(split.dataset)):
         raise UsageError(
             "Waypoints need a gripper that opens and closes, and a state that shows the arm's pose. This data lacks "
             "one of them. Pass --policy.waypoint_loss_weight=0."

@@ -117,12 +117,22 @@ class JointFinder:
         pairs = [(a, s) for a in self._may_be("velocity") for s in self.poses if (s == self._own(a)) == is_own]
         for action, column in sorted(pairs, key=lambda pair: -strengths[pair]):
             is_strong = strengths[action, column] > (_OWN_CORRELATION if is_own else _OTHER_CORRELATION)
-            # A joint that moves steadily away from home is no velocity, though it speeds up as it goes.
-            is_pose = is_own and action not in self.actions.forced and self._fit(action, column)[0] > 0.97
+            is_pose = is_own and action not in self.actions.forced and self._is_a_target(action, column)
             if is_strong and not is_pose and action not in self.joints and column in self._undriven():
                 values, moves = self.commands[:, action], self._moves(np.abs(self.follows[:, action, column]).argmax())
                 gain = np.cov(values, moves[:, column], bias=True)[0, 1] / values.var()
                 self.joints[action] = Joint("velocity", column, float(gain), self.actions.levels(action))
+
+    def _is_a_target(self, action: int, column: int) -> bool:
+        """Whether an action that correlates with its joint's movement is a position all the same."""
+        # A joint that moves steadily away from home speeds up as it goes.
+        if self._fit(action, column)[0] > 0.97:
+            return True
+        # An idle joint follows the hand's tremor. Its gap to the target then explains its movement much better.
+        gaps = self.commands[:, [action]] - self.readings[:, [column]]
+        by_gap = max(_correlations(gaps, self._moves(n)[:, [column]]).item() for n in range(self.n_delays))
+        by_action = np.abs(self.follows[:, action, column]).max()
+        return bool(by_gap > 0 and 1 - by_gap**2 + 0.05 < (1 - by_action**2) / 2)
 
     def _pair_recalibrated(self) -> None:
         """Joints that follow their actions with another offset, sign or unit."""

@@ -125,16 +125,3 @@ def choose_anchors(asked: list[int | None] | str, dataset: Dataset) -> list[int 
             f"{n_states}, but is {asked}. Or pass auto or none."
         )
     return asked
-
-
-def velocity_columns(dataset: Dataset) -> list[int]:
-    """The known velocities, and any column that no state explains but that rests at zero between two directions.
-
-    That is how a key, a gamepad or a SpaceMouse reads when the state is of other joints than the ones that it moves.
-    """
-    columns = []
-    for column, (joint, values) in enumerate(zip(dataset.space.joints, dataset.actions.T, strict=True)):
-        rests_at_zero = values.min() < 0 < values.max() and abs(np.median(values)) < 0.02 * np.ptp(values)
-        if joint.kind == "velocity" or (joint.kind != "position" and rests_at_zero):
-            columns.append(column)
-    return columns
