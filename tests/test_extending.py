@@ -186,3 +186,27 @@ def test_the_tokenizer_takes_chunks_to_codes_and_back_from_the_end_of_phase_1(re
     ):
         with pytest.raises(ValueError, match=message):
             wrong()
+
+
+DECLARING = """
+import torch, vqtrain
+
+@vqtrain.register_encoder("pooled")
+class Quadrants(vqtrain.Encoder):
+    width, n_tokens, input_size, rate_factor = 12, 4, vqtrain.InputSize(largest=24), 0.0
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.gain = torch.nn.Parameter(torch.ones(()))
+
+    def encode(self, pixels):
+        return self.gain * torch.nn.functional.adaptive_avg_pool2d(pixels, 2).movedim(1, -1).flatten(1)
+"""
+
+
+def test_an_encoder_declares_its_input_size_its_tokens_and_its_rate(cli, toy, forget):
+    Path("my_encoders.py").write_text(DECLARING)
+    printed = cli(*tiny(toy, "run"), DISCOVER, "--policy.vision_backbone=pooled", "--policy.token_layout=per_input")
+    assert "resized to 16x24" in printed
+    assert weights("run")["model:tokens.cameras.0.weight"].shape == (12, 3)
+    assert weights("run")["model:cameras.0.gain"] == 1

@@ -109,7 +109,9 @@ class PolicyConfig(Group):
     crop_shape: tuple[int, int] | Literal["auto"] | None = architecture(
         "auto", "[height, width] cut from the resized frame. auto: 7/8 of each side. null: no crop.", at_least=1
     )
-    crop_is_random: bool = flag(True, "Shift the frames at random in training.")
+    crop_is_random: bool = flag(
+        True, "Shift the frames at random in training. The default encoder shifts only fixed cameras."
+    )
     fixed_cameras: dict[str, bool] | bool | None = flag(
         None, "Whether a camera stands still, as '{KEY: false}', or true or false for all. Unset: as its frames show."
     )
@@ -169,7 +171,7 @@ class PolicyConfig(Group):
     waypoint_loss_weight: float = architecture(
         50.0,
         "Weight of predicting the pose of the next grasp or release, which the policy then steers to. "
-        "Unset: 50, or 0 if no gripper opens and closes.",
+        "Unset: 50 if the arm stops for a gripper, else 0.",
         is_derived=True,
         at_least=0,
     )

@@ -19,7 +19,7 @@ from vqtrain.data.scenery import Scene, as_pictures, find_scenes, relit, unliken
 from vqtrain.learning.order import generator
 from vqtrain.learning.setup import Setup
 
-# The deviation of a shift, as a share of the width. A camera on the robot is seldom knocked, and its shifts are signal.
+# The deviation of a shift, as a share of the width. A moving camera is shifted only to test a policy.
 _SHIFTS = {"fixed": 0.012, "moving": 0.006}
 
 

@@ -27,47 +27,47 @@ _SHAKE_IN_CELLS = {"fixed": 1, "moving": 12}
 
 def without_waits(dataset: Dataset) -> Dataset:
     """The same episodes, joined up around their waits. Those before and after the task stay."""
-    drives, stretches = (
-        dataset.space.drives,
-        [rows for episode in dataset.episodes for rows in dataset.stretches(episode)],
-    )
-    velocities = [action for action in drives if dataset.space.joints[action].kind == "velocity"]
-    values = np.hstack([np.delete(dataset.actions, velocities, axis=1), commanded_state(dataset)])
+    drives = dataset.space.drives
+    stretches = [rows for episode in dataset.episodes for rows in dataset.stretches(episode)]
     span = max(_FEWEST_ROWS, round(_SHORTEST_SECONDS * dataset.fps))
     firsts = np.concatenate([np.arange(rows.start, rows.stop - span) for rows in stretches])
     # Where no state follows the actions, a steady velocity would pass for a wait.
     if not (drives and len(firsts)):
         return dataset
+    velocities = [action for action in drives if dataset.space.joints[action].kind == "velocity"]
+    values = np.hstack([np.delete(dataset.actions, velocities, axis=1), commanded_state(dataset)])
     reach = _tremor_reach(dataset, velocities)
     scale = movement_scale(values, reach)
-    path = values / scale
-    tremor = reach / scale
+    path, tremor = values / scale, reach / scale
     paces = _beyond_tremor(path[firsts + span] - path[firsts], tremor) / span
-    speeds = dataset.actions[:, velocities]
-    switches = dataset.actions[:, dataset.space.mask("switch")]
 
-    # The second row is an edge too, since the first may be left over from the episode before.
-    is_kept, edges = (
-        np.ones(len(path), bool),
-        {row for rows in stretches for row in (*rows[:2], rows[-1])},
-    )
     slow = _SLOW_VELOCITIES if 2 * len(velocities) > len(drives) else _SLOW_POSITIONS
+    slow_firsts = firsts[paces < slow * paces.mean()]
+    # The second row is an edge too, since the first may be left over from the episode before.
+    edges = {row for rows in stretches for row in (*rows[:2], rows[-1])}
+    waits = _joined(slow_firsts[~_is_steady_motion(path, slow_firsts, span)], span, edges)
+
     # Dropped velocities are added to a kept one, so their path counts in full, or the sum could outgrow every step.
     tremor_of_positions = tremor.copy()
     tremor_of_positions[[dataset.actions.shape[1] - len(velocities) + drives[action] for action in velocities]] = 0
-    slow_firsts = firsts[paces < slow * paces.mean()]
-    for wait in _joined(slow_firsts[~_is_steady_motion(path, slow_firsts, span)], span, edges):
-        is_steady = _beyond_tremor(path[wait] - path[wait].mean(axis=0), tremor).max() < paces.mean()
-        if not _shows_a_change(dataset, wait, bool(is_steady)):
-            follows_switch = bool((switches[wait[0]] != switches[wait[0] - 1]).any())
-            thinned = wait[round(_SETTLING_SECONDS * dataset.fps) * follows_switch :]
+    switches = dataset.actions[:, dataset.space.mask("switch")]
+    is_kept = np.ones(len(path), bool)
+    for wait in waits:
+        is_arm_still = _beyond_tremor(path[wait] - path[wait].mean(axis=0), tremor).max() < paces.mean()
+        if not _shows_a_change(dataset, wait, bool(is_arm_still)):
+            follows_switch = (switches[wait[0]] != switches[wait[0] - 1]).any()
+            thinned = wait[round(_SETTLING_SECONDS * dataset.fps) :] if follows_switch else wait
             is_kept[thinned] = _strides(path[thinned], paces.mean(), tremor_of_positions)
-    if is_kept.all():
-        return dataset
-    # Each kept row also covers the way of those that are dropped after it.
-    thinned_out, ways = dataset.keeping(is_kept), np.add.reduceat(speeds, np.flatnonzero(is_kept))
-    thinned_out.actions[:, velocities] = ways.clip(speeds.min(axis=0), speeds.max(axis=0))
-    return thinned_out
+    return dataset if is_kept.all() else _thinned(dataset, is_kept, velocities)
+
+
+def _thinned(dataset: Dataset, is_kept: NDArray[np.bool_], velocities: list[int]) -> Dataset:
+    """Each kept row also covers the distance of those that are dropped after it."""
+    speeds = dataset.actions[:, velocities]
+    distances = np.add.reduceat(speeds, np.flatnonzero(is_kept))
+    thinned = dataset.keeping(is_kept)
+    thinned.actions[:, velocities] = distances.clip(speeds.min(axis=0), speeds.max(axis=0))
+    return thinned
 
 
 def _beyond_tremor(moves: NDArray[np.float64], tremor: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -127,11 +127,11 @@ def _strides(path: NDArray[np.float64], pace: float, tremor: NDArray[np.float64]
     return is_kept
 
 
-def _shows_a_change(dataset: Dataset, rows: range, is_arm_steady: bool) -> bool:
+def _shows_a_change(dataset: Dataset, rows: range, is_arm_still: bool) -> bool:
     """Whether a camera sees something pour, or arrive: a colour where there was none like it nearby."""
     shown = np.linspace(rows[0], rows[-1], 5, dtype=int)[1:]  # Not the first row, since cameras lag.
     for camera, frames in zip(dataset.cameras, dataset.frames_at(shown), strict=True):
-        if camera.mount == "moving" and not is_arm_steady:
+        if camera.mount == "moving" and not is_arm_still:
             continue  # It would only see its own movement.
         first, *later = F.adaptive_avg_pool2d(as_pictures(frames), _GRID)
         reach = _SHAKE_IN_CELLS[camera.mount or "fixed"]

@@ -177,7 +177,7 @@ def _with_action_roles(features: Features, required: Features | None, policy: Po
         )
     if not (grippers := find_grippers(split.dataset)):
         raise UsageError(
-            "Waypoints need a gripper that opens and closes, and a state that shows the arm's pose. This data lacks "
+            "Waypoints need a gripper that the arm stops for, and a state that shows the arm's pose. This data lacks "
             "one of them. Pass --policy.waypoint_loss_weight=0."
         )
     return replace(features, grippers=grippers, waypoint_joints=features.space.arm_joints(grippers))
