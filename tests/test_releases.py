@@ -20,7 +20,15 @@ from support import frames_of, load, metrics, weights
 RELEASES = Path(__file__).with_name("releases")
 # Commit 22c5172 saved format_1/defaults. That format's others are older, and lack `n_skipped_actions`.
 # Format 3's frozen network has sparse stand-ins for ImageNet's weights, which git stores in a few kilobytes.
-RUNS = ["format_1/camera", "format_1/averaged", "format_1/defaults", "format_2/defaults", "format_3/defaults"]
+# Format 4's run has waypoints, summed velocities and two tasks.
+RUNS = [
+    "format_1/camera",
+    "format_1/averaged",
+    "format_1/defaults",
+    "format_2/defaults",
+    "format_3/defaults",
+    "format_4/defaults",
+]
 RESUME = ["--resume=true", "--output_dir=run", "--dataset.root=data", "--policy.device=cpu"]
 
 
