@@ -143,9 +143,11 @@ class OneDeviceOnly(TorchDispatchMode):
         return operation(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_no_tensor_strays_to_the_cpu(layout):
-    model = make_model(token_layout=layout, states=(2, 6), relative_states={"state1": "state0"})
+@pytest.mark.parametrize(
+    "parts", [{"token_layout": "per_step"}, {"token_layout": "per_input"}, {"has_waypoints": True}]
+)
+def test_no_tensor_strays_to_the_cpu(parts):
+    model = make_model(**parts, states=(2, 6), relative_states={"state1": "state0"})
     batch = map_tensors(make_batch(model), lambda tensor: tensor.to("meta"))
     quantizer = model.to("meta").tokenizer.quantizer
     with OneDeviceOnly():
@@ -160,9 +162,11 @@ def test_no_tensor_strays_to_the_cpu(layout):
     assert {buffer.device.type for buffer in model.buffers()} == {"meta"}
 
 
-@pytest.mark.parametrize("loss", [TokenizerLoss, TransformerLoss])
-def test_a_loss_compiles_as_one_graph(loss):
-    model = make_model(use_group_norm=True).eval()
+@pytest.mark.parametrize(
+    ("loss", "has_waypoints"), [(TokenizerLoss, False), (TransformerLoss, False), (TransformerLoss, True)]
+)
+def test_a_loss_compiles_as_one_graph(loss, has_waypoints):
+    model = make_model(use_group_norm=True, has_waypoints=has_waypoints).eval()
     batch = make_batch(model)
     compiled = torch.compile(loss(model), fullgraph=True, backend="eager")
     torch.testing.assert_close(compiled(batch).loss, loss(model)(batch).loss)

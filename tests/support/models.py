@@ -15,7 +15,9 @@ from vqtrain.policy.model import VQBeT
 from support.runs import SMALL_MODEL
 
 
-def make_model(n_cameras=2, states=(7, 4), anchors=(5, None, 0), sizes=((40, 56), (64, 36)), **settings):
+def make_model(
+    n_cameras=2, states=(7, 4), anchors=(5, None, 0), sizes=((40, 56), (64, 36)), has_waypoints=False, **settings
+):
     every_part = {"vqvae_n_layers": 3, "n_action_pred_token": 2, "state_movement": True, "dropout": 0.1}
     config = PolicyConfig(**(SMALL_MODEL | every_part | settings))
     wanted = encoder_named(config.vision_backbone).input_size
@@ -23,7 +25,11 @@ def make_model(n_cameras=2, states=(7, 4), anchors=(5, None, 0), sizes=((40, 56)
     cameras = [replace(camera, mount="moving" if config.fixed_cameras is False else "fixed") for camera in cameras]
     vectors = [Vector.unnamed(f"state{n}", width) for n, width in enumerate(states)]
     torch.manual_seed(0)
-    model = VQBeT(config, Features(vectors, cameras, [Vector.unnamed("action", len(anchors))], list(anchors), 10))
+    features = Features(vectors, cameras, [Vector.unnamed("action", len(anchors))], list(anchors), 10)
+    if has_waypoints:
+        cameras[-1] = replace(cameras[-1], mount="moving")
+        features = replace(features, grippers=[1], waypoint_joints={0: 5, 2: 0})
+    model = VQBeT(config, features)
     model.tokenizer.quantizer.revive(torch.randn_like(model.tokenizer.quantizer.codebooks))
     return model
 
@@ -43,7 +49,10 @@ def make_batch(model, size=6):
             "keypoint_noise": 0.1 * torch.randn(size, len(features.cameras), config.n_frames, 8),
             "code_noise": torch.rand(size, len(config.query_steps), config.vqvae_n_layers, config.vqvae_n_embed),
         },
-        targets={"outline": torch.randn(size, N_OUTLINE_STEPS, len(features.state_names))},
+        targets={
+            "outline": torch.randn(size, N_OUTLINE_STEPS, len(features.state_names)),
+            "waypoint": torch.randn_like(state[:, :1]),
+        },
         cached_features=[],
     )
 

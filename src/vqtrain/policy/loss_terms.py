@@ -68,7 +68,7 @@ class WaypointLoss(LossTerm):
     """Each estimator's absolute error, and that of its own guess at how large this will be."""
 
     def __call__(self, forward: ForwardPass, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        assert forward.waypoints
+        assert forward.waypoints is not None
         estimates, target, is_known = forward.waypoints
         errors = (estimates.poses - target).abs()
         # Logarithms make the error of this guess a ratio, whatever the size of the error itself.
@@ -82,7 +82,7 @@ class OutlineLoss(LossTerm):
     """The error of the states that the rest of the episode passes through, as predicted from the cameras alone."""
 
     def __call__(self, forward: ForwardPass, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        assert self.model.outline_head
+        assert self.model.outline_head is not None
         outline = batch.targets["outline"]
         errors = (self.model.outline_head(forward.cameras) - outline.nan_to_num()).abs()
         loss = (errors * outline.isfinite()).mean()

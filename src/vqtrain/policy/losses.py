@@ -62,7 +62,7 @@ class TransformerLoss(nn.Module):
 
     def _waypoints(self, batch: Batch, cameras: list[Tensor]) -> WaypointPass:
         model, seen = self.model, batch.observation
-        assert model.waypoints
+        assert model.waypoints is not None
         noises = batch.draws.get("state_noise", 0.0), batch.draws.get("joint_blur", 0.0)
         estimates = model.estimate_waypoint(seen.state, cameras, seen.task, noises)
         is_known = batch.targets["waypoint"][:, 0, :1].isfinite()

@@ -80,7 +80,7 @@ class VQBeT(nn.Module):
         noises: tuple[Tensor | float, Tensor | float] = (0, 0),
     ) -> Estimates:
         """In training, `noises` are added to the state that the fixed and the moving cameras' estimators read."""
-        assert self.waypoints
+        assert self.waypoints is not None
         vector, gains = self._task_terms(task)
         states = tuple(self.state(state + noise) * gains for noise in noises)
         estimates: Estimates = self.waypoints(self.waypoints.joints(self.state(state)), states, cameras, vector)
