@@ -140,6 +140,8 @@ def test_waypoints_from_two_cameras_resume_exactly_export_and_fine_tune(cli, pic
     more = name_tasks(gripper.write_picks(Path("more"), 2, cameras=CAMERAS), ["c", "c"])
     cli("--policy.path=run", f"--dataset.root={more}", "--output_dir=tuned", "--steps=2", "--batch_size=4")
     assert load_model("tuned").features.waypoint_joints == {0: 0, 1: 1, 2: 2}
+    refusal = cli("--policy.path=run", f"--dataset.root={more}", "--policy.fixed_cameras=true", status=2)
+    assert "observation.images.wrist as a moving camera" in refusal
 
 
 def test_ranks_do_not_change_what_waypoints_learn(picks):

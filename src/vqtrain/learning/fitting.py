@@ -40,9 +40,8 @@ def fitted(
         policy = replace(policy, use_tasks=not policy.goal_keys)
     if "policy.smooth_offsets" not in given and policy.token_layout == "per_input":
         policy = replace(policy, smooth_offsets=False)  # Or LeRobot could not load its own model.
-    if "policy.waypoint_loss_weight" not in given and not (
-        policy.token_layout == "per_step" and find_grippers(dataset)
-    ):
+    can_steer = policy.token_layout == "per_step" and bool(find_grippers(dataset))
+    if "policy.waypoint_loss_weight" not in given and not can_steer:
         policy = replace(policy, waypoint_loss_weight=0.0)
     if "policy.outline_loss_weight" not in given and policy.waypoint_loss_weight:
         policy = replace(policy, outline_loss_weight=0.0)

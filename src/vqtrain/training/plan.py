@@ -161,6 +161,12 @@ def resolve(
 def _with_action_roles(features: Features, required: Features | None, policy: PolicyConfig, split: Split) -> Features:
     """Which actions are summed, and which mark waypoints. Trained weights depend on both, so a policy's own stay."""
     if required:
+        for camera, known in zip(features.cameras, required.cameras, strict=True):
+            if required.grippers and camera.mount != known.mount:
+                raise UsageError(
+                    f"The policy learned its waypoints with {known.key} as a {known.mount} camera, and that cannot "
+                    "change. Drop --policy.fixed_cameras, or train a new policy."
+                )
         return replace(
             features,
             summed_actions=required.summed_actions,
