@@ -32,7 +32,7 @@ def _compress(frame: Frames) -> bytes:
     return bytes(pa.Codec("zstd", 1).compress(np.diff(planes, axis=1, prepend=np.uint8(0)).tobytes()))
 
 
-def _expand(contents: list[Frames], size: Size) -> Frames:
+def _expand(contents: list[bytes], size: Size) -> Frames:
     codec, planes = pa.Codec("zstd"), np.empty((len(contents), 3, *size), np.uint8)
     for frame, content in zip(planes, contents, strict=True):
         frame[:] = np.frombuffer(codec.decompress(content, frame.size), np.uint8).reshape(frame.shape)
@@ -87,46 +87,48 @@ def remove_if_unused(path: Path) -> bool:
 
 
 class Pack:
-    """While this object lives, its file is not evicted. Raises ValueError if the file's index is damaged."""
+    """While this object lives, its file is not evicted. Raises ValueError if the file's index is damaged.
+
+    It is not memory-mapped: if another program cut the file short, reading the mapping would kill the process.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
+        self.path = path
+        self._file = path.open("rb", buffering=0)
+        self._seeking = threading.Lock()
+        weakref.finalize(self, self._file.close)
         with contextlib.suppress(OSError):  # Some network file systems have no locks.
-            _lock(self._descriptor, is_shared=True)
-        self._content = np.asarray(np.memmap(path, np.uint8, "r"))
-        count = int.from_bytes(self._content[-_COUNT_BYTES:].tobytes(), "little")
-        index = self._content[-_COUNT_BYTES - count * _ENTRY.itemsize : -_COUNT_BYTES]
-        if not 0 < len(index) == count * _ENTRY.itemsize or xxh3_128_hexdigest(index.data) != path.stem:
-            raise ValueError("its index is damaged")
-        entries = index.copy().view(_ENTRY)
+            _lock(self._file.fileno(), is_shared=True)
+        entries = self._read_index()
         keys, starts = np.unique(entries["episode"], return_index=True)
         self.episodes: dict[int, Entries] = dict(zip(keys.tolist(), np.split(entries, starts[1:]), strict=True))
 
-    def _contents(self, entries: Entries) -> list[Frames]:
-        spans = zip(entries["offset"].tolist(), entries["length"].tolist(), strict=True)
-        return [self._content[offset : offset + length] for offset, length in spans]
+    def _read(self, offset: int, length: int) -> bytes:
+        with self._seeking:
+            self._file.seek(offset)
+            return self._file.read(length)
+
+    def _read_index(self) -> Entries:
+        end = max(0, os.fstat(self._file.fileno()).st_size - _COUNT_BYTES)
+        length = int.from_bytes(self._read(end, _COUNT_BYTES), "little") * _ENTRY.itemsize
+        index = self._read(end - length, length) if length <= end else b""
+        if not index or xxh3_128_hexdigest(index) != self.path.stem:
+            raise ValueError("its index is damaged")
+        return np.frombuffer(index, _ENTRY)
 
     def is_intact(self, episode: int) -> bool:
-        # Not through the mapping, whose pages would all count as this process's memory.
-        with self.path.open("rb", buffering=0) as file:
-            for offset, length, checksum in self.episodes[episode][["offset", "length", "checksum"]].tolist():
-                file.seek(offset)
-                if xxh3_64_intdigest(file.read(length)) != checksum:
-                    return False
-        return True
+        spans = self.episodes[episode][["offset", "length", "checksum"]].tolist()
+        return all(xxh3_64_intdigest(self._read(offset, length)) == checksum for offset, length, checksum in spans)
 
     def take(self, entries: Entries, size: Size) -> Frames:
         """The frames (B, H, W, 3) of these entries."""
-        # Reading a mapping past its file's end would kill the process without a word.
-        if os.fstat(self._descriptor).st_size < len(self._content):
+        contents = [self._read(offset, length) for offset, length in entries[["offset", "length"]].tolist()]
+        if sum(map(len, contents)) < entries["length"].sum():
             raise self._spoiled("cut short")
         if self.path.suffix == RAW:
-            n_bytes = size[0] * size[1] * 3
-            frames = self._content[: len(self._content) // n_bytes * n_bytes].reshape(-1, *size, 3)
-            return frames.take(entries["offset"].astype(np.int64) // n_bytes, axis=0)
+            return np.frombuffer(bytearray().join(contents), np.uint8).reshape(-1, *size, 3)
         try:
-            return _expand(self._contents(entries), size)
+            return _expand(contents, size)
         except (OSError, pa.ArrowException) as error:
             raise self._spoiled("damaged") from error
 
