@@ -8,7 +8,7 @@ LEROBOT_VENV ?= .venv-lerobot
 # openpi's client needs NumPy 1.
 OPENPI_VENV := $(VENV)/openpi
 LOWEST_VENV ?= .venv-lowest
-EXTRAS := pusht,aloha,metaworld,so101,hdf5,zarr,language,serve,tensorboard,wandb,onnx
+EXTRAS := pusht,aloha,metaworld,so101,hdf5,zarr,lance,language,serve,tensorboard,wandb,trackio,onnx
 
 # The tests never reach the Hub, so the default encoder's weights are put in its cache first.
 FETCH_WEIGHTS := -c "from vqtrain import hub; from vqtrain.policy.trunk import HUB_ID; hub.download_model(HUB_ID, ['model.safetensors'])"
@@ -67,7 +67,6 @@ $(LOWEST_VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(LOWEST_VENV)
 	$(LOWEST_VENV)/bin/pip install uv hypothesis pytest pytest-xdist
 	$(LOWEST_VENV)/bin/uv pip install --python $(LOWEST_VENV) --resolution lowest-direct --editable '.[$(EXTRAS)]'
-	$(LOWEST_VENV)/bin/uv pip install --python $(LOWEST_VENV) wandb==0.22.0  # Passed over for a newer protobuf.
 	touch $@
 
 $(OPENPI_VENV)/.installed: | $(BIN)/pip
@@ -82,5 +81,5 @@ with-lerobot: $(LEROBOT_VENV)/.installed
 $(LEROBOT_VENV)/.installed: pyproject.toml
 	test -d $(LEROBOT_VENV) || $(LEROBOT_PYTHON) -m venv $(LEROBOT_VENV) \
 		|| { echo "LeRobot needs Python 3.12. Name one with LEROBOT_PYTHON=PATH." >&2; exit 1; }
-	$(LEROBOT_VENV)/bin/pip install 'lerobot[training,pusht]==0.7.1' . pytest hypothesis
+	$(LEROBOT_VENV)/bin/pip install 'lerobot[training,pusht,remote]==0.7.1' . pytest hypothesis
 	touch $@

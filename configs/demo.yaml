@@ -7,7 +7,7 @@ env:
 eval:
   n_episodes: 100
 steps: 1400
-batch_size: 64
+global_batch_size: 64
 optimizer:
   type: adamw
 policy:

@@ -3,6 +3,6 @@ job_name: metaworld_mt10
 dataset:
   eval_split: 0
 steps: 11000
-batch_size: 64
+global_batch_size: 64
 policy:
   gpt_n_layer: 3

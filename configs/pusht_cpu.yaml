@@ -7,7 +7,7 @@ dataset:
   skip_waits: false
   start_repeats: 1
 steps: 13000
-batch_size: 128
+global_batch_size: 128
 policy:
   n_obs_steps: 2
   action_chunk_size: 8

@@ -7,7 +7,7 @@ dataset:
   skip_waits: false
   start_repeats: 1
 steps: 4800
-batch_size: 256
+global_batch_size: 256
 policy:
   gpt_n_layer: 3
   n_obs_steps: 2

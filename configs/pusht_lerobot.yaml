@@ -8,7 +8,7 @@ dataset:
   skip_waits: false
   start_repeats: 1
 steps: 250000
-batch_size: 64
+global_batch_size: 64
 seed: 100000
 save_freq: 25000
 env_eval_freq: 25000

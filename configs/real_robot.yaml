@@ -4,7 +4,7 @@ dataset:
   image_transforms:
     enable: true
 steps: 30000
-batch_size: 64
+global_batch_size: 64
 optimizer:
   type: adamw
 policy:

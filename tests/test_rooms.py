@@ -20,7 +20,7 @@ LAYERS = [
     {"observation", "pixels", "video_writer", "device", "hub"},
     {"config"},
     {"checkpoints"},
-    {"console", "files"},
+    {"console", "files", "locks"},
     {"errors", "portable"},
     {"shell"},
 ]

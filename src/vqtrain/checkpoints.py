@@ -75,6 +75,11 @@ def damage(checkpoint: Path, part: str = "") -> str | None:
     return None
 
 
+def weights_digest(policy: Path) -> str:
+    """A short name for a policy folder's weights, to which scores and trials belong."""
+    return sha256(policy / WEIGHTS)[:16] if (policy / WEIGHTS).is_file() else ""
+
+
 def newest_whole(run: Path, part: str = "") -> Path | None:
     """The newest checkpoint without damage. Damaged ones on the way are named."""
     for step in reversed(saved_steps(run)):
@@ -113,7 +118,9 @@ def read_metrics(run: Path, up_to_step: int) -> list[dict[str, Any]]:
 
 
 def metrics_behind(policy: Path) -> list[dict[str, Any]]:
-    """What its run had logged when a policy was saved; nothing if it was copied out of its run."""
+    """What its run logged of a policy, and of the one that it was fine-tuned from. Nothing for a copy elsewhere."""
     checkpoint = policy.resolve().parent
     is_in_a_run = checkpoint.parent.name == CHECKPOINTS and checkpoint.name.isdecimal()
-    return read_metrics(checkpoint.parents[1], int(checkpoint.name)) if is_in_a_run else []
+    lines = read_metrics(checkpoint.parents[1], int(checkpoint.name)) if is_in_a_run else []
+    own = [line for line in lines if line["step"] == int(checkpoint.name) and "loss" not in line]
+    return [line for line in lines if line["step"] == 0] + own if own else []

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -124,6 +125,14 @@ def device_for_a_robot(request: str | None) -> torch.device:
     if reason.startswith("auto") and _count("cuda") and _lacks_kernels(0):
         console.warn(f"The policy runs on {device} ({reason}).")
     return device
+
+
+_mps_lock = threading.RLock()
+
+
+def one_at_a_time(tensor: torch.Tensor) -> contextlib.AbstractContextManager[object]:
+    """Hold this while working on the tensor's device. MPS aborts the process if two threads use it at once."""
+    return _mps_lock if tensor.is_mps else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -82,13 +82,26 @@ PARTIAL = ".partial"
 """The suffix of whatever is still being written."""
 
 
+def rename(source: Path, target: Path, patience: float = 2.0) -> None:
+    """Windows refuses while any program has either one open, as a virus scanner has every new file for a moment."""
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            (os.rename if source.is_dir() else os.replace)(source, target)
+            return
+        except PermissionError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
+
+
 def replace_file(path: Path, content: bytes) -> None:
     """Write a file so that a reader, or a crash, finds either the old one or the whole new one."""
     aside = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
     try:
         aside.write_bytes(content)
         flush(aside)
-        aside.replace(path)
+        rename(aside, path)
     finally:
         aside.unlink(missing_ok=True)
 

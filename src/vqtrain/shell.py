@@ -1,9 +1,11 @@
 """Words quoted for the user's shell, in commands that are printed to be pasted."""
 
+import json
 import platform
 import re
 import shlex
 from collections.abc import Iterable
+from typing import Any
 
 
 def quoted(word: str) -> str:
@@ -13,6 +15,15 @@ def quoted(word: str) -> str:
         return word
     # cmd knows only double quotes. Backslashes are doubled where they would escape one.
     return '"' + re.sub(r'(\\*)("|\Z)', lambda found: 2 * found[1] + 2 * found[2], word) + '"'
+
+
+def mapping(value: Any) -> str:
+    """As YAML. On Windows it has no double quotes, since cmd and PowerShell do not escape them in the same way."""
+    if platform.system() != "Windows":
+        return json.dumps(value)
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{mapping(key)}: {mapping(own)}" for key, own in value.items()) + "}"
+    return "'" + value.replace("'", "''") + "'" if isinstance(value, str) else json.dumps(value)
 
 
 def command(words: Iterable[str]) -> str:

@@ -22,7 +22,7 @@ Train VQ-BeT robot policies from demonstrations: LeRobot datasets, HDF5, zarr or
   vqtrain                                     run the demo
   vqtrain [train] --dataset.root=DIR [flags]  train
   vqtrain check --dataset.root=DIR [flags]    inspect the data, with train's flags
-  vqtrain eval --policy.path=P --env.type=pusht | --dataset.root=DIR
+  vqtrain eval --policy.path=P --dataset.root=DIR | --env.type=NAME
   vqtrain export --policy.path=P --format=lerobot|onnx --output_dir=OUT
   vqtrain serve --policy.path=P [--host=127.0.0.1 --port=8000]
   vqtrain trials RUN [RUN...]                 tally trials on a robot

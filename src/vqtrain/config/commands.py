@@ -111,6 +111,15 @@ class WandBConfig(Group):
 
 
 @dataclass
+class TrackioConfig(Group):
+    enable: bool = flag(False, "Also log to Trackio, on this machine.")
+    project: str = flag("vqtrain", "Its project.")
+    run_name: str | None = flag(None, "The run to log to. Unset: a new one, which a resume continues.")
+    space_id: str | None = flag(None, "Also upload the metrics to this Space on the Hub.")
+    private: bool | None = flag(None, "Whether a new Space is private. Unset: it is.")
+
+
+@dataclass
 class TrainConfig(Group):
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
     policy: PolicyConfig = field(default_factory=PolicyConfig)
@@ -119,6 +128,7 @@ class TrainConfig(Group):
     eval: RolloutConfig = field(default_factory=RolloutConfig)
     tensorboard: TensorBoardConfig = field(default_factory=TensorBoardConfig)
     wandb: WandBConfig = field(default_factory=WandBConfig)
+    trackio: TrackioConfig = field(default_factory=TrackioConfig)
 
     output_dir: Path | None = flag(None, "The run's folder. Unset: outputs/train/<date>/<time>_<job_name>.")
     job_name: str = flag("vqbet", "The run's name.")
@@ -156,6 +166,7 @@ class TrainConfig(Group):
     )
     env_eval_freq: int = flag(20_000, "Roll out every this many steps and at the end; 0: never.", at_least=0)
     discover_packages_path: str | None = flag(None, _DISCOVERS)
+    derived: dict[str, Any] = flag({}, "Written by a run: the values that it derived, which a new run derives again.")
 
     @classmethod
     def load(cls, source: str | Path | Mapping[str, Any] | None = None, /, **overrides: Any) -> Self:
@@ -191,7 +202,9 @@ class SavedPolicyConfig(Group):
     )
     blend_chunks: bool | None = flag(None, "Glide from one chunk into the next. Unset: as saved.")
     force: bool = flag(False, "Act on input that would be refused, and load a policy that is untrained.")
-    hold_still: bool = flag(False, "Stop the robot once the policy is finished or lost.")
+    hold_still: bool | None = flag(
+        None, "Unset: the robot stops once the task is finished. true: also once the policy is lost. false: neither."
+    )
 
     @property
     def changes(self) -> dict[str, Any]:

@@ -93,6 +93,25 @@ def _scaled(size: Size, factor: float) -> Size:
 
 
 @dataclass(frozen=True)
+class CameraRecord:
+    """What a camera showed in training. `portable/spec.py` describes the fields, as it does those of `Motion`."""
+
+    lines: str
+    least_match: float
+    least_contrast: float
+    still_travel: float
+    excused: list[str]
+
+
+@dataclass(frozen=True)
+class Motion:
+    columns: list[int]
+    units: list[float]
+    tasks: list[int]
+    samples: str
+
+
+@dataclass(frozen=True)
 class Demonstrated:
     """What the demonstrations were like, for telling strange input."""
 
@@ -102,6 +121,8 @@ class Demonstrated:
     sizes: list[list[float]]  # per state vector, its smallest, usual and largest length
     first_views: list[list[int]]  # per camera, a thumbnail of how episodes begin
     starts: list[list[float]] = field(default_factory=list)  # the lowest and the highest first state
+    cameras: list[CameraRecord] = field(default_factory=list)
+    motion: Motion | None = None
 
 
 @dataclass(frozen=True)
@@ -120,6 +141,10 @@ class Features:
     # A digest of each episode that it has learned from, and of those that its own run added.
     episodes: list[str] = field(default_factory=list)
     new_episodes: list[str] = field(default_factory=list)
+    # Of those, the ones that it was never trained on. None for a policy that does not say, as with `left_out`.
+    held_out: list[str] | None = None
+    # A digest of each episode that the flags of its runs left out.
+    left_out: list[str] | None = None
     # The action columns that are learned as the path which they add up to.
     summed_actions: list[int] = field(default_factory=list)
     # The action columns whose grasps and releases mark waypoints. Empty for a policy that predicts none.

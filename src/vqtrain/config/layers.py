@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 
 from vqtrain import checkpoints, console
 from vqtrain.checkpoints import POLICY, TRAIN_CONFIG
-from vqtrain.config.parsing import SettingsReader, build, find_config
-from vqtrain.config.policy import GUARDS, LAUNCH_FIELDS, PolicyConfig
+from vqtrain.config import migrations
+from vqtrain.config.parsing import SettingsReader, build, find_config, read_config_file
+from vqtrain.config.policy import GUARDS, LAUNCH_FIELDS, UPLOADS, PolicyConfig
 from vqtrain.config.schema import Settings, given_settings, settings_of
 from vqtrain.errors import UsageError
 
@@ -27,6 +28,7 @@ _DEPENDENTS = {
     "policy.push_to_hub": ("policy.repo_id", "policy.private", "policy.tags", "policy.license"),
     "env.type": ("env_eval_freq", "eval.", "env."),
     "wandb.enable": ("wandb.project", "wandb.entity", "wandb.notes", "wandb.run_id", "wandb.mode"),
+    "trackio.enable": ("trackio.project", "trackio.run_name", "trackio.space_id", "trackio.private"),
 }
 # Flags that do nothing when another is set.
 _OVERRULED = {"dataset.root": "dataset.revision", "policy.path": "policy.pretrained_backbone_weights"}
@@ -44,6 +46,8 @@ def load_for_training(config_class: type[Config], source: Source, pairs: Flags) 
     reader = SettingsReader(config_class)
     flags = reader.read(pairs)
     from_source, file = _read_source(reader, source, flags)
+    if file and migrations.is_saved_run(read_config_file(file)):
+        from_source = _for_a_new_run(reader, from_source, flags)
     # A recipe's phase 1 is meant for training from scratch. In a fine-tune it would discard the trained tokenizer.
     if flags.get("policy.path") and not from_source.get("policy.path") and from_source.pop(_PHASE_1, None):
         reader.needless["a recipe's phase 1 is not for a fine-tune"] = [_PHASE_1]
@@ -63,7 +67,22 @@ def over_saved_run(config: Config) -> Config | None:
     file = _saved_config(reader, given)
     if not file:
         return None
-    return build(type(config), _override(_still_valid(_read_file(reader, file, given), given), given))
+    saved = _still_valid(_read_file(reader, file, given), given)
+    if not (given.get("output_dir") and file.is_relative_to(given["output_dir"])):  # A branch is a run of its own.
+        saved = {name: value for name, value in saved.items() if name not in UPLOADS}
+    return build(type(config), _override(saved, given))
+
+
+def _for_a_new_run(reader: SettingsReader, saved: Settings, flags: Settings) -> Settings:
+    """A saved run's settings, without those that it derived and without its uploads."""
+    derived = saved.get("derived", {})
+    # A value that was edited in the file since is the user's own.
+    kept = {name: value for name, value in saved.items() if name not in derived or derived[name] != value}
+    if not flags.get("resume"):
+        uploads = [name for name in UPLOADS if kept.pop(name, None) and name not in flags]
+        reader.needless["a run uploads only if it is asked to itself"] = uploads
+    kept.pop("derived", None)
+    return kept
 
 
 def over_saved_policy(config: Config, saved: PolicyConfig) -> Config:

@@ -28,6 +28,8 @@ LEROBOT_MODEL: Settings = {
     "policy.optimizer_lr_backbone": None,
 }
 """What LeRobot's model always is, so that its files do not say it."""
+# LeRobot's groups of flags that vqtrain lacks. A file nests them.
+GROUPS = ("scheduler", "job", "accelerator", "ema", "parallelism")
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,11 @@ def _needless(patterns: str, why: str) -> Rule:
 
 def _refused(patterns: str, instead: str, *harmless: str) -> Rule:
     return Rule(tuple(patterns.split()), instead, harmless=("none", "null", *harmless))
+
+
+def _unless_off(new: str) -> Callable[[Any], Settings]:
+    """LeRobot writes its default too, which must not undo another of its flags that means the same."""
+    return lambda value: {} if str(value).lower() in ("no", "false", "none", "null") else {new: value}
 
 
 def _keys_by_type(**flag_types: tuple[str, ...]) -> Callable[[Any], Settings]:
@@ -78,6 +85,10 @@ RULES = [
     _renamed("optimizer.weight_decay", "policy.optimizer_weight_decay"),
     _renamed("scheduler.num_warmup_steps", "policy.scheduler_warmup_steps"),
     _renamed("scheduler.num_vqvae_training_steps", "policy.n_vqvae_training_steps"),
+    _renamed("accelerator.gradient_accumulation.steps", "gradient_accumulation_steps"),
+    _renamed("ema.decay", "policy.ema_decay"),
+    Rule(("accelerator.mixed_precision",), "becomes --mixed_precision", _unless_off("mixed_precision")),
+    Rule(("accelerator.compile.enabled",), "becomes --compile", _unless_off("compile")),
     Rule(
         ("policy.use_amp",),
         "becomes --mixed_precision=bf16 or no",
@@ -114,6 +125,20 @@ RULES = [
     _needless("wandb.disable_artifact wandb.add_tags", "only metrics and the config go to Weights & Biases"),
     _needless("job.image job.timeout job.detach job.tags", "runs start where the command does"),
     _needless("eval.recording_repo_id eval.recording_private", "rollouts are not recorded as datasets"),
+    _refused("accelerator.activation_checkpointing.mode", "the model is small; lower --batch_size if memory is short"),
+    _needless("accelerator.compile.*", "choose a backend and a mode with accelerate launch --dynamo_backend"),
+    _needless("accelerator accelerator.*", "vqtrain runs plain DDP, in float32 or bf16"),
+    _refused("parallelism.dp_shard parallelism.cfg_parallel parallelism.context_parallel.*", "it runs plain DDP", "1"),
+    _needless("parallelism parallelism.dp_replicate", "each of the launcher's processes holds the whole model"),
+    _needless("ema ema.*", "the saved policy is always an average of the weights, with --policy.ema_decay"),
+    _refused("checkpoint_format", "checkpoints are always safetensors", "safetensors"),
+    _needless("tf32", "TF32 is on, unless --cudnn_deterministic is"),
+    _needless(
+        "trackio.disable_artifact trackio.push_to_hub trackio.resume trackio.capture_console",
+        "only metrics and the config go to Trackio, and to the Hub only with --trackio.space_id",
+    ),
+    _needless("dataset.streaming_* dataset.video_decoder_cache_size", "videos are decoded once into a cache"),
+    _refused("dataset.storage_options", "download the files, and pass --dataset.root"),
     _refused("policy.type", "vqtrain trains VQ-BeT only (LeRobot's sizes: --config_path=pusht_lerobot)", "vqbet"),
     _refused("env.discover_packages_path", "use --env.type=module:Id"),
     _refused("scheduler.type scheduler", "phase 2 always warms up, then follows a cosine", "vqbet"),

@@ -22,6 +22,7 @@ _FROM_FORMAT_2: Settings = {
     "policy.optimizer_lr_backbone": None,
 }
 _FROM_FORMAT_3: Settings = {
+    "policy.use_hues": False,
     "policy.sum_velocities": False,
     "policy.waypoint_loss_weight": 0.0,
 }
@@ -30,9 +31,13 @@ _LACKING = _FROM_FORMAT_1 | _FROM_FORMAT_2 | _FROM_FORMAT_3
 _ONLY_IN_SAVED_RUNS = {"resume", "checkpoint_path", "output_dir", "job_name", "save_minutes", "cudnn_deterministic"}
 
 
+def is_saved_run(tree: Settings) -> bool:
+    return tree.keys() >= _ONLY_IN_SAVED_RUNS
+
+
 def migrated_run(tree: Settings) -> tuple[Settings, Settings]:
     """The settings that a config file lacks because of its age, and the file in today's words."""
-    if not tree.keys() >= _ONLY_IN_SAVED_RUNS:
+    if not is_saved_run(tree):
         return {}, tree
     return _LACKING, tree | ({"mixed_precision": "no"} if tree.get("mixed_precision") == "auto" else {})
 

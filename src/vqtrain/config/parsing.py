@@ -12,7 +12,7 @@ import draccus
 
 from vqtrain.checkpoints import POLICY, TRAIN_CONFIG
 from vqtrain.config import lerobot_flags, migrations
-from vqtrain.config.policy import PolicyConfig
+from vqtrain.config.policy import UPLOADS, PolicyConfig
 from vqtrain.config.schema import Group, Settings, check_bounds, flags_of, given_settings, nest
 from vqtrain.config.values import coerce, load_yaml, without_repeats
 from vqtrain.errors import UsageError, did_you_mean
@@ -107,6 +107,8 @@ class SettingsReader:
             del settings["mixed_precision"]  # LeRobot writes use_amp: false even under a launcher's bf16.
         # LeRobot wrote this file. Its device, folder and state belong to that run; its model is LeRobot's.
         theirs: tuple[str, ...] = ("policy.device", "output_dir", "resume", "checkpoint_path", "wandb.run_id")
+        # LeRobot uploads and tracks by default, and its repository holds the policy that the user's robot runs.
+        theirs += (*UPLOADS, "policy.repo_id", "trackio.enable", "trackio.run_name")
         # On a resume, it records its own checkpoint as the policy to start from.
         theirs += ("policy.path",) * bool(settings.get("resume"))
         self.needless["they belong to the run that LeRobot made"] = [
@@ -132,7 +134,7 @@ class SettingsReader:
                 if value is BARE and hint not in (bool, bool | None):
                     raise UsageError(f"--{name} needs a value, as in --{name}=VALUE.")
                 yield name, coerce(hint, True if value is BARE else value)
-            elif is_group or (isinstance(value, dict) and name in ("scheduler", "job")):
+            elif is_group or (isinstance(value, dict) and name.partition(".")[0] in lerobot_flags.GROUPS):
                 yield from self._group(name, value)
             elif rule:
                 translated = lerobot_flags.translate(rule, name, True if value is BARE else value)

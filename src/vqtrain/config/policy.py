@@ -9,6 +9,8 @@ from vqtrain.errors import UsageError
 Scaling = Literal["MIN_MAX", "MEAN_STD", "IDENTITY"]
 
 GUARDS = ("limit_range", "limit_speed", "blend_chunks")
+# These send something off the machine, so no run takes them over from another.
+UPLOADS = ("policy.push_to_hub", "wandb.enable", "trackio.space_id")
 # These describe a launch, so a saved policy leaves them out.
 LAUNCH_FIELDS = (
     "device",
@@ -37,7 +39,7 @@ class PolicyConfig(Group):
     path: str | None = flag(None, "Fine-tune this policy: a run, a checkpoint, a policy folder or a Hub id.")
     push_to_hub: bool = flag(False, "Upload the finished policy to --policy.repo_id.")
     repo_id: str | None = flag(None, "The Hub repository to upload to.")
-    private: bool | None = flag(None, "Whether a new Hub repository is private. Unset: it is.")
+    private: bool | None = flag(None, "Whether the Hub repository must be private. Unset: it must.")
     tags: list[str] | None = flag(None, "More tags for the model card.")
     license: str | None = flag(None, "The licence that the model card names.")
 
@@ -98,6 +100,7 @@ class PolicyConfig(Group):
     pretrained_backbone_weights: str | None = flag(
         "auto", "A Hub id or a safetensors file. auto: ImageNet's. null: none, and by default the small encoder."
     )
+    use_hues: bool = architecture(True, "Give the default encoder the hue of each part of the image, beside its features.")
     use_group_norm: bool = architecture(False, "GroupNorm in place of BatchNorm. Excludes pretrained weights.")
     spatial_softmax_num_keypoints: int = architecture(32, "Keypoints found in each frame.", at_least=1)
     image_size: int | None = architecture(

@@ -5,6 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vqtrain.device import one_at_a_time
 from vqtrain.policy.model import VQBeT
 from vqtrain.portable.runner import Prediction
 
@@ -15,7 +16,8 @@ class TorchNetwork:
 
     @torch.no_grad()
     def encode(self, frames: list[NDArray[np.uint8]]) -> list[Tensor]:
-        return self.model.encode_frames([torch.from_numpy(stack)[:, None] for stack in frames])
+        with one_at_a_time(self.model.tokens.query):
+            return self.model.encode_frames([torch.from_numpy(stack)[:, None] for stack in frames])
 
     @torch.no_grad()
     def predict(
@@ -25,6 +27,8 @@ class TorchNetwork:
         tasks: NDArray[np.int64],
         noise: NDArray[np.float32],
     ) -> Prediction:
-        encoded = [torch.cat(camera, dim=1) for camera in zip(*steps, strict=True)]
         state, task, drawn = map(torch.from_numpy, (states, tasks, noise))
-        return Prediction(*(part.cpu().numpy() for part in self.model.predict_with_status(state, encoded, task, drawn)))
+        with one_at_a_time(self.model.tokens.query):
+            encoded = [torch.cat(camera, dim=1) for camera in zip(*steps, strict=True)]
+            parts = self.model.predict_with_status(state, encoded, task, drawn)
+            return Prediction(*(part.cpu().numpy() for part in parts))

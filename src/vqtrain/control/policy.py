@@ -11,7 +11,7 @@ from torch import Tensor
 from vqtrain import console
 from vqtrain.control.description import describe
 from vqtrain.control.network import TorchNetwork
-from vqtrain.device import device_for_a_robot
+from vqtrain.device import device_for_a_robot, one_at_a_time
 from vqtrain.errors import RunError, UsageError
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model
@@ -35,7 +35,8 @@ def our_errors() -> Iterator[None]:
 def _as_array(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
-    return (value.float() if value.is_floating_point() else value).numpy(force=True)
+    with one_at_a_time(value):
+        return (value.float() if value.is_floating_point() else value).numpy(force=True)
 
 
 class Policy(Controller):
@@ -44,10 +45,10 @@ class Policy(Controller):
     An action is a tensor if the observation holds tensors, and a NumPy array otherwise.
     """
 
-    def __init__(self, model: VQBeT, options: Options | None = None) -> None:
+    def __init__(self, model: VQBeT, options: Options | None = None, limit_rate: bool = True) -> None:
         self._model = model
         with our_errors():
-            super().__init__(Runner(describe(model), TorchNetwork(model), console.warn, options))
+            super().__init__(Runner(describe(model), TorchNetwork(model), console.warn, options), limit_rate)
 
     @classmethod
     def from_pretrained(
@@ -63,14 +64,16 @@ class Policy(Controller):
         blend_chunks: bool | None = None,
         background: bool = False,
         force: bool = False,
-        hold_still: bool = False,
+        hold_still: bool | None = None,
+        limit_rate: bool = True,
     ) -> "Policy":
         """Load a run, a checkpoint, a policy folder or a Hub id, of vqtrain's or LeRobot's making.
 
         `temperature=0` makes the policy greedy.
         The three guards are as the policy was saved unless given.
-        With `background`, chunks are predicted in a thread. `force` acts on input that would be refused, and
-        `hold_still` stops the robot once the policy is finished or lost.
+        With `background`, chunks are predicted in a thread. `force` acts on input that would be refused.
+        The robot holds still once the task is finished. `hold_still=True` also stops it once the policy is lost, and
+        `hold_still=False` lets it run on. With `limit_rate=False`, `select_action` never waits for a fast loop.
         """
         chosen = device_for_a_robot(str(device or "auto"))
         model = load_model(
@@ -83,7 +86,7 @@ class Policy(Controller):
             limit_speed=limit_speed,
             blend_chunks=blend_chunks,
         ).to(chosen)
-        return cls(model, Options(background=background, force=force, hold_still=hold_still))
+        return cls(model, Options(background=background, force=force, hold_still=hold_still), limit_rate)
 
     select_action = our_errors()(Controller.select_action)
     predict_action_chunk = our_errors()(Controller.predict_action_chunk)
@@ -96,4 +99,7 @@ class Policy(Controller):
 
     def _like(self, observation: Any, tick: Tick, actions: Actions) -> Any:
         actions, given = actions if tick.is_batch else actions[0], observation[self._model.features.input_keys[0]]
-        return torch.from_numpy(actions).to(given.device) if isinstance(given, Tensor) else actions
+        if not isinstance(given, Tensor):
+            return actions
+        with one_at_a_time(given):
+            return torch.from_numpy(actions).to(given.device)

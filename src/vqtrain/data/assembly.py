@@ -1,6 +1,7 @@
 """Reading each named dataset as a `Recording`, and joining them into one `Dataset`."""
 
 import dataclasses
+import difflib
 import itertools
 from collections import Counter
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ from vqtrain.data.recording import Columns, Recording, Role
 from vqtrain.data.scenery import with_mounts
 from vqtrain.data.suspects.ranking import find_suspects
 from vqtrain.data.tasks import check_choice, check_tasks, number_tasks
-from vqtrain.data.values import check_values, mark_jumps
+from vqtrain.data.values import check_values, fill_uncommanded, mark_jumps
 from vqtrain.errors import UsageError
 
 
@@ -81,14 +82,16 @@ def look_at_frames(dataset: Dataset, request: Request, findings: Findings) -> No
 def survey_dataset(request: Request, findings: Findings) -> Dataset:
     """The sound episodes, not yet decoded; the rest goes in `findings`. Raises where nothing is left to go on with."""
     findings.already_excluded = request.dataset.exclude_episodes
-    config, recordings, known, sentences = _with_required_keys(request), [], set[int](), set[str]()
+    config, recordings, known, sentences = with_required_keys(request), [], set[int](), set[str]()
     try:
         for recording, numbers, seen in read_each(config, request.handed, request.threads, findings):
             recordings += [recording] if recording else []
             known |= numbers
             sentences |= seen
     except MissingFeature as error:
-        raise UsageError(f"{error}\n{_needs(request.required)}" if request.required else str(error)) from error
+        raise UsageError(
+            f"{error}\n{_needs(request)} {_renaming(request, error)}" if request.required else str(error)
+        ) from error
     # An episode in a table that cannot be read has no number here, and may well be excluded.
     for flag in ("episodes",) if findings.has_lost_episodes else ("episodes", "exclude_episodes"):
         if known and (unknown := set(getattr(request.dataset, flag) or []) - known):
@@ -136,6 +139,8 @@ def _interpret(dataset: Dataset, request: Request, findings: Findings) -> None:
             "corrections, or pass --dataset.keep_all_rows=true to imitate these."
         )
     policy = request.required
+    if request.dataset.mend_wild_values:
+        fill_uncommanded(dataset, findings)
     dataset.space = find_spelling(dataset, dict(request.policy.action_kinds), policy)
     dataset.state, dataset.actions = dataset.space.encode_state(dataset.state), dataset.space.encode(dataset.actions)
     check_values(dataset, request.dataset.mend_wild_values, findings)
@@ -146,9 +151,21 @@ def _interpret(dataset: Dataset, request: Request, findings: Findings) -> None:
     dataset.space = find_space(dataset, request.policy, policy, findings)
 
 
-def _needs(features: Features) -> str:
-    needs = _describe(features.without_goals)
-    return f"The policy needs {needs}. Map the dataset's names to those with --rename_map={shell.quoted('{OLD: NEW}')}."
+def _needs(request: Request) -> str:
+    assert request.required
+    return f"The policy needs {_describe(request.required.without_goals)}."
+
+
+def _renaming(request: Request, missing: MissingFeature) -> str:
+    """A flag that can be pasted, if the data has a feature to spare."""
+    assert request.required
+    needed = [*request.required.input_keys, *(vector.key for vector in request.required.actions)]
+    spare = [key for key in missing.known if key not in needed and key not in request.rename_map]
+    if missing.key not in needed or not spare:
+        return "Record that too, or drop --policy.path to train a new policy."
+    own = max(spare, key=lambda key: difflib.SequenceMatcher(None, key, missing.key).ratio())
+    flag = "--rename_map=" + shell.quoted(shell.mapping(request.rename_map | {own: missing.key}))
+    return f"If {own} is what it knows as {missing.key}, pass {flag}"
 
 
 def _describe(features: Features | Dataset) -> str:
@@ -160,7 +177,7 @@ def _describe(features: Features | Dataset) -> str:
     return ", ".join([f"{vector.key} ({vector.width})" for vector in vectors] + cameras)
 
 
-def _with_required_keys(request: Request) -> DatasetConfig:
+def with_required_keys(request: Request) -> DatasetConfig:
     config, required = request.dataset, request.required and request.required.without_goals
     if not required:
         return config
@@ -274,7 +291,7 @@ def _attach_frames(dataset: Dataset, frame_files: list[list[FrameFile]], request
     for frame_file in itertools.chain(*frame_files):
         frame_file.frames = {n: frames for n, frames in frame_file.frames.items() if n in dataset.episodes}
     if request.required:
-        _check_fit(dataset, request.required.without_goals, findings)
+        _check_fit(dataset, request, findings)
     else:
         dataset.cameras = [_with_range(camera, own) for camera, own in zip(dataset.cameras, frame_files, strict=True)]
     for camera in dataset.cameras:
@@ -293,7 +310,9 @@ def _with_range(camera: Camera, frame_files: list[FrameFile]) -> Camera:
     return dataclasses.replace(camera, depth_range=depth_range(depth_files)) if depth_files else camera
 
 
-def _check_fit(dataset: Dataset, required: Features, findings: Findings) -> None:
+def _check_fit(dataset: Dataset, request: Request, findings: Findings) -> None:
+    assert request.required
+    required = request.required.without_goals
     ours, theirs = dataset.state_vectors + dataset.action_vectors, required.states + required.actions
     if (
         [(vector.key, vector.width) for vector in ours] != [(vector.key, vector.width) for vector in theirs]
@@ -301,6 +320,10 @@ def _check_fit(dataset: Dataset, required: Features, findings: Findings) -> None
         or not all(_same_shape(a.recorded, b.recorded) for a, b in zip(dataset.cameras, required.cameras, strict=True))
     ):
         findings.raise_problems()
-        raise UsageError(f"The data does not fit the policy. The data has {_describe(dataset)}.\n{_needs(required)}")
+        raise UsageError(
+            f"The data does not fit the policy. The data has {_describe(dataset)}.\n{_needs(request)} "
+            "Drop any --dataset.*_keys flags, so that those are chosen. If their sizes differ, train a new policy: "
+            "drop --policy.path."
+        )
     pairs = zip(required.cameras, dataset.cameras, strict=True)
     dataset.cameras = [dataclasses.replace(needed, recorded=found.recorded) for needed, found in pairs]

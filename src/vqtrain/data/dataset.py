@@ -234,6 +234,7 @@ class Split:
 
     def identity(self) -> dict[str, Any]:
         dataset = self.dataset
+        is_marked = dataset.roles <= Role.DISCARDED  # The later roles are inferred, by rules that may change.
         return {
             "features": [
                 item.key for group in (dataset.state_vectors, dataset.cameras, dataset.action_vectors) for item in group
@@ -244,4 +245,7 @@ class Split:
             "fingerprint": dataset.fingerprint,
             "held_out_places": np.flatnonzero(np.isin(list(dataset.episodes), self.held_out)).tolist(),
             "tasks_fingerprint": hashlib.sha256(dataset.task_numbers.tobytes()).hexdigest()[:16],
+            "fps": dataset.fps,
+            "column_names": [vector.names for vector in dataset.state_vectors + dataset.action_vectors],
+            "marks_fingerprint": hashlib.sha256(np.where(is_marked, dataset.roles, 0).tobytes()).hexdigest()[:16],
         }

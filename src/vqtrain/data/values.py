@@ -12,6 +12,8 @@ _WILD_VALUES_NAMED = 3
 # This far out, nothing makes it real: it is a sensor's code for no reading.
 _ABSURD_BEYOND = 100
 _LONGEST_GLITCH = 2
+# With fewer values than this, a column is a switch or a key, for which 0 is a command.
+_FEWEST_TARGETS = 10
 
 
 def check_values(dataset: Dataset, mends: bool, findings: Findings) -> None:
@@ -103,6 +105,31 @@ def _check_wild_values(
     for row, episode in zip(rows, episodes, strict=True) if mends else ():
         sound = np.setdiff1d(dataset.episodes[episode], rows)
         column[row] = column[sound[np.abs(sound - row).argmin()]] if len(sound) else np.median(others)
+
+
+def fill_uncommanded(dataset: Dataset, findings: Findings) -> None:
+    """Some recorders write 0 as the target of a joint that nobody commands. Its target is then where it stands."""
+    actions = [name for vector in dataset.action_vectors for name in vector.names]
+    states = [name for vector in dataset.state_vectors for name in vector.names]
+    for column, name in enumerate(actions):
+        own = states.index(name) if name in states else column
+        targets, is_zero = dataset.actions[:, column], dataset.actions[:, column] == 0
+        if own >= len(states) or len(np.unique(targets)) < _FEWEST_TARGETS or not is_zero.any():
+            continue
+        readings = dataset.state[:, own]
+        gaps = np.abs(targets - readings)
+        is_followed = np.median(gaps[~is_zero]) < 0.2 * np.abs(readings[is_zero]).mean()
+        # A gripper that is told to close also stops short of 0, but it first moves towards it.
+        rows = np.flatnonzero(is_zero[:-1] & ~dataset.is_first[1:])
+        closed = (gaps[rows] - np.abs(readings[rows + 1])).sum() / max(1, np.count_nonzero(np.diff(rows) > 1) + 1)
+        leaps = np.abs(np.diff(targets))[np.diff(is_zero) & ~dataset.is_first[1:]]
+        is_sudden = len(leaps) and np.median(leaps) > 0.8 * gaps[is_zero].mean() > 0
+        if is_followed and is_sudden and is_zero.mean() > 0.05 and abs(closed) < 0.05 * gaps[is_zero].mean():
+            targets[is_zero] = readings[is_zero]
+            findings.warn(
+                f"The action {name} is exactly 0 in {is_zero.mean():.0%} of the rows, while its joint stays where "
+                "it is. Those rows are learned as holding the joint there."
+            )
 
 
 def mark_jumps(dataset: Dataset) -> None:

@@ -8,12 +8,12 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from filelock import FileLock
 
 from vqtrain.config.commands import DatasetConfig
 from vqtrain.demo.task import FPS, FRAME_SIDE, demonstrate
 from vqtrain.errors import UsageError
-from vqtrain.files import PARTIAL, cache_folder, flush, json_bytes
+from vqtrain.files import PARTIAL, cache_folder, flush, json_bytes, rename
+from vqtrain.locks import lock_at
 from vqtrain.video_writer import VideoWriter
 
 _N_EPISODES = 100
@@ -30,14 +30,14 @@ def with_demo_written(config: DatasetConfig) -> DatasetConfig:
     root = cache_folder() / "demo" / "detour-v1"
     try:
         root.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(root.parent / ".lock"):
+        with lock_at(root.parent / ".lock").acquire(timeout=-1):
             if not root.exists():
                 aside = root.with_suffix(PARTIAL)
                 shutil.rmtree(aside, ignore_errors=True)
                 _write(aside)
                 for path in aside.rglob("*"):
                     flush(path)
-                aside.rename(root)
+                rename(aside, root)
     except OSError as error:
         raise UsageError(
             f"Cannot write the demo's data in {root}: {error}. Set VQTRAIN_CACHE to another folder."

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vqtrain import console
-from vqtrain.checkpoints import POSITION, TRAIN_CONFIG
+from vqtrain.checkpoints import POSITION, TRAIN_CONFIG, weights_digest
 from vqtrain.config import layers
 from vqtrain.config.commands import EvalConfig
 from vqtrain.config.schema import given_settings
@@ -35,7 +35,10 @@ def evaluate(path_or_hub_id: str | Path, /, **flags: Any) -> dict[str, Any]:
 
 def run_evaluation(config: EvalConfig) -> dict[str, Any]:
     if not (config.env.type or config.dataset.is_given):
-        raise UsageError("Say what to evaluate on: --env.type=pusht (or another environment), or --dataset.root=DIR.")
+        raise UsageError(
+            "Say what to evaluate on: recorded episodes, with --dataset.root=DIR, or a simulator of the policy's own "
+            "robot, with --env.type."
+        )
     if world_size() > 1:
         raise UsageError("`vqtrain eval` runs as one process. Start it without a launcher.")
     discover(config.discover_packages_path)
@@ -51,7 +54,7 @@ def run_evaluation(config: EvalConfig) -> dict[str, Any]:
         output.mkdir(parents=True, exist_ok=True)
     console.say(console.table([["policy", str(folder)], ["device", f"{device} ({reason})"]]))
 
-    results = _on_recordings(model, split) if split else {}
+    results = {"weights": weights_digest(folder)} | (_on_recordings(model, split) if split else {})
     episodes, policy = [], config.policy
     options = Options(delay=config.eval.planning_delay, force=policy.force, hold_still=policy.hold_still)
     if environment:

@@ -95,11 +95,15 @@ class Environment:
             self._feature_for(name, len(named)): named[name] for name in names
         }
         if missing := [key for key in self.features.input_keys if key not in mapped]:
+            spare = [name for name in named if self._feature_for(name, len(named)) not in self.features.input_keys]
+            remedy = "Choose a simulator of the policy's own robot with --env.type."
+            if missing[0].startswith(GOAL):
+                remedy = "Take the goals from recorded episodes, with --dataset.root."
+            elif len(spare) >= len(missing):
+                pairs = self.config.features_map | dict(zip(spare, missing, strict=False))
+                remedy = f"If they are the same, pass --env.features_map={shell.quoted(shell.mapping(pairs))}"
             raise UsageError(
-                f"The policy needs {', '.join(missing)}, but {self.id} observes {', '.join(named)}. "
-                f"Map them with --env.features_map={shell.quoted(f'{{{next(iter(named))}: {missing[0]}}}')}."
-                + " Or take the goals from recorded episodes, with --dataset.root."
-                * missing[0].startswith(GOAL)
+                f"The policy needs {', '.join(missing)}, but {self.id} observes {', '.join(named)}. {remedy}"
             )
         return {key: mapped[key] for key in self.features.input_keys} | {TASK: self.task or mapped.get(TASK)}
 

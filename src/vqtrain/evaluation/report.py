@@ -66,7 +66,7 @@ class Report:
         remarks += verdict.judge_run(lines) if errors or step == config["steps"] else []
         parts += ["<h2>Verdict</h2>"] if remarks else []
         parts += [page.remark(*remark) for remark in remarks]
-        parts.append(trials.as_html(trials.summary([self.path.parent])))
+        parts.append(trials.section_for(self.path.parent))
         if step == config["steps"]:
             standing_out = console.count(len(dataset.findings.suspects()), "suspect")
             parts.append(f'<p><a href="{CHECK_PAGE}">Which episodes to record again</a>: {standing_out}.</p>')

@@ -3,7 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +104,7 @@ def roll_out(
     options: Options | None = None,
 ) -> list[Rollout]:
     spec, episodes = describe_policy(model), list[Rollout]()
-    runner = Runner(spec, TorchNetwork(model), console.warn, options)
+    runner = Runner(spec, TorchNetwork(model), console.warn, replace(options or Options(), trusts_readings=True))
     for seeds in groups:
         with contextlib.ExitStack() as open_envs:
             lanes = {}
@@ -114,15 +114,21 @@ def roll_out(
                     environment, env, seed, (model.features.fps or 10) if seed in filmed else None
                 )
             runner.reset(seed=seeds.start - seeds.start % _LANES)
+            batch: list[dict[str, Any]] = []
             while running := {place: lane for place, lane in lanes.items() if not lane.is_over}:
                 if should_stop():
                     return episodes
-                # A running episode fills the empty places: an ended one's last frame would pass for a frozen camera.
-                batch = [running.get(place, running[min(running)]) for place in range(_LANES)]
+                # An empty place keeps its last state. It gets live images, or it would seem to have a frozen camera.
+                live = running[min(running)].observation
+                images = {camera.key: live[camera.key] for camera in model.features.cameras}
+                batch = [
+                    running[place].observation if place in running else last | images
+                    for place, last in enumerate(batch or [live] * _LANES)
+                ]
                 stacked: dict[str, Any] = {
-                    key: np.stack([lane.observation[key] for lane in batch]) for key in model.features.input_keys
+                    key: np.stack([seen[key] for seen in batch]) for key in model.features.input_keys
                 }
-                stacked[TASK] = [lane.observation[TASK] for lane in batch]
+                stacked[TASK] = [seen[TASK] for seen in batch]
                 with our_errors():
                     actions = runner.act(read_observation(stacked, spec))
                 for place, lane in running.items():

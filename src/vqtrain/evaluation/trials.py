@@ -6,32 +6,59 @@ import random
 import re
 import sys
 import time
+from collections.abc import Iterator
 from html import escape
 from pathlib import Path
-
-import click
+from typing import Any
 
 from vqtrain import checkpoints, console
+from vqtrain.checkpoints import POLICY
 from vqtrain.errors import UsageError
 from vqtrain.evaluation import chance
 from vqtrain.files import flush, replace_file, writing_to
 
 TRIALS = "trials.jsonl"
-_OUTCOMES = {"y": True, "s": True, "1": True, "n": False, "f": False, "0": False}
-_KEYS = "y success, n failure, u undo the last, q quit"
+_WORDS = {
+    "y": ("y", "yes", "s", "success", "1"),
+    "n": ("n", "no", "f", "fail", "failure", "0"),
+    "u": ("u", "undo"),
+    "q": ("q", "quit"),
+}
+_KEYS = "y success, n failure, u undo the last, q quit; then Enter"
+_TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
-def _newest_step(run: Path) -> int:
-    return max(checkpoints.saved_steps(run), default=0)
+def _newest(run: Path) -> dict[str, Any]:
+    """What a trial of the run's newest checkpoint is stored with."""
+    step = max(checkpoints.saved_steps(run), default=0)
+    return {"step": step, "weights": checkpoints.weights_digest(checkpoints.checkpoint_folder(run, step) / POLICY)}
+
+
+def _lines(run: Path) -> list[str]:
+    path = run / TRIALS
+    return path.read_text("utf-8-sig", errors="replace").splitlines() if path.exists() else []
+
+
+def tried_steps(run: Path) -> set[int]:
+    return {int(step) for line in _lines(run) for step in re.findall(r"step\W+(\d{1,12})", line)}
 
 
 def read_trials(run: Path) -> list[bool]:
-    """Those of its newest checkpoint: a run that was trained further is another policy."""
-    outcomes, step = list[bool](), _newest_step(run)
-    for text in (run / TRIALS).read_bytes().splitlines() if (run / TRIALS).exists() else []:
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # A crash can cut a line.
-            if (line := json.loads(text))["step"] == step:
-                outcomes = outcomes[:-1] if line.get("undo") else [*outcomes, bool(line["success"])]
+    """Those of its newest checkpoint: a run that was trained further, or again, is another policy."""
+    outcomes, newest = list[bool](), _newest(run)
+    for number, text in enumerate(_lines(run), 1):
+        try:
+            line = json.loads(text)
+            if int(line["step"]) == newest["step"] and line.get("weights", newest["weights"]) == newest["weights"]:
+                is_undo = _TRUTHS[str(line.get("undo", False)).lower()]
+                outcomes = outcomes[:-1] if is_undo else [*outcomes, _TRUTHS[str(line["success"]).lower()]]
+        except (ValueError, KeyError, TypeError) as error:
+            is_cut_by_a_crash = text.startswith("{") and "}" not in text
+            if text.strip() and not is_cut_by_a_crash:
+                raise UsageError(
+                    f"Cannot read line {number} of {run / TRIALS}. Correct it or delete it: a trial is JSON, with its "
+                    '"step", and "success": true or "success": false.'
+                ) from error
     return outcomes
 
 
@@ -39,26 +66,34 @@ def _append(run: Path, line: dict[str, bool]) -> None:
     with writing_to(run):
         is_cut = (run / TRIALS).exists() and not (run / TRIALS).read_bytes().endswith(b"\n")
         with (run / TRIALS).open("a") as file:
-            file.write(
-                "\n" * is_cut + json.dumps({"time": time.strftime("%FT%T"), "step": _newest_step(run)} | line) + "\n"
-            )
+            file.write("\n" * is_cut + json.dumps({"time": time.strftime("%FT%T")} | _newest(run) | line) + "\n")
         flush(run / TRIALS)
 
 
-def _next_key() -> str:
-    """Without waiting for Enter on a terminal. `q` at the input's end."""
-    while True:
-        with contextlib.suppress(EOFError):
-            if (key := (click.getchar() if sys.stdin.isatty() else sys.stdin.read(1)).lower()) and not key.strip():
-                continue
-            return key or "q"
-        return "q"
+def _answers() -> Iterator[str]:
+    """One of y, n, u and q for each line, or empty text if it is not understood. A script may give several letters."""
+    for line in sys.stdin:
+        typed = line.strip().lower()
+        if key := next((key for key, words in _WORDS.items() if typed in words), None):
+            yield key
+        elif not sys.stdin.isatty() and set(typed) <= {*_WORDS, " "}:
+            yield from typed.replace(" ", "")
+        else:
+            yield ""
 
 
 def summary(runs: list[Path]) -> list[str]:
     outcomes = {str(run): read_trials(run) for run in runs}
     rates = [f"{name}: {chance.rate_in_words(own)} trials" for name, own in outcomes.items() if own]
     return rates + [difference["text"] for difference in chance.differences(outcomes)]
+
+
+def section_for(run: Path) -> str:
+    """For a run's report, which a line that cannot be read must not hold up."""
+    try:
+        return as_html(summary([run]))
+    except UsageError as error:
+        return as_html([str(error)])
 
 
 def as_html(lines: list[str]) -> str:
@@ -80,20 +115,21 @@ def run_trials(runs: list[Path]) -> None:
         raise UsageError(f"{run} is not a run with a checkpoint. Name the folder that was its --output_dir.")
     console.say("Lay out the scene first, and only then look which policy is next.")
     done: list[Path] = []
+    answers = _answers()
     try:
         while True:
             # One of those that are behind, so that the order is balanced and yet cannot be foreseen.
             counts = {run: len(read_trials(run)) for run in runs}
             run = random.choice([run for run in runs if counts[run] == min(counts.values())])
             console.say(f"Trial {counts[run] + 1}: run {console.one_line(str(run))}  [{_KEYS}]")
-            while (key := _next_key()) not in (*_OUTCOMES, "q") and not (key == "u" and done):
-                console.say(f"Press one of: {_KEYS}.")
+            while (key := next(answers, "q")) not in ("y", "n", "q") and not (key == "u" and done):
+                console.say(f"Type one of: {_KEYS}.")
             if key == "q":
                 return
             if key == "u":
                 _append(done.pop(), {"undo": True})
             else:
-                _append(run, {"success": _OUTCOMES[key]})
+                _append(run, {"success": key == "y"})
                 done.append(run)
             console.say("\n".join(f"  {console.one_line(line)}" for line in summary(runs)))
     finally:

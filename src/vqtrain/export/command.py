@@ -1,6 +1,6 @@
 """`vqtrain export`."""
 
-import json
+import contextlib
 import os
 import shutil
 from pathlib import Path
@@ -13,7 +13,7 @@ from vqtrain.config.features import Features
 from vqtrain.errors import UsageError
 from vqtrain.evaluation import verdict
 from vqtrain.export import onnx, upload
-from vqtrain.files import PARTIAL, writing_to
+from vqtrain.files import PARTIAL, json_bytes, read_json, rename, replace_file, writing_to
 from vqtrain.formats import lerobot_export
 from vqtrain.formats.lookup import find_policy
 from vqtrain.formats.native import SavedPolicy
@@ -23,6 +23,8 @@ from vqtrain.policy.weights import load_model
 
 # Not under `--policy.`: beside --policy.path, LeRobot 0.6.1 would take it for a setting of the policy.
 _PLUGIN_FLAG = "--discover_packages_path=vqtrain.export.lerobot_plugin"
+# Lists the files of an export while they are moved into place.
+_MOVING = ".moving.json"
 
 
 def export_policy(path_or_hub_id: str | Path, /, **flags: Any) -> Path:
@@ -49,7 +51,7 @@ def run_export(config: ExportConfig) -> Path:
             f"{path} does not know the range of its actions, so its export would have no guards. Fine-tune it first, "
             "or ask for one without: --policy.limit_range=false."
         )
-    if config.format == "onnx" and (config.policy.force or config.policy.hold_still):
+    if config.format == "onnx" and (config.policy.force or config.policy.hold_still is not None):
         raise UsageError(
             "In ONNX, force and hold_still are arguments of OnnxPolicy. Drop the flags, and pass them there."
         )
@@ -57,16 +59,21 @@ def run_export(config: ExportConfig) -> Path:
     # Written aside, so that a failed export leaves nothing that looks like a policy.
     aside = output / f".export{PARTIAL}"
     with writing_to(output):
-        if output.exists() and set(os.listdir(output)) - {aside.name}:
+        _remove_killed_export(aside)
+        if output.exists() and os.listdir(output):
             raise UsageError(f"{output} is not empty. Choose a new --output_dir.")
         try:
             aside.mkdir(parents=True, exist_ok=True)
             write = _for_lerobot if config.format == "lerobot" else _for_onnx
             message = write(aside, model, config, output)
-            for file in list(aside.iterdir()):
-                file.rename(output / file.name)
+            names = os.listdir(aside)
+            replace_file(aside / _MOVING, json_bytes({"names": names}))
+            for name in names:
+                rename(aside / name, output / name, patience=30)
+            (aside / _MOVING).unlink()
         finally:
-            shutil.rmtree(aside, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                _remove_killed_export(aside)
     console.say(message)
     if not is_guarded:
         console.warn("This export has no guards, as asked. Keep it off a real robot.")
@@ -76,10 +83,22 @@ def run_export(config: ExportConfig) -> Path:
     return output
 
 
+def _remove_killed_export(aside: Path) -> None:
+    """With any of its files that it had already moved into place."""
+    moved = read_json(aside / _MOVING)["names"] if (aside / _MOVING).exists() else []
+    for path in [*(own for own in aside.parent.glob("*") if own.name in moved), aside]:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
 def _for_lerobot(folder: Path, model: VQBeT, config: ExportConfig, output: Path) -> str:
     features, flags = model.features, [f"--policy.path={output}"]
     saved = SavedPolicy(model.config, features, model.state_dict())
-    options = {name: True for name in ("force", "hold_still") if getattr(config.policy, name)}
+    options = {"force": True} if config.policy.force else {}
+    if config.policy.hold_still is not None:
+        options["hold_still"] = config.policy.hold_still
     has_guards = model.config.limit_range or model.config.limit_speed or config.policy.blend_chunks
     if traits := lerobot_export.beyond_stock(saved) + ["guards"] * bool(has_guards) + list(options):
         lerobot_export.write_for_plugin(folder, saved, options)
@@ -90,28 +109,42 @@ def _for_lerobot(folder: Path, model: VQBeT, config: ExportConfig, output: Path)
     else:
         lerobot_export.write_stock(folder, saved)
         how = "It is LeRobot's own VQ-BeT, and needs nothing of vqtrain."
-    is_keypoints = features.input_keys == ["observation.state", "observation.environment_state"]
-    # LeRobot 0.7 films its rollouts unless it records them, and cannot film without a camera.
-    env = ["--env.type=pusht", *["--env.obs_type=environment_state_agent_pos", "--eval.recording=true"] * is_keypoints]
     rollout = ["lerobot-rollout", "--strategy.type=base", *flags, *_robot_flags(features)]
-    return (
+    message = (
         f"Wrote {output}. {how}\n{_terms(features)}\nOn a robot, with your own in place of the capitals:\n"
-        f"  {shell.command(rollout)}\nOr in simulation, with your --env.type:\n"
-        f"  {shell.command(['lerobot-eval', *flags, *env])}"
+        f"  {shell.command(rollout)}"
     )
+    if simulator := _pusht_flags(features):
+        message += f"\nOr in LeRobot's PushT:\n  {shell.command(['lerobot-eval', *flags, *simulator])}"
+    return message
+
+
+def _pusht_flags(features: Features) -> list[str]:
+    """None for a policy that cannot act there."""
+    if (
+        len(features.action_names) != 2
+        or features.input_keys[0] != "observation.state"
+        or features.states[0].width != 2
+    ):
+        return []
+    if features.input_keys[1:] == ["observation.environment_state"] and features.states[1].width == 16:
+        # LeRobot films its rollouts unless it records them, and cannot film without a camera.
+        return ["--env.type=pusht", "--env.obs_type=environment_state_agent_pos", "--eval.recording=true"]
+    return ["--env.type=pusht"] if features.input_keys[1:] == ["observation.image"] else []
 
 
 def _robot_flags(features: Features) -> list[str]:
-    cameras = {
-        camera.key.removeprefix("observation.images."): {
-            "type": "opencv",
-            "index_or_path": "CAMERA",
-            "height": camera.recorded[0],
-            "width": camera.recorded[1],
-            "fps": 30,
-        }
-        for camera in features.without_goals.cameras
-    }
+    cameras: dict[str, dict[str, Any]] = {}
+    for camera in features.without_goals.cameras:
+        name = camera.key.removeprefix("observation.images.")
+        height, width = camera.recorded
+        if camera.depth_range:
+            # LeRobot gives the depths of the camera `front` as `front_depth`.
+            source = {"type": "intelrealsense", "serial_number_or_name": "SERIAL", "use_depth": True}
+            cameras[name.removesuffix("_depth")] = source | {"height": height, "width": width, "fps": 30}
+        else:
+            usual = {"type": "opencv", "index_or_path": "CAMERA", "height": height, "width": width, "fps": 30}
+            cameras.setdefault(name, usual)
     flags = [
         f"--fps={features.fps:g}" if features.fps else "--fps=DATASET_FPS",
         "--robot.type=ROBOT",
@@ -119,7 +152,7 @@ def _robot_flags(features: Features) -> list[str]:
         "--robot.id=RECORDING_ID",
     ]
     flags += [f"--task={features.tasks[0]}"] if features.takes_task else []
-    return flags + [f"--robot.cameras={json.dumps(cameras)}"] * bool(cameras)
+    return flags + [f"--robot.cameras={shell.mapping(cameras)}"] * bool(cameras)
 
 
 def _terms(features: Features) -> str:

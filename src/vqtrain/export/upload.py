@@ -1,8 +1,6 @@
 """Uploading a finished policy, with a model card."""
 
 import json
-import os
-import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,10 +9,17 @@ from vqtrain import console, hub
 from vqtrain.checkpoints import CONFIG, POLICY_CHECKSUMS, TRAIN_CONFIG, WEIGHTS
 from vqtrain.config.commands import DatasetConfig
 from vqtrain.config.policy import PolicyConfig
+from vqtrain.config.privacy import is_public_name, without_local_paths
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import json_bytes, read_json
 from vqtrain.formats import native
 from vqtrain.formats.lookup import read_folder
+
+_IMAGENET_TERMS = (
+    "## Pretrained weights\n\nThe camera encoder holds weights that were trained on ImageNet. ImageNet's terms allow "
+    "only non-commercial research and education. Whether they bind trained weights is not settled, so assume that they "
+    "do. For commercial use, train with `--policy.pretrained_backbone_weights=null`."
+)
 
 
 def check_credentials(config: PolicyConfig) -> None:
@@ -41,6 +46,25 @@ def check_credentials(config: PolicyConfig) -> None:
         raise UsageError(
             f"The Hub token cannot write to {repo_id}. --policy.repo_id must begin with {' or '.join(owners)}."
         )
+    _refuse_if_public(config)
+
+
+def _refuse_if_public(config: PolicyConfig) -> None:
+    """The Hub would take a private upload to a public repository without a word, and leave it public."""
+    from huggingface_hub import HfApi, errors
+
+    if config.private is False:
+        return
+    with hub.explained(f"The repository {config.repo_id}"):
+        try:
+            is_public = not HfApi().model_info(config.repo_id or "", timeout=30).private
+        except errors.RepositoryNotFoundError:
+            return
+    if is_public:
+        raise UsageError(
+            f"{config.repo_id} is public, and the policy holds pictures of your room. Make it private in its settings "
+            "on the Hub, choose another --policy.repo_id, or publish with --policy.private=false."
+        )
 
 
 def _can_write(token: dict[str, Any], repo_id: str) -> bool:
@@ -55,7 +79,13 @@ def _can_write(token: dict[str, Any], repo_id: str) -> bool:
 
 def public_name(name: str | None) -> str | None:
     """A Hub id as it is. A path means nothing on another machine, and often holds the user's name."""
-    return name if name and hub.is_hub_id(name) and not os.path.exists(name) else None
+    return name if name and is_public_name(name) else None
+
+
+def _starts_from_imagenet(config: PolicyConfig) -> bool:
+    """A fine-tune does not know where its policy's ResNet came from, so it may have."""
+    is_default = config.pretrained_backbone_weights == "auto" or "in1k" in (config.pretrained_backbone_weights or "")
+    return is_default and (config.has_default_encoder or (config.has_resnet and config.takes_pretrained_weights))
 
 
 def _code_block(language: str, text: str) -> str:
@@ -85,7 +115,7 @@ def model_card(
         [kind[:-1], f"{v['key']}: {', '.join(v['names'])}"] for kind in ("states", "actions") for v in features[kind]
     ]
     rows += [["task", task] for task in features.get("tasks", [])]
-    last: dict[str, Any] = next((line for line in reversed(lines) if "loss" not in line), {})
+    last: dict[str, Any] = next((line for line in reversed(lines) if "loss" not in line and line["step"] == step), {})
     scores = [
         [name, json.dumps(value)]
         for name, value in last.items()
@@ -101,23 +131,14 @@ def model_card(
         f"## Data\n\n{_code_block('text', console.table(rows))}",
         "## What it keeps of the recordings",
         "The tasks' sentences, the joints' names and ranges, a 12 by 12 thumbnail of each "
-        "camera, a picture or an outline of the usual scene of each fixed one, and the states and keypoints of up "
-        "to 2,048 rows.",
+        "camera, a picture or an outline of its usual scene, samples of the demonstrated paths, and the states and "
+        "keypoints of up to 2,048 rows.",
+        *([_IMAGENET_TERMS] if features["cameras"] and _starts_from_imagenet(config) else []),
         f"## Scores\n\n{_code_block('text', console.table(scores)) if scores else 'The policy was not evaluated.'}",
         f"## Loading it\n\n{_code_block('python', usage)}",
         f"## Config\n\n{_code_block('json', json.dumps(read_json(folder / CONFIG)['policy'], indent=2))}",
     ]
     return "\n\n".join(sections) + "\n"
-
-
-def _without_local_paths(saved: dict[str, Any]) -> dict[str, Any]:
-    if saved["dataset"]["root"]:
-        saved["dataset"] |= {"root": None, "repo_id": None}
-    policy = saved["policy"]
-    policy |= {name: public_name(policy[name]) for name in ("path", "task_encoder")}
-    if re.search(r"[/\\]|safetensors$", weights := policy["pretrained_backbone_weights"] or ""):
-        policy["pretrained_backbone_weights"] = public_name(weights) or "auto"
-    return saved
 
 
 def push(folder: Path, config: PolicyConfig, dataset: DatasetConfig, step: int, lines: list[dict[str, Any]]) -> bool:
@@ -135,9 +156,10 @@ def push(folder: Path, config: PolicyConfig, dataset: DatasetConfig, step: int, 
             ]
             card = model_card(Path(aside), config, dataset, step, lines)
         files.append(
-            CommitOperationAdd(TRAIN_CONFIG, json_bytes(_without_local_paths(read_json(folder / TRAIN_CONFIG))))
+            CommitOperationAdd(TRAIN_CONFIG, json_bytes(without_local_paths(read_json(folder / TRAIN_CONFIG))))
         )
         files.append(CommitOperationAdd("README.md", card.encode()))
+        _refuse_if_public(config)
         HfApi().create_repo(repo_id, private=config.private is not False, exist_ok=True)
         HfApi().create_commit(repo_id, files, commit_message=f"Upload the policy of step {step}")
     except Exception as error:

@@ -21,6 +21,8 @@ from vqtrain.learning.setup import Setup
 
 # The deviation of a shift, as a share of the width. A moving camera is shifted only to test a policy.
 _SHIFTS = {"fixed": 0.012, "moving": 0.006}
+# Of a fixed camera's images, these keep their scene and their place. They teach precision, and the others robustness.
+_SHARE_ONLY_RELIT = 0.5
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Augmentation:
         """A camera on the arm is seldom bumped and sees little of the table, and the policy's precision rests on it."""
         if camera.mount == "moving":
             return cls(light=True, objects=random.random() < 0.3, paint=random.random() < 0.3)
+        if random.random() < _SHARE_ONLY_RELIT:
+            return cls(light=True)
         return cls(light=True, shift=shift, objects=random.random() < 0.7, paint=random.random() < 0.5)
 
     def change_stack(self, frames: Tensor, camera: Camera, scene: Scene, source: Callable[[], Generator]) -> None:

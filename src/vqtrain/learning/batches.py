@@ -132,7 +132,8 @@ class Batches:
         def gather(step: int) -> list[Batch]:
             return self.on_host(step, n_samples_before + (step - steps.start) * self.global_size, observes)
 
-        if self.device.type == "cpu" or not steps:
+        # Gathering may encode frames on the device, and MPS cannot do that beside an update.
+        if self.device.type in ("cpu", "mps") or not steps:
             yield from (list(map(self.to_device, gather(step))) for step in steps)
         elif self.device.type == "cuda":
             yield from self._copied_aside(gather, steps)

@@ -18,7 +18,7 @@ def transforms_for(setup: Setup) -> list[transforms.Transform]:
     if cameras and not is_frozen and setup.varies_colours:
         chosen.append(transforms.ColourJitter(len(cameras)))
     if any(is_frozen or camera.mount == "fixed" for camera in cameras):
-        chosen.append(transforms.KeypointNoise(policy, len(cameras)))
+        chosen.append(transforms.KeypointNoise(policy, len(cameras), share=1 / 3 if is_frozen else 1))
     if features.takes_task:
         chosen.append(transforms.TaskDropout())
     if not policy.teacher_forcing:

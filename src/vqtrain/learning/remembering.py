@@ -15,10 +15,11 @@ from vqtrain.learning.pauses import leading_pauses
 from vqtrain.policy.memory import NEIGHBOURS, Memory
 from vqtrain.policy.model import VQBeT
 from vqtrain.portable.status import PROGRESS_STEP
+from vqtrain.portable.units import is_force
 
 Rows = NDArray[np.int64]
 
-_MOST_ROWS, _MOST_TRIAL_ROWS, _ROWS_AT_ONCE = 2048, 192, 64
+_MOST_ROWS, _MOST_TRIAL_ROWS, _ROWS_AT_ONCE = 2048, 128, 64
 # An observation is strange this much further out than all but a few of the held-out ones.
 _QUANTILE, _MARGIN = 0.98, 1.1
 # No direction counts as steadier than this share of the mean.
@@ -51,12 +52,13 @@ def _nearest_others(points: Tensor, episodes: Tensor) -> tuple[Tensor, Tensor]:
     return distances[:, :NEIGHBOURS], places[:, :NEIGHBOURS]
 
 
-def _metric(parts: list[Tensor], episodes: Tensor) -> Tensor:
+def _metric(parts: list[Tensor], episodes: Tensor, ignored: list[int]) -> Tensor:
     """Whitens how rows differ from other episodes' nearest. A thing that is missing or left behind then stands out."""
     # At first the state, each camera's keypoints and their strengths weigh alike.
     scales = torch.cat(
         [1 / (part.var(dim=0, correction=0).sum().sqrt() + 1e-6).expand(part.shape[1]) for part in parts]
     )
+    scales[ignored] = 0
     points = (torch.cat(parts, dim=1) * scales).double()
     misses = points - points[_nearest_others(points, episodes)[1]].mean(dim=1)
     variances, axes = torch.linalg.eigh(misses.T @ misses / len(misses))
@@ -76,7 +78,9 @@ def remember(model: VQBeT, batches: Batches, gather: Callable[[Any], list[Any]])
     described = torch.cat(parts, dim=1)
     memory = Memory(*described.shape)
     episodes = torch.from_numpy(dataset.episode_places(rows))
-    memory.origin, memory.metric = described.mean(dim=0), _metric(parts, episodes)
+    # A force sensor's zero drifts, which makes no scene unfamiliar.
+    forces = [is_force(vector.key, name) for vector in model.features.states for name in vector.names]
+    memory.origin, memory.metric = described.mean(dim=0), _metric(parts, episodes, np.flatnonzero(forces).tolist())
     memory.keys, memory.progress = (described - memory.origin) @ memory.metric, torch.from_numpy(labels[rows])
     spacings = _nearest_others(memory.keys, episodes)[0].mean(dim=1)
     memory.spacings = spacings.clamp(min=_LEAST_SPACING * float(spacings.mean()) + 1e-3)
@@ -87,15 +91,20 @@ def remember(model: VQBeT, batches: Batches, gather: Callable[[Any], list[Any]])
     distances = memory.distances(described[is_unknown], None).masked_fill(is_unknown, torch.inf)
     memory.progress[is_unknown] = memory.recall(distances)[0].nan_to_num(0.5)
 
-    trial_rows = dataset.with_own_frames(dataset.rows_of(split.held_out or split.training))
-    trial_rows = trial_rows[:: len(trial_rows) // _MOST_TRIAL_ROWS + 1]
-    groups = np.array_split(trial_rows, len(trial_rows) // _ROWS_AT_ONCE + 1)
-    trials = torch.cat([torch.cat(_described(model, batches, own), dim=1) for own in groups])
-    distances = memory.distances(trials, torch.from_numpy(dataset.task_numbers[trial_rows]) if model.task else None)
-    # Without held-out episodes, each training one is compared with the others.
-    is_own = torch.from_numpy(dataset.episode_places(trial_rows)[:, None] == dataset.episode_places(rows))
-    strangeness = memory.recall(distances.masked_fill(is_own & ~is_own.all(), distances.max()))[1]
-    memory.threshold = _MARGIN * strangeness.quantile(_QUANTILE).clamp(min=1e-3)
+    def usual_strangeness(trial_episodes: list[int]) -> Tensor:
+        """A training episode is compared with the others."""
+        trial_rows = dataset.with_own_frames(dataset.rows_of(trial_episodes))
+        trial_rows = trial_rows[:: len(trial_rows) // _MOST_TRIAL_ROWS + 1]
+        groups = np.array_split(trial_rows, len(trial_rows) // _ROWS_AT_ONCE + 1)
+        trials = torch.cat([torch.cat(_described(model, batches, own), dim=1) for own in groups])
+        tasks = torch.from_numpy(dataset.task_numbers[trial_rows]) if model.task else None
+        distances = memory.distances(trials, tasks)
+        is_own = torch.from_numpy(dataset.episode_places(trial_rows)[:, None] == dataset.episode_places(rows))
+        return memory.recall(distances.masked_fill(is_own & ~is_own.all(), distances.max()))[1].quantile(_QUANTILE)
+
+    # A few held-out episodes seldom show how far apart ordinary ones can lie, so the training episodes count too.
+    quantiles = [usual_strangeness(own) for own in (split.held_out, split.training) if own]
+    memory.threshold = _MARGIN * torch.stack(quantiles).max().clamp(min=1e-3)
     longest = max(len(rows) for episode, rows in dataset.as_recorded.episodes.items() if dataset.is_whole(episode))
     memory.longest_stall = torch.tensor(max(2 * PROGRESS_STEP * longest, model.config.n_executed_actions))
     return memory.to(model.device)

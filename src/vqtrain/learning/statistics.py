@@ -5,17 +5,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vqtrain.config.features import Demonstrated, Vector
+from vqtrain.config.features import Vector
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.dataset import Dataset, Split, Windows
 from vqtrain.learning.objects import object_scale_factors
 from vqtrain.policy.model import VQBeT
-from vqtrain.portable.sight import thumbnail
+from vqtrain.portable.units import is_force
 
 _MOST_VALUES = 2_000_000
-_FRAMES_FOR_THE_SCENERY, _EPISODES_VIEWED = 151, 50
+_FRAMES_FOR_THE_SCENERY = 151
 # An idle column spans less than this share of its vector's widest.
 _IDLE_SHARE = 0.02
+# A column whose episodes lie this many times further apart than it moves within them is an object's place.
+_MOST_SPREAD_OF_RESTS = 10
+# A force that never feels a contact spans at most this many of its steps. It is scaled down by the factor.
+_NOISE_SPAN, _NOISE_FACTOR = 12, 25
 
 
 def fit_statistics(model: VQBeT, split: Split, is_new: bool, has_new_tokenizer: bool) -> None:
@@ -28,6 +32,7 @@ def fit_statistics(model: VQBeT, split: Split, is_new: bool, has_new_tokenizer: 
     if is_new:
         model.state.fit(torch.from_numpy(dataset.state[rows]), windows.observation.state)
         model.state.scaler.respread(_idle_spreads(dataset, dataset.state_vectors, dataset.state))
+        model.state.scaler.respread(_noise_spreads(dataset))
         factors = object_scale_factors(model.features, dataset.state[rows])
         scaler = model.state.scaler
         scaler.respread({n: factors[n] * float(scaler.spread[n]) for n in np.flatnonzero(factors > 1).tolist()})
@@ -55,8 +60,18 @@ def _idle_spreads(dataset: Dataset, vectors: list[Vector], table: NDArray[np.flo
     steps = np.abs(np.diff(table, axis=0)[~dataset.is_first[1:]]).sum(axis=0) / len(table)
     within = np.median([np.ptp(table[rows], axis=0) for rows in dataset.episodes.values()], axis=0)
     widest = np.array([spans[owners == owner].max() for owner in owners])
-    is_idle = (spans < _IDLE_SHARE * widest) & (steps > within / 10)
+    is_idle = (spans < _IDLE_SHARE * widest) & (steps > within / 10) & (spans < _MOST_SPREAD_OF_RESTS * within)
     return {column: float(widest[column]) / 4 for column in np.flatnonzero(is_idle).tolist()}
+
+
+def _noise_spreads(dataset: Dataset) -> dict[int, float]:
+    """For forces that show nothing but noise. Scaled by their own spread, a drifting zero would be a huge input."""
+    forces = [is_force(vector.key, name) for vector in dataset.state_vectors for name in vector.names]
+    steps = np.abs(np.diff(dataset.state, axis=0)[~dataset.is_first[1:]]).sum(axis=0) / len(dataset.state)
+    spans = np.ptp(dataset.state, axis=0)
+    return {
+        n: _NOISE_FACTOR * float(spans[n]) for n in np.flatnonzero(spans < _NOISE_SPAN * steps).tolist() if forces[n]
+    }
 
 
 def _usual_speeds(dataset: Dataset, columns: list[Tensor]) -> dict[int, tuple[float, float]]:
@@ -80,21 +95,3 @@ def _sampled_windows(dataset: Dataset, rows: NDArray[np.int64], config: PolicyCo
     tables = (dataset.actions[rows], dataset.state[rows])
     extremes = rows[np.concatenate([find(table, axis=0) for table in tables for find in (np.argmin, np.argmax)])]
     return dataset.windows(np.union1d(sampled, extremes), config, False)
-
-
-def demonstrated(split: Split, known: Demonstrated | None) -> Demonstrated:
-    """What the policy compares its input with. It covers all that was `known` before."""
-    dataset, state = split.dataset, split.dataset.state[split.training_rows]
-    whole = list(filter(dataset.is_whole, split.training))
-    starts = np.array([dataset.episodes[episode].start for episode in whole or split.training])
-    vectors = np.split(state, np.cumsum([vector.width for vector in dataset.state_vectors], dtype=int), axis=1)[:-1]
-    sizes = [np.quantile(np.linalg.norm(vector, axis=1), [0, 0.5, 1]).tolist() for vector in vectors]
-    if known:
-        state = np.vstack([state, known.lowest, known.highest])
-        sizes = [[min(a[0], b[0]), b[1], max(a[2], b[2])] for a, b in zip(sizes, known.sizes, strict=True)]
-    first_frames = dataset.frames_at(starts[:: len(starts) // _EPISODES_VIEWED + 1])
-    views = [
-        np.median([thumbnail(frame) for frame in own], axis=0).astype(int).ravel().tolist() for own in first_frames
-    ]
-    ends = [dataset.state[starts].min(axis=0).tolist(), dataset.state[starts].max(axis=0).tolist()]
-    return Demonstrated(state.min(axis=0).tolist(), state.max(axis=0).tolist(), sizes, views, ends)

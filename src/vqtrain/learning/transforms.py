@@ -67,10 +67,11 @@ class KeypointNoise(Transform):
     name = "keypoint_noise"
     policy: PolicyConfig
     n_cameras: int
+    share: float  # of --policy.state_noise
 
     def draw(self, rows: Rows, generators: Generators) -> NDArray[Any]:
         shape = (len(rows), self.n_cameras, self.policy.n_frames, 2 * self.policy.spatial_softmax_num_keypoints)
-        return generators("keypoints").standard_normal(shape, np.float32) * self.policy.state_noise
+        return generators("keypoints").standard_normal(shape, np.float32) * self.share * self.policy.state_noise
 
 
 class TaskDropout(Transform):

@@ -22,10 +22,19 @@ from vqtrain.policy.vision import IMAGENET_MEAN, IMAGENET_STD, KEYPOINT_GAIN, SH
 # These parameters start at zero, and the factors set how fast each grows beside the others.
 _TASK_FACTOR, _REGION_FACTOR, _OFFSET_FACTOR = 3.0, 5.0, 0.1
 _FRAMES_FOR_STATISTICS = 20
+# How strongly a cell's hue counts beside its features, and the brightness below which a hue is mostly noise.
+_HUE_FACTOR, _DARK = 9.0, 10.0
+_SHIFT = slice(Trunk.n_channels, Trunk.n_channels + 2)
 
 
 def hidden_width(config: PolicyConfig) -> int:
     return max(8, config.spatial_softmax_num_keypoints // 2)
+
+
+def _hues_of(pixels: Tensor) -> Tensor:
+    """Pixels (B, H, W, 3) to each cell's colour without its brightness (B, h, w, 3). Grey is about 0."""
+    colours = F.avg_pool2d(pixels.permute(0, 3, 1, 2), Trunk.stride, ceil_mode=True).permute(0, 2, 3, 1)
+    return colours / (colours.mean(dim=-1, keepdim=True) + _DARK) - 1
 
 
 class FrozenEncoder(Encoder):
@@ -50,6 +59,8 @@ class FrozenEncoder(Encoder):
         self.register_buffer("feature_mean", torch.zeros(Trunk.n_channels))
         self.register_buffer("feature_std", torch.ones(()))
         self.reduce = nn.Linear(Trunk.n_channels, n_hidden)
+        # The backbone hardly tells a small object from a shadow of its shape, and its hue does at once.
+        self.hues = nn.Linear(3, n_hidden, bias=False) if config.use_hues else None
         # The task weighs the features, so that one keypoint can find whichever thing is named.
         self.task_gains = nn.Parameter(torch.zeros(1 + n_tasks, n_hidden)) if n_tasks else None
         self.context = nn.Conv2d(n_hidden, n_hidden, 3, padding=1)
@@ -90,14 +101,16 @@ class FrozenEncoder(Encoder):
         self.feature_std.copy_(features.var(dim=0).mean().sqrt().clamp(min=0.1))
 
     def forward(self, frames: Tensor, draws: Draws = NO_DRAWS) -> Tensor:
-        """Resized frames (B, F, H, W, 3) to maps (B, F, h, w, D): the trunk's features, then the camera's shift."""
+        """Resized frames (B, F, H, W, 3) to maps (B, F, h, w, D): the trunk's features, the camera's shift, any hues."""
         pixels = frames.flatten(0, 1).float()
         standardized = (pixels[:, *self.camera.centre_crop] - self.pixel_mean) / self.pixel_std
         maps = self.trunk(standardized.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         with in_float32(pixels):
             shifts = self.aligner(pixels.detach()) if self.camera.mount == "fixed" else pixels.new_zeros(len(pixels), 2)
-        shifts = shifts[:, None, None].expand(*maps.shape[:3], -1)
-        return rearrange(torch.cat([maps.float(), shifts], dim=-1), "(b f) h w d -> b f h w d", f=frames.shape[1])
+            parts = [maps.float(), shifts[:, None, None].expand(*maps.shape[:3], -1)]
+            if self.hues is not None:
+                parts.append(_hues_of(pixels[:, *self.camera.centre_crop]))
+        return rearrange(torch.cat(parts, dim=-1), "(b f) h w d -> b f h w d", f=frames.shape[1])
 
     def features(self, encoded: Tensor, task: Tensor | None, draws: Draws = NO_DRAWS) -> Tensor:
         points = self.describe(encoded, task)[0]
@@ -105,10 +118,12 @@ class FrozenEncoder(Encoder):
 
     def describe(self, encoded: Tensor, task: Tensor | None) -> list[Tensor]:
         """Maps (B, F, h, w, D) to keypoints (B, F, D), less the camera's knock, and how well each is seen."""
-        features, shifts = encoded[..., : Trunk.n_channels].float(), encoded[:, :, 0, 0, Trunk.n_channels :].float()
+        features, shifts = encoded[..., : Trunk.n_channels].float(), encoded[:, :, 0, 0, _SHIFT].float()
         # Standardizing the weights is the same as standardizing the features, and far less work.
         weight = self.reduce.weight / self.feature_std
         hidden = F.linear(features, weight, self.reduce.bias - weight @ self.feature_mean)
+        if self.hues is not None:
+            hidden = hidden + _HUE_FACTOR * self.hues(encoded[..., _SHIFT.stop :].float())
         if self.task_gains is not None:
             named = torch.zeros(len(encoded), dtype=torch.long, device=encoded.device) if task is None else task
             gains = 1 + _TASK_FACTOR * one_hot_tasks(named, self.task_gains) @ self.task_gains

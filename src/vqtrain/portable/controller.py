@@ -5,6 +5,7 @@ from typing import Any
 
 from .guards import Actions
 from .inputs import BadInput, Tick, read_observation
+from .pacing import Pacer
 from .runner import Runner
 from .status import Status
 
@@ -12,8 +13,9 @@ Observed = Mapping[str, Any]
 
 
 class Controller:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, limit_rate: bool = True) -> None:
         self._runner, self.spec = runner, runner.spec
+        self._pacer = Pacer(self.fps, runner.monitor.warn) if self.fps and limit_rate else None
 
     @property
     def fps(self) -> float | None:
@@ -42,13 +44,19 @@ class Controller:
     def reset(self, seed: int | None = None) -> None:
         """Start an episode. With a seed the actions repeat; a batch's element i takes `seed + i`."""
         self._runner.reset(seed)
+        if self._pacer:
+            self._pacer.reset(may_be_simulated=seed is not None)
 
     def select_action(self, observation: Observed) -> Any:
         """The action for this tick: (A,) for one observation, (B, A) for a batch."""
         tick = self._read(observation)
-        if len(tick.state) == 1:  # A larger batch is of simulators, which keep their own time.
-            self._runner.monitor.time_tick()
-        return self._like(observation, tick, self._runner.act(tick))
+        pacer = self._pacer if len(tick.state) == 1 else None  # A larger batch is of simulators.
+        if pacer:
+            pacer.before_step()
+        actions = self._like(observation, tick, self._runner.act(tick))
+        if pacer:
+            pacer.after_step()
+        return actions
 
     def predict_action_chunk(
         self, observation: Observed | Sequence[Observed], *, n_executed: int | None = None, n_committed: int = 0
@@ -56,11 +64,11 @@ class Controller:
         """The guarded actions from this tick on: (steps, A), or (B, steps, A) for a batch.
 
         A list gives the latest ticks' observations, oldest first. `n_executed` is how many actions of the last chunk
-        were sent since (unset: `n_action_steps`), and `n_committed` how many more will be before this one is used.
+        were sent since. Unset, it is `n_action_steps`, unless the robot's pose shows another number. `n_committed` is
+        how many more will be sent before this chunk is used.
         """
         observations = list(observation) if isinstance(observation, list | tuple) and observation else [observation]
-        n_executed = self.spec["n_action_steps"] if n_executed is None else n_executed
-        if min(n_executed, n_committed) < 0:
+        if min(n_executed or 0, n_committed) < 0:
             raise BadInput("n_executed and n_committed count actions, so neither can be negative.")
         ticks = [self._read(one) for one in observations]
         return self._like(observations[-1], ticks[-1], self._runner.chunk(ticks, n_executed, n_committed))

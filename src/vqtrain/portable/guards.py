@@ -1,12 +1,14 @@
 """What stands between a predicted chunk and the motors. All of it is in the `ActionSpace`'s encoding."""
 
+import re
 from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .action_space import ActionSpace
-from .spec import Limits
+from .local_speed import LocalSpeed
+from .spec import Spec
 
 Actions = NDArray[np.float32]
 States = NDArray[np.float32]
@@ -15,20 +17,43 @@ States = NDArray[np.float32]
 RANGE_MARGIN, SPEED_MARGIN = 0.05, 0.25
 # A reading this many times as large as any demonstrated target is a glitch or in other units, and no pose.
 _UNBELIEVABLE = 4
+_MOTIONS = re.compile(
+    r"(?<![a-z])(q?vel|velocity|speed|deltas?|twist|base_action|wheel|linear|angular|d[xyz])(?![a-z])"
+)
+_GRIPPERS = re.compile("grip|jaw|finger|claw")
 
 
 def _floats(values: Iterable[float | None], unset: float) -> Actions:
     return np.array([unset if value is None else value for value in values], np.float32)
 
 
+def _stops_at_zero(space: ActionSpace, names: list[str], lowest: Actions, highest: Actions) -> NDArray[np.bool_]:
+    """Per column, whether it commands a motion, so that repeating it would keep the robot going."""
+    is_led_by_velocities = space.mask("velocity").any() or not space.mask("position").any()
+    stops = space.mask("velocity")
+    for column, (joint, name) in enumerate(zip(space.joints, map(str.lower, names), strict=True)):
+        if joint.kind == "position" or _GRIPPERS.search(name) or not lowest[column] <= 0 <= highest[column]:
+            continue
+        goes_both_ways = min(-lowest[column], highest[column]) > 2 * RANGE_MARGIN * (highest[column] - lowest[column])
+        is_key = 0 in joint.levels and goes_both_ways
+        is_gripper_by_place = column == len(names) - 1 >= 3
+        is_stick = joint.kind == "plain" and goes_both_ways and is_led_by_velocities and not is_gripper_by_place
+        stops[column] |= bool(_MOTIONS.search(name)) or (is_key and not is_gripper_by_place) or is_stick
+    return stops
+
+
 class Guards:
-    def __init__(self, space: ActionSpace, limits: Limits) -> None:
-        self.space, self.n_blended, joints = space, limits["n_blended"], space.joints
+    def __init__(self, space: ActionSpace, spec: Spec) -> None:
+        limits, joints = spec["limits"], space.joints
+        self.space, self.n_blended = space, limits["n_blended"]
         self.lowest, self.highest = _floats(limits["lowest"], -np.inf), _floats(limits["highest"], np.inf)
         self.usual_step = (1 + SPEED_MARGIN) * _floats((joint.largest_step for joint in joints), np.inf)
         self.largest_step = self.usual_step if limits["limits_speed"] else np.full_like(self.usual_step, np.inf)
         self.largest_lag = (1 + SPEED_MARGIN) * _floats((joint.largest_lag for joint in joints), np.inf)
-        self.is_position, self.is_velocity = space.mask("position"), space.mask("velocity")
+        self.is_position = space.mask("position")
+        self._stops_at_zero = _stops_at_zero(space, spec["output"]["names"], self.lowest, self.highest)
+        motion = spec["demonstrated"] and spec["demonstrated"]["motion"]
+        self._local_speed = LocalSpeed(motion) if motion and limits["limits_speed"] else None
         self._tapped = [action for action in limits["summed"] if joints[action].levels]
         self._fenced = [action for action, joint in enumerate(joints) if joint.poses and limits["limits_range"]]
         self._largest_pose = _UNBELIEVABLE * np.abs([self.lowest, self.highest])[:, space.is_followed].max(initial=0)
@@ -41,7 +66,12 @@ class Guards:
 
     def holding(self, previous: Actions) -> Actions:
         """The action that stops a robot whose last one was `previous`."""
-        return np.where(self.is_velocity, np.float32(0), previous)
+        return np.where(self._stops_at_zero, np.float32(0), previous)
+
+    def towards(self, target: Actions, previous: Actions, n_steps: int) -> Actions:
+        """The way (B, n_steps, A) from `previous` to `target`, at the speed limit."""
+        reach = self.largest_step * np.arange(1, n_steps + 1, dtype=np.float32)[:, None]
+        return np.asarray(previous[:, None] + (target - previous)[:, None].clip(-reach, reach))
 
     def blend(self, chunk: Actions, rest: Actions) -> Actions:
         """Glide from the `rest` (B, n, A) of the last chunk into `chunk` (B, C, A).
@@ -55,7 +85,7 @@ class Guards:
         blended[:, steps] += old_share * (rest[:, np.minimum(steps, rest.shape[1] - 1)] - blended[:, steps])
         return blended
 
-    def limit(self, chunk: Actions, previous: Actions, state: States) -> Actions:
+    def limit(self, chunk: Actions, previous: Actions, state: States, tasks: NDArray[np.int64]) -> Actions:
         """`chunk` (B, C, A) within the range, and no faster than allowed from `previous` (B, A) on.
 
         A robot that starts outside the range is brought into it at that speed.
@@ -63,6 +93,8 @@ class Guards:
         limited = self.space.snapped(self._as_taps(chunk).clip(self.lowest, self.highest))
         for action in limited.swapaxes(0, 1):
             wanted = self.space.short_way(action, previous)
+            if self._local_speed:
+                wanted = self._local_speed.limited(wanted, previous, tasks)
             previous = action[:] = wanted.clip(previous - self.largest_step, previous + self.largest_step)
         readings = self.space.readings(state)
         for column in self._fenced:

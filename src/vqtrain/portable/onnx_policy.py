@@ -47,7 +47,8 @@ class OnnxPolicy(Controller):
         *,
         background: bool = False,
         force: bool = False,
-        hold_still: bool = False,
+        hold_still: bool | None = None,
+        limit_rate: bool = True,
         providers: Sequence[Any] | None = None,
         threads: int | None = None,
     ) -> None:
@@ -59,7 +60,7 @@ class OnnxPolicy(Controller):
         settings.intra_op_num_threads = threads or 0
         self.session = onnxruntime.InferenceSession(content, settings, providers or ["CPUExecutionProvider"])
         options = Options(background=background, force=force, hold_still=hold_still)
-        super().__init__(Runner(spec, _Graph(self.session, spec), _warn, options))
+        super().__init__(Runner(spec, _Graph(self.session, spec), _warn, options), limit_rate)
 
 
 def _warn(text: str) -> None:

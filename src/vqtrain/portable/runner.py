@@ -1,6 +1,7 @@
 """A policy at work: its history, the chunk being executed, and the next one on its way."""
 
 import functools
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,12 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .action_space import ActionSpace
+from .following import Follower
 from .guards import Actions, Guards, States
-from .inputs import BadInput, Tick
+from .inputs import BadInput, Refusal, Tick
 from .monitor import Monitor
 from .sentences import TaskBook
 from .spec import Spec
 from .status import Status, StatusTracker
+
+# A caller that is silent for this long beyond its actions has paused, and the robot may have been moved meanwhile.
+_PAUSE_SECONDS = 1.0
 
 
 class Prediction(NamedTuple):
@@ -40,7 +45,8 @@ class Options:
     background: bool = False  # predict in a thread
     delay: int = 0  # stands in for that: each prediction takes so many ticks
     force: bool = False  # act on input that would be refused
-    hold_still: bool = False  # once finished or lost
+    hold_still: bool | None = None  # None: once finished. True: once lost, too. False: neither
+    trusts_readings: bool = False  # for a simulator, whose state may jump but is never misread
 
 
 class Runner:
@@ -51,7 +57,9 @@ class Runner:
     ) -> None:
         self.spec, self.network, self.options = spec, network, (options := options or Options())
         self.space = ActionSpace.from_json(spec["space"])
-        self.guards, self.monitor = Guards(self.space, spec["limits"]), Monitor(spec, self.space, warn, options.force)
+        self.guards = Guards(self.space, spec)
+        self.follower = Follower(spec, self.guards)
+        self.monitor = Monitor(spec, self.space, warn, options.force)
         self.tasks = TaskBook(spec, warn, options.force)
         self._worker = ThreadPoolExecutor(1) if options.background else None
         if options.hold_still and spec["longest_stall"] is None:
@@ -73,10 +81,18 @@ class Runner:
         self._queue: Actions = np.zeros((1, 0, 1), np.float32)  # those to come
         self._pending: Future[Prediction] | None = None
         self._tick, self._asked_at = 0, -self._interval
-        self._trackers = [StatusTracker(self.spec["longest_stall"], self.spec["fps"] or 30)]
-        self._faults = [""]  # of each robot's cameras, at the last prediction
-        self._is_held = np.zeros(1, bool)
+        self._expected_by = 0.0  # by the clock
+        self._doubted: States | None = None  # the last reading, if it was refused
+        self._for_robots(1)
         self.monitor.reset()
+
+    def _for_robots(self, n_robots: int) -> None:
+        self._trackers = [StatusTracker(self.spec["longest_stall"], self.spec["fps"] or 30) for _ in range(n_robots)]
+        self._task_numbers = np.zeros(n_robots, np.int64)
+        self._faults = [""] * n_robots  # of each robot's cameras, at the last prediction
+        self._is_held = np.zeros(n_robots, bool)
+        self._origins: dict[int, States] = {}  # by robot, its state when its episode began
+        self._travels = np.zeros(n_robots)
 
     @property
     def statuses(self) -> list[Status]:
@@ -90,33 +106,40 @@ class Runner:
     def act(self, tick: Tick) -> Actions:
         """This tick's actions (B, A)."""
         [tick] = self._admitted([tick])
+        self._notice_changes(tick, n_offered=0)
         self._remember(tick, self.needs_frames)
         self._collect()
         if not self._pending and (self._tick >= self._asked_at + self._interval or not self._queue.size):
             self._pending, self._asked_at = self._ask(tick), self._tick
             self._collect()
         self._advance(1)
+        self._expect_a_call(n_actions=1)
         assert self._sent is not None
         return self.space.decode(self._sent)
 
-    def chunk(self, ticks: Sequence[Tick], n_executed: int, n_committed: int = 0, from_pose: bool = False) -> Actions:
+    def chunk(
+        self, ticks: Sequence[Tick], n_executed: int | None, n_committed: int = 0, from_pose: bool = False
+    ) -> Actions:
         """The chunk (B, C, A) from the last of `ticks` on, for a caller that has sent `n_executed` of the last one.
 
         Its first `n_committed` actions stay the last chunk's: the caller will have sent those before it has this one.
-        With `from_pose`, it starts within the demonstrated lag of the robot, whatever the caller says that it sent.
+        If `n_executed` is None, the robot's pose tells it. Then, and with `from_pose`, the chunk starts within the
+        demonstrated lag of the robot.
         """
         ticks, self._pending = self._admitted(ticks), None
+        state, reach = ticks[-1].state, self.follower.slack
+        if from_pose or n_executed is None:
+            reach = np.where(self._is_held[:, None], reach, self.guards.largest_lag)
+        if n_executed is None:
+            n_executed = self._count_executed(state)
+        self._notice_changes(ticks[-1], n_offered=self._queue.shape[1], n_executed=n_executed)
         for tick in [*self._in_between(ticks[0], n_executed - len(ticks)), *ticks][-self.spec["n_obs_steps"] :]:
             self._remember(tick, with_frames=True)
-        prediction = self._ask(ticks[-1]).result()
+        prediction = self._ask(ticks[-1], n_executed).result()
         # Only now, so that a caller who asks again after an error does not advance twice.
         self._advance(n_executed if self._queue.size else 0)
-        if from_pose and self._sent is not None:
-            pose, lag = (
-                self.space.short_way(self.guards.at_rest(ticks[-1].state, self._sent), self._sent),
-                self.guards.largest_lag,
-            )
-            shift = self._sent.clip(pose - lag, pose + lag) - self._sent
+        if self._sent is not None:
+            shift = self._near(state, self._sent, reach) - self._sent
             self._sent, self._queue = self._sent + shift, self._queue + shift[:, None]
         committed, self._asked_at = self._queue[:, :n_committed], self._tick
         if n_committed := committed.shape[1]:
@@ -126,17 +149,82 @@ class Runner:
             self._sent, self._queue = sent, np.concatenate([committed, self._queue], axis=1)
         else:
             self._join(prediction, 0)
+        self._expect_a_call(self._queue.shape[1])
         return self.space.decode(self._queue)
 
-    def expectation(self, n_actions: int) -> tuple[States, Actions] | None:
-        """The last state that was seen, and the targets (B, n, A) that the robot may have been sent since."""
-        return (self._states[-1], self._queue[:, : max(1, n_actions)]) if self._queue.size else None
-
     def drop_queue(self) -> None:
-        """Predict afresh at the next tick, as after a change of task."""
+        """Predict afresh at the next tick."""
         self._queue, self._pending = self._queue[:, :0], None
-        self._trackers = [StatusTracker(own.longest_stall, own.fps) for own in self._trackers]
-        self._is_held[:] = False
+
+    def _count_executed(self, state: States) -> int:
+        assumed: int = self.spec["n_action_steps"]
+        if not self._queue.size:
+            return assumed
+        before = self._states[-1]
+        sent = self.follower.pose(before, self._queue[:, 0]) if self._sent is None else self._sent
+        return self.follower.count_executed(state, before, sent, self._queue, assumed)
+
+    def _expect_a_call(self, n_actions: int) -> None:
+        self._expected_by = time.monotonic() + n_actions / (self.spec["fps"] or 10) + _PAUSE_SECONDS
+
+    def _notice_changes(self, tick: Tick, n_offered: int, n_executed: int = 0) -> None:
+        """A new task, or a robot that something else has moved, makes the rest of the last chunk useless."""
+        was_moved = self._were_moved(tick.state, n_offered)
+        numbers = self.tasks.numbers(tick.sentences)
+        has_new_task = (numbers != self._task_numbers) & bool(self._states)
+        self._task_numbers = numbers
+        if not (was_moved | has_new_task).any():
+            return
+        for robot in np.flatnonzero(has_new_task | (was_moved & ~self._is_held)):
+            self._trackers[robot].restart()
+        self._advance(n_executed if self._queue.size else 0)
+        self.drop_queue()
+        if was_moved.any():
+            self._states.clear()
+            self._frames.clear()
+            self.monitor.reset()
+        if self._sent is not None:
+            pose = self.space.short_way(self.guards.at_rest(tick.state, self._sent), self._sent)
+            # A joint within its lag keeps its target, or a gripper would loosen.
+            is_elsewhere = was_moved[:, None] & (np.abs(pose - self._sent) > self.guards.largest_lag)
+            self._sent = np.where(is_elsewhere, pose, self._sent)
+
+    def _were_moved(self, state: States, n_offered: int) -> NDArray[np.bool_]:
+        """Per robot, whether it is suddenly far from where it was sent. Raises where that may be a bad reading.
+
+        Going on from the last target would make a moved robot leap, and starting from a bad reading any other.
+        """
+        targets = self._queue[:, :n_offered]
+        if self._sent is not None:
+            targets = np.concatenate([self._sent[:, None], targets], axis=1)
+        if not (self._states and targets.size):
+            return np.zeros(len(state), bool)
+        doubted, self._doubted = self._doubted, None
+        strays = self.follower.strays(state, self._states[-1], targets)
+        was_moved = np.asarray(strays.any(axis=1))
+        if not was_moved.any() or self.options.force or self.options.trusts_readings:
+            return was_moved
+        pose = self.follower.pose(state, targets[:, 0])
+        is_believable = self.follower.is_at_a_start(state, targets[:, 0]) | (time.monotonic() > self._expected_by)
+        if doubted is not None:
+            is_believable |= ~self.follower.strays(state, doubted, self.follower.pose(doubted, pose)[:, None]).any(
+                axis=1
+            )
+        for robot in np.flatnonzero(was_moved & ~is_believable):
+            self._doubted, joint = state, int(strays[robot].argmax())
+            raise Refusal(
+                f"{self.spec['output']['names'][joint]} reads {pose[robot, joint]:g}, far from where it was sent, so "
+                "no action is given. Ask again: after a second such reading, or a reset, the robot goes on from there."
+            )
+        for own in state[was_moved]:
+            self.monitor.admit_state(own)
+        return was_moved
+
+    def _near(self, state: States, target: Actions, reach: Actions | None = None) -> Actions:
+        """`target`, brought within `reach` of the robot, or else within the most that it ever lags."""
+        pose = self.space.short_way(self.guards.at_rest(state, target), target)
+        reach = self.follower.slack if reach is None else reach
+        return target.clip(pose - reach, pose + reach)
 
     def _in_between(self, later: Tick, n_unseen: int) -> list[Tick]:
         """Stand-ins for the ticks that nobody showed: states on the straight line, and the newer frames."""
@@ -156,8 +244,7 @@ class Runner:
             self._generators = [
                 np.random.default_rng(None if self._seed is None else self._seed + n) for n in range(size)
             ]
-            self._trackers = [StatusTracker(self.spec["longest_stall"], self.spec["fps"] or 30) for _ in range(size)]
-            self._is_held = np.zeros(size, bool)
+            self._for_robots(size)
         if any(len(tick.state) != len(self._generators) for tick in ticks):
             raise BadInput(f"The batch went from {len(self._generators)} to {size}. Call reset() in between.")
         return ticks
@@ -172,10 +259,10 @@ class Runner:
                 encoded()
             self._frames.extend([encoded] * (1 if self._frames else self.spec["n_frames"]))
 
-    def _ask(self, tick: Tick) -> Future[Prediction]:
-        self._faults = self.monitor.dead_cameras(tick, self._tick)
+    def _ask(self, tick: Tick, n_unseen: int = 0) -> Future[Prediction]:
+        self._faults = self.monitor.camera_faults(tick, self._tick + n_unseen)
         noise = np.stack([source.random(self.spec["noise"]["shape"], dtype=np.float32) for source in self._generators])
-        states, frames, tasks = np.stack(self._states, axis=1), list(self._frames), self.tasks.numbers(tick.sentences)
+        states, frames, tasks = np.stack(self._states, axis=1), list(self._frames), self._task_numbers
 
         def predict() -> Prediction:
             prediction = self.network.predict(states, [encoded() for encoded in frames], tasks, noise)
@@ -202,10 +289,7 @@ class Runner:
 
     def _join(self, prediction: Prediction, n_past: int) -> None:
         chunk, state = prediction.chunk[:, n_past:], self._states[-1]
-        for tracker, progress, strangeness, fault in zip(
-            self._trackers, prediction.progress.tolist(), prediction.strangeness.tolist(), self._faults, strict=True
-        ):
-            tracker.update(self._asked_at, progress, strangeness, fault)
+        self._update_statuses(prediction, state)
         previous = (
             self.guards.at_rest(state, chunk[:, 0].clip(self.guards.lowest, self.guards.highest))
             if self._sent is None
@@ -213,10 +297,29 @@ class Runner:
         )
         if self._sent is not None:
             chunk = self.guards.blend(chunk, self._queue if self._queue.size else self._sent[:, None])
-        self._queue = self.guards.limit(chunk, previous, state)
-        if self.options.hold_still:
-            self._is_held |= [bool(status.is_finished or status.is_lost) for status in self.statuses]
-            self._queue[self._is_held] = self.guards.holding(previous)[self._is_held, None]
+        self._queue = self.guards.limit(chunk, previous, state, self._task_numbers)
+        if self._is_held.any():
+            # The target follows an arm that is pushed aside, which would otherwise leap back when it is let go.
+            held = self.guards.holding(self.guards.towards(self._near(state, previous), previous, chunk.shape[1]))
+            self._queue[self._is_held] = held[self._is_held]
+
+    def _update_statuses(self, prediction: Prediction, state: States) -> None:
+        for robot, tracker in enumerate(self._trackers):
+            if tracker.is_new:
+                self._origins[robot], self._travels[robot] = state[robot], 0
+        moves = state - np.stack([self._origins[robot] for robot in range(len(state))])
+        self._travels = np.maximum(self._travels, self.monitor.travel(moves))
+        for robot, tracker in enumerate(self._trackers):
+            progress, strangeness = float(prediction.progress[robot]), float(prediction.strangeness[robot])
+            tracker.update(self._asked_at, progress, strangeness, self._faults[robot], self._travels[robot])
+            self._is_held[robot] = self._must_hold(tracker, self._faults[robot])
+
+    def _must_hold(self, tracker: StatusTracker, camera_fault: str) -> bool:
+        if camera_fault and not self.options.force:
+            return True
+        if tracker.status.is_finished:
+            return self.options.hold_still is not False
+        return tracker.was_lost and bool(self.options.hold_still)
 
     def _advance(self, n_ticks: int) -> None:
         if n_ticks:

@@ -15,6 +15,8 @@ from .spec import Spec
 
 # The cosine below which two sentences are about different things.
 _LEAST_LIKENESS = 0.4
+# From 0 midway between two tasks, to 1 at the nearer one.
+_LEAST_LEAD = 0.45
 _SENTENCES_REMEMBERED = 1024
 # Between letters only, since beside a number it may be a sign.
 _JOINER = re.compile(r"(?<=[^\W\d_])[-_](?=[^\W\d_])")
@@ -83,6 +85,13 @@ def embed(encoder: str, sentence: str) -> NDArray[np.float32]:
     return vector / np.linalg.norm(vector)
 
 
+def _is_clear(likeness: NDArray[np.float64], vectors: NDArray[np.float64]) -> bool:
+    """Whether a sentence has what sets its nearest task apart from each other one: "green" is neither red nor blue."""
+    best = likeness.argmax()
+    gaps = 1 - vectors @ vectors[best]
+    return bool((likeness[best] - likeness >= _LEAST_LEAD * likeness[best] * gaps - 1e-4).all())
+
+
 class TaskBook:
     def __init__(self, spec: Spec, warn: Callable[[str], None], force: bool = False) -> None:
         self.spec, self.warn, self.force = spec, warn, force
@@ -112,5 +121,9 @@ class TaskBook:
             raise BadInput(f"{refusal} {error}") from error
         if likeness.max() < _LEAST_LIKENESS:
             raise BadInput(f"{refusal} None of its tasks means anything like it.")
+        if not _is_clear(likeness, np.array(self.spec["task_vectors"])):
+            raise BadInput(
+                f"{refusal} It is about as like one of them as another. Use the words of the one that you mean."
+            )
         self.warn(f"The new wording {sentence!r} is taken for the task {tasks[likeness.argmax()]!r}.")
         return int(likeness.argmax()) + 1

@@ -25,6 +25,25 @@ class Limits(TypedDict):
     summed: list[int]  # the action columns that were predicted as a path
 
 
+class CameraRecord(TypedDict):
+    """What a camera showed in training."""
+
+    lines: str  # of its usual scene, packed; empty if it has too few
+    least_match: float  # of any image with those lines
+    least_contrast: float
+    still_travel: float  # the share of its range that a joint may cross while the image stays the same
+    excused: list[str]  # the faults that its own images seem to have
+
+
+class Motion(TypedDict):
+    """Samples of how fast the demonstrations moved, and where."""
+
+    columns: list[int]  # the J position columns
+    units: list[float]  # by which each is divided
+    tasks: list[int]  # of each episode
+    samples: str  # packed (episodes, samples, 2 * J + 1): a pose, a direction and a speed
+
+
 class Shown(TypedDict):
     """What the demonstrations' inputs were like."""
 
@@ -33,6 +52,8 @@ class Shown(TypedDict):
     sizes: list[list[float]]
     first_views: list[list[int]]
     starts: list[list[float]]
+    cameras: list[CameraRecord]
+    motion: Motion | None
 
 
 class Shape(TypedDict):

@@ -1,13 +1,18 @@
 """Whether a policy has finished or is lost, from what its network says of each observation that it plans from."""
 
+import math
 from dataclasses import dataclass
 
-# Progress beyond this is the end, in an episode that has been seen well before it.
-_FINISHED, _UNDER_WAY = 0.92, 0.8
+# Progress beyond _NEAR_THE_END leads to a finish, in an episode that has been seen at less than _UNDER_WAY.
+_NEAR_THE_END, _UNDER_WAY = 0.92, 0.8
+# Nor does an episode finish before a joint has crossed this share of its range: its start may look like its end.
+_LEAST_TRAVEL = 0.1
 # Strangeness is 1 a little beyond the held-out demonstrations' highest. A finish must look more familiar than that.
 _FAMILIAR = 0.9
 # So much progress ends a stall, which may last this many times as long as any demonstrated one.
 PROGRESS_STEP, _PATIENCE = 0.1, 3
+# An episode that got past _BEGUN starts again once the scene has looked like a start for this long.
+_AT_THE_START, _BEGUN, _RESTART_SECONDS = 0.12, 0.3, 0.5
 
 
 @dataclass(frozen=True)
@@ -25,25 +30,33 @@ class StatusTracker:
 
     def __init__(self, longest_stall: float | None, fps: float) -> None:
         self.longest_stall, self.fps = longest_stall, fps
-        self.status = Status() if longest_stall is None else Status(0.0, False, False, "")
-        self._lowest, self._mark, self._marked_at = 1.0, -1.0, 0
-        self._strangeness = 0.0
+        self.restart()
 
-    def update(self, tick: int, progress: float, strangeness: float, fault: str) -> None:
-        """`fault` is what is wrong with a camera, if anything."""
+    def restart(self) -> None:
+        self.status = Status() if self.longest_stall is None else Status(0.0, False, False, "")
+        self.was_lost = False
+        self.is_new = True  # until the next update
+        self._lowest = 1.0
+        self._mark, self._marked_at = -1.0, 0
+        self._strangeness = 0.0
+        self._ends_at = math.inf
+        self._at_start_since = math.inf
+
+    def update(self, tick: int, progress: float, strangeness: float, fault: str = "", travel: float = 1) -> None:
+        """`fault` is what is wrong with a camera, and `travel` the most of its range that a joint has crossed."""
         if self.longest_stall is None:
             return
+        if self._is_back_at_the_start(tick, progress, is_familiar=strangeness < 1 and not fault):
+            self.restart()
+            return
+        self.is_new = False
         self._lowest = min(self._lowest, progress)
         self._strangeness = ((self._strangeness or min(strangeness, 1)) + strangeness) / 2  # One look may mislead.
-        if progress > self._mark + PROGRESS_STEP:
-            self._mark, self._marked_at = progress, tick
-        is_at_end = (
-            progress > _FINISHED
-            and self._lowest < _UNDER_WAY
-            and max(strangeness, self._strangeness) < _FAMILIAR
-            and not fault
-        )
-        if self.status.is_finished or is_at_end:
+        if progress > self._mark + PROGRESS_STEP or fault:  # A robot that waits for its camera is not stalled.
+            self._mark, self._marked_at = self._mark if fault else progress, tick
+        if max(strangeness, self._strangeness) < _FAMILIAR and not fault:
+            self._expect_the_end(tick, progress, travel)
+        if self.status.is_finished or (tick >= self._ends_at and not fault):
             self.status = Status(1.0, True, False, "")
             return
         reason = fault
@@ -51,4 +64,19 @@ class StatusTracker:
             reason = "What it sees is unlike anything in the demonstrations."
         elif not fault and tick - self._marked_at > _PATIENCE * self.longest_stall:
             reason = f"It has made no progress for {(tick - self._marked_at) / self.fps:.1f} s."
+        self.was_lost |= bool(reason)
         self.status = Status(progress, False, bool(reason), reason)
+
+    def _expect_the_end(self, tick: int, progress: float, travel: float) -> None:
+        """The robot stops at a finish, so it first gets the time that the slowest demonstration took from here."""
+        assert self.longest_stall is not None
+        if progress > _NEAR_THE_END and self._lowest < _UNDER_WAY and travel > _LEAST_TRAVEL:
+            longest_episode = self.longest_stall / (2 * PROGRESS_STEP)
+            self._ends_at = min(self._ends_at, tick + (1 - progress) * longest_episode)
+        elif progress < _UNDER_WAY:
+            self._ends_at = math.inf
+
+    def _is_back_at_the_start(self, tick: int, progress: float, is_familiar: bool) -> bool:
+        looks_like_a_start = is_familiar and progress < _AT_THE_START and self._mark > _BEGUN
+        self._at_start_since = min(self._at_start_since, tick) if looks_like_a_start else math.inf
+        return tick - self._at_start_since >= _RESTART_SECONDS * self.fps

@@ -1,5 +1,6 @@
 """Telling a change of units from the size of the numbers."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,12 @@ from .rotations import Values
 
 # A state's size may differ by this factor from any that was demonstrated.
 _USUAL_FACTOR = 4
+_FORCES = re.compile(r"(?<![a-z])(force|torque|wrench|effort|load|tactile|touch|ft|f[xyz])s?(?![a-z])")
+
+
+def is_force(key: str, name: str) -> bool:
+    """Whether a state column is named as a force. Its zero drifts, and it is mostly noise until there is contact."""
+    return bool(_FORCES.search(f"{key} {name}".lower()))
 
 
 def _unit(largest: float) -> str:

@@ -61,7 +61,7 @@ class _Inspection:
             return
         look_at_frames(dataset, request, findings)
         with launched(config) as launch:
-            plan = preparation.plan_run(config, start, dataset, launch)
+            plan = preparation.plan_run(config, start, request, dataset, launch)
             _describe(plan, self.folder)
             if findings.problems:
                 return

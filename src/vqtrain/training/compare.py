@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vqtrain import console
-from vqtrain.checkpoints import TRAIN_CONFIG, read_metrics
+from vqtrain.checkpoints import POLICY, TRAIN_CONFIG, checkpoint_folder, read_metrics, saved_steps, weights_digest
 from vqtrain.config.commands import TrainConfig
 from vqtrain.config.parsing import SettingsReader, build
 from vqtrain.config.schema import settings_of
@@ -19,7 +19,16 @@ from vqtrain.training.run_folder import Line
 
 _SCORES = {"success_rate": "success rate", "mean_max_reward": "mean max reward"} | verdict.LABELS
 # The starts of the settings that change no weight and no score.
-_BOOKKEEPING = ("job_name", "num_workers", "log_freq", "save_", "keep_checkpoints", "wandb.", "tensorboard.")
+_BOOKKEEPING = (
+    "job_name",
+    "num_workers",
+    "log_freq",
+    "save_",
+    "keep_checkpoints",
+    "wandb.",
+    "trackio.",
+    "tensorboard.",
+)
 
 
 def compare(runs: Sequence[str | Path]) -> dict[str, Any]:
@@ -104,15 +113,23 @@ def as_text(found: dict[str, Any]) -> str:
 def _settings(run: Path) -> dict[str, Any]:
     if not (run / TRAIN_CONFIG).is_file():
         raise UsageError(f"{run} is not a run: it has no {TRAIN_CONFIG}. Name the folder that was its --output_dir.")
-    return settings_of(build(TrainConfig, SettingsReader(TrainConfig).read_file(run / TRAIN_CONFIG)))
+    settings = settings_of(build(TrainConfig, SettingsReader(TrainConfig).read_file(run / TRAIN_CONFIG)))
+    return {name: value for name, value in settings.items() if name != "derived"}
 
 
 def _scores(run: Path) -> Line:
-    """The newest of each figure, with those of a `vqtrain eval` that wrote into the run."""
+    """Those of its latest evaluated step, with those that `vqtrain eval` wrote into the run for those weights."""
     lines = read_metrics(run, sys.maxsize)
-    scores = {key: value for line in lines if line["step"] and "loss" not in line for key, value in line.items()}
-    scores |= read_json(run / rollouts.RESULTS) if (run / rollouts.RESULTS).is_file() else {}
-    return scores | {"step": lines[-1]["step"] if lines else 0}
+    evaluations = [line for line in lines if line["step"] and "loss" not in line]
+    results = read_json(run / rollouts.RESULTS) if (run / rollouts.RESULTS).is_file() else {}
+    newest = max(saved_steps(run), default=0)
+    if "weights" in results:
+        results["step"] = newest if results["weights"] == weights_digest(checkpoint_folder(run, newest) / POLICY) else 0
+    elif results and not any("success_rate" in line for line in evaluations if line["step"] == results.get("step")):
+        results = {}  # It is left from an earlier run in this folder.
+    scored = [line for line in (*evaluations, results) if line.get("step")]
+    step = max((line["step"] for line in scored), default=lines[-1]["step"] if lines else 0)
+    return {key: value for line in scored if line["step"] == step for key, value in line.items()} | {"step": step}
 
 
 def _show(value: Any) -> str:

@@ -131,9 +131,11 @@ def _refuse_unsupported() -> None:
         )
     if os.environ.get("ACCELERATE_TORCH_DEVICE"):
         raise UsageError("Unset ACCELERATE_TORCH_DEVICE, and choose with --policy.device.")
-    if _is_on("ACCELERATE_USE_CPU") and world_size() == 1 and (n_asked := _processes_asked_for()) > 1:
+    is_launched = "ACCELERATE_MIXED_PRECISION" in os.environ  # `accelerate launch` always sets it.
+    if is_launched and world_size() == 1 and (n_asked := _processes_asked_for()) > 1:
         raise UsageError(
-            f"`accelerate launch --cpu` starts one process, and not {n_asked}. For that many on the CPU, run: "
+            f"`accelerate launch` starts one process, and not {n_asked}, unless it finds several GPUs or is given "
+            "--multi_gpu. For that many on the CPU, run: "
             f"torchrun --nproc_per_node={n_asked} -m vqtrain --policy.device=cpu ..."
         )
     n_tasks = max(world_size(), *(int(os.environ.get(name) or 1) for name in _TASK_COUNTS))
@@ -202,6 +204,8 @@ def launched(config: TrainConfig) -> Iterator[Launch]:
         with (
             _tuned(device, config.cudnn_deterministic),
             _joined(device, reason, _precision(config.mixed_precision), backend) as launch,
+            # Again, since Accelerate turns TF32 on for a compiled model.
+            tf32(not config.cudnn_deterministic) if device.type == "cuda" else contextlib.nullcontext(),
         ):
             launch.records_graphs = config.cuda_graph and _can_record_graphs(launch)
             yield launch

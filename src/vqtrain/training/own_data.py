@@ -1,22 +1,34 @@
 """What a fine-tune takes over from the data of its policy's own run."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from xxhash import xxh32_hexdigest
 
 from vqtrain import console
 from vqtrain.checkpoints import TRAIN_CONFIG
 from vqtrain.config import layers
-from vqtrain.config.commands import TrainConfig
-from vqtrain.config.schema import given_settings
-from vqtrain.data.findings import as_flag
+from vqtrain.config.commands import DatasetConfig, TrainConfig
+from vqtrain.config.features import Features
+from vqtrain.config.schema import flags_of, given_settings
+from vqtrain.data.assembly import Request, with_required_keys
+from vqtrain.data.dataset import Split
+from vqtrain.data.findings import Findings, as_flag, name_episodes
+from vqtrain.data.readers.formats import read_each
 from vqtrain.errors import UsageError
 from vqtrain.files import read_json
 from vqtrain.formats.lookup import find_policy
 
+# These describe how the person drives the robot, so they hold for new recordings too.
+_FOR_ANY_DATA = ("skip_leading_pauses", "skip_waits", "start_repeats", "mend_wild_values")
+_FOR_THE_SAME_DATA = ("fps", "keep_all_rows", "eval_split", "eval_episodes", "revision")
+_UNREADABLE = ""
+
 
 def roots_with_demonstrations(config: TrainConfig, handed: object) -> list[Path]:
     """For data that has corrections alone."""
-    saved, given = _saved_dataset(config), _paths(config.dataset.root)
+    saved, given = _saved_config(config).get("dataset", {}), _paths(config.dataset.root)
     own = [root for root in _paths(saved.get("root")) if root not in given]
     is_partial = config.dataset.episodes or any(saved.get(name) for name in ("episodes", "exclude_episodes", "tasks"))
     if handed is not None or is_partial or not (given and own and all(map(Path.exists, own))):
@@ -27,30 +39,114 @@ def roots_with_demonstrations(config: TrainConfig, handed: object) -> list[Path]
     return given + own
 
 
-def with_exclusions_kept(config: TrainConfig) -> TrainConfig:
+def with_settings_kept(config: TrainConfig) -> TrainConfig:
+    """`config` with what the policy's run chose about its data, unless this run chooses otherwise."""
+    saved, flags = _saved_config(config), flags_of(TrainConfig)
+    chosen = saved.get("dataset", {})
+    shares_data = not set(_sources(chosen.get("root"), chosen.get("repo_id"))).isdisjoint(_named(config))
+    names = (*_FOR_ANY_DATA, *_FOR_THE_SAME_DATA) if shares_data else _FOR_ANY_DATA
+    found = {f"dataset.{name}": chosen[name] for name in names if name in chosen}
+    if shares_data and "rename_map" in saved:
+        found["rename_map"] = saved["rename_map"]
+    given = given_settings(config)
+    kept = {name: value for name, value in found.items() if name not in given and value != flags[name].default}
+    if kept:
+        console.say(f"Note: Kept from the policy's run: {', '.join(f'--{name}={own}' for name, own in kept.items())}.")
+    return layers.under(config, kept)
+
+
+def _digests(request: Request) -> tuple[dict[int, str], list[int]]:
+    """By number, of all the episodes that the data has, chosen or not; and where each dataset's numbers end."""
+    config = replace(with_required_keys(request), episodes=None, exclude_episodes=[], tasks=None)
+    if request.required and request.required.states:
+        config.camera_keys = []
+    digests: dict[int, str] = {}
+    ends = []
+    for recording, numbers, _ in read_each(config, request.handed, request.threads, Findings()):
+        digests |= dict.fromkeys(numbers, _UNREADABLE)
+        for number, columns in recording.episodes.items() if recording else ():
+            assert recording
+            digests[number] = xxh32_hexdigest(b"".join(columns[vector.key].tobytes() for vector in recording.actions))
+        ends.append(max(digests, default=-1) + 1)
+    return digests, ends
+
+
+def left_out_digests(request: Request, used: list[int], inherited: list[str] | None) -> list[str] | None:
+    """Of the episodes that the flags leave out. None for data on the Hub, where they would have to be downloaded."""
+    chosen = request.dataset
+    if chosen.episodes is None and not chosen.exclude_episodes and chosen.tasks is None:
+        return inherited or []
+    if not chosen.root and request.handed is None:
+        return None
+    try:
+        digests = _digests(request)[0]
+    except UsageError:  # Those episodes may be left out because they make the whole dataset unreadable.
+        return None
+    kept = {digests.get(number) for number in used}
+    own = [digest for number, digest in digests.items() if number not in used and digest not in kept]
+    return sorted({*own, *(inherited or [])} - kept)
+
+
+def with_episodes_left_out(config: TrainConfig, request: Request) -> DatasetConfig:
     """What the policy's run left out would otherwise count as new, and be shown most of all."""
-    saved = _saved_dataset(config)
-    if not (excluded := saved.get("exclude_episodes")) or "dataset.exclude_episodes" in given_settings(config):
-        return config
-    own, named = (
-        _sources(saved.get("root"), saved.get("repo_id")),
-        _sources(config.dataset.root, config.dataset.repo_id),
+    assert request.required
+    chosen, given = config.dataset, given_settings(config)
+    takes_all = "dataset.exclude_episodes" in given and not chosen.exclude_episodes
+    if takes_all or chosen.episodes is not None or chosen.tasks is not None:
+        return chosen
+    if (left_out := request.required.left_out) is None:
+        numbers = _left_out_by_number(config, request)
+    else:
+        numbers = [n for n, digest in _digests(request)[0].items() if digest in left_out] if left_out else []
+    if not (added := set(numbers) - set(chosen.exclude_episodes)):
+        return chosen
+    console.say(
+        f"Note: The choice to leave out {name_episodes(added)} is kept from the policy's run. "
+        f"{as_flag('dataset.exclude_episodes', [])} takes every episode."
     )
-    if set(own).isdisjoint(named):
-        return config
-    flag = as_flag("dataset.exclude_episodes", excluded)
+    return replace(chosen, exclude_episodes=sorted({*chosen.exclude_episodes, *added}))
+
+
+def _left_out_by_number(config: TrainConfig, request: Request) -> list[int]:
+    """For a policy that stores no digests of them. The numbers hold only while its own data comes first, unchanged."""
+    assert request.required
+    saved = _saved_config(config).get("dataset", {})
+    own, named = _sources(saved.get("root"), saved.get("repo_id")), _named(config)
+    excluded, only = saved.get("exclude_episodes") or [], saved.get("episodes")
+    if set(own).isdisjoint(named) or not (excluded or only) or config.dataset.exclude_episodes:
+        return []
+    flag = as_flag("dataset.episodes", only) if only else as_flag("dataset.exclude_episodes", excluded)
+    refusal = UsageError(
+        f"The policy's run had {flag}, and those numbers may mean other episodes here. Name its data first "
+        f"({', '.join(own)}), or pass --dataset.exclude_episodes yourself: [] takes every episode."
+    )
     if named[: len(own)] != own:
-        raise UsageError(
-            f"The policy's run had {flag}, and those numbers mean other episodes here. Name its data first "
-            f"({', '.join(own)}), or pass --dataset.exclude_episodes yourself: [] takes every episode."
-        )
-    console.say(f"Note: {flag} is kept from the policy's run. [] takes every episode.")
-    return layers.under(config, {"dataset.exclude_episodes": excluded})
+        raise refusal
+    digests, ends = _digests(request)
+    if only:
+        excluded = [n for n in digests if n < ends[len(own) - 1] and (n not in only or n in excluded)]
+    if any(digests.get(number) in request.required.episodes for number in excluded):
+        raise refusal
+    return list(excluded)
 
 
-def _saved_dataset(config: TrainConfig) -> dict[str, Any]:
+def without_trained_episodes(split: Split, policy: Features) -> Split:
+    """A score on an episode that the policy has learned would flatter it."""
+    if policy.held_out is None or not split.held_out:
+        return split
+    digests = split.dataset.digests
+    kept_out = [episode for episode, digest in digests.items() if digest in policy.held_out]
+    held_out = kept_out + [episode for episode in split.held_out if digests[episode] not in policy.episodes]
+    return split.dataset.holding_out(held_out if len(held_out) < len(digests) else split.held_out)
+
+
+def _saved_config(config: TrainConfig) -> dict[str, Any]:
     file = find_policy(config.policy.path or "") / TRAIN_CONFIG
-    return read_json(file).get("dataset", {}) if file.exists() else {}
+    return read_json(file) if file.exists() else {}
+
+
+def _named(config: TrainConfig) -> list[str]:
+    return _sources(config.dataset.root, config.dataset.repo_id)
 
 
 def _sources(root: Any, repo_id: Any) -> list[str]:

@@ -8,7 +8,7 @@ from vqtrain.config.commands import TrainConfig
 from vqtrain.config.features import Features
 from vqtrain.config.parsing import to_plain
 from vqtrain.config.policy import PolicyConfig
-from vqtrain.config.schema import given_settings
+from vqtrain.config.schema import flags_of, given_settings, settings_of
 from vqtrain.control.policy import our_errors
 from vqtrain.data.dataset import Split
 from vqtrain.data.meaning.space import choose_anchors
@@ -16,15 +16,25 @@ from vqtrain.errors import UsageError
 from vqtrain.formats.lookup import find_policy, read_folder
 from vqtrain.formats.native import SavedPolicy
 from vqtrain.learning.curriculum import Curriculum, imitated, with_new_episodes
+from vqtrain.learning.demonstrated import demonstrated
 from vqtrain.learning.fitting import fitted, tokenizer_length
 from vqtrain.learning.grasps import find_grippers
 from vqtrain.learning.setup import Setup
-from vqtrain.learning.statistics import demonstrated
 from vqtrain.learning.taps import velocity_columns
 from vqtrain.policy.encoders import discover, encoder_named
 from vqtrain.portable.sentences import embed
 from vqtrain.training.launch import Launch
-from vqtrain.training.own_data import with_exclusions_kept
+from vqtrain.training.own_data import with_settings_kept
+
+_DERIVABLE = (
+    *(name for name, flag in flags_of(TrainConfig).items() if flag.is_derived),
+    "global_batch_size",
+    "save_freq",
+    "policy.n_vqvae_training_steps",
+    "policy.scheduler_warmup_steps",
+    "policy.optimizer_lr",
+    "policy.smooth_offsets",
+)
 
 
 @dataclass(frozen=True)
@@ -103,7 +113,7 @@ def layered(config: TrainConfig, is_handed_data: bool = False) -> TrainConfig:
         )
     elif config.policy.path:
         config = layers.over_saved_policy(config, read_folder(find_policy(config.policy.path)).config)
-        config = with_exclusions_kept(config)
+        config = with_settings_kept(config)
     if config.resume and not config.output_dir:
         raise UsageError("--resume=true needs the run's folder: pass --output_dir=RUN.")
     is_from_scratch = not config.policy.pretrained_backbone_weights or config.policy.use_group_norm
@@ -117,13 +127,20 @@ def layered(config: TrainConfig, is_handed_data: bool = False) -> TrainConfig:
 
 
 def resolve(
-    config: TrainConfig, saved: TrainConfig | None, start: SavedPolicy | None, split: Split, launch: Launch
+    config: TrainConfig,
+    saved: TrainConfig | None,
+    start: SavedPolicy | None,
+    split: Split,
+    launch: Launch,
+    left_out: list[str] | None,
 ) -> RunPlan:
     """`saved` is the config of the checkpoint to resume, and `start` the policy whose weights the run begins with."""
     required = start.features if start else None
     if config.eval_steps and not split.held_out:
         raise UsageError("--eval_steps needs held-out episodes. Raise --dataset.eval_split, or pass --eval_steps=0.")
     identity, digests = split.identity(), split.dataset.digests.values()
+    held_out = _never_trained_on(split, required)
+    given = given_settings(config)
     known = set(required.episodes) - set(required.new_episodes if saved else []) if required else set()
     split = with_new_episodes(imitated(split, config.dataset), known)
     n_parts = launch.n_ranks * config.gradient_accumulation_steps
@@ -138,6 +155,8 @@ def resolve(
         mixed_precision=config.mixed_precision or ("bf16" if launch.is_bf16 else None),
         compile=launch.is_compiled or config.compile,
     )
+    values = settings_of(config)
+    config.derived = config.derived | {name: values[name] for name in _DERIVABLE if name not in given}
     tasks = dataset.tasks * config.policy.use_tasks
     features = Features(
         dataset.state_vectors,
@@ -151,11 +170,19 @@ def resolve(
         dataset.space,
         episodes=sorted(known.union(digests)),
         new_episodes=sorted(set(digests) - known),
+        held_out=held_out,
+        left_out=left_out,
     )
     features = _with_action_roles(features, required, config.policy, split)
     change = (config.policy.n_vqvae_training_steps or 0) + 1
     steps = range(1, change), range(change, config.steps + 1)
     return RunPlan(config, features, curriculum, identity, *steps, global_size, derivations + curriculum.describe())
+
+
+def _never_trained_on(split: Split, policy: Features | None) -> list[str]:
+    digests = split.dataset.digests
+    kept_out = {digests[episode] for episode in split.held_out}.union((policy and policy.held_out) or [])
+    return sorted(kept_out - {digests[episode] for episode in split.training})
 
 
 def _with_action_roles(features: Features, required: Features | None, policy: PolicyConfig, split: Split) -> Features:

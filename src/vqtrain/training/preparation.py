@@ -31,7 +31,12 @@ from vqtrain.training import resume
 from vqtrain.training.evaluator import Evaluator
 from vqtrain.training.failures import memory_explained
 from vqtrain.training.launch import Launch
-from vqtrain.training.own_data import roots_with_demonstrations
+from vqtrain.training.own_data import (
+    left_out_digests,
+    roots_with_demonstrations,
+    with_episodes_left_out,
+    without_trained_episodes,
+)
 from vqtrain.training.plan import RunPlan, resolve, with_schedule
 from vqtrain.training.rehearsal import rehearse
 from vqtrain.training.run_folder import Snapshot
@@ -92,6 +97,8 @@ def data_request(config: TrainConfig, start: Start, handed: object) -> Request:
 
 def survey(config: TrainConfig, start: Start, handed: object, findings: Findings) -> tuple[Request, Dataset]:
     """The data without its frames. Corrections alone would undo the rest of the task, so `config` gains their demos."""
+    if start.policy and not start.snapshot:
+        config.dataset = with_episodes_left_out(config, data_request(config, start, handed))
     dataset = survey_dataset(request := data_request(config, start, handed), findings)
     if config.policy.path and not any(map(dataset.is_whole, dataset.episodes)):
         config.dataset.root = roots_with_demonstrations(config, handed)
@@ -100,8 +107,15 @@ def survey(config: TrainConfig, start: Start, handed: object, findings: Findings
     return request, dataset
 
 
-def _split(config: TrainConfig, dataset: Dataset) -> Split:
-    return split_episodes(dataset, config.dataset, config.policy.tells_tasks_apart)
+def _split(config: TrainConfig, start: Start, dataset: Dataset) -> Split:
+    split = split_episodes(dataset, config.dataset, config.policy.tells_tasks_apart)
+    if not (config.policy.path and start.features):
+        return split
+    if not start.snapshot:
+        return without_trained_episodes(split, start.features)
+    # What a fine-tune holds out depends on the policy that it began with, so a resume takes it from the checkpoint.
+    places = start.snapshot.position.data.get("held_out_places")
+    return split if places is None else dataset.holding_out([e for n, e in enumerate(dataset.episodes) if n in places])
 
 
 def check_same_data(config: TrainConfig, checkpoint: Path, handed: object) -> None:
@@ -114,14 +128,17 @@ def check_same_data(config: TrainConfig, checkpoint: Path, handed: object) -> No
         if handed is None and start.config and config.dataset.anchored() == start.config.dataset:
             return
         raise
-    resume.check_data(resume.read_position(checkpoint).data, _split(config, dataset).identity())
+    resume.check_data(resume.read_position(checkpoint).data, _split(config, start, dataset).identity())
 
 
-def plan_run(config: TrainConfig, start: Start, dataset: Dataset, launch: Launch) -> RunPlan:
-    split = _split(config, dataset)
+def plan_run(config: TrainConfig, start: Start, request: Request, dataset: Dataset, launch: Launch) -> RunPlan:
+    split = _split(config, start, dataset)
     if start.snapshot:
         resume.check_data(start.snapshot.position.data, split.identity())
-    return resolve(config, start.config, start.policy, split, launch)
+    left_out = start.features.left_out if start.features else None
+    if not start.snapshot:
+        left_out = left_out_digests(request, list(dataset.episodes), left_out)
+    return resolve(config, start.config, start.policy, split, launch, left_out)
 
 
 class Parts(NamedTuple):

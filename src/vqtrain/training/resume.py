@@ -16,7 +16,7 @@ from vqtrain.formats import native
 from vqtrain.formats.lookup import read_folder
 from vqtrain.training.run_folder import Position, Snapshot, holds_run
 
-_OF_ONE_LAUNCH = ("resume", "checkpoint_path", "output_dir", "policy.device", "discover_packages_path")
+_OF_ONE_LAUNCH = ("resume", "checkpoint_path", "output_dir", "policy.device", "discover_packages_path", "derived")
 
 
 def find_checkpoint(run: Path, resume: bool, named: Path | None) -> Path | None:

@@ -80,7 +80,7 @@ def _run(
         with memory_explained("reading the data", config):
             request, dataset = preparation.survey(config, start, handed, Findings())
             request.finds_suspects = launch.is_main
-            plan = preparation.plan_run(config, start, with_frames(dataset, request), launch)
+            plan = preparation.plan_run(config, start, request, with_frames(dataset, request), launch)
         for change in resume.describe_changes(start.config, config, plan.config) if start.config else []:
             console.say(change)
         is_scored_first = start.policy and start.policy.trained == "policy" and plan.evaluates_at(plan.config.steps)

@@ -10,17 +10,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from torch import Tensor
 
 from vqtrain import checkpoints
 from vqtrain.checkpoints import CHECKPOINTS, METRICS, POLICY, TRAIN_CONFIG, checkpoint_folder, read_metrics, saved_steps
 from vqtrain.errors import RunError, UsageError
-from vqtrain.files import PARTIAL, flush, json_bytes, read_json, replace_file
+from vqtrain.evaluation.trials import tried_steps
+from vqtrain.files import PARTIAL, flush, json_bytes, read_json, rename, replace_file
 from vqtrain.formats import native
 from vqtrain.formats.native import SavedPolicy
+from vqtrain.locks import lock_at
 
 _FINISHED, _LOCK = ".finished", ".lock"
+# How long a virus scanner may keep a new checkpoint open.
+_PATIENCE_SECONDS = 30
 
 Line = dict[str, Any]
 
@@ -62,12 +66,12 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The operating system drops the lock with the process, so a dead run blocks nothing."""
-        lock = FileLock(self.path / _LOCK)
+        """The lock ends with the process, so a dead run blocks nothing."""
         made = [folder for folder in (self.path, *self.path.parents) if not os.path.exists(folder)]
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=1)
+            lock = lock_at(self.path / _LOCK)
+            lock.acquire()
         except Timeout as error:
             raise UsageError(
                 f"Another run is writing to {self.path}. Stop it, or choose another --output_dir."
@@ -110,13 +114,21 @@ class RunFolder:
                     shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
             for later in (checkpoint_folder(self.path, s) for s in saved_steps(self.path) if s > step):
                 n_earlier = len(list(later.parent.glob(f"{later.name}.damaged*")))
-                later.rename(later.with_name(f"{later.name}.damaged{n_earlier or ''}"))
+                rename(later, later.with_name(f"{later.name}.damaged{n_earlier or ''}"))
             replace_file(self.path / TRAIN_CONFIG, json_bytes(config))
-            replace_file(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in self.lines).encode())
+            self._reset_metrics()
+
+    def _reset_metrics(self) -> None:
+        """Where that is enough, the file is only shortened: Windows replaces no file that a viewer has open."""
+        path, content = self.path / METRICS, "".join(json.dumps(line) + "\n" for line in self.lines).encode()
+        if path.is_file() and path.read_bytes().startswith(content):
+            os.truncate(path, len(content))
+        else:
+            replace_file(path, content)
 
     def log(self, line: Line) -> None:
         self.lines.append(line)
-        with self.writing(), (self.path / METRICS).open("a") as file:
+        with self.writing(), (self.path / METRICS).open("a", newline="\n") as file:
             file.write(json.dumps(line) + "\n")
 
     def save(self, snapshot: Snapshot, config: dict[str, Any]) -> None:
@@ -135,7 +147,7 @@ class RunFolder:
                 checkpoints.write_checksums(aside)
                 for path in [self.path / METRICS, *aside.rglob("*"), aside]:
                     flush(path)
-                aside.rename(final)
+                rename(aside, final, _PATIENCE_SECONDS)
                 flush(final.parent)
         finally:
             shutil.rmtree(aside, ignore_errors=True)
@@ -153,7 +165,8 @@ class RunFolder:
     def mark_and_prune(self, keep: int, run_id: str, is_scheduled: Callable[[int], bool]) -> None:
         """Mark the best and the last checkpoint. Unless `keep` is 0, remove all but the best and that many newest.
 
-        Scheduled ones are also counted apart, so that saves by the clock or on a signal cannot push them out.
+        Scheduled ones are also counted apart, so that saves by the clock or on a signal cannot push them out. One that
+        the run finished with, or that was tried on a robot, always stays.
         """
         steps, best, marker = saved_steps(self.path), self.best(), self.path / CHECKPOINTS / checkpoints.BEST
         with self.writing():
@@ -162,7 +175,8 @@ class RunFolder:
             self._link("last", max(steps, default=None), run_id)
             for step in sorted({*steps[:-keep]} - {*list(filter(is_scheduled, steps))[-keep:]}):
                 folder = checkpoint_folder(self.path, step)
-                if not (best and step == best["step"]) and _is_ours_alone(folder, run_id):
+                is_valued = (best and step == best["step"]) or step in tried_steps(self.path)
+                if not is_valued and _is_ours_alone(folder, run_id) and not _was_final(folder, step):
                     # Windows moves no folder in which a program has a file open. The next pruning tries again.
                     with contextlib.suppress(PermissionError):
                         shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}{PARTIAL}")))
@@ -183,6 +197,12 @@ class RunFolder:
 
     def is_finished_at(self, step: int) -> bool:
         return os.path.exists(self.path / _FINISHED) and (self.path / _FINISHED).read_bytes() == json_bytes(step)
+
+
+def _was_final(checkpoint: Path, step: int) -> bool:
+    with contextlib.suppress(UsageError):
+        return bool(read_json(checkpoint / POLICY / TRAIN_CONFIG).get("steps") == step)
+    return False
 
 
 def _is_ours_alone(checkpoint: Path, run_id: str) -> bool:

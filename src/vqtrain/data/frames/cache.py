@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from vqtrain import console
 from vqtrain.data.findings import Findings
@@ -18,6 +18,7 @@ from vqtrain.data.frames.pack import COMPRESSED, RAW, Pack, remove_if_unused
 from vqtrain.device import one_thread_each
 from vqtrain.errors import UsageError
 from vqtrain.files import PARTIAL, cache_folder
+from vqtrain.locks import lock_at
 
 _DEFAULT_GIGABYTES = 20
 # Left free for checkpoints, which often share the disk.
@@ -131,12 +132,12 @@ class FrameCache:
     def _building(self) -> Iterator[None]:
         """Hold the cache's lock. Any half-written file is then a dead process's, and is removed."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.folder / ".lock")
+        lock = lock_at(self.folder / ".lock")
         try:
             lock.acquire(timeout=2)
         except Timeout:
             console.say("Waiting for another process, which is building the frame cache.")
-            lock.acquire()
+            lock.acquire(timeout=-1)
         try:
             for leftover in self._named(_UNFINISHED_NAME):
                 leftover.unlink()

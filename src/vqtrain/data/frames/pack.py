@@ -15,6 +15,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from vqtrain.config.features import Size
 from vqtrain.errors import RunError
+from vqtrain.files import rename
 
 RAW, COMPRESSED = ".rgb", ".zst"
 # One for each frame, by episode and then by row. `episode` is a digest of all that decides the episode's pixels.
@@ -66,7 +67,8 @@ class PackWriter:
         self.file.close()
         aside = Path(self.file.name)  # Not flushed: what a power cut spoils fails its checksum, and is decoded again.
         name = xxh3_128_hexdigest(entries.tobytes()) + (COMPRESSED if self.is_compressed else RAW)
-        return aside.replace(aside.with_name(name))
+        rename(aside, aside.with_name(name), patience=30)
+        return aside.with_name(name)
 
 
 def _lock(descriptor: int, is_shared: bool) -> None:

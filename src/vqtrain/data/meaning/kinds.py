@@ -159,14 +159,16 @@ class JointFinder:
         )
         if given in ("position", "velocity", "plain"):
             return Joint(given)  # type: ignore[arg-type]
+        if self.actions.is_named(action, _VELOCITY) and not given and (not levels or 0 in levels):
+            return Joint("velocity", levels=levels)
         if levels:
             return Joint("switch", levels=levels)
-        if self.actions.is_named(action, _VELOCITY):
-            return Joint("velocity")
         rows, span = self.actions.rows_with(1), np.ptp(values)
         is_smooth = len(rows) and span and np.quantile(np.abs(values[rows + 1] - values[rows]), 0.99) < span / 4
         # A velocity returns to zero whenever the robot rests.
         rests_at_zero = values.min() < 0 < values.max() and np.mean(np.abs(values) < 0.02 * span) > 0.25
         among_velocities = any(joint.kind == "velocity" for joint in self.joints.values())
         is_position = self.actions.is_named(action, "q?pos|position") or not (rests_at_zero or among_velocities)
-        return Joint("position" if given or (is_smooth and is_position) else "plain")
+        # A target that leaps is a position too if its name says so, and must not go without a speed limit.
+        is_named = self.actions.is_named(action, "q?pos|position") and not among_velocities
+        return Joint("position" if given or is_named or (is_smooth and is_position) else "plain")

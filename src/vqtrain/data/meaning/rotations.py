@@ -68,9 +68,13 @@ def _angle(signals: Signals, column: int) -> Rotation | None:
         n_leaps = np.count_nonzero(steps > 0.85 * turn)
         # An angle leaps by a whole turn or hardly at all. Or whole episodes lie on either side of the wrap.
         is_split = gaps[-1] < 0.05 * turn and gaps.max() > turn / 4
-        wraps = bool((n_leaps or is_split) and n_leaps == np.count_nonzero(steps > turn / 4))
+        is_named = is_forced or signals.is_named(column, _ANGLES)
+        # A lift or a slide that is sent from end to end leaps too, but it does not pass through the wrap.
+        is_shown = _crosses_smoothly(signals, values, turn) if n_leaps else is_split and turn != 200
+        may_wrap = is_shown or (is_named and bool(n_leaps or is_split))
+        wraps = bool(may_wrap and n_leaps == np.count_nonzero(steps > turn / 4))
         margin = min(start + turn - values.max(), values.min() - start if start else np.inf)
-        is_near = margin < _NEAR_THE_WRAP[signals.is_named(column, _ANGLES)] * turn
+        is_near = margin < _NEAR_THE_WRAP[is_named] * turn
         if wraps or (turn != 200 and (is_near or is_forced)):
             widest = gaps.argmax() if wraps else -1
             centre = distinct[widest] + gaps[widest] / 2 - turn / 2
@@ -78,6 +82,16 @@ def _angle(signals: Signals, column: int) -> Rotation | None:
     if is_forced:
         raise UsageError(f"--policy.action_kinds calls {signals.names[column]} an angle, but it spans over a turn.")
     return None
+
+
+def _crosses_smoothly(signals: Signals, values: Values, turn: float) -> bool:
+    """Whether, the short way round, its leaps are like the steps just before and after them."""
+    rows = signals.rows_with(1)
+    steps = values[rows + 1] - values[rows]
+    is_leap = np.abs(steps) > 0.85 * turn
+    short = np.abs(steps - turn * np.round(steps / turn))
+    beside = np.maximum(np.roll(short, 1), np.roll(short, -1))
+    return bool(short[is_leap].mean() < 3 * beside[is_leap].mean())
 
 
 def _main_axis(values: Values) -> Values:

@@ -45,7 +45,21 @@ def find_spelling(dataset: Dataset, kinds: dict[str, str], policy: Features | No
     found[len(known.rotations) :] = [
         _like_its_state(own, of_states, actions, state) for own in found[len(known.rotations) :]
     ]
+    n_known = len(known.rotations)
+    found[n_known:] = [own for own in found[n_known:] if not _is_refuted(own, of_states, actions, state)]
     return ActionSpace([], found, of_states)
+
+
+def _is_refuted(rotation: Rotation, of_states: list[Rotation], actions: Signals, state: Signals) -> bool:
+    """Whether the joint of the same name or place goes the long way, through values that the target skips."""
+    column = rotation.columns[0]
+    if rotation.kind != "angle" or not rotation.wraps or column in actions.forced:
+        return False
+    reading = _own_reading(column, actions, state)
+    if reading is None or any(reading in other.columns and other.wraps for other in of_states):
+        return False
+    gaps = np.abs(actions.values[:, column] - state.values[:, reading])
+    return bool(np.median(gaps) < 0.05 * rotation.turn and np.ptp(state.values[:, reading]) > rotation.turn / 2)
 
 
 def _like_its_state(rotation: Rotation, of_states: list[Rotation], actions: Signals, state: Signals) -> Rotation:
@@ -53,7 +67,8 @@ def _like_its_state(rotation: Rotation, of_states: list[Rotation], actions: Sign
     targets = actions.values[:, rotation.columns]
     for other in (other for other in of_states if (other.kind, other.turn) == (rotation.kind, rotation.turn)):
         readings = state.values[:, other.columns]
-        if np.abs(rotation.nearest(targets, readings) - readings).mean() < 0.02 * rotation.turn:
+        largest_lag = 0.1 if other.is_endless else 0.02  # A spindle turns fast, so it lags further.
+        if np.abs(rotation.nearest(targets, readings) - readings).mean() < largest_lag * rotation.turn:
             return replace(rotation, centre=other.centre, is_endless=rotation.is_endless or other.is_endless)
     return rotation
 
@@ -61,7 +76,7 @@ def _like_its_state(rotation: Rotation, of_states: list[Rotation], actions: Sign
 def find_space(dataset: Dataset, config: PolicyConfig, policy: Features | None, findings: Findings) -> ActionSpace:
     """`dataset` is in the spelling of its `space`, which has no joints yet."""
     actions, state = _signals(dataset, dict(config.action_kinds))
-    joints = JointFinder(actions, state).find()
+    joints = JointFinder(*_unwound(dataset.space, actions, state)).find()
     if isinstance(config.relative_actions, list):
         for action, column in enumerate(choose_anchors(config.relative_actions, dataset)):
             if column is not None and (joints[action].kind, joints[action].state) != ("position", column):
@@ -80,6 +95,28 @@ def find_space(dataset: Dataset, config: PolicyConfig, policy: Features | None, 
                 "robot to read as it did in the recording."
             )
     return replace(space, joints=list(map(widened, space.joints, known)))
+
+
+def _unwound(space: ActionSpace, actions: Signals, state: Signals) -> tuple[Signals, Signals]:
+    """With endless angles counted on past their wrap, so that a joint can be seen to follow its target."""
+
+    targets, readings = actions.values.copy(), state.values.copy()
+    stretches = np.split(np.arange(len(targets)), np.flatnonzero(np.diff(actions.stretches)) + 1)
+    for values, rotations in ((readings, space.state_rotations), (targets, space.rotations)):
+        for angle in (own for own in rotations if own.kind == "angle" and own.is_endless):
+            column = angle.columns[0]
+            for rows in stretches:
+                path = np.unwrap(values[rows, column], period=angle.turn)
+                if values is targets and (own := _own_reading(column, actions, state)) is not None:
+                    path += angle.turn * np.round((readings[rows[0], own] - path[0]) / angle.turn)
+                values[rows, column] = path
+    return replace(actions, values=targets), replace(state, values=readings)
+
+
+def _own_reading(action: int, actions: Signals, state: Signals) -> int | None:
+    """The state column of the same name, or else in the same place."""
+    name = actions.names[action]
+    return state.names.index(name) if name in state.names else action if action < len(state.names) else None
 
 
 def _merged(new: Joint, known: Joint, values: np.ndarray) -> Joint:
@@ -116,7 +153,8 @@ def choose_anchors(asked: list[int | None] | str, dataset: Dataset) -> list[int 
     if isinstance(asked, str):
         # An idle joint is best told its usual place: a distance would hold it wherever it happens to be.
         steps = np.abs(dataset.actions - np.median(dataset.actions, axis=0)).mean(axis=0)
-        gaps = np.abs(dataset.space.pose(dataset.state, dataset.actions) - dataset.actions).mean(axis=0)
+        poses = dataset.space.short_way(dataset.space.pose(dataset.state, dataset.actions), dataset.actions)
+        gaps = np.abs(poses - dataset.actions).mean(axis=0)
         is_relative = dataset.space.is_followed & (gaps < 0.7 * steps) & (asked == "auto")
         return [joint.state if own else None for joint, own in zip(joints, is_relative, strict=True)]
     if len(asked) != dataset.actions.shape[1] or any(column is not None and column >= n_states for column in asked):

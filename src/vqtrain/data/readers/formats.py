@@ -14,6 +14,7 @@ from vqtrain.data.readers.arrays.reader import read_archive
 from vqtrain.data.readers.arrays.replay_buffer import buffers_among, open_replay_buffer
 from vqtrain.data.readers.arrays.table_sources import SAVED, SAVED_SPLITS, HuggingFaceTable, open_parquet, open_saved
 from vqtrain.data.readers.arrays.tables import open_table
+from vqtrain.data.readers.lerobot.lance import is_lance, unpacked
 from vqtrain.data.readers.lerobot.reader import read_lerobot
 from vqtrain.data.readers.selection import EpisodeChoice
 from vqtrain.data.readers.source import INFO, FileSource, HubSource, Source, open_sources
@@ -36,7 +37,9 @@ def read_each(
     for source in open_sources(config) if handed is None else [None]:
         choice = EpisodeChoice(config, offset)
         if source and INFO in source.files:
-            recording, numbers = read_lerobot(source, config, choice, n_threads, findings)
+            recording, numbers = read_lerobot(
+                unpacked(source) if is_lance(source) else source, config, choice, n_threads, findings
+            )
         else:
             archive = _open_archive(source, findings) if source else open_table(HuggingFaceTable(handed), findings)
             recording = read_archive(archive, config, choice, findings)

@@ -1,13 +1,16 @@
 """What a dataset says of its own rows: who drove them, and whether their episode failed or was discarded."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.data.readers.arrays.archive import Episode
+from vqtrain.data.readers.numbers import mark
 from vqtrain.data.recording import Recording, Role
+from vqtrain.errors import UsageError
 
 SUCCESS = ("next.success", "success", "is_success", "is_episode_successful", "episode_success", "next.is_success")
 INTERVENTION = ("intervention", "is_intervention", "complementary_info.is_intervention")
@@ -20,22 +23,45 @@ def read_roles(
     if False in successes.values() and not any(successes.values()):
         findings.note(f"No episode of {name} is marked as a success, so that mark is taken to be unused.")
         successes = {}
-    takeovers = {n: episode.clock(*INTERVENTION) for n, episode in episodes.items()}
-    has_corrections = any(own is not None and (own > 0).any() for own in takeovers.values())
-    # LeRobot gives this name to all that a policy drives, and marks a person's rows in it only under DAgger.
-    is_rollout = os.path.basename(os.path.abspath(name)).startswith("rollout_")
+    takeovers = {n: _marks(episode, INTERVENTION) for n, episode in episodes.items()}
     roles = {}
     for number, episode in episodes.items():
-        roles[number] = own = np.full(lengths[number], Role.POLICY if is_rollout else Role.DEMONSTRATION, np.int8)
-        if has_corrections and (takeover := takeovers[number]) is not None and len(takeover) >= len(own):
+        roles[number] = own = np.full(
+            lengths[number], Role.POLICY if _is_rollout(name) else Role.DEMONSTRATION, np.int8
+        )
+        if (takeover := takeovers[number]) is not None and len(takeover) >= len(own):
             own[:] = np.where(takeover[: len(own)] > 0, Role.CORRECTION, Role.POLICY)
         if episode.is_discarded or successes.get(number) is False:
             own[:] = Role.DISCARDED if episode.is_discarded else Role.FAILURE
     return roles
 
 
+def _is_rollout(name: str) -> bool:
+    """LeRobot gives this prefix to all that a policy drives, and marks a person's timesteps in it only under DAgger."""
+    folder = Path(os.path.abspath(name))
+    # In the Hub's cache, a dataset lies in datasets--USER--NAME/snapshots/COMMIT.
+    own_name = folder.parents[1].name.rpartition("--")[2] if folder.parent.name == "snapshots" else folder.name
+    return own_name.startswith("rollout_")
+
+
+def _marks(episode: Episode, names: tuple[str, ...]) -> NDArray[np.float64] | None:
+    """Per row, above 0 for yes. A column of words counts too."""
+    if (numbers := episode.clock(*names)) is not None:
+        return numbers
+    for name in (name for name in names if name in episode.columns):
+        column = episode.columns[name]
+        try:
+            cells = np.ravel(column.read(slice(0, column.shape[0]))).tolist()
+        except ValueError as error:
+            raise UsageError(f"Cannot read the column {name} in {episode.path}: {error}. Restore the file.") from error
+        found = [mark(cell, f"the column {name} in {episode.path}") for cell in cells]
+        if len(found) == column.shape[0] and any(own is not None for own in found):
+            return np.array([bool(own) for own in found], np.float64)
+    return None
+
+
 def _has_succeeded(episode: Episode) -> bool | None:
-    column = episode.clock(*SUCCESS)
+    column = _marks(episode, SUCCESS)
     return episode.is_success if episode.is_success is not None or column is None else bool((column > 0).any())
 
 
@@ -43,18 +69,17 @@ def mark_unwritten(recording: Recording, findings: Findings) -> None:
     """A file that was made with room to spare ends in zeros, which no reader can tell from written ones."""
     padded = set()
     for number, columns in recording.episodes.items():
-        for values in columns.values():
+        # A tracker writes zeros while its object is hidden, and the episode goes on. Only the robot's own count.
+        own = [columns[vector.key] for vector in (*recording.actions, *recording.states[:1])]
+        for values in own:
             n_written = int(np.flatnonzero(values.any(axis=1)).max(initial=-1)) + 1
-            if 1 < n_written < len(values):
-                sizes, steps = (
-                    np.linalg.norm(own, axis=1) for own in (values[:n_written], np.diff(values[:n_written], axis=0))
-                )
+            is_still = not any(np.ptp(other[n_written:], axis=0).any() for other in own if n_written < len(other))
+            if 1 < n_written < len(values) and values.shape[1] > 1 and is_still:
+                sizes = np.linalg.norm(values[:n_written], axis=1)
+                steps = np.linalg.norm(np.diff(values[:n_written], axis=0), axis=1)
+                is_all_zeros = not any(other[n_written:].any() for other in columns.values())
                 # A velocity or a switch comes to zero in steps like its others.
-                if (
-                    values.shape[1] > 1
-                    and sizes[-1] > 3 * steps.max() > 0
-                    and (sizes.min() > 0 or not any(own[n_written:].any() for own in columns.values()))
-                ):
+                if sizes[-1] > 3 * steps.max() > 0 and (sizes.min() > 0 or is_all_zeros):
                     recording.marks[number].roles[n_written:] = Role.UNWRITTEN
                     padded.add(number)
     if padded:

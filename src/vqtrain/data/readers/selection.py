@@ -16,7 +16,9 @@ USUAL_STATES = ("observation.state", "observation.environment_state")
 
 
 class MissingFeature(UsageError):
-    pass
+    def __init__(self, text: str, key: str, known: list[str]) -> None:
+        super().__init__(text)
+        self.key, self.known = key, known
 
 
 class EpisodeChoice:
@@ -71,7 +73,8 @@ def choose_columns(
             findings.warn(f"{name} declares {', '.join(absent)}, but has no such column. Going on without it.")
         if not states and (others := [key for key in numeric if "state" in key or key.startswith("observation")]):
             findings.note(f"No state is used. --dataset.state_keys can choose from: {', '.join(others)}.")
-    check_keys("state_keys", states, numeric, name)
+    grids = [key for key, kind in types.items() if (parquet.nesting(kind) or 0) > 2]
+    check_keys("state_keys", states, numeric + grids, name)
     check_keys("action_keys", actions := actions or ["action"], numeric, name)
     return Choice({key: key for key in states}, {key: key for key in actions}, {})
 
@@ -88,5 +91,7 @@ def check_keys(flag: str, keys: list[str], known: list[str], name: str) -> None:
         if key not in known:
             raise MissingFeature(
                 f"{name} has no usable '{key}' for --dataset.{flag}.{did_you_mean(key, known)} "
-                f"It has: {', '.join(known) or 'none'}."
+                f"It has: {', '.join(known) or 'none'}.",
+                key,
+                known,
             )

@@ -12,11 +12,18 @@ from vqtrain.errors import UsageError
 STEPS = ("frame_index", "frame_idx", "step_index", "step_idx", "step_id", "step", "timestep", "frame_id", "t", "index")
 # A recorder's loop often runs a little slower than it was told to.
 _USUAL_DRIFT, _OTHER_RATE = 0.25, 1.6
+# In rows a second. Less is a period in seconds, and more a period in nanoseconds or the rate of a clock.
+_SLOWEST, _FASTEST = 0.2, 100_000
 
 
 def frame_rate(archive: Archive, episodes: list[Episode], given: float | None, findings: Findings) -> float:
     """The declared one if there is one, since timestamps come in many units."""
     name, declared = archive.name, archive.fps
+    if declared and not _SLOWEST <= declared <= _FASTEST:
+        raise UsageError(
+            f"{name} declares {declared:g} fps, which no robot is controlled at. Correct fps in its metadata: it is "
+            "the number of rows in a second."
+        )
     gaps = [np.diff(times) for episode in episodes if (times := episode.clock("timestamp")) is not None]
     period = np.median(np.concatenate(gaps)) if sum(map(len, gaps)) else 0
     # Any other period shows that the timestamps are not in seconds.

@@ -76,7 +76,7 @@ def out_of_step(curves: Numbers, fps: float) -> Iterator[tuple[float, str]]:
     for curve, fit, gain in zip(curves, fits, gains, strict=True):
         lag = int(curve.argmax()) - usual_lag
         is_clear = abs(lag) >= max(2, _SHORTEST_SECONDS * fps) and curve.max() > max(0.4, usual - 3 * scatter - 0.3)
-        if is_clear and (severity := gain / (0.2 + 3 * np.percentile(gains, 70))) > 1:
+        if is_clear and (severity := gain / (0.2 + 3 * np.percentile(gains, 45))) > 1:
             side = "late" if lag > 0 else "early"
             yield min(5, severity), f"is out of step with the joints: about {abs(lag) / fps:.2g} s {side}"
         else:

@@ -6,6 +6,7 @@ from vqtrain.data.dataset import Dataset, Split
 from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.data.suspects.fellows import FEWEST_FELLOWS, excess, groups
 from vqtrain.data.suspects.motion import MotionCheck
+from vqtrain.data.suspects.sessions import other_sessions
 from vqtrain.data.suspects.sight import SightCheck
 
 
@@ -16,6 +17,7 @@ def find_suspects(dataset: Dataset, findings: Findings) -> None:
     sight.warn_of_dead_cameras(findings)
     motion = MotionCheck(dataset)
     found = [one for group in groups(dataset) for check in (motion, sight) for one in check.suspicions(group)]
+    found += [one for group in groups(dataset) for one in other_sessions(dataset, group)]
     for episode, severity, reason in sorted(found, key=lambda one: -one.severity):
         findings.suspect(episode, reason, severity)
     if found:

@@ -18,6 +18,7 @@ from torch import Tensor
 from vqtrain import console
 from vqtrain.control.policy import Policy
 from vqtrain.export.lerobot_plugin.real_time import RealTimeQueue
+from vqtrain.export.lerobot_plugin.remote import RemoteQueue
 from vqtrain.formats.lerobot_export import PLUGIN_TYPE
 
 
@@ -31,7 +32,8 @@ class VQTrainConfig(PreTrainedConfig):  # type: ignore[misc]
     n_action_steps: int | None = None  # unset: as exported
     chunk_size: int | None = None  # set from the policy
     force: bool = False  # act on input that would be refused
-    hold_still: bool = False  # once finished or lost
+    hold_still: bool | None = None  # unset: once finished; true: once lost, too
+    limit_rate: bool = True  # wait if the loop runs faster than the recordings
     speak: bool = True  # say so aloud
     goal: str | None = None  # an .npz file with one observation's goal.KEY arrays, which LeRobot has no way to pass
     action_feature_names: list[str] | None = None  # LeRobot warns if the robot's differ
@@ -58,6 +60,8 @@ class VQTrainPolicy(PreTrainedPolicy):  # type: ignore[misc]
         self.model = self._policy._model  # As a submodule, it follows `.to(device)`.
         self._goal = dict(np.load(config.goal)) if config.goal else {}
         self._queue = RealTimeQueue(self._policy)
+        self._remote = RemoteQueue(self._policy, self._queue.fps)
+        self._is_served = False
         # The policy keeps its own history, so LeRobot need hand it none.
         config.chunk_size, config.n_action_steps, config.n_obs_steps = (
             self._queue.size,
@@ -73,19 +77,28 @@ class VQTrainPolicy(PreTrainedPolicy):  # type: ignore[misc]
         name = str(pretrained_name_or_path)
         config = config or PreTrainedConfig.from_pretrained(name, revision=revision)
         name += f"@{revision}" if revision else ""
-        options = {key: getattr(config, key) for key in ("n_action_steps", "force", "hold_still")}
+        options = {key: getattr(config, key) for key in ("n_action_steps", "force", "hold_still", "limit_rate")}
         return cls(config, Policy.from_pretrained(name, config.device, **options)).eval()  # type: ignore[no-any-return]
 
     def reset(self) -> None:
         # From torch's generator, so that LeRobot's --seed decides the codes.
         self._policy.reset(seed=int(torch.randint(2**31, ())))
+        if self._policy._pacer:
+            self._policy._pacer.reset(may_be_simulated=False)  # LeRobot's loops may spin while they wait.
         self._queue.reset()
+        self._remote.reset()
         self._said = ""
 
     def drop_queued_actions(self) -> None:
-        """LeRobot calls this when the task changes."""
+        """LeRobot calls this when the task changes, or when its client has dropped what it had queued."""
         self._policy._runner.drop_queue()
         self._queue.reset()
+        self._remote.reset()
+
+    def chunk_inference_spec(self) -> Any:
+        """LeRobot asks for this before it takes chunks for a client."""
+        self._is_served = True
+        return super().chunk_inference_spec()
 
     def _announce(self) -> None:
         status = self._policy.status
@@ -113,13 +126,21 @@ class VQTrainPolicy(PreTrainedPolicy):  # type: ignore[misc]
         **unused: Any,
     ) -> Tensor:
         batch = self._with_goal(batch)
-        chunk: Tensor = (
-            self._policy.predict_action_chunk(batch)
-            if inference_delay is None
-            else self._queue.refill(batch, prev_chunk_left_over)
-        )
+        if self._is_warm_up(batch):
+            return torch.zeros(1, self._queue.size, len(self._policy.action_names))
+        if inference_delay is not None:
+            chunk = self._queue.refill(batch, prev_chunk_left_over)
+        elif self._is_served:
+            chunk = self._remote.refill(batch)
+        else:
+            chunk = self._policy.predict_action_chunk(batch)
         self._announce()
         return chunk
+
+    def _is_warm_up(self, batch: dict[str, Any]) -> bool:
+        """LeRobot's server tries a policy on zeros before any client connects, and throws the answer away."""
+        inputs = self.model.features.without_goals.input_keys
+        return batch.get("task") == ["warmup"] and not any(batch[key].any() for key in inputs)
 
     def _with_goal(self, batch: dict[str, Any]) -> dict[str, Any]:
         size = len(batch.get(self.model.features.input_keys[0], [0]))

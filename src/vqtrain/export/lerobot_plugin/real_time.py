@@ -22,25 +22,25 @@ class RealTimeQueue:
 
     def reset(self) -> None:
         self._chunk = torch.zeros(0, len(self.policy.action_names))
-        self._asked_at = time.monotonic()
+        self._asked_at = time.perf_counter()
         self._most_ticks = 1  # that a prediction has taken, but for the first
 
     def refill(self, batch: dict[str, Tensor], left_over: Tensor | None) -> Tensor:
         """The queue's next content (1, size, A). `left_over` is the start of what it still holds."""
-        began, n_sent, is_running = time.monotonic(), self._count_sent(left_over), bool(len(self._chunk))
+        began, n_sent, is_running = time.perf_counter(), self._count_sent(left_over), bool(len(self._chunk))
         if (n_early := min(self.policy.spec["n_action_steps"], len(self._chunk) // 2) - n_sent) > 0:
             time.sleep(n_early / self.fps)
             return self._from(n_sent, self.size)[None]
         self._chunk = self.policy.predict_action_chunk(batch, n_executed=n_sent, n_committed=self._most_ticks)[0]
         if is_running:
-            self._most_ticks = max(self._most_ticks, math.ceil((time.monotonic() - began) * self.fps))
-        self._asked_at = began if is_running else time.monotonic()
+            self._most_ticks = max(self._most_ticks, math.ceil((time.perf_counter() - began) * self.fps))
+        self._asked_at = began if is_running else time.perf_counter()
         return self._from(0, self.size)[None]
 
     def _from(self, start: int, count: int) -> Tensor:
         """Past the chunk's end, the robot holds still."""
-        is_velocity = torch.from_numpy(self.policy._runner.guards.is_velocity).to(self._chunk.device)
-        rest = self._chunk[-1].masked_fill(is_velocity, 0).expand(start + count, -1)
+        holding = self.policy._runner.guards.holding(self._chunk[-1].numpy(force=True))
+        rest = torch.from_numpy(holding).to(self._chunk.device).expand(start + count, -1)
         return torch.cat([self._chunk, rest])[start : start + count]
 
     def _count_sent(self, left_over: Tensor | None) -> int:
@@ -49,5 +49,5 @@ class RealTimeQueue:
             return len(self._chunk)
         places = np.arange(len(self._chunk))
         is_match = [torch.equal(self._chunk[place], left_over[0].to(self._chunk.device)) for place in places]
-        due = (time.monotonic() - self._asked_at) * self.fps
+        due = (time.perf_counter() - self._asked_at) * self.fps
         return int(min(places[is_match], key=lambda place: abs(place - due), default=len(self._chunk)))

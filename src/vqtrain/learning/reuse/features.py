@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vqtrain.config.policy import PolicyConfig
-from vqtrain.device import has_fast_cpu_bf16, one_thread_each
+from vqtrain.device import has_fast_cpu_bf16, one_at_a_time, one_thread_each
 from vqtrain.learning.augmentation import FrameAugmenter
 from vqtrain.learning.reuse.cache import FeatureCache, Key
 from vqtrain.learning.reuse.schedule import GROUP, Integers, SampleSchedule
@@ -80,6 +80,6 @@ class CachedFeatures:
     @torch.no_grad()
     def _encoded(self, frames: list[Tensor]) -> list[Tensor]:
         # The cache keeps only 8 bits of each number, so bf16 loses nothing that matters.
-        with torch.autocast("cpu", torch.bfloat16, enabled=self._uses_bf16):
+        with one_at_a_time(self.model.tokens.query), torch.autocast("cpu", torch.bfloat16, enabled=self._uses_bf16):
             encoded = self.model.encode_frames([own[:, None] for own in frames])
-        return [own[:, 0].float().cpu() for own in encoded]
+            return [own[:, 0].float().cpu() for own in encoded]

@@ -45,6 +45,15 @@ class Column:
     # For frames in a table: the column of all episodes, and this one's rows in it. It is then read in one pass.
     part_of: tuple["Column", NDArray[np.int64]] | None = None
 
+    @property
+    def holds_numbers(self) -> bool:
+        """Also true of a grid, such as a tactile sensor's, which may look like a picture."""
+        return self.kind == "numbers" or len(self.shape) > 2
+
+    def whole(self) -> NDArray[Any]:
+        column, rows = self.part_of or (self, np.arange(self.shape[0]))
+        return np.asarray(column.read(slice(int(rows.min()), int(rows.max()) + 1))[rows - rows.min()])
+
 
 @dataclass
 class Episode:

@@ -15,7 +15,7 @@ import numpy as np
 from vqtrain.data.findings import Findings
 from vqtrain.data.readers.arrays.archive import Archive, Column, Episode, kind_of
 from vqtrain.data.readers.arrays.layouts import aligned
-from vqtrain.data.readers.numbers import number
+from vqtrain.data.readers.numbers import mark, number, rate
 from vqtrain.data.readers.source import Source
 from vqtrain.errors import UsageError, first_line, import_extra
 from vqtrain.files import refuse_lfs_pointer
@@ -32,7 +32,7 @@ def _opened(path: Path) -> Iterator[Any]:
     h5py = import_extra("h5py", "hdf5")
     try:
         refuse_lfs_pointer(path)
-        with h5py.File(path, "r", locking="best-effort") as file:
+        with h5py.File(path, "r", locking=False) as file:  # NFS may have no locks.
             yield file
     except (OSError, KeyError, RuntimeError, TypeError) as error:
         raise ValueError(f"it is cut short, damaged or still being written ({first_line(error)})") from error
@@ -110,17 +110,20 @@ def _sentence(*groups: Any) -> str:
 
 
 def _episode(path: Path, findings: Findings, group: Any, *above: Any) -> Episode:
-    success = number(_stated(group.attrs, "success"))
+    success = mark(_stated(group.attrs, "success"), f"the attribute success in {path}")
     is_libero = any(name in own.attrs for own in above for name in ("macros_image_convention", "bddl_file_name"))
     columns = aligned(_columns(group, path), is_libero, findings)
-    return Episode(path, columns, _sentence(group, *above), is_success=None if success is None else success > 0)
+    return Episode(path, columns, _sentence(group, *above), is_success=success)
 
 
 def _rate(file: Any, data: Any) -> float | None:
     period, n_steps = (number(_stated(data.attrs, "env_args", "sim_args", name)) for name in ("dt", "decimation"))
-    rates = [_stated(file.attrs, "fps"), _stated(data.attrs, "env_args", "env_kwargs", "control_freq")]
+    rates = [
+        rate(_stated(file.attrs, "fps"), f"the attribute fps in {file.filename}"),
+        _stated(data.attrs, "env_args", "env_kwargs", "control_freq"),
+    ]
     rates.append(period and n_steps and round(1 / (period * n_steps), 6))  # Isaac Lab's
-    return next((rate for rate in map(number, rates) if rate and rate > 0), None)
+    return next((own for own in map(number, rates) if own and own > 0), None)
 
 
 @dataclass

@@ -61,8 +61,10 @@ class _Columns:
         return found
 
 
-def choose(kinds: dict[str, Kind], unfit: set[str], config: DatasetConfig, name: str, findings: Findings) -> Choice:
-    """The `unfit` columns are used only if the user names them."""
+def choose(
+    kinds: dict[str, Kind], grids: set[str], unfit: set[str], config: DatasetConfig, name: str, findings: Findings
+) -> Choice:
+    """The `unfit` columns are used only if the user names them. So are `grids` of numbers, as a state."""
     numbers, frames = _Columns(kinds, "numbers", name), _Columns(kinds, "frames", name)
 
     def refusal(what: str, flag: str, likely: list[str]) -> UsageError:
@@ -88,7 +90,10 @@ def choose(kinds: dict[str, Kind], unfit: set[str], config: DatasetConfig, name:
         cameras = frames.asked("camera_keys", config.camera_keys)
     candidates = [own for own in numbers.own if own not in actions.values() and not _OUTCOME.fullmatch(own)]
     if config.state_keys is not None:
-        states = numbers.asked("state_keys", config.state_keys)
+        states = _Columns(kinds | dict.fromkeys(grids, "numbers"), "numbers", name).asked(
+            "state_keys", config.state_keys
+        )
+        cameras = {key: own for key, own in cameras.items() if own not in states.values()}
     elif (
         not (
             states := numbers.keys(
@@ -106,7 +111,9 @@ def choose(kinds: dict[str, Kind], unfit: set[str], config: DatasetConfig, name:
         findings.note(f"The policy will know {', '.join(renamed)}.")
     if unused := [own for own in candidates + frames.own if own not in chosen.values()]:
         findings.note(f"Used only if --dataset.state_keys, action_keys or camera_keys says so: {', '.join(unused)}.")
-    for own in (own for own in kinds if kinds[own] == "other" and not _OUTCOME.fullmatch(own)):
+    for own in (
+        own for own in kinds if kinds[own] == "other" and own not in chosen.values() and not _OUTCOME.fullmatch(own)
+    ):
         tell = findings.warn if re.search("image|img|rgb|cam", own) else findings.note
         tell(f"{own} is left out: a row of it is neither a vector nor one picture.")
     return Choice(states, actions, cameras)

@@ -30,7 +30,8 @@ def read_archive(
         return None
     kinds = {name: column.kind for episode in reversed(chosen.values()) for name, column in episode.columns.items()}
     features = {name: kind for name, kind in sorted(kinds.items()) if name not in (*STEPS, *SUCCESS, *INTERVENTION)}
-    keys = choose(features, _unfit(features, list(chosen.values()), findings), config, archive.name, findings)
+    grids = {name for episode in chosen.values() for name, column in episode.columns.items() if column.holds_numbers}
+    keys = choose(features, grids, _unfit(features, list(chosen.values()), findings), config, archive.name, findings)
     return read_episodes(archive, chosen, keys, config, choice, findings)
 
 
@@ -126,12 +127,12 @@ def _count_rows(episode: Episode, keys: Choice) -> int:
 def _read(episode: Episode, name: str, width: int) -> np.ndarray:
     column = episode.columns[name]
     try:
-        if column.kind != "numbers":
+        if not column.holds_numbers:
             raise ValueError("it holds no vectors here")
         if math.prod(column.shape) > MOST_VALUES:
             raise ValueError(f"it has more than the limit of {MOST_VALUES:,} values")
         if (found := math.prod(column.shape[1:])) == width:
-            values: np.ndarray = column.read(slice(0, column.shape[0]))
+            values = column.whole()
             found = values[0].size
         if found != width:
             raise ValueError(f"{found} values a row, not {width}")

@@ -12,7 +12,7 @@ import numpy as np
 
 from vqtrain.data.findings import Findings
 from vqtrain.data.readers.arrays.archive import Archive, Column, Episode, kind_of
-from vqtrain.data.readers.numbers import number
+from vqtrain.data.readers.numbers import rate
 from vqtrain.data.readers.parquet import MOST_ROWS
 from vqtrain.data.readers.source import FileSource, Source
 from vqtrain.errors import UsageError, first_line, import_extra
@@ -121,7 +121,7 @@ def open_replay_buffer(source: Source, findings: Findings) -> Archive:
             raise ValueError(f"{_ENDS} has the shape {shapes[_ENDS]}, and not one number for each episode")
         ends = np.asarray(buffer.read(_ENDS, range(shapes[_ENDS][0]), slice(None)), np.int64)
         attributes = buffer.metadata(f"{buffer.prefix}.zattrs") or buffer.metadata(f"{buffer.prefix}zarr.json")
-        fps = number(attributes.get("attributes", attributes).get("fps"))
+        fps = rate(attributes.get("attributes", attributes).get("fps"), f"the attribute fps of {source.name}")
     except UsageError:
         raise
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError, zipfile.BadZipFile) as error:
@@ -152,4 +152,4 @@ def open_replay_buffer(source: Source, findings: Findings) -> Archive:
         index: Episode(buffer.location, {name: column(name, rows) for name in columns})
         for index, rows in enumerate(spans)
     }
-    return Archive(source.name, episodes, fps and max(fps, 0))
+    return Archive(source.name, episodes, fps)

@@ -4,14 +4,15 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import pyarrow as pa
 
 from vqtrain.data.findings import Findings
 from vqtrain.data.readers import parquet
-from vqtrain.data.readers.numbers import LARGEST_EPISODE_NUMBER, number
+from vqtrain.data.readers.marks import SUCCESS
+from vqtrain.data.readers.numbers import LARGEST_EPISODE_NUMBER, mark, number
 from vqtrain.data.readers.source import INFO, Source
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import LARGEST_JSON, read_json
@@ -37,6 +38,7 @@ class Metadata:
     features: dict[str, dict[str, Any]]
     episodes: dict[int, dict[str, Any]]
     listed_tasks: dict[int, list[str]]  # by episode
+    successes: dict[int, bool]  # of the episodes that are marked
 
     def about(self, episode: int, column: str) -> float | None:
         return number(self.episodes.get(episode, {}).get(_plain(column)))
@@ -118,7 +120,7 @@ def read_metadata(source: Source, findings: Findings) -> Metadata:
         )
     declared = info.get("features")
     features = {k: v for k, v in declared.items() if isinstance(v, dict)} if isinstance(declared, dict) else {}
-    metadata = Metadata(info, features, {}, {})
+    metadata = Metadata(info, features, {}, {}, {})
 
     tables = [file for file in source.files if re.fullmatch(r"meta/episodes(/.+)?\.parquet", file)]
     lines = [file for file in source.files if file == _EPISODES_JSONL]
@@ -134,6 +136,9 @@ def read_metadata(source: Source, findings: Findings) -> Metadata:
                 if episode is not None and 0 <= episode <= LARGEST_EPISODE_NUMBER:
                     numeric = {_plain(name): value for name, value in record.items() if number(value) is not None}
                     metadata.episodes[episode] = numeric
+                    for name in (name for name in record if _plain(name).lower() in map(_plain, SUCCESS)):
+                        if (is_success := mark(record[name], f"{name} of episode {episode} in {file}")) is not None:
+                            metadata.successes.setdefault(episode, is_success)
                     listed = record["tasks"] if isinstance(record.get("tasks"), list) else [record.get("tasks")]
                     metadata.listed_tasks[episode] = [task for task in listed if isinstance(task, str)]
         except UsageError:
@@ -163,4 +168,17 @@ def records(source: Source, file: str) -> Iterator[dict[str, Any]]:
     with path.open("rb") as lines:
         while line := lines.readline(LARGEST_JSON):
             if line.strip():
-                yield json.loads(line)
+                yield _parsed(line, path)
+
+
+def _parsed(line: bytes, path: Path) -> Any:
+    """The episodes can be found without this table, but a mark in a line that cannot be read would be lost."""
+    try:
+        return json.loads(line)
+    except ValueError as error:
+        if b"success" in line.lower() and line.rstrip().endswith(b"}"):
+            raise UsageError(
+                f"Cannot read a line of {path} that marks a success or a failure ({first_line(error)}). Correct it: "
+                "JSON writes true and false in lower case."
+            ) from error
+        raise

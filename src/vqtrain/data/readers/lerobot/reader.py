@@ -10,11 +10,13 @@ from vqtrain.data.readers.lerobot.metadata import read_metadata
 from vqtrain.data.readers.lerobot.tables import TableReader
 from vqtrain.data.readers.lerobot.tasks import add_sentences
 from vqtrain.data.readers.marks import INTERVENTION, SUCCESS
-from vqtrain.data.readers.numbers import number
+from vqtrain.data.readers.numbers import episode_numbers, rate
 from vqtrain.data.readers.selection import EpisodeChoice, choose_columns
-from vqtrain.data.readers.source import Source
+from vqtrain.data.readers.source import INFO, Source
 from vqtrain.data.recording import Recording, Role
 from vqtrain.errors import UsageError
+
+_DISCARDED = "discarded_episode_indices"
 
 
 def read_lerobot(
@@ -29,12 +31,11 @@ def read_lerobot(
     keys = choose_columns(tables.column_types, list(metadata.features), config, source.name, findings)
     tables.add_columns([*keys.states, *keys.actions, *SUCCESS, *INTERVENTION])
     add_sentences(tables)
-    discarded = metadata.info.get("discarded_episode_indices")
+    discarded = episode_numbers(metadata.info.get(_DISCARDED), f"{_DISCARDED} in {INFO} of {source.name}")
     for index, episode in tables.episodes.items():
-        stated = (value for name in SUCCESS if (value := metadata.about(index, name)) is not None)
-        episode.is_success = next(map(bool, stated), None)
-        episode.is_discarded = isinstance(discarded, list) and index in map(number, discarded)
-    archive = Archive(source.name, tables.episodes, max(number(metadata.info.get("fps")) or 0, 0))
+        episode.is_success = metadata.successes.get(index)
+        episode.is_discarded = index in discarded
+    archive = Archive(source.name, tables.episodes, rate(metadata.info.get("fps"), f"fps in {INFO} of {source.name}"))
     chosen = chosen_episodes(archive, choice, findings)
     if not (recording := chosen and read_episodes(archive, chosen, keys, config, choice, findings)):
         return None, numbers

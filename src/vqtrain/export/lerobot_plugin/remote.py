@@ -1,0 +1,64 @@
+"""Answering LeRobot's policy server, whose client does not say how many actions it has executed.
+
+The client asks at any time, goes on with the last reply while it waits, and then joins the new one at the action that
+is due. So a reply must be safe to join anywhere, also if our count is off by one. Half the speed limit ensures that.
+"""
+
+import time
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vqtrain.control.policy import Policy, our_errors
+from vqtrain.portable.guards import Actions, States
+
+
+class RemoteQueue:
+    def __init__(self, policy: Policy, fps: float) -> None:
+        self.policy, self.fps, self.runner = policy, fps, policy._runner
+        self.reset()
+
+    def reset(self) -> None:
+        self._plan: Actions | None = None  # (1, n, A), encoded like all that follows
+        self._n_done = 0  # of the plan
+        self._task: object = None
+        # The last request's time, the robot's state and target then, and the part of the reply that a client keeps.
+        self._last: tuple[float, States, Actions, Actions] | None = None
+
+    def refill(self, batch: dict[str, Tensor]) -> Tensor:
+        """The chunk (1, size, A) from this observation on."""
+        space, follower, spec = self.runner.space, self.runner.follower, self.policy.spec
+        with our_errors():
+            now, state = time.perf_counter(), space.encode_state(self.policy._read(batch).state)
+        offered: Actions | None = None
+        if self._last:
+            asked_at, before, sent, reply = self._last
+            n_executed = follower.count_executed(state, before, sent, reply, round((now - asked_at) * self.fps))
+            self._n_done += n_executed
+            if not follower.strays(state, before, reply).any():
+                offered = np.concatenate([sent[:, None], reply], axis=1)[:, n_executed:]
+        # An early request gets the rest of the plan: a policy that plans at every control step makes little progress.
+        is_due = self._n_done >= min(spec["n_action_steps"], spec["output"]["shape"][0] // 2)
+        is_late = self._last and now - self._last[0] > spec["n_action_steps"] / self.fps
+        if self._plan is None or offered is None or is_due or is_late or batch.get("task") != self._task:
+            plan = self.policy.predict_action_chunk(batch, n_executed=self._n_done)
+            self._plan, self._n_done, self._task = space.encode(plan.numpy(force=True)), 0, batch.get("task")
+        if offered is None:
+            offered = follower.pose(state, self._plan[:, 0])[:, None]
+        chunk = self._joinable(self._plan, offered)
+        self._last = now, state, offered[:, 0], chunk[:, : spec["n_action_steps"]]
+        return torch.from_numpy(space.decode(chunk))
+
+    def _joinable(self, plan: Actions, offered: Actions) -> Actions:
+        """`offered` (1, n, A) is the robot's target now, and then what it will execute until this reply arrives."""
+        guards = self.runner.guards
+        reach = guards.largest_step / 2
+        rest = guards.holding(plan[:, -1:]).repeat(self._n_done, axis=1)
+        chunk, previous = np.concatenate([plan, rest], axis=1)[:, self._n_done :], offered[:, 0]
+        for place, action in enumerate(chunk.swapaxes(0, 1)):
+            wanted = self.runner.space.short_way(action, previous)
+            if place < offered.shape[1]:
+                wanted = wanted.clip(offered[:, place] - reach, offered[:, place] + reach)
+            previous = action[:] = wanted.clip(previous - reach, previous + reach)
+        return chunk

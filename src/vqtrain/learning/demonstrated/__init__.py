@@ -1,0 +1,30 @@
+"""What the demonstrations were like, which a policy stores to check its input and to limit its speed."""
+
+import numpy as np
+
+from vqtrain.config.features import Demonstrated
+from vqtrain.data.dataset import Split
+from vqtrain.learning.demonstrated.cameras import describe_cameras
+from vqtrain.learning.demonstrated.motion import sample_motion
+
+
+def demonstrated(split: Split, known: Demonstrated | None) -> Demonstrated:
+    """Its ranges cover all that was `known` before."""
+    dataset, state = split.dataset, split.dataset.state[split.training_rows]
+    whole = list(filter(dataset.is_whole, split.training))
+    starts = np.array([dataset.episodes[episode].start for episode in whole or split.training])
+    vectors = np.split(state, np.cumsum([vector.width for vector in dataset.state_vectors], dtype=int), axis=1)[:-1]
+    sizes = [np.quantile(np.linalg.norm(vector, axis=1), [0, 0.5, 1]).tolist() for vector in vectors]
+    if known:
+        state = np.vstack([state, known.lowest, known.highest])
+        sizes = [[min(a[0], b[0]), b[1], max(a[2], b[2])] for a, b in zip(sizes, known.sizes, strict=True)]
+    first_views, cameras = describe_cameras(split, starts, np.ptp(state, axis=0))
+    return Demonstrated(
+        lowest=state.min(axis=0).tolist(),
+        highest=state.max(axis=0).tolist(),
+        sizes=sizes,
+        first_views=first_views,
+        starts=[dataset.state[starts].min(axis=0).tolist(), dataset.state[starts].max(axis=0).tolist()],
+        cameras=cameras,
+        motion=sample_motion(split),
+    )

@@ -1,0 +1,95 @@
+"""What each camera showed, so that a policy can tell a fault from an ordinary image."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vqtrain.config.features import CameraRecord
+from vqtrain.config.parsing import to_plain
+from vqtrain.data.dataset import Split
+from vqtrain.portable.cameras import CameraChecks, Image, contrast, is_black
+from vqtrain.portable.monitor import travel
+from vqtrain.portable.packing import pack
+from vqtrain.portable.scene import Scene, edges_of, lines_of
+from vqtrain.portable.sight import thumbnail
+
+Rows = NDArray[np.int64]
+
+_MOST_STARTS, _MOST_OTHER_ROWS, _LEAST_SPACING = 64, 128, 5
+# A camera's exposure may take this long to settle after a recording begins.
+_SETTLING_SECONDS = 0.5
+# Fewer black images than this share are a fault in the recording, and not part of the task.
+_USUAL_SHARE_OF_BLACK = 0.05
+_EPISODES_WATCHED, _LOOKS_A_SECOND, _MOST_LOOKS = 10, 4, 100
+# In levels of 255: a codec's noise stays below this.
+_SAME_BELOW = 6
+# As a share of a joint's range. It may cross this much unseen, or this many times what it did in the demonstrations.
+_LEAST_STILL_TRAVEL, _STILL_MARGIN = 0.1, 1.5
+
+
+def describe_cameras(
+    split: Split, starts: Rows, ranges: NDArray[np.floating]
+) -> tuple[list[list[int]], list[CameraRecord]]:
+    """Each camera's thumbnail of how episodes begin, and its record. `ranges` are the state's."""
+    dataset, rows = split.dataset, split.training_rows
+    if not dataset.cameras:
+        return [], []
+    starts = starts[:: len(starts) // _MOST_STARTS + 1]
+    settled = np.minimum(starts + round(_SETTLING_SECONDS * dataset.fps), dataset.stretch_bounds(starts)[1])
+    stacks = dataset.frames_at(np.append(starts, rows[:: max(_LEAST_SPACING, len(rows) // _MOST_OTHER_ROWS + 1)]))
+    views = [
+        _first_view(own[: len(starts)], later) for own, later in zip(stacks, dataset.frames_at(settled), strict=True)
+    ]
+    records = list(map(_record, stacks, _still_travels(split, ranges)))
+
+    checks = CameraChecks(to_plain(dataset.cameras), views, to_plain(records))
+    is_often_black = [np.mean(list(map(is_black, own[len(starts) :]))) > _USUAL_SHARE_OF_BLACK for own in stacks]
+    places = {camera.key: place for place, camera in enumerate(dataset.cameras)}
+    for images in zip(*stacks, strict=True):
+        # Excusing one fault may bring out the next.
+        while faults := [
+            (place, fault.text)
+            for fault in checks.at_the_start(list(images))
+            if fault.is_sure and (not is_black(images[place := places[fault.key]]) or is_often_black[place])
+        ]:
+            for place, text in faults:
+                checks.records[place]["excused"].append(text)
+    return views, [replace(own, excused=plain["excused"]) for own, plain in zip(records, checks.records, strict=True)]
+
+
+def _first_view(first: Image, settled: Image) -> list[int]:
+    views = [np.median(list(map(thumbnail, images)), axis=0) for images in (first, settled)]
+    is_still_dark = views[0].mean() < 0.7 * views[1].mean()
+    return list(views[bool(is_still_dark)].astype(int).ravel().tolist())
+
+
+def _record(images: Image, still_travel: float) -> CameraRecord:
+    lit = [image for image in images if not is_black(image)] or list(images)
+    least_contrast = round(min(contrast(thumbnail(image)) for image in lit), 3)
+    edges = list(map(edges_of, lit))
+    if (lines := lines_of(edges)) is None:
+        return CameraRecord("", 0.0, least_contrast, still_travel, [])
+    scene = Scene(lines)
+    least_match = round(min(scene.match(own).in_place for own in edges), 3)
+    return CameraRecord(pack(lines.astype(np.float16)), least_match, least_contrast, still_travel, [])
+
+
+def _still_travels(split: Split, ranges: NDArray[np.floating]) -> list[float]:
+    """Per camera, how far a joint may move while its image stays the same. The arm may be out of its view."""
+    dataset, by_episode = split.dataset, []
+    for episode in split.training[:: len(split.training) // _EPISODES_WATCHED + 1]:
+        own = dataset.episodes[episode]
+        rows = np.array(own[:: max(round(dataset.fps / _LOOKS_A_SECOND), len(own) // _MOST_LOOKS + 1)])
+        moves = [dataset.state[rows] - dataset.state[rows[_last_change(images)]] for images in dataset.frames_at(rows)]
+        by_episode.append([travel(dataset.space, ranges, own).max() for own in moves])
+    # Not the largest, or one episode with a frozen camera would lift the limit.
+    usual = np.quantile(by_episode, 0.8, axis=0)
+    return list((_LEAST_STILL_TRAVEL + _STILL_MARGIN * usual).round(3).tolist())
+
+
+def _last_change(images: Image) -> Rows:
+    """For each image, the place of the first one since which nothing has changed."""
+    levels = images[:, ::2, ::2].astype(np.int16)
+    is_new = np.append(True, np.abs(np.diff(levels, axis=0)).max(axis=(1, 2, 3)) >= _SAME_BELOW)
+    return np.maximum.accumulate(np.arange(len(images)) * is_new)

@@ -1,0 +1,58 @@
+"""Samples of how fast the demonstrations moved, and where, for the speed limit in `portable/local_speed.py`."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vqtrain.config.features import Motion
+from vqtrain.data.dataset import Split
+from vqtrain.portable.local_speed import N_WITNESSES
+from vqtrain.portable.packing import pack
+
+_SAMPLES_OF_AN_EPISODE = 64
+_MOST_EPISODES, _MOST_TASKS = 32, 20
+# Speeds are taken over this long, which evens out a tremor.
+_STRIDE_SECONDS = 0.1
+# A sample speaks for this many strides before and after it, so that the policy may set off as soon as a person did.
+_STRIDES_BEFORE, _STRIDES_AFTER = 2, 4
+# Only deliberate motion sets a limit: its distance is at least this share of its path.
+_LEAST_STRAIGHTNESS = 0.8
+# A joint that barely moves is measured in this share of the usual joint's largest step.
+_LEAST_UNIT = 0.3
+
+
+def sample_motion(split: Split) -> Motion | None:
+    """None if the robot has no position targets, or there are too few episodes to speak for a part of the task."""
+    dataset = split.dataset.as_recorded
+    endless = {column for rotation in dataset.space.rotations if rotation.is_endless for column in rotation.columns}
+    steps = {
+        n: joint.largest_step for n, joint in enumerate(dataset.space.joints) if joint.largest_step and n not in endless
+    }
+    by_task = list(dataset.episodes_by_task.items())[:_MOST_TASKS]
+    n_each = max(N_WITNESSES + 1, _MOST_EPISODES // len(by_task))
+    tasks: dict[int, int] = {}
+    for task, episodes in by_task:
+        whole = [episode for episode in episodes if episode in split.training and dataset.is_whole(episode)]
+        tasks |= dict.fromkeys(whole[:: (len(whole) - 1) // n_each + 1 or 1], task)
+    if not steps or len(tasks) < N_WITNESSES:
+        return None
+    units = np.array(list(steps.values()))
+    units = np.maximum(units, _LEAST_UNIT * np.median(units))
+    stride = max(1, round(_STRIDE_SECONDS * dataset.fps))
+    samples = [_samples(dataset.actions[dataset.episodes[e]][:, list(steps)] / units, stride) for e in tasks]
+    return Motion(list(steps), units.tolist(), list(tasks.values()), pack(np.array(samples, np.float32)))
+
+
+def _samples(path: NDArray[np.float64], stride: int) -> NDArray[np.float64]:
+    """Each is a pose, its direction or else zeros, and the highest speed in that direction around it."""
+    rows = np.linspace(0, len(path) - 1, _SAMPLES_OF_AN_EPISODE).round().astype(int)
+    # The samples of a long episode lie far apart, and each must speak for the way to the next.
+    n_between = len(path) // (_SAMPLES_OF_AN_EPISODE * stride)
+    strides = np.arange(-_STRIDES_BEFORE - n_between, _STRIDES_AFTER + n_between + 1)
+    moves = np.diff(path[(rows[:, None] + stride * strides).clip(0, len(path) - 1)], axis=1)
+    near = moves[:, n_between : n_between + 2 * _STRIDES_BEFORE]
+    distances = np.linalg.norm(near.sum(axis=1), axis=1, keepdims=True)
+    is_deliberate = distances > _LEAST_STRAIGHTNESS * np.linalg.norm(near, axis=2).sum(axis=1, keepdims=True)
+    directions = is_deliberate * near.sum(axis=1) / (distances + 1e-12)
+    is_onward = (moves @ directions[..., None])[..., 0] > 0
+    speeds = (np.linalg.norm(moves, axis=2) * is_onward).max(axis=1, keepdims=True) / stride
+    return np.hstack([path[rows], directions, speeds])
