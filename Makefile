@@ -8,12 +8,13 @@ LEROBOT_VENV ?= .venv-lerobot
 # openpi's client needs NumPy 1.
 OPENPI_VENV := $(VENV)/openpi
 LOWEST_VENV ?= .venv-lowest
+WINDOWS_HOME ?= .venv-windows
 EXTRAS := pusht,aloha,metaworld,so101,hdf5,zarr,lance,language,serve,tensorboard,wandb,trackio,onnx
 
 # The tests never reach the Hub, so the default encoder's weights are put in its cache first.
 FETCH_WEIGHTS := -c "from vqtrain import hub; from vqtrain.policy.trunk import HUB_ID; hub.download_model(HUB_ID, ['model.safetensors'])"
 
-.PHONY: train test test-lowest test-lerobot suite bench gpu-check lint format with-lerobot
+.PHONY: train test test-lowest test-lerobot test-windows suite bench gpu-check lint format with-lerobot
 
 # Flags go in ARGS: make train ARGS="--dataset.root=my_dataset"
 train: $(VENV)/.installed
@@ -30,6 +31,10 @@ test-lowest: $(LOWEST_VENV)/.installed
 test-lerobot: with-lerobot
 	$(LEROBOT_VENV)/bin/python $(FETCH_WEIGHTS)
 	$(LEROBOT_VENV)/bin/pytest tests/with_lerobot $(ARGS)
+
+test-windows: $(VENV)/.installed
+	$(BIN)/python $(FETCH_WEIGHTS)
+	scripts/windows/wine.sh $(WINDOWS_HOME) scripts/windows/check.py
 
 suite: $(VENV)/.installed-all
 	$(BIN)/python scripts/suite/run.py $(ARGS)

@@ -79,7 +79,8 @@ def time_a_step(recipe: str | None, cameras: list[str], device: str, flags: dict
     config = TrainConfig.load(recipe, dataset=data, policy={"device": device}, **flags)
     start = preparation.Start()
     with launched(config) as launch:
-        plan = preparation.plan_run(config, start, load_dataset(preparation.data_request(config, start, None)), launch)
+        request = preparation.data_request(config, start, None)
+        plan = preparation.plan_run(config, start, request, load_dataset(request), launch)
         model, _, _, batches = preparation.build(plan, start, launch)
         phase = transformer_phase(model, plan.setup)
         updater = updater_for(phase, launch, plan)

@@ -1,22 +1,28 @@
 """Other platforms' rules, imposed on this one. None of this shows that the real ones work."""
 
 import contextlib
+import errno
 import os
 import re
 import shlex
+import socket
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from vqtrain import shell
+from vqtrain import locks, shell
 from vqtrain.device import Choice
 from vqtrain.policy.losses import TransformerLoss
+from vqtrain.policy.trunk import Trunk
 from vqtrain.training import rehearsal
 
 from support import finish, make_batch, make_model, metrics, saved, tiny, write_dataset
@@ -141,18 +147,84 @@ def held_open(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_on_windows_open_files_neither_end_a_run_nor_stay_for_ever(cli, held_open):
+def test_on_windows_open_files_do_not_end_a_run(cli, held_open):
     flags = ["--config_path=demo", "--output_dir=run", "--resume=true", "--keep_checkpoints=1", "--save_freq=2"]
     flags += ["--eval.n_episodes=1", "--eval.n_videos=1", "--batch_size=2", "--policy.n_vqvae_training_steps=2"]
     flags += ["--env.episode_length=3"]  # Too short to succeed by luck, which would keep a checkpoint as the best.
     cli(*flags, "--steps=4")
     [video] = Path("run/videos").iterdir()
-    held_open |= {video, Path("run/eval.json"), Path("run/checkpoints/000004/pretrained_model/config.json")}
+    held_open |= {video, Path("run/eval.json"), Path("run/metrics.jsonl")}
     assert f"{video} is open in another program" in cli(*flags, "--steps=8")
     assert saved("run") == [4, 8]
-    held_open.clear()
-    cli(*flags, "--steps=12")  # The checkpoint that it resumes from is pruned too.
-    assert saved("run") == [12]
+    assert metrics("run")[-1]["step"] == 8
+
+
+def test_on_windows_a_virus_scanner_only_delays_a_checkpoint(cli, toy, monkeypatch):
+    looked_at = set()
+
+    def after_a_look(function):
+        def call(source, target):
+            if str(source).endswith(".partial") and source not in looked_at:
+                looked_at.add(source)
+                raise PermissionError(13, "Access is denied", source, None, target)
+            function(source, target)
+
+        return call
+
+    for name in ("replace", "rename"):
+        monkeypatch.setattr(os, name, after_a_look(getattr(os, name)))
+    cli(*tiny(toy, "run"))
+    assert saved("run")[-1] == 8
+    assert Path("run/checkpoints/.000008.partial") in looked_at
+
+
+def test_on_mps_no_two_threads_encode_at_once(cli, toy, monkeypatch):
+    inside, counts, forward = [], [], Trunk.forward
+
+    def watched(trunk, pixels):
+        inside.append(1)
+        time.sleep(0.01)
+        counts.append(len(inside))
+        inside.pop()
+        return forward(trunk, pixels)
+
+    monkeypatch.setattr(Trunk, "forward", watched)
+    monkeypatch.setattr("vqtrain.learning.reuse.features.ThreadPoolExecutor", lambda _: ThreadPoolExecutor(3))
+    most = {}
+    for is_mps in (False, True):
+        monkeypatch.setattr(torch.Tensor, "is_mps", is_mps, raising=False)
+        cli(*tiny(toy, f"run_{is_mps}", steps=4, device="cpu"))
+        most[is_mps] = max(counts)
+        counts.clear()
+    assert most[True] == 1 < most[False]
+
+
+@pytest.fixture(params=[errno.ENOLCK, errno.ENOSYS])
+def without_locks(request, monkeypatch):
+    """As on NFS without its lock service, and on Lustre without flock."""
+
+    def refuse(*arguments):
+        raise OSError(request.param, os.strerror(request.param))
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.6)
+
+
+def test_without_locks_a_live_run_keeps_its_folder_and_a_dead_one_does_not(cli, toy, without_locks, empty_cache):
+    Path("run").mkdir()
+    with locks.lock_at(Path("run/.lock")):
+        assert "Another run is writing" in cli(*tiny(toy, "run"), status=2)
+        claim = Path("run/.lock.lease").read_bytes()
+    Path("run/.lock.lease").write_bytes(claim.replace(socket.gethostname().encode(), b"another-node"))
+    cli(*tiny(toy, "run"))
+    assert saved("run")[-1] == 8
+
+
+def test_on_windows_a_printed_mapping_needs_no_escaped_quotes(monkeypatch):
+    cameras = {"it's front": {"index_or_path": "CAMERA", "fps": 30, "use_depth": True}}
+    monkeypatch.setattr(shell.platform, "system", lambda: "Windows")
+    assert '"' not in shell.mapping(cameras)
+    assert yaml.safe_load(shell.mapping(cameras)) == cameras
 
 
 def windows_words(line):

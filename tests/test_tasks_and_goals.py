@@ -134,6 +134,9 @@ def test_an_encoder_follows_new_wordings_and_is_needed_for_those_alone(cli, swin
     with pytest.raises(UsageError, match="means anything like it"):
         arm.sides(policy, task="make me a large cup of tea with some milk")
 
+    with pytest.raises(UsageError, match="may name something else"):
+        arm.sides(policy, task="swing")
+
     sys.modules["vqtrain.portable.sentences"]._encoder.cache_clear()
     monkeypatch.setitem(sys.modules, "transformers", None)
     cli("--resume=true", "--output_dir=run", "--steps=2")

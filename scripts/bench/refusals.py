@@ -34,7 +34,11 @@ STARTS_IN_A_ROOM, MOST_EPISODES = 30, 20
 
 def plan_for(root: str) -> RunPlan:
     config = layered(TrainConfig.load(dataset={"root": root, "eval_split": 0.2}, policy={"device": "cpu"}))
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()), launched(config) as launch:
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+        launched(config) as launch,
+    ):
         request, dataset = preparation.survey(config, preparation.Start(), None, Findings())
         request.finds_suspects = False
         return preparation.plan_run(config, preparation.Start(), request, with_frames(dataset, request), launch)

@@ -35,8 +35,8 @@ def main(height: int = 480) -> None:
         from onnx_policy import OnnxPolicy
 
         policies = {
-            "PyTorch": Policy.from_pretrained(saved, "cpu", **every_tick),
-            "ONNX": OnnxPolicy(folder, threads=1),
+            "PyTorch": Policy.from_pretrained(saved, "cpu", limit_rate=False, **every_tick),
+            "ONNX": OnnxPolicy(folder, threads=1, limit_rate=False),
         }
         print(", ".join(f"{kind} {milliseconds(policy, observation):.1f} ms" for kind, policy in policies.items()))
 

@@ -88,3 +88,14 @@ def test_keys_of_a_later_lerobot_are_named_and_passed_over(tmp_path, capsys):
     (file := tmp_path / "train_config.json").write_text(json.dumps(content))
     assert train_config([f"--config_path={file}"]).steps == 7
     assert "flavour" in "".join(capsys.readouterr())
+
+
+def test_the_flags_of_lerobot_0_7_are_honoured_or_explained(cli, capsys):
+    flags = ["--accelerator.mixed_precision=bf16", "--accelerator.gradient_accumulation.steps=4", "--ema.type=constant"]
+    flags += ["--ema.decay=0.99", "--accelerator.compile.enabled=true", "--checkpoint_format=safetensors"]
+    config = train_config(["--dataset.root=x", *flags, "--trackio.enable=true", "--trackio.capture_console=false"])
+    assert (config.mixed_precision, config.gradient_accumulation_steps, config.compile) == ("bf16", 4, True)
+    assert (config.policy.ema_decay, config.trackio.enable) == (0.99, True)
+    assert "--ema.type" in capsys.readouterr().out
+    assert "plain DDP" in cli("--dataset.root=x", "--parallelism.dp_shard=2", status=2)
+    assert "safetensors" in cli("--dataset.root=x", "--checkpoint_format=dcp", status=2)

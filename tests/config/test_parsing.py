@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from vqtrain import TrainConfig
 from vqtrain.cli.main import train_config
 from vqtrain.config.parsing import recipes, to_plain
+from vqtrain.config.policy import UPLOADS
 from vqtrain.config.schema import flags_of, settings_of
 from vqtrain.errors import UsageError
 from vqtrain.training.plan import with_schedule
@@ -118,7 +119,8 @@ def test_a_bad_file_is_named(cli, name, text, message):
 
 
 @given(
-    st.sampled_from(sorted(set(flags_of(TrainConfig)) - {"policy.path"})), st.text("01e.-[]{},: nulé'!&*\\", max_size=8)
+    st.sampled_from(sorted(set(flags_of(TrainConfig)) - {"policy.path", "derived"})),
+    st.text("01e.-[]{},: nulé'!&*\\", max_size=8),
 )
 def test_any_text_is_either_read_or_refused_and_what_is_read_can_be_saved(tmp_path_factory, name, text):
     try:
@@ -127,7 +129,7 @@ def test_any_text_is_either_read_or_refused_and_what_is_read_can_be_saved(tmp_pa
         return
     file = tmp_path_factory.getbasetemp() / "saved.json"
     file.write_text(json.dumps(to_plain(config)))
-    trusted = [f"--env.type={config.env.type}", *[f"--{name}={text}"] * (name == "discover_packages_path")]
+    trusted = [f"--env.type={config.env.type}", *[f"--{name}={text}"] * (name in ("discover_packages_path", *UPLOADS))]
     assert train_config([f"--config_path={file}", *trusted]) == config
 
 

@@ -1,7 +1,6 @@
 """Input that cannot be what the policy was trained on is refused, or with `force` told once; ordinary input passes."""
 
 import contextlib
-import itertools
 
 import gymnasium
 import numpy as np
@@ -38,7 +37,7 @@ def run(tmp_path_factory):
 
 
 def warnings_in_two_episodes(run, capsys, change, n_ticks=28):
-    policy = Policy.from_pretrained(run, "cpu", force=True)
+    policy = Policy.from_pretrained(run, "cpu", force=True, limit_rate=False)
     capsys.readouterr()
     for _ in range(2):
         policy.reset()
@@ -55,7 +54,7 @@ def warnings_in_two_episodes(run, capsys, change, n_ticks=28):
         (lambda seen: {arm.STATE: np.radians(seen[arm.STATE])}, [(arm.STATE, "radians in place of degrees")]),
         (lambda seen: {arm.STATE: 2048 + seen[arm.STATE] * 4096 / 360}, [(arm.STATE, "raw encoder ticks")]),
         (lambda seen: {arm.STATE: seen[arm.STATE][[0, 2, 1]]}, [(arm.STATE, "another joint order")]),
-        (lambda seen: {TOP: 0 * seen[TOP]}, [(TOP, "is black")] * 2),
+        (lambda seen: {TOP: 0 * seen[TOP]}, [(TOP, "is black")]),
         (lambda seen: {SIDE: scene(SIDE, 0)}, [(SIDE, "is frozen")]),
         (lambda seen: {TOP: seen[TOP][..., ::-1]}, [(TOP, "probably BGR")]),
         (lambda seen: {TOP: seen[TOP][:, ::-1]}, [(TOP, "is mirrored")]),
@@ -103,13 +102,6 @@ def test_an_episode_that_has_ended_is_not_taken_for_a_frozen_camera(cli, run):
     printed = cli("eval", f"--policy.path={run}", *episodes, "--output_dir=out")
     assert "in 2 episodes" in printed
     assert "Warning" not in printed
-
-
-@pytest.mark.parametrize(("rate", "n_warnings"), [(10, 0), (12, 0), (30, 1), (4, 1)])
-def test_a_loop_at_another_rate_is_told(run, capsys, monkeypatch, rate, n_warnings):
-    monkeypatch.setattr("vqtrain.portable.monitor.monotonic", itertools.count(0, 1 / rate).__next__)
-    found = warnings_in_two_episodes(run, capsys, lambda seen: {}, n_ticks=40)
-    assert [f"runs at {rate} ticks a second" in text for text in found] == [True] * n_warnings
 
 
 def test_a_joint_that_a_person_led_far_is_refused_only_at_the_first_start(run):

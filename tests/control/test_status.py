@@ -1,5 +1,7 @@
 """A policy says when it has finished and when it is lost."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -58,10 +60,19 @@ def test_an_option_holds_a_lost_arm_still(reaching):
 def test_a_task_that_ends_where_it_began_is_not_finished_at_its_start():
     tracker = StatusTracker(longest_stall=10, fps=10)
     finished = [
-        tracker.update(tick, progress, 0.5, "") or tracker.status.is_finished
-        for tick, progress in enumerate([1, 0.4, 1])
+        tracker.update(tick, progress, 0.5) or tracker.status.is_finished for tick, progress in enumerate([1, 0.4, 1])
     ]
     assert finished == [False, False, True]
+
+
+@pytest.mark.parametrize(("end_error", "finishes_at"), [(0.02, 15), (0.14, 75)])
+def test_the_robot_gets_time_for_the_rest_and_more_where_the_end_is_hard_to_tell(end_error, finishes_at):
+    tracker = StatusTracker(longest_stall=20, fps=10, end_error=end_error)
+    for tick in itertools.count():
+        tracker.update(tick, 0.5 if tick < 10 else 0.955, 0.5)
+        if tracker.status.is_finished:
+            break
+    assert tick == finishes_at
 
 
 def test_an_older_policy_has_no_status():

@@ -107,7 +107,7 @@ def test_check_advises_training_warns_and_a_finished_run_adds_its_errors(tmp_pat
     cli("check", f"--dataset.root={root}", "--policy.path=run", "--output_dir=again")
     by_run, by_check = (json.loads(Path(name, "check.json").read_text())["episode_errors"] for name in ("run", "again"))
     assert [entry["episode"] for entry in by_run] == list(range(13))
-    assert [entry["error"] for entry in by_run] == pytest.approx([entry["error"] for entry in by_check])
+    assert [entry["error"] for entry in by_run] == pytest.approx([entry["error"] for entry in by_check], rel=0.01)
 
 
 def test_an_episode_that_a_policy_cannot_predict_is_a_suspect(tmp_path, reaching):

@@ -10,6 +10,8 @@ import vqtrain
 from vqtrain.evaluation.chance import differences
 from vqtrain.evaluation.trials import read_trials
 
+from support import saved, tiny
+
 
 def test_trials_are_balanced_kept_and_taken_up_again(cli, reaching, monkeypatch):
     runs, order = [shutil.copytree(reaching[1], Path(name)) for name in ("a", "b<i>")], []
@@ -43,3 +45,34 @@ def test_a_real_difference_is_found_after_about_as_many_trials_as_it_says():
         differences({k: (v * 99)[: 10 + n] for k, v in outcomes.items()})[0]["better"] for n in (n_more // 3, n_more)
     ]
     assert verdicts == [None, "b"]
+
+
+def answer(cli, monkeypatch, typed, status=0):
+    monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+    return cli("trials", "run", status=status)
+
+
+def test_a_word_is_one_answer_and_a_corrected_line_is_understood_or_refused(cli, reaching, monkeypatch):
+    tally = shutil.copytree(reaching[1], Path("run")) / "trials.jsonl"
+    answer(cli, monkeypatch, "yes\nFailure\nmaybe\nsuccess\nundo\nno\n")
+    assert read_trials(Path("run")) == [True, False, False]
+    tally.write_text(tally.read_text().replace("true", '"false"', 1))
+    assert read_trials(Path("run")) == [False] * 3
+    tally.write_text(tally.read_text().replace('"false"', "False"))
+    assert "line 1 of" in answer(cli, monkeypatch, "q", status=2)
+
+
+def test_trials_and_scores_stay_with_their_weights_and_those_are_kept(cli, toy, monkeypatch):
+    flags = [*tiny(toy, "run"), "--save_freq=2", "--keep_checkpoints=1", "--eval_steps=0", "--resume=true"]
+    cli(*flags, "--keep_checkpoints=0")
+    shutil.rmtree("run/checkpoints/000008")
+    answer(cli, monkeypatch, "yy")
+    cli("eval", "--policy.path=run", f"--dataset.root={toy}", "--output_dir=run")
+    assert "drift" in vqtrain.compare(["run", "run"])["scores"]
+    cli(*flags, "--steps=10")
+    cli(*flags, "--steps=16")
+    assert saved("run") == [6, 10, 16]
+    assert "drift" not in vqtrain.compare(["run", "run"])["scores"]
+    shutil.rmtree("run/checkpoints")
+    cli(*flags, "--steps=6", "--seed=5")
+    assert read_trials(Path("run")) == []

@@ -1,8 +1,12 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import yaml
 
-from vqtrain import Policy
+from vqtrain import Policy, TrainConfig
+from vqtrain.export.upload import model_card
 
 import support
 from support import CAMERA, saved
@@ -61,7 +65,13 @@ def test_an_upload_is_private_by_default_and_holds_no_local_path(
 ):
     monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
     cli(*tiny(toy, "first", steps=2))
-    cli(*tiny(toy, "run", steps=2), f"--policy.path={tmp_path / 'first'}", *PUSH, *flags)
+    cli(
+        *tiny(toy, "run", steps=2),
+        f"--policy.path={tmp_path / 'first'}",
+        *PUSH,
+        *flags,
+        f"--env.kwargs={{scenes: [{toy}]}}",
+    )
     assert (hub.created.get("private") or hub.created.get("visibility") == "private") == is_private
     for content in hub.repositories["lab/policy"].values():
         assert str(toy.parents[1]).encode() not in content
@@ -77,3 +87,32 @@ def test_a_fine_grained_token_must_write_to_this_repository(cli, hub, toy, monke
     hub.token = {"role": "fineGrained", "fineGrained": {"scoped": [scope]}}
     printed = cli(*tiny(toy, "run", steps=2), *PUSH, status=status)
     assert ("can only read" in printed, not saved("run")) == (bool(status),) * 2
+
+
+def test_a_private_upload_to_a_public_repository_is_refused_before_step_1(cli, hub, toy, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
+    hub.repositories["lab/policy"] = {}
+    assert "--policy.private=false" in cli(*tiny(toy, "run", steps=2), *PUSH, status=2)
+    assert (saved("run"), hub.repositories["lab/policy"]) == ([], {})
+    cli(*tiny(toy, "run", steps=2), *PUSH, "--policy.private=false")
+    assert "model.safetensors" in hub.repositories["lab/policy"]
+
+
+def test_no_run_takes_an_upload_over_from_another(cli, hub, toy, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
+    cli(*tiny(toy, "first", steps=2), *PUSH)
+    hub.repositories["lab/policy"] = {}
+    lerobots = {"use_policy_training_preset": True, "policy": {"push_to_hub": True, "repo_id": "lab/policy"}}
+    Path("lerobot.json").write_text(json.dumps(lerobots | {"wandb": {"enable": True}}))
+    cli("--config_path=first/train_config.json", "--output_dir=again")
+    cli("--resume=true", "--checkpoint_path=first/checkpoints/last", "--output_dir=branch", "--steps=3")
+    assert "--wandb.enable" in cli("--config_path=lerobot.json", *tiny(toy, "trial", steps=2))
+    assert hub.repositories["lab/policy"] == {}
+
+
+@pytest.mark.parametrize(("backbone", "has_terms"), [("frozen", True), ("small", False)])
+def test_the_card_gives_imagenets_terms_and_only_its_own_weights_scores(cli, toy, backbone, has_terms):
+    cli(*support.tiny(toy, "run", steps=2), f"--policy.vision_backbone={backbone}")
+    config, folder = TrainConfig.load("run/train_config.json"), Path("run/checkpoints/last/pretrained_model")
+    card = model_card(folder, config.policy, config.dataset, 2, [{"step": 1, "success_rate": 1.0}])
+    assert ("non-commercial" in card, "success_rate" in card) == (has_terms, False)

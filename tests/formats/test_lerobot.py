@@ -84,7 +84,10 @@ def test_in_and_out_again_gives_lerobots_own_tensors(cli, real_data, name):
 def test_any_other_policy_goes_through_the_plugin(cli, toy):
     cli(*tiny(toy, "run"))
     printed = cli("export", "--policy.path=run", "--format=lerobot", "--output_dir=my export")
-    assert "lerobot-eval '--policy.path=my export' --discover_packages_path=vqtrain.export.lerobot_plugin" in printed
+    assert (
+        "--strategy.type=base '--policy.path=my export' --discover_packages_path=vqtrain.export.lerobot_plugin"
+        in printed
+    )
     torch.testing.assert_close(load_model("my export").state_dict(), load_model("run").state_dict(), atol=0, rtol=0)
 
 

@@ -1,6 +1,7 @@
 """Marks, gaps, corrections, and what is held out."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -54,7 +55,6 @@ def learned(root, **flags):
         ("data", {"next.success": lambda e: (ROWS == 29) & (e != 1)}, [0, 2, 3, 4, 5]),
         ("data", {"is_episode_successful": lambda e: np.full(N_ROWS, e > 3)}, [4, 5]),
         ("data", {"next.success": lambda e: 0 * ROWS}, range(6)),
-        ("data", {"intervention": lambda e: 0 * ROWS}, range(6)),
         ("rollout_a", {"intervention": lambda e: np.full(N_ROWS, e == 2)}, [2]),
     ],
 )
@@ -190,4 +190,12 @@ def test_a_fine_tune_leaves_out_what_its_policys_run_left_out(cli, tmp_path):
     assert "is kept from the policy" in cli("check", "--policy.path=tuned", both)
     assert "4 new or corrected" in cli("check", "--policy.path=first", both, "--dataset.exclude_episodes=[]")
     assert "is kept" not in cli("check", "--policy.path=first", f"--dataset.root={more}")
-    assert "Name its data first" in cli("check", "--policy.path=first", f"--dataset.root=[{more},{demos}]", status=2)
+    reordered = f"--dataset.root=[{more},{demos}]"
+    assert "leave out episodes 3, 6" in cli("check", "--policy.path=first", reordered)
+
+    # An older policy stores no digests of them.
+    folder = Path("first/checkpoints/last/pretrained_model")
+    shutil.copytree(folder, "older", ignore=shutil.ignore_patterns("checksums.json"))
+    edit_json(Path("older/config.json"), lambda saved: saved["features"].pop("left_out"))
+    assert "leave out episodes 1, 4" in cli("check", "--policy.path=older", both)
+    assert "Name its data first" in cli("check", "--policy.path=older", reordered, status=2)

@@ -58,7 +58,8 @@ class Handler(BaseHTTPRequestHandler):
         if action != "resolve":
             # As the Hub cuts short the list of a large dataset.
             listed = list(files)[: 2 if "/datasets/" in self.path else None]
-            return self.reply({"id": repo, "sha": COMMIT, "siblings": [{"rfilename": file} for file in listed]})
+            siblings = [{"rfilename": file} for file in listed]
+            return self.reply({"id": repo, "sha": COMMIT, "siblings": siblings, "private": repo in hub.private})
         if repo in hub.gated:
             return self.refuse(403, "GatedRepo")
         if name not in files:
@@ -76,8 +77,12 @@ class Handler(BaseHTTPRequestHandler):
             return self.refuse(403, "QuotaExceeded")
         if self.path == "/api/repos/create":
             repo = "{organization}/{name}".format(**json.loads(body))
-            hub.repositories.setdefault(repo, {})
             hub.created = json.loads(body)
+            if repo not in hub.repositories and (
+                hub.created.get("private") or hub.created.get("visibility") == "private"
+            ):
+                hub.private.append(repo)
+            hub.repositories.setdefault(repo, {})
             return self.reply({"url": f"{hub.url}/{repo}"})
         repo, action = re.match(r"/api/models/([^/]+/[^/]+)/(\w+)", self.path).groups()
         if action == "preupload":
@@ -98,6 +103,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories, self.revisions, self.gated, self.downloaded = {}, ["main"], [], []
+        self.private = []
         self.refuses_uploads = False
 
     def publish(self, repo, folder):

@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import shlex
+import socket
 import subprocess
 import sys
 import time
@@ -17,7 +18,7 @@ import torch
 from vqtrain import Policy
 from vqtrain.cli.main import main
 
-from support import PROJECT, arm, finish, so101
+from support import PROJECT, arm, finish, free_port, so101
 
 pytest.importorskip("lerobot", reason="`make test-lerobot` runs these")
 
@@ -54,10 +55,41 @@ def roll_out(cli, run, *flags):
 )
 def test_the_arm_reaches_the_block_no_faster_than_the_guards_allow(cli, run, flags):
     sent, _ = roll_out(cli, run, *flags)
+    assert_reached_within_the_guards(run, sent)
+
+
+def assert_reached_within_the_guards(run, sent):
     assert np.abs(sent[:, 0] - so101.GOAL).min() < 5
     assert sent[:, 1].max() > 0
     largest_step = Policy.from_pretrained(run, "cpu")._runner.guards.largest_step
     assert (np.abs(np.diff([so101.HOME, *sent], axis=0)) <= largest_step + 1e-3).all()
+
+
+@pytest.mark.parametrize("mode", ["rtc_guided", "chunk"])
+def test_the_manuals_commands_serve_it_through_lerobots_policy_server(cli, run, mode):
+    cli("export", f"--policy.path={run}", "--format=lerobot", "--output_dir=outputs/for_lerobot")
+    block = re.search(r"lerobot-policy-server .*?\n```", (PROJECT / "docs/serving.md").read_text(), re.DOTALL)[0][:-3]
+    mocks = {"so101_follower": "mock", "/dev/ttyACM0": "sent.jsonl", "height: 480, width: 640": "height: 48, width: 64"}
+    for real, mock in (mocks | {"\\\n": " ", "rtc_guided": mode}).items():
+        block = block.replace(real, mock)
+    server, client = ([Path(sys.executable).with_name(w[0]), *w[1:]] for w in map(shlex.split, block.splitlines()))
+    port = free_port()
+    server.append(f"--zenoh.listen_endpoints=[tcp/127.0.0.1:{port}]")
+    client += [f"--inference.endpoint=tcp/127.0.0.1:{port}", "--robot.discover_packages_path=mock_robot"]
+    client += ["--duration=8", "--return_to_initial_position=false", "--play_sounds=false"]
+    with Path("rollout.log").open("w") as log, subprocess.Popen(server, stdout=log, stderr=log) as process:
+        try:
+            wait_for(lambda: is_listening(port), process)
+            finish(client, env={"PYTHONPATH": f"{PROJECT / 'tests'}:{PROJECT / 'tests/with_lerobot'}"})
+        finally:
+            process.kill()
+    sent = np.array([json.loads(line) for line in Path("sent.jsonl").read_text().splitlines()])
+    assert_reached_within_the_guards(run, sent)
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))
 
 
 def test_another_rate_is_told(cli, run):

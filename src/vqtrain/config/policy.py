@@ -100,7 +100,9 @@ class PolicyConfig(Group):
     pretrained_backbone_weights: str | None = flag(
         "auto", "A Hub id or a safetensors file. auto: ImageNet's. null: none, and by default the small encoder."
     )
-    use_hues: bool = architecture(True, "Give the default encoder the hue of each part of the image, beside its features.")
+    use_hues: bool = architecture(
+        True, "Give the default encoder the hue of each part of the image, beside its features."
+    )
     use_group_norm: bool = architecture(False, "GroupNorm in place of BatchNorm. Excludes pretrained weights.")
     spatial_softmax_num_keypoints: int = architecture(32, "Keypoints found in each frame.", at_least=1)
     image_size: int | None = architecture(

@@ -9,6 +9,7 @@ from vqtrain.config.parsing import to_plain
 from vqtrain.policy.model import VQBeT
 from vqtrain.portable.guards import RANGE_MARGIN
 from vqtrain.portable.spec import Spec
+from vqtrain.portable.status import NEAR_THE_END
 
 _BLEND_SECONDS = 0.2
 
@@ -60,4 +61,5 @@ def describe(model: VQBeT) -> Spec:
         },
         "demonstrated": to_plain(shown) if shown else None,
         "longest_stall": float(model.memory.longest_stall) if model.memory else None,
+        "end_error": round(model.memory.overestimate_near(NEAR_THE_END), 3) if model.memory else 0.0,
     }

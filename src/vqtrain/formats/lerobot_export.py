@@ -25,6 +25,7 @@ from vqtrain.formats.lookup import PLUGIN_POLICY
 from vqtrain.formats.native import SavedPolicy
 
 PLUGIN_TYPE = "vqtrain_plugin"
+SERVER_CONFIG = "policy_server.json"
 
 _SHARED_SETTINGS = """
     n_obs_steps n_action_pred_token action_chunk_size normalization_mapping vision_backbone crop_is_random
@@ -96,6 +97,29 @@ def write_for_plugin(folder: Path, saved: SavedPolicy, options: dict[str, bool])
     native.write_policy(folder / PLUGIN_POLICY, saved)
     (folder / CONFIG).write_bytes(json_bytes(settings))
     _write_processors(folder, settings, None)
+    (folder / SERVER_CONFIG).write_bytes(json_bytes(_server_settings(saved.features.without_goals)))
+
+
+def _server_settings(features: Features) -> dict[str, Any]:
+    """For `lerobot-policy-server`, which must be told every feature."""
+
+    def feature(name: str, shape: list[int], dtype: str = "float32", **more: Any) -> dict[str, Any]:
+        return {"name": name, "shape": shape, "dtype": dtype, "semantics": "as-recorded"} | more
+
+    inputs = [feature(vector.key, [vector.width], names=vector.names) for vector in features.states]
+    inputs += [
+        feature(c.key, [*c.recorded, 1]) if c.depth_range else feature(c.key, [*c.recorded, 3], "uint8", kind="rgb")
+        for c in features.cameras
+    ]
+    return {
+        "deployment": "vqtrain",
+        "semantics": "as-recorded",
+        "model": {"device": "cpu"},
+        "execution": {"action_fps": features.fps or 30, "supported_modes": ["chunk", "rtc_guided"]},
+        "zenoh": {"listen_endpoints": ["tcp/127.0.0.1:7447"]},
+        "features": inputs,
+        "action_feature": feature("action", [len(features.action_names)], names=features.action_names),
+    }
 
 
 def write_stock(folder: Path, saved: SavedPolicy) -> None:

@@ -101,7 +101,7 @@ class FrozenEncoder(Encoder):
         self.feature_std.copy_(features.var(dim=0).mean().sqrt().clamp(min=0.1))
 
     def forward(self, frames: Tensor, draws: Draws = NO_DRAWS) -> Tensor:
-        """Resized frames (B, F, H, W, 3) to maps (B, F, h, w, D): the trunk's features, the camera's shift, any hues."""
+        """Resized frames (B, F, H, W, 3) to maps (B, F, h, w, D): features, the camera's shift, and any hues."""
         pixels = frames.flatten(0, 1).float()
         standardized = (pixels[:, *self.camera.centre_crop] - self.pixel_mean) / self.pixel_std
         maps = self.trunk(standardized.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)

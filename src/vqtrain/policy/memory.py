@@ -46,5 +46,13 @@ class Memory(nn.Module):
         strangeness = nearest[:, :NEIGHBOURS].mean(dim=1) / self.spacings[places].mean(dim=1)
         return self.progress[places[:, :NEIGHBOURS]].mean(dim=1), strangeness / self.threshold
 
+    def overestimate_near(self, end: float) -> float:
+        """By how much it overestimates, one time in ten, the progress of its own rows that it puts beyond `end`."""
+        keys, progress = self.keys.cpu(), self.progress.cpu()
+        distances = torch.cdist(keys, keys).fill_diagonal_(torch.inf)
+        recalled = progress[distances.topk(min(NEIGHBOURS, len(keys)), largest=False).indices].mean(dim=1)
+        errors = (recalled - progress)[recalled > end]
+        return float(errors.quantile(0.9)) if len(errors) else 0.0
+
     def forward(self, described: Tensor, task: Tensor | None) -> tuple[Tensor, Tensor]:
         return self.recall(self.distances(described, task))

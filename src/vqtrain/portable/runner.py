@@ -83,11 +83,15 @@ class Runner:
         self._tick, self._asked_at = 0, -self._interval
         self._expected_by = 0.0  # by the clock
         self._doubted: States | None = None  # the last reading, if it was refused
+        self._believed: States = np.zeros((1, 0), np.float32)  # the last one that was not
         self._for_robots(1)
         self.monitor.reset()
 
     def _for_robots(self, n_robots: int) -> None:
-        self._trackers = [StatusTracker(self.spec["longest_stall"], self.spec["fps"] or 30) for _ in range(n_robots)]
+        self._trackers = [
+            StatusTracker(self.spec["longest_stall"], self.spec["fps"] or 30, self.spec["end_error"])
+            for _ in range(n_robots)
+        ]
         self._task_numbers = np.zeros(n_robots, np.int64)
         self._faults = [""] * n_robots  # of each robot's cameras, at the last prediction
         self._is_held = np.zeros(n_robots, bool)
@@ -200,9 +204,10 @@ class Runner:
         if not (self._states and targets.size):
             return np.zeros(len(state), bool)
         doubted, self._doubted = self._doubted, None
-        strays = self.follower.strays(state, self._states[-1], targets)
+        self._believed = self._states[-1] if doubted is None else self._believed
+        strays = self.follower.strays(state, self._believed, targets)
         was_moved = np.asarray(strays.any(axis=1))
-        if not was_moved.any() or self.options.force or self.options.trusts_readings:
+        if not was_moved.any() or self.options.trusts_readings:
             return was_moved
         pose = self.follower.pose(state, targets[:, 0])
         is_believable = self.follower.is_at_a_start(state, targets[:, 0]) | (time.monotonic() > self._expected_by)
@@ -212,6 +217,8 @@ class Runner:
             )
         for robot in np.flatnonzero(was_moved & ~is_believable):
             self._doubted, joint = state, int(strays[robot].argmax())
+            if self.options.force:
+                return was_moved & is_believable
             raise Refusal(
                 f"{self.spec['output']['names'][joint]} reads {pose[robot, joint]:g}, far from where it was sent, so "
                 "no action is given. Ask again: after a second such reading, or a reset, the robot goes on from there."

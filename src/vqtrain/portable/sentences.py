@@ -16,7 +16,7 @@ from .spec import Spec
 # The cosine below which two sentences are about different things.
 _LEAST_LIKENESS = 0.4
 # From 0 midway between two tasks, to 1 at the nearer one.
-_LEAST_LEAD = 0.45
+_LEAST_LEAD = 0.8
 _SENTENCES_REMEMBERED = 1024
 # Between letters only, since beside a number it may be a sign.
 _JOINER = re.compile(r"(?<=[^\W\d_])[-_](?=[^\W\d_])")
@@ -85,11 +85,30 @@ def embed(encoder: str, sentence: str) -> NDArray[np.float32]:
     return vector / np.linalg.norm(vector)
 
 
-def _is_clear(likeness: NDArray[np.float64], vectors: NDArray[np.float64]) -> bool:
-    """Whether a sentence has what sets its nearest task apart from each other one: "green" is neither red nor blue."""
-    best = likeness.argmax()
-    gaps = 1 - vectors @ vectors[best]
-    return bool((likeness[best] - likeness >= _LEAST_LEAD * likeness[best] * gaps - 1e-4).all())
+def _words(sentence: str) -> list[str]:
+    return re.findall(r"[^\W_]+", plain(sentence)[:300])
+
+
+def _names_another_thing(sentence: str, task: str) -> bool:
+    """Whether it repeats the task word for word from its verb on, but puts other words in the place of some."""
+    ours, theirs = _words(sentence), _words(task)
+    changes = [own for own in difflib.SequenceMatcher(None, theirs, ours).get_opcodes() if own[0] != "equal"]
+    n_replaced = sum(end - start for kind, start, end, _, _ in changes if kind == "replace")
+    return (
+        bool(changes)
+        and all(kind == "replace" and start > 0 for kind, start, *_ in changes)
+        and 3 * n_replaced <= len(theirs)
+    )
+
+
+def _is_in_between(
+    sentence: str, tasks: list[str], likeness: NDArray[np.float64], vectors: NDArray[np.float64]
+) -> bool:
+    """Whether it lacks what sets its nearest task apart from another one: "green" is neither red nor blue."""
+    best = int(likeness.argmax())
+    is_near_too = likeness[best] - likeness < _LEAST_LEAD * likeness[best] * (1 - vectors @ vectors[best])
+    telling = [set(_words(tasks[best])) - set(_words(tasks[other])) for other in np.flatnonzero(is_near_too)]
+    return any(words and words.isdisjoint(_words(sentence)) for words in telling)
 
 
 class TaskBook:
@@ -121,9 +140,8 @@ class TaskBook:
             raise BadInput(f"{refusal} {error}") from error
         if likeness.max() < _LEAST_LIKENESS:
             raise BadInput(f"{refusal} None of its tasks means anything like it.")
-        if not _is_clear(likeness, np.array(self.spec["task_vectors"])):
-            raise BadInput(
-                f"{refusal} It is about as like one of them as another. Use the words of the one that you mean."
-            )
+        vectors, nearest = np.array(self.spec["task_vectors"]), tasks[likeness.argmax()]
+        if _names_another_thing(sentence, nearest) or _is_in_between(sentence, tasks, likeness, vectors):
+            raise BadInput(f"{refusal} This may name something else. If you mean one of those, use its words.")
         self.warn(f"The new wording {sentence!r} is taken for the task {tasks[likeness.argmax()]!r}.")
         return int(likeness.argmax()) + 1

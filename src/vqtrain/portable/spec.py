@@ -81,3 +81,4 @@ class Spec(TypedDict):
     demonstrated: Shown | None
     # The most ticks that a demonstration went without progress. None for a policy without a status.
     longest_stall: float | None
+    end_error: float  # by how much its progress may be too high near the end

@@ -3,9 +3,12 @@
 import math
 from dataclasses import dataclass
 
-# Progress beyond _NEAR_THE_END leads to a finish, in an episode that has been seen at less than _UNDER_WAY.
-_NEAR_THE_END, _UNDER_WAY = 0.92, 0.8
-# Nor does an episode finish before a joint has crossed this share of its range: its start may look like its end.
+# Progress beyond NEAR_THE_END leads to a finish, in an episode that has been seen at less than _UNDER_WAY.
+NEAR_THE_END, _UNDER_WAY = 0.92, 0.8
+# Progress may be this much too high there. Beyond that, the end is hard to tell, as where people go on adjusting an
+# object, and the robot gets this many times the excess as extra time.
+_USUAL_END_ERROR, _END_PATIENCE = 0.04, 6
+# No episode finishes before a joint has crossed this share of its range: its start may look like its end.
 _LEAST_TRAVEL = 0.1
 # Strangeness is 1 a little beyond the held-out demonstrations' highest. A finish must look more familiar than that.
 _FAMILIAR = 0.9
@@ -28,8 +31,9 @@ class Status:
 class StatusTracker:
     """One robot's episode."""
 
-    def __init__(self, longest_stall: float | None, fps: float) -> None:
+    def __init__(self, longest_stall: float | None, fps: float, end_error: float = 0) -> None:
         self.longest_stall, self.fps = longest_stall, fps
+        self._extra_share = _END_PATIENCE * max(0, end_error - _USUAL_END_ERROR)
         self.restart()
 
     def restart(self) -> None:
@@ -70,9 +74,9 @@ class StatusTracker:
     def _expect_the_end(self, tick: int, progress: float, travel: float) -> None:
         """The robot stops at a finish, so it first gets the time that the slowest demonstration took from here."""
         assert self.longest_stall is not None
-        if progress > _NEAR_THE_END and self._lowest < _UNDER_WAY and travel > _LEAST_TRAVEL:
+        if progress > NEAR_THE_END and self._lowest < _UNDER_WAY and travel > _LEAST_TRAVEL:
             longest_episode = self.longest_stall / (2 * PROGRESS_STEP)
-            self._ends_at = min(self._ends_at, tick + (1 - progress) * longest_episode)
+            self._ends_at = min(self._ends_at, tick + (1 - progress + self._extra_share) * longest_episode)
         elif progress < _UNDER_WAY:
             self._ends_at = math.inf
 

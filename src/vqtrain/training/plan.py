@@ -132,7 +132,7 @@ def resolve(
     start: SavedPolicy | None,
     split: Split,
     launch: Launch,
-    left_out: list[str] | None,
+    left_out: list[str] | None = None,
 ) -> RunPlan:
     """`saved` is the config of the checkpoint to resume, and `start` the policy whose weights the run begins with."""
     required = start.features if start else None

@@ -27,6 +27,7 @@ class Mock(Robot):
     config_class, name, is_connected, is_calibrated = MockConfig, "mock", True, True
     connect = disconnect = calibrate = configure = lambda self, *arguments, **options: None
     action_features = dict.fromkeys(JOINTS, float)
+    supports_position_hold = True
 
     def __init__(self, config):
         self.config, self.cameras, self.robot_type, self.id, self.state = config, {}, "mock", "mock", HOME
