@@ -63,17 +63,17 @@ def progress(
 
     `uneven_seconds` are those spent and those to come of any work that falls on some steps only.
     """
-    began = spoke = time.monotonic()
+    began = spoke = time.perf_counter()
 
     def eta(now_done: int) -> str:
         spent, to_come = uneven_seconds()
-        pace = max(0, time.monotonic() - began - spent) / max(1, now_done - done)
+        pace = max(0, time.perf_counter() - began - spent) / max(1, now_done - done)
         return f"ETA {timedelta(seconds=round(pace * (total - now_done) + to_come))}"
 
     def say_line(now_done: int, status: str = "") -> None:
         nonlocal spoke
-        if status or now_done == total or time.monotonic() - spoke > _SECONDS_BETWEEN_LINES:
-            spoke = time.monotonic()
+        if status or now_done == total or time.perf_counter() - spoke > _SECONDS_BETWEEN_LINES:
+            spoke = time.perf_counter()
             say(f"{title} {now_done}/{total}  {eta(now_done)}  {status}".rstrip())
 
     if not (_speaks() and sys.stdout.isatty()):

@@ -129,6 +129,17 @@ def test_a_new_task_resets_the_status(reaching):
         assert runner.statuses[0].is_finished == is_finished
 
 
+def test_a_task_that_ends_with_a_release_is_not_finished_before_it(reaching):
+    spec = describe(load_model(reaching[1]))
+    spec["demonstrated"]["final_grips"] = [[2, 5, 15]]
+    runner, state = Runner(spec, network := Racing(GOAL), print), arm.HOME
+    for grip, progress, is_finished in ((-15, 0.5, False), (-15, 1, False), (10, 1, True)):
+        network.target[2], network.progress = grip, progress
+        for _ in range(30):
+            state = runner.act(Tick(np.float32([[*state, *GOAL]]), [], False, [""]))[0]
+        assert runner.statuses[0].is_finished == is_finished
+
+
 def test_where_every_demonstration_is_slow_so_is_the_policy(cli, tmp_path):
     def episode(side):
         heights = np.r_[np.linspace(200, 20, 19), np.linspace(19, 0, 20), np.linspace(10, 200, 20)]

@@ -6,7 +6,7 @@ import pytest
 from vqtrain import Policy
 from vqtrain.learning.waits import without_waits
 
-from support import CAMERA, arm, encoded, load, write_dataset
+from support import CAMERA, arm, encoded, load, write_dataset, write_episodes
 
 WAIT = slice(20, 45)
 LENGTH = 70
@@ -125,3 +125,22 @@ def test_a_slow_and_steady_move_is_no_wait(tmp_path, share_of_the_usual_speed):
     numbers = {"action": actions, arm.STATE: actions - np.tile(speeds[:, None] * [1, -2], (4, 1))}
     dataset = load(write_dataset(tmp_path, [180] * 4, cameras={}, numbers=numbers, fps=30))
     assert len(without_waits(dataset).actions) == len(actions)
+
+
+SECONDS = np.arange(1, 121)[:, None] / 30
+SLOW_MOVES = {
+    "an eased insertion": (1 - np.cos(np.pi * SECONDS / 4)) * [0, 0, -0.01],
+    "a small circle": 0.005 * np.hstack([np.sin(2 * SECONDS), 1 - np.cos(2 * SECONDS), 0 * SECONDS]),
+    "tracking to and fro": np.sin(1.5 * SECONDS) * [0.01, 0, 0],
+}
+
+
+@pytest.mark.parametrize("move", SLOW_MOVES)
+def test_a_slow_curve_is_no_wait_even_with_a_tremor(tmp_path, move):
+    slow = SLOW_MOVES[move]
+    path = np.vstack([np.linspace([-0.3, -0.3, 0.3], 0, 60), slow, np.linspace(slow[-1], [-0.2, 0.2, 0.25], 50)])
+    paths = path + np.random.default_rng(0).normal(0, 1e-4, (4, *path.shape))
+    dataset = load(
+        write_episodes(tmp_path, [{"action": own, arm.STATE: np.r_[own[:1], own[:-1]]} for own in paths], fps=30)
+    )
+    assert len(dataset.actions) - len(without_waits(dataset).actions) < 0.05 * 4 * len(slow)

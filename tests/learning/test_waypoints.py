@@ -1,5 +1,6 @@
 """Grasps and releases are found in the data, learned as waypoints, and steered to."""
 
+import itertools
 import sys
 from pathlib import Path
 
@@ -153,3 +154,16 @@ def test_ranks_do_not_change_what_waypoints_learn(picks):
     finish([*torchrun(2), *flags("ranks", 4)])
     for name in ("waypoint_loss", "offset_loss", "grad_norm"):
         assert metrics("ranks")[-1][name] == pytest.approx(metrics("alone")[-1][name], rel=1e-3)
+
+
+def test_a_gripper_that_chatters_in_a_few_episodes_gives_no_waypoints(tmp_path):
+    numbers = itertools.count()
+
+    def change(episode):
+        actions = episode["action"].copy()
+        actions[:, 3] = np.arange(gripper.LENGTH) > 33  # It closes in passing.
+        if next(numbers) == 0:
+            actions[gripper.CLOSING, 3] = actions[gripper.OPENING, 3] = [0, 1, 0, 1, 0]
+        return episode | {"action": actions}
+
+    assert find_grippers(load(gripper.write_picks(tmp_path, change=change))) == []

@@ -123,6 +123,7 @@ class Demonstrated:
     starts: list[list[float]] = field(default_factory=list)  # the lowest and the highest first state
     cameras: list[CameraRecord] = field(default_factory=list)
     motion: Motion | None = None
+    final_grips: list[list[float]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

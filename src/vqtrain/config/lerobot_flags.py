@@ -139,7 +139,7 @@ RULES = [
     ),
     _needless("dataset.streaming_* dataset.video_decoder_cache_size", "videos are decoded once into a cache"),
     _refused("dataset.storage_options", "download the files, and pass --dataset.root"),
-    _refused("policy.type", "vqtrain trains VQ-BeT only (LeRobot's sizes: --config_path=pusht_lerobot)", "vqbet"),
+    _refused("policy.type", "vqtrain trains VQ-BeT only, so drop this flag and those of the other policy", "vqbet"),
     _refused("env.discover_packages_path", "use --env.type=module:Id"),
     _refused("scheduler.type scheduler", "phase 2 always warms up, then follows a cosine", "vqbet"),
     _refused("scheduler.num_cycles", "the cosine always ends with the run", "0.5"),

@@ -25,7 +25,7 @@ class Session:
             self._runner = Runner(spec, TorchNetwork(model), self._warnings.append, options)
 
     def answer(self, message: bytes | str) -> bytes:
-        request, began, horizon = wire.unpack(message), time.monotonic(), self.spec["n_action_steps"]
+        request, began, horizon = wire.unpack(message), time.perf_counter(), self.spec["n_action_steps"]
         n_executed = _whole_number(request, "n_executed", None)
         request.setdefault(TASK, request.get("prompt"))  # openpi's word for it
         history = request.get("history", [])
@@ -40,7 +40,7 @@ class Session:
                 self._runner.reset(_whole_number(request, "seed", None))
             actions = self._runner.chunk(ticks, n_executed, from_pose=True)[0, :horizon]
         reply = {"actions": actions, "status": dataclasses.asdict(self._runner.statuses[0])}
-        reply["server_timing"] = {"infer_ms": 1000 * (time.monotonic() - began)}
+        reply["server_timing"] = {"infer_ms": 1000 * (time.perf_counter() - began)}
         for warning in self._warnings:
             console.warn(warning)
         packed = wire.pack(reply | ({"warnings": "\n".join(self._warnings)} if self._warnings else {}))

@@ -21,14 +21,18 @@ _BLOCKED = 0.02
 _SPEED_SPAN = 2  # timesteps on each side
 
 
+def possible_grippers(dataset: Dataset) -> list[int]:
+    columns = _named_grippers(dataset) or _last_columns(dataset)
+    return [column for column in columns if dataset.space.joints[column].kind != "velocity"]
+
+
 def find_grippers(dataset: Dataset) -> list[int]:
     """The action columns that open or close in most demonstrations, while the arm stops for them.
 
     That leaves out the last joint of an arm without a gripper, and a script that grasps in passing, which waypoints do
     not help. The result is also empty if the state does not show the arm's pose.
     """
-    columns = _named_grippers(dataset) or _last_columns(dataset)
-    candidates = [column for column in columns if dataset.space.joints[column].kind != "velocity"]
+    candidates = possible_grippers(dataset)
     if not candidates or not dataset.space.arm_joints(candidates):
         return []
     is_slow = _relative_speeds(dataset, candidates) < _SLOW
@@ -36,7 +40,10 @@ def find_grippers(dataset: Dataset) -> list[int]:
     for column in candidates:
         is_used = len(np.unique(dataset.episode_places(_swings(dataset, column)))) > len(dataset.episodes) / 2
         steps = np.abs(np.diff(dataset.actions[:, column], prepend=0)) * ~dataset.is_first
-        if is_used and steps[is_slow].sum() > _LEAST_SHARE_ALONE * steps.sum():
+        # By episode, or a few in which the gripper chatters would decide.
+        slow_steps = steps * is_slow
+        stops = [slow_steps[rows].sum() > _LEAST_SHARE_ALONE * steps[rows].sum() for rows in dataset.episodes.values()]
+        if is_used and np.mean(stops) > 0.5:
             grippers.append(column)
     return grippers
 

@@ -15,8 +15,10 @@ _SHORTEST_SECONDS, _FEWEST_ROWS = 0.4, 4
 # A wait gets on at under this share of the mean pace. A joystick's small moves are taps between stops, and a policy
 # stalls in those stops. A hand that leads by position moves slowly where it must be precise, and that must stay.
 _SLOW_VELOCITIES, _SLOW_POSITIONS = 0.3, 0.1
-# A move is steady if none of its parts differs from their mean by more than this share.
-_MOST_UNEVENNESS, _ROUNDING = 0.4, 1e-4
+# A move is smooth if its speed changes by less than this share from one part to the next, in the mean square.
+_MOST_UNEVENNESS, _ROUNDING = 0.3, 1e-4
+# Smoothness is judged only among parts that are at most this many times as fast as a wait.
+_STILL_SLOW = 3
 # After a switch, such as a gripper that the state does not show, this much of a wait stays for it to take effect.
 _SETTLING_SECONDS = 0.3
 # Something happened if a cell of this grid changed by this many levels.
@@ -43,9 +45,10 @@ def without_waits(dataset: Dataset) -> Dataset:
 
     slow = _SLOW_VELOCITIES if 2 * len(velocities) > len(drives) else _SLOW_POSITIONS
     slow_firsts = firsts[paces < slow * paces.mean()]
+    is_smooth = _is_smooth_motion(path, slow_firsts, span, fastest=_STILL_SLOW * slow * paces.mean())
     # The second row is an edge too, since the first may be left over from the episode before.
     edges = {row for rows in stretches for row in (*rows[:2], rows[-1])}
-    waits = _joined(slow_firsts[~_is_steady_motion(path, slow_firsts, span)], span, edges)
+    waits = _joined(slow_firsts[~is_smooth], span, edges)
 
     # Dropped velocities are added to a kept one, so their path counts in full, or the sum could outgrow every step.
     tremor_of_positions = tremor.copy()
@@ -86,19 +89,22 @@ def _tremor_reach(dataset: Dataset, velocities: list[int]) -> NDArray[np.float64
     return np.hstack([np.delete(of_actions, velocities), of_state])
 
 
-def _is_steady_motion(path: NDArray[np.float64], firsts: NDArray[np.int64], span: int) -> NDArray[np.bool_]:
-    """Whether the `span` rows from each of `firsts` are part of a move in one direction at one speed, however slow."""
+def _is_smooth_motion(
+    path: NDArray[np.float64], firsts: NDArray[np.int64], span: int, fastest: float
+) -> NDArray[np.bool_]:
+    """Whether the `span` rows from each of `firsts` are part of a deliberate move, however slow, straight or curved."""
     sums = np.vstack([np.zeros_like(path[:1]), path.cumsum(axis=0)])
-    part = span // 2
-    is_steady = np.zeros(len(firsts), bool)
-    # The means of five half spans, which end with the span, surround it or begin with it.
-    for shift in (-3 * part, -3 * part // 2, 0):
-        edges = (firsts[:, None] + shift + part * np.arange(6)).clip(0, len(path))
-        moves = np.diff(sums[edges], n=2, axis=1)
-        usual = moves.mean(axis=1)
-        unevenness = np.linalg.norm(moves - usual[:, None], axis=2).max(axis=1)
-        is_steady |= unevenness + _ROUNDING < _MOST_UNEVENNESS * np.linalg.norm(usual, axis=1)
-    return is_steady
+    is_smooth = np.zeros(len(firsts), bool)
+    # The means of five parts, which end with the span, surround it or begin with it. Longer parts even out a tremor.
+    for part in (span // 2, span):
+        for shift in np.linspace(span - 5 * part, 0, 5).round().astype(int):
+            edges = (firsts[:, None] + shift + part * np.arange(6)).clip(0, len(path))
+            moves = np.diff(sums[edges], n=2, axis=1) / part**2
+            speeds = np.linalg.norm(moves, axis=2)
+            unevenness = np.square(np.diff(moves, axis=1)).sum(axis=2).mean(axis=1)
+            is_even = unevenness + (_ROUNDING / part**2) ** 2 < _MOST_UNEVENNESS * np.square(speeds).mean(axis=1)
+            is_smooth |= is_even & (speeds.max(axis=1) < fastest)
+    return is_smooth
 
 
 def commanded_state(dataset: Dataset) -> NDArray[np.float64]:

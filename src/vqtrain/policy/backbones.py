@@ -83,8 +83,11 @@ class ResNet(nn.Module):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
 
     def forward(self, x: Tensor) -> Tensor:
+        x = self.bn1(self.conv1(x))
+        if x.is_mps:  # Pooling's backward pass aborts there with channels last (pytorch/pytorch#175190).
+            x = x.contiguous()
         # The ReLU commutes with the pooling, and has a quarter of the work after it.
-        x = F.relu(F.max_pool2d(self.bn1(self.conv1(x)), 3, stride=2, padding=1))
+        x = F.relu(F.max_pool2d(x, 3, stride=2, padding=1))
         for stage in (self.layer1, self.layer2, self.layer3, self.layer4):
             x = stage(x)
         return x

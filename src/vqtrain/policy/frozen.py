@@ -33,7 +33,8 @@ def hidden_width(config: PolicyConfig) -> int:
 
 def _hues_of(pixels: Tensor) -> Tensor:
     """Pixels (B, H, W, 3) to each cell's colour without its brightness (B, h, w, 3). Grey is about 0."""
-    colours = F.avg_pool2d(pixels.permute(0, 3, 1, 2), Trunk.stride, ceil_mode=True).permute(0, 2, 3, 1)
+    planes = pixels.permute(0, 3, 1, 2).contiguous()  # MPS pools a crop with channels last wrongly.
+    colours = F.avg_pool2d(planes, Trunk.stride, ceil_mode=True).permute(0, 2, 3, 1)
     return colours / (colours.mean(dim=-1, keepdim=True) + _DARK) - 1
 
 

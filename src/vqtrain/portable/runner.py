@@ -22,6 +22,8 @@ from .status import Status, StatusTracker
 
 # A caller that is silent for this long beyond its actions has paused, and the robot may have been moved meanwhile.
 _PAUSE_SECONDS = 1.0
+# A robot has moved once a joint has crossed this share of its range.
+_LEAST_TRAVEL = 0.1
 
 
 class Prediction(NamedTuple):
@@ -318,8 +320,15 @@ class Runner:
         self._travels = np.maximum(self._travels, self.monitor.travel(moves))
         for robot, tracker in enumerate(self._trackers):
             progress, strangeness = float(prediction.progress[robot]), float(prediction.strangeness[robot])
-            tracker.update(self._asked_at, progress, strangeness, self._faults[robot], self._travels[robot])
+            tracker.update(self._asked_at, progress, strangeness, self._faults[robot], self._may_end(robot))
             self._is_held[robot] = self._must_hold(tracker, self._faults[robot])
+
+    def _may_end(self, robot: int) -> bool:
+        """Not before it has moved, as its start may look like its end, and not before its last grasp or release."""
+        grips = self.spec["demonstrated"]["final_grips"] if self.spec["demonstrated"] else []
+        if self._sent is None or self._travels[robot] < _LEAST_TRAVEL:
+            return False
+        return all(low <= self._sent[robot, int(column)] <= high for column, low, high in grips)
 
     def _must_hold(self, tracker: StatusTracker, camera_fault: str) -> bool:
         if camera_fault and not self.options.force:

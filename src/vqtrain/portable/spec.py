@@ -54,6 +54,7 @@ class Shown(TypedDict):
     starts: list[list[float]]
     cameras: list[CameraRecord]
     motion: Motion | None
+    final_grips: list[list[float]]  # for each gripper: its column, and its lowest and highest command at the end
 
 
 class Shape(TypedDict):

@@ -8,8 +8,6 @@ NEAR_THE_END, _UNDER_WAY = 0.92, 0.8
 # Progress may be this much too high there. Beyond that, the end is hard to tell, as where people go on adjusting an
 # object, and the robot gets this many times the excess as extra time.
 _USUAL_END_ERROR, _END_PATIENCE = 0.04, 6
-# No episode finishes before a joint has crossed this share of its range: its start may look like its end.
-_LEAST_TRAVEL = 0.1
 # Strangeness is 1 a little beyond the held-out demonstrations' highest. A finish must look more familiar than that.
 _FAMILIAR = 0.9
 # So much progress ends a stall, which may last this many times as long as any demonstrated one.
@@ -46,8 +44,8 @@ class StatusTracker:
         self._ends_at = math.inf
         self._at_start_since = math.inf
 
-    def update(self, tick: int, progress: float, strangeness: float, fault: str = "", travel: float = 1) -> None:
-        """`fault` is what is wrong with a camera, and `travel` the most of its range that a joint has crossed."""
+    def update(self, tick: int, progress: float, strangeness: float, fault: str = "", may_end: bool = True) -> None:
+        """`fault` is what is wrong with a camera. Without `may_end`, the robot has something left to do."""
         if self.longest_stall is None:
             return
         if self._is_back_at_the_start(tick, progress, is_familiar=strangeness < 1 and not fault):
@@ -58,8 +56,10 @@ class StatusTracker:
         self._strangeness = ((self._strangeness or min(strangeness, 1)) + strangeness) / 2  # One look may mislead.
         if progress > self._mark + PROGRESS_STEP or fault:  # A robot that waits for its camera is not stalled.
             self._mark, self._marked_at = self._mark if fault else progress, tick
-        if max(strangeness, self._strangeness) < _FAMILIAR and not fault:
-            self._expect_the_end(tick, progress, travel)
+        if not may_end:
+            self._ends_at = math.inf
+        elif max(strangeness, self._strangeness) < _FAMILIAR and not fault:
+            self._expect_the_end(tick, progress)
         if self.status.is_finished or (tick >= self._ends_at and not fault):
             self.status = Status(1.0, True, False, "")
             return
@@ -71,10 +71,10 @@ class StatusTracker:
         self.was_lost |= bool(reason)
         self.status = Status(progress, False, bool(reason), reason)
 
-    def _expect_the_end(self, tick: int, progress: float, travel: float) -> None:
+    def _expect_the_end(self, tick: int, progress: float) -> None:
         """The robot stops at a finish, so it first gets the time that the slowest demonstration took from here."""
         assert self.longest_stall is not None
-        if progress > NEAR_THE_END and self._lowest < _UNDER_WAY and travel > _LEAST_TRAVEL:
+        if progress > NEAR_THE_END and self._lowest < _UNDER_WAY:
             longest_episode = self.longest_stall / (2 * PROGRESS_STEP)
             self._ends_at = min(self._ends_at, tick + (1 - progress + self._extra_share) * longest_episode)
         elif progress < _UNDER_WAY:

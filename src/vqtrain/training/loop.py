@@ -22,7 +22,7 @@ class Loop:
         self.phase, self.batches, self.evaluator, self.journal, self.stop = phase, batches, evaluator, journal, stop
         self.plan, self.launch, self.position = journal.plan, journal.launch, journal.position
         self.updater = updater_for(phase, self.launch, self.plan)
-        self._saved_step, self._logged = self.position.step, (self.position.step, time.monotonic())
+        self._saved_step, self._logged = self.position.step, (self.position.step, time.perf_counter())
 
     def run(self) -> None:
         phase, plan, position = self.phase, self.plan, self.position
@@ -45,7 +45,7 @@ class Loop:
 
     def _log(self) -> str:
         self._refuse_divergence()
-        step, metrics, now = self.position.step, self.updater.metrics(), time.monotonic()
+        step, metrics, now = self.position.step, self.updater.metrics(), time.perf_counter()
         seconds, rate = (now - self._logged[1]) / (step - self._logged[0]), float(self.phase.pace(step).rate)
         self._logged = (step, now)
         progress = {"lr": rate, "samples": self.position.n_samples, "step_seconds": round(seconds, 6)}

@@ -3,9 +3,13 @@
 import numpy as np
 
 from vqtrain.config.features import Demonstrated
-from vqtrain.data.dataset import Split
+from vqtrain.data.dataset import Dataset, Split
 from vqtrain.learning.demonstrated.cameras import describe_cameras
 from vqtrain.learning.demonstrated.motion import sample_motion
+from vqtrain.learning.grasps import possible_grippers
+
+# As a share of its range.
+_GRIP_MARGIN = 0.15
 
 
 def demonstrated(split: Split, known: Demonstrated | None) -> Demonstrated:
@@ -27,4 +31,16 @@ def demonstrated(split: Split, known: Demonstrated | None) -> Demonstrated:
         starts=[dataset.state[starts].min(axis=0).tolist(), dataset.state[starts].max(axis=0).tolist()],
         cameras=cameras,
         motion=sample_motion(split),
+        final_grips=_final_grips(split.dataset, whole),
     )
+
+
+def _final_grips(dataset: Dataset, episodes: list[int]) -> list[list[float]]:
+    """A few episodes may have been stopped early, so they do not count."""
+    grips = []
+    for column in possible_grippers(dataset) if episodes else ():
+        commands = dataset.actions[:, column]
+        low, high = np.quantile(commands[[dataset.episodes[episode][-1] for episode in episodes]], [0.15, 0.85])
+        margin = _GRIP_MARGIN * np.ptp(commands)
+        grips.append([column, float(low - margin), float(high + margin)])
+    return grips

@@ -64,13 +64,13 @@ class CachedFeatures:
         return list(map(Key, timesteps.ravel().tolist(), augmentations.tolist()))
 
     def _add(self, groups: Integers) -> None:
-        began = time.monotonic()
+        began = time.perf_counter()
         keys = [list(dict.fromkeys(self._keys(group))) for group in groups]
         # Augmenting a frame is many small operations, so a core for each group beats all cores on one.
         with one_thread_each():
             for own, features in zip(keys, self._workers.map(self._encode, keys), strict=True):
                 self.cache.put(own, features)
-        self._seconds_encoding += time.monotonic() - began
+        self._seconds_encoding += time.perf_counter() - began
         self._groups_held += len(groups)
         self._groups_encoded += len(groups)
 
