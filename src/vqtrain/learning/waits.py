@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.scenery import as_pictures, relit, unlikeness
+from vqtrain.learning.taps import is_tapped
 from vqtrain.learning.tremor import movement_scale, tremor_reach
 
 _SHORTEST_SECONDS, _FEWEST_ROWS = 0.4, 4
@@ -17,6 +18,8 @@ _SHORTEST_SECONDS, _FEWEST_ROWS = 0.4, 4
 _SLOW_VELOCITIES, _SLOW_POSITIONS = 0.3, 0.1
 # A move is smooth if its speed changes by less than this share from one part to the next, in the mean square.
 _MOST_UNEVENNESS, _ROUNDING = 0.3, 1e-4
+# Taps of a key are smooth on average too, so among taps only an even speed counts.
+_MOST_UNEVENNESS_OF_TAPS = 0.03
 # Smoothness is judged only among parts that are at most this many times as fast as a wait.
 _STILL_SLOW = 3
 # After a switch, such as a gripper that the state does not show, this much of a wait stays for it to take effect.
@@ -45,7 +48,8 @@ def without_waits(dataset: Dataset) -> Dataset:
 
     slow = _SLOW_VELOCITIES if 2 * len(velocities) > len(drives) else _SLOW_POSITIONS
     slow_firsts = firsts[paces < slow * paces.mean()]
-    is_smooth = _is_smooth_motion(path, slow_firsts, span, fastest=_STILL_SLOW * slow * paces.mean())
+    most_unevenness = _MOST_UNEVENNESS_OF_TAPS if is_tapped(dataset, 2 * span) else _MOST_UNEVENNESS
+    is_smooth = _is_smooth_motion(path, slow_firsts, span, _STILL_SLOW * slow * paces.mean(), most_unevenness)
     # The second row is an edge too, since the first may be left over from the episode before.
     edges = {row for rows in stretches for row in (*rows[:2], rows[-1])}
     waits = _joined(slow_firsts[~is_smooth], span, edges)
@@ -90,7 +94,7 @@ def _tremor_reach(dataset: Dataset, velocities: list[int]) -> NDArray[np.float64
 
 
 def _is_smooth_motion(
-    path: NDArray[np.float64], firsts: NDArray[np.int64], span: int, fastest: float
+    path: NDArray[np.float64], firsts: NDArray[np.int64], span: int, fastest: float, most_unevenness: float
 ) -> NDArray[np.bool_]:
     """Whether the `span` rows from each of `firsts` are part of a deliberate move, however slow, straight or curved."""
     sums = np.vstack([np.zeros_like(path[:1]), path.cumsum(axis=0)])
@@ -102,7 +106,7 @@ def _is_smooth_motion(
             moves = np.diff(sums[edges], n=2, axis=1) / part**2
             speeds = np.linalg.norm(moves, axis=2)
             unevenness = np.square(np.diff(moves, axis=1)).sum(axis=2).mean(axis=1)
-            is_even = unevenness + (_ROUNDING / part**2) ** 2 < _MOST_UNEVENNESS * np.square(speeds).mean(axis=1)
+            is_even = unevenness + (_ROUNDING / part**2) ** 2 < most_unevenness * np.square(speeds).mean(axis=1)
             is_smooth |= is_even & (speeds.max(axis=1) < fastest)
     return is_smooth
 
