@@ -8,22 +8,29 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
 VQTRAIN = [sys.executable, "-m", "vqtrain"]
 FLAGS = ["--config_path=demo", "--steps=120", "--save_freq=20", "--batch_size=8", "--policy.n_vqvae_training_steps=10"]
 FLAGS += ["--env_eval_freq=0", "--eval_steps=0", "--resume=true", "--policy.device=cpu"]
-STREAMS = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
 WEIGHTS = "checkpoints/000120/pretrained_model/model.safetensors"
 
 
+def start(command: list[str] | str, log: IO[bytes]) -> subprocess.Popen:
+    """Text is run by the shell, as if pasted. It prints to a file, since Wine's services would keep a pipe open."""
+    return subprocess.Popen(command, shell=isinstance(command, str), stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+
+
 def finish(command: list[str] | str) -> str:
-    """Text is run by the shell, as if pasted."""
-    done = subprocess.run(command, shell=isinstance(command, str), text=True, errors="replace", **STREAMS)
-    if done.returncode:
-        sys.exit(f"{command} failed:\n{done.stdout}")
-    return done.stdout
+    with tempfile.TemporaryFile() as log:
+        status = start(command, log).wait(timeout=600)
+        log.seek(0)
+        printed = log.read().decode(errors="replace")
+    if status:
+        sys.exit(f"{command} failed:\n{printed}")
+    return printed
 
 
 def expect(is_true: bool, what: str) -> None:
@@ -44,8 +51,8 @@ def scan(run: Path, stop: threading.Event, scanned: set[Path]) -> None:
 
 def train_kill_and_resume(straight: Path, run: Path) -> None:
     finish([*VQTRAIN, *FLAGS, f"--output_dir={straight}"])
-    process = subprocess.Popen([*VQTRAIN, *FLAGS, f"--output_dir={run}"], **STREAMS)
-    threading.Thread(target=process.stdout.read, daemon=True).start()
+    with tempfile.TemporaryFile() as log:
+        process = start([*VQTRAIN, *FLAGS, f"--output_dir={run}"], log)
     while process.poll() is None and not (run / "checkpoints/000040").exists():
         time.sleep(0.01)
     process.kill()
