@@ -46,6 +46,15 @@ def test_the_grasp_and_the_release_are_found_and_the_first_opening_is_not(tmp_pa
     assert set(rows[:, 1]) <= set(gripper.OPENING)
 
 
+def test_the_first_opening_is_no_grasp_when_the_gripper_seldom_reaches_its_command(tmp_path):
+    def with_a_long_carry(episode):
+        rows = np.r_[:40, [40] * 150, 40 : gripper.LENGTH]
+        return {key: values[rows] for key, values in episode.items()}
+
+    dataset = load(gripper.write_picks(tmp_path, change=with_a_long_carry, holds_at=0.2))
+    assert len(grasps_and_releases(dataset, [3])) == 2 * len(dataset.episodes)
+
+
 def test_each_of_two_arms_has_its_gripper(tmp_path):
     two_arms = on_robot(lambda values: np.hstack([values, values * [-2, 3, 2, 5]]))
     assert find_grippers(load(gripper.write_picks(tmp_path, change=two_arms))) == [3, 7]

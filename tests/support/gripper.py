@@ -44,4 +44,4 @@ def demonstration(block, holds_at=0.0):
 def write_picks(root, n_episodes=6, change=lambda episode: episode, holds_at=0.0, cameras=None):
     episodes = [change(demonstration(block, holds_at)) for block in blocks(n_episodes, seed=0)]
     numbers = {key: np.concatenate([episode[key] for episode in episodes]) for key in episodes[0]}
-    return write_dataset(root, [LENGTH] * n_episodes, cameras=cameras or {}, numbers=numbers)
+    return write_dataset(root, [len(e["action"]) for e in episodes], cameras=cameras or {}, numbers=numbers)

@@ -74,12 +74,15 @@ def _opening_direction(dataset: Dataset, column: int) -> float:
     is_held = np.abs(commands - np.roll(commands, _SPEED_SPAN)) < least
     if not is_held.any():
         return 0
-    gaps = (joint.scale * dataset.state[:, reading] + joint.offset - commands)[is_held]
+    # In the same units, a fitted offset is left out: after a long carry it is the very gap that we look for.
+    has_same_units = joint.kind == "position" and joint.scale == 1
+    readings = dataset.state[:, reading] if has_same_units else joint.scale * dataset.state[:, reading] + joint.offset
+    gaps = (readings - commands)[is_held]
     # Noise shows on both sides, and a held object on one.
     excess = float(np.quantile(gaps, [0.2, 0.8]).sum())
-    # Unless the two often agree, they are not the same thing in the same units.
-    is_clear = np.quantile(np.abs(gaps), 0.2) < least < abs(excess)
-    return float(np.sign(excess)) if is_clear else 0
+    # Any other reading must often agree with the command, or it is not the same thing.
+    is_same_thing = has_same_units or np.quantile(np.abs(gaps), 0.2) < least
+    return float(np.sign(excess)) if is_same_thing and abs(excess) > least else 0
 
 
 def _named_grippers(dataset: Dataset) -> list[int]:
