@@ -107,12 +107,19 @@ def test_a_long_recording_that_lost_a_few_frames_is_usable(tmp_path, capsys):
     assert "lost 3 of episode 0's frames" in capsys.readouterr().err
 
 
-def test_each_corrected_row_is_shown_twice_an_epoch(tmp_path):
+def test_a_corrected_row_is_shown_as_often_as_any_other(tmp_path):
     roots = [numbered(tmp_path / "demos"), numbered(tmp_path / "more", 3, intervention=lambda e: ROWS >= 20)]
     split = with_new_episodes(imitated(split_of(load(roots), 0), config := DatasetConfig(skip_waits=False)), set())
     epoch = Curriculum.of(split, config, PolicyConfig()).epoch()
     assert split.new == [6, 7, 8]
-    assert np.unique(epoch[epoch >= 6 * N_ROWS], return_counts=True)[1].tolist() == [2] * 3 * (N_ROWS - 20)
+    assert np.unique(epoch[epoch >= 6 * N_ROWS], return_counts=True)[1].tolist() == [1] * 3 * (N_ROWS - 20)
+
+
+def test_a_few_new_demonstrations_are_shown_twice_an_epoch(tmp_path):
+    config = DatasetConfig(skip_waits=False, skip_leading_pauses=False, start_repeats=1)
+    split = replace(split_of(load(numbered(tmp_path, 8)), 0), new=[6, 7])
+    epoch = Curriculum.of(split, config, PolicyConfig()).epoch()
+    assert np.bincount(epoch).tolist() == [1] * 6 * N_ROWS + [2] * 2 * N_ROWS
 
 
 def test_what_is_held_out_is_spread_and_stays_when_data_is_added(tmp_path):
@@ -186,9 +193,9 @@ def test_a_fine_tune_leaves_out_what_its_policys_run_left_out(cli, tmp_path):
     cli(*tiny(demos, "first"), "--dataset.exclude_episodes=[1,4]")
     both = f"--dataset.root=[{demos},{more}]"
     printed = cli("--policy.path=first", both, "--steps=2", "--output_dir=tuned")
-    assert "2 new or corrected episodes" in printed
+    assert "2 new demonstrations" in printed
     assert "is kept from the policy" in cli("check", "--policy.path=tuned", both)
-    assert "4 new or corrected" in cli("check", "--policy.path=first", both, "--dataset.exclude_episodes=[]")
+    assert "4 new demonstrations" in cli("check", "--policy.path=first", both, "--dataset.exclude_episodes=[]")
     assert "is kept" not in cli("check", "--policy.path=first", f"--dataset.root={more}")
     reordered = f"--dataset.root=[{more},{demos}]"
     assert "leave out episodes 3, 6" in cli("check", "--policy.path=first", reordered)

@@ -14,8 +14,8 @@ from vqtrain.errors import UsageError
 from vqtrain.learning.pauses import active_stretches
 from vqtrain.learning.waits import without_waits
 
-# New rows make up this share of an epoch, unless each would then be shown more often than this.
-# A few corrections that are shown ten times over crowd out what teaches the cameras.
+# A fine-tune on new demonstrations is short. So they make up this share of an epoch, unless each row would then be
+# shown more often than this.
 _NEW_SHARE, _MOST_REPEATS = 0.5, 2
 _LEFT_OUT = {
     Role.POLICY: "driven by a policy",
@@ -69,8 +69,12 @@ class Curriculum:
         starts = [rows[: len(rows) // 5] for rows in map(self.rows, filter(self.split.dataset.is_whole, episodes))]
         return np.concatenate([np.arange(0), *map(self.rows, episodes), *starts * (self.start_repeats - 1)])
 
+    @property
+    def _new_demonstrations(self) -> set[int]:
+        return set(filter(self.split.dataset.is_whole, self.split.new))
+
     def _old_and_new(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        new = set(self.split.new)
+        new = self._new_demonstrations
         old_rows, new_rows = (
             self._once([e for e in self.split.training if (e in new) == own]) for own in (False, True)
         )
@@ -93,7 +97,7 @@ class Curriculum:
         old, new = map(len, self._old_and_new())
         if new:
             lines.append(
-                f"{count(len(self.split.new), 'new or corrected episode')}: {new / (old + new):.0%} of the samples"
+                f"{count(len(self._new_demonstrations), 'new demonstration')}: {new / (old + new):.0%} of the samples"
             )
         if n_waited := int(recorded.is_imitated.sum()) - len(dataset.actions):
             lines.append(f"{n_waited / dataset.fps:,.1f} s of waits in mid-task are skipped")
