@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -85,6 +86,25 @@ def test_the_manuals_commands_serve_it_through_lerobots_policy_server(cli, run, 
             process.kill()
     sent = np.array([json.loads(line) for line in Path("sent.jsonl").read_text().splitlines()])
     assert_reached_within_the_guards(run, sent)
+
+
+def test_the_time_in_which_a_client_waits_for_its_first_chunk_is_not_counted_as_motion(run, monkeypatch):
+    from vqtrain.export.lerobot_plugin import remote
+
+    policy, clock = Policy.from_pretrained(run, "cpu", limit_rate=False), SimpleNamespace(perf_counter=lambda: 0)
+    predict = policy.predict_action_chunk
+
+    def slowly(*arguments, **options):
+        clock.perf_counter = lambda: 2 / 30
+        return predict(*arguments, **options)
+
+    monkeypatch.setattr(remote, "time", clock)
+    monkeypatch.setattr(policy, "predict_action_chunk", slowly)
+    frames = {camera["key"]: so101.view(so101.HOME, so101.GOAL)[None] for camera in policy.spec["cameras"]}
+    at_home, queue = {arm.STATE: torch.tensor(so101.HOME).float()[None]} | frames, remote.RemoteQueue(policy, 30)
+    first, second = queue.refill(at_home), queue.refill(at_home)
+    assert not torch.equal(first[:, 0], first[:, 2])
+    assert torch.allclose(second, first)
 
 
 def is_listening(port):

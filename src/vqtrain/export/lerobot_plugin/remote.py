@@ -23,7 +23,7 @@ class RemoteQueue:
         self._plan: Actions | None = None  # (1, n, A), encoded like all that follows
         self._n_done = 0  # of the plan
         self._task: object = None
-        # The last request's time, the robot's state and target then, and the part of the reply that a client keeps.
+        # Of the last request: when its reply began, the robot's state and target, and the part that a client keeps.
         self._last: tuple[float, States, Actions, Actions] | None = None
 
     def refill(self, batch: dict[str, Tensor]) -> Tensor:
@@ -33,8 +33,8 @@ class RemoteQueue:
             now, state = time.perf_counter(), space.encode_state(self.policy._read(batch).state)
         offered: Actions | None = None
         if self._last:
-            asked_at, before, sent, reply = self._last
-            n_executed = follower.count_executed(state, before, sent, reply, round((now - asked_at) * self.fps))
+            began_at, before, sent, reply = self._last
+            n_executed = follower.count_executed(state, before, sent, reply, round((now - began_at) * self.fps))
             self._n_done += n_executed
             if not follower.strays(state, before, reply).any():
                 offered = np.concatenate([sent[:, None], reply], axis=1)[:, n_executed:]
@@ -47,7 +47,9 @@ class RemoteQueue:
         if offered is None:
             offered = follower.pose(state, self._plan[:, 0])[:, None]
         chunk = self._joinable(self._plan, offered)
-        self._last = now, state, offered[:, 0], chunk[:, : spec["n_action_steps"]]
+        # A client with nothing left to execute waits for the reply, however long planning takes.
+        begins_at = now if offered.shape[1] > 1 else time.perf_counter()
+        self._last = begins_at, state, offered[:, 0], chunk[:, : spec["n_action_steps"]]
         return torch.from_numpy(space.decode(chunk))
 
     def _joinable(self, plan: Actions, offered: Actions) -> Actions:
