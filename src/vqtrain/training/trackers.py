@@ -51,7 +51,7 @@ class WandB:
             entity=flags.entity,
             notes=flags.notes,
             mode=flags.mode,
-            dir=run,
+            dir=run.absolute(),
             config=without_local_paths(plan.repeatable),
             # The command line and what the run prints hold local paths.
             settings=wandb.Settings(
