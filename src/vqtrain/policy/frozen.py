@@ -60,7 +60,7 @@ class FrozenEncoder(Encoder):
         self.register_buffer("feature_mean", torch.zeros(Trunk.n_channels))
         self.register_buffer("feature_std", torch.ones(()))
         self.reduce = nn.Linear(Trunk.n_channels, n_hidden)
-        # The backbone hardly tells a small object from a shadow of its shape, and its hue does at once.
+        # In the frozen features, a small object and its shadow look alike. Their hues differ clearly.
         self.hues = nn.Linear(3, n_hidden, bias=False) if config.use_hues else None
         # The task weighs the features, so that one keypoint can find whichever thing is named.
         self.task_gains = nn.Parameter(torch.zeros(1 + n_tasks, n_hidden)) if n_tasks else None
