@@ -9,7 +9,8 @@ Flags = tuple[str, ...]
 
 # Without shadows and reflections, as the demonstrations are drawn.
 PLAIN_FRAMES = "--env.kwargs={effects: false}"
-ALOHA = ("--env.type=aloha", "--env.task=AlohaTransferCube-v0", PLAIN_FRAMES)
+ALOHA = ("--env.type=aloha", "--env.task=AlohaTransferCube-v0", PLAIN_FRAMES, "--env.seconds_after_success=2.6")
+STEADY_ALOHA = (*ALOHA, "--env.seconds_after_success=3.6")
 PUSHT = ("--env.type=pusht",)
 ROOMS = ["home", "light", "bump", "clutter", "cloth", "tomorrow"]
 TOP_CAMERA = "--dataset.camera_keys=[observation.images.top]"
@@ -54,7 +55,9 @@ def metaworld(task: str) -> Flags:
 
 
 def so101(data: str) -> Flags:
-    return "--env.type=so101", f"--env.task={data.removeprefix('so101-')}", PLAIN_FRAMES
+    task = data.removeprefix("so101-")
+    ending = f"--env.seconds_after_success={2.0 if task in CHORES else 0.4}"
+    return "--env.type=so101", f"--env.task={task}", PLAIN_FRAMES, ending
 
 
 HARD = ["shelf-place", "basketball", "sweep-into"]
@@ -67,8 +70,8 @@ ARM_ROWS = {
     **{task: single(task, metaworld(task)) for task in HARD + NEVER_TUNED_ON},
     "so101": single("so101-pick-place", so101("pick-place")),
     "so101-named-block": Row(BLOCKS, {"": [(*so101(data), f"--eval.task={data}") for data in BLOCKS]}),
-    "aloha-steady": single("aloha-steady", ALOHA),
-    "aloha-position": single("aloha-steady", ALOHA, *POSITIONS),
+    "aloha-steady": single("aloha-steady", STEADY_ALOHA),
+    "aloha-position": single("aloha-steady", STEADY_ALOHA, *POSITIONS),
     "aloha-hesitant": single(HESITANT_ALOHA, (*ALOHA, "--env.episode_length=1000"), *POSITIONS),
     **{chore: single(f"so101-{chore}", so101(chore)) for chore in CHORES},
     **{f"{chore}-position": single(f"so101-{chore}", so101(chore), *POSITIONS) for chore in CHORES},

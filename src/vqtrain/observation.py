@@ -11,3 +11,4 @@ class Observation(NamedTuple):
     # In place of frames, each camera's features (B, F, D), from a caller that encodes each frame as it arrives.
     encoded: list[Tensor] | None = None
     task: Tensor | None = None  # (B,): 0 for none, else the place among the policy's tasks, from 1
+    history: Tensor | None = None  # (B, H, S): for a policy with a memory, the states up to the newest, oldest first

@@ -43,7 +43,7 @@ class Scripted:
     def encode(self, frames):
         return frames
 
-    def predict(self, states, steps, tasks, noise):
+    def predict(self, states, steps, tasks, history, noise):
         return Prediction(np.float32(self.plan(states[0, -1]) + np.zeros((1, 8, 3))), np.zeros(1), np.zeros(1))
 
 

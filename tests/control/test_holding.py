@@ -115,7 +115,7 @@ class Racing:
     def encode(self, frames):
         return frames
 
-    def predict(self, states, steps, tasks, noise):
+    def predict(self, states, steps, tasks, history, noise):
         return Prediction(np.tile(self.target, (1, 8, 1)), np.array([self.progress]), np.array([0.1]))
 
 

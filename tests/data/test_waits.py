@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 from vqtrain import Policy
+from vqtrain.config.policy import PolicyConfig
+from vqtrain.learning.pauses import active_stretches
 from vqtrain.learning.waits import without_waits
 
-from support import CAMERA, arm, encoded, load, write_dataset, write_episodes
+from support import CAMERA, arm, buttons, encoded, load, write_dataset, write_episodes
 
 WAIT = slice(20, 45)
 LENGTH = 70
@@ -24,7 +26,7 @@ def cut(tmp_path, columns=lambda path: {}, **options):
     episodes = [{arm.STATE: np.vstack([p[:1], p[:-1]]), "action": p} | columns(p) for p in paths]
     numbers = {key: np.concatenate([episode[key] for episode in episodes]) for key in episodes[0]}
     root = write_dataset(tmp_path / "data", [LENGTH] * 4, numbers=numbers, **({"cameras": {}} | options))
-    dataset = without_waits(load(root))
+    dataset = without_waits(load(root), keeps_timed=False)
     return dataset, [LENGTH - len(rows) for rows in dataset.episodes.values()]
 
 
@@ -90,7 +92,7 @@ def test_a_policy_gets_past_the_place_where_people_waited(cli, tmp_path, flags, 
         episodes.append({arm.STATE: np.array(states), arm.GOAL: goal + 0 * actions, "action": actions})
     numbers = {key: np.concatenate([episode[key] for episode in episodes]) for key in episodes[0]}
     root = write_dataset(tmp_path / "data", [len(done)] * 30, cameras={}, numbers=numbers)
-    printed = cli(f"--dataset.root={root}", "--output_dir=run", *arm.QUICK, *flags)
+    printed = cli(f"--dataset.root={root}", "--output_dir=run", *arm.QUICK, "--policy.memory_steps=0", *flags)
     assert ("of waits in mid-task are skipped" in printed) == (not flags)
     assert lowest <= arm.arrivals(Policy.from_pretrained("run", "cpu", temperature=0)) <= highest
 
@@ -114,7 +116,9 @@ def test_a_hands_tremor_does_not_hide_a_wait(tmp_path, reach, resolution):
     random = np.random.default_rng(0)
     actions, states = map(np.concatenate, zip(*(leader_arm(random, reach, resolution) for _ in range(4)), strict=True))
     numbers = {"action": actions, arm.STATE: states}
-    dataset = without_waits(load(write_dataset(tmp_path, [300] * 4, cameras={}, numbers=numbers, fps=50)))
+    dataset = without_waits(
+        load(write_dataset(tmp_path, [300] * 4, cameras={}, numbers=numbers, fps=50)), keeps_timed=False
+    )
     assert list(map(len, dataset.episodes.values())) == pytest.approx([210] * 4, abs=20)
 
 
@@ -144,3 +148,21 @@ def test_a_slow_curve_is_no_wait_even_with_a_tremor(tmp_path, move):
         write_episodes(tmp_path, [{"action": own, arm.STATE: np.r_[own[:1], own[:-1]]} for own in paths], fps=30)
     )
     assert len(dataset.actions) - len(without_waits(dataset).actions) < 0.05 * 4 * len(slow)
+
+
+def test_a_wait_that_ends_when_a_light_comes_on_stays(tmp_path):
+    light = (np.arange(LENGTH) >= WAIT.stop - 2)[:, None].astype(float)
+    assert cut(tmp_path, lambda path: {arm.GOAL: light})[1] == [0] * 4
+
+
+@pytest.mark.parametrize(("part_moves", "is_kept"), [("until it arrives", True), ("at first", False)])
+def test_a_first_pause_stays_if_it_ends_when_a_part_arrives(tmp_path, part_moves, is_kept):
+    def episode(random):
+        pause = random.uniform(2, 4)
+        actions = buttons.path(random, buttons.HOME, pause, buttons.BUTTON, buttons.EXIT)
+        moves_for = pause * buttons.FPS if part_moves == "until it arrives" else 10
+        return {"action": actions, arm.GOAL: np.minimum(np.arange(len(actions)) - moves_for, 0)[:, None]}
+
+    dataset = load(buttons.write(tmp_path, episode, 6))
+    stretches = active_stretches(dataset, PolicyConfig())
+    assert [stretches[number][0] == rows for number, rows in dataset.episodes.items()] == [is_kept] * 6

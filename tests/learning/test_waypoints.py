@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from vqtrain import Policy
-from vqtrain.learning.grasps import find_grippers, grasps_and_releases
+from vqtrain.learning.grasps import find_grippers, grasps_and_releases, successful_grasps
 from vqtrain.learning.waypoints import Waypoints
 from vqtrain.policy.weights import load_model
 
@@ -176,3 +176,26 @@ def test_a_gripper_that_chatters_in_a_few_episodes_gives_no_waypoints(tmp_path):
         return episode | {"action": actions}
 
     assert find_grippers(load(gripper.write_picks(tmp_path, change=change))) == []
+
+
+def test_a_grasp_is_successful_if_the_object_keeps_the_gripper_from_closing(tmp_path):
+    dataset = load(gripper.write_picks(tmp_path / "held"))
+    grasps = list(successful_grasps(dataset, [3]))
+    assert [grasp.row % gripper.LENGTH in gripper.CLOSING for grasp in grasps] == [True] * 6
+    assert [grasp.empty_reading for grasp in grasps] == pytest.approx([0] * 6, abs=0.01)
+    gentle = load(gripper.write_picks(tmp_path / "gentle", holds_at=gripper.BLOCK_WIDTH))
+    assert list(successful_grasps(gentle, [3])) == []
+
+
+def test_a_policy_whose_gripper_closes_on_nothing_tries_again(cli, tmp_path):
+    cli(
+        f"--dataset.root={gripper.write_picks(tmp_path / 'data', 30, lifts_first=True)}", "--output_dir=run", *arm.QUICK
+    )
+    policy, blocks = Policy.from_pretrained("run", "cpu"), gripper.blocks(20, seed=1)
+    policy.reset(seed=0)
+    states = [np.tile([0.0, 0, 1, 0], (20, 1))]
+    for _ in range(gripper.LENGTH):
+        action = policy.select_action({arm.STATE: states[-1], arm.GOAL: blocks})
+        states.append(gripper.follow(states[-1], action, is_over_the_block=False))
+    carried_on = np.array(states)[:, :, 1].max(axis=0) > 0.8
+    assert carried_on.mean() <= 0.65  # Every grasp misses here, and without `MissedGrasp` all of them carry on.

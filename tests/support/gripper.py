@@ -20,7 +20,7 @@ def follow(state, action, is_over_the_block):
     return state
 
 
-def demonstration(block, holds_at=0.0):
+def demonstration(block, holds_at=0.0, lifts_first=False):
     """The gripper starts closed, opens on the way, and is told to hold the block at `holds_at`."""
     times = [0, 10, 16, 24, 28, 40, 48, 52, LENGTH]
     poses = [
@@ -34,6 +34,8 @@ def demonstration(block, holds_at=0.0):
         [0.5, 1, 0, 1],
         [0.5, 1, 1, 1],
     ]
+    if lifts_first:
+        times[5:6], poses[5:5] = [34, 43], [[*block, 0.6, holds_at]]
     actions = np.stack([np.interp(np.arange(LENGTH), times, column) for column in np.transpose(poses)], axis=1)
     states = [actions[0]]
     for row, action in enumerate(actions[:-1]):
@@ -41,7 +43,7 @@ def demonstration(block, holds_at=0.0):
     return {"action": actions, STATE: np.array(states), GOAL: np.tile(block, (LENGTH, 1))}
 
 
-def write_picks(root, n_episodes=6, change=lambda episode: episode, holds_at=0.0, cameras=None):
-    episodes = [change(demonstration(block, holds_at)) for block in blocks(n_episodes, seed=0)]
+def write_picks(root, n_episodes=6, change=lambda episode: episode, holds_at=0.0, cameras=None, lifts_first=False):
+    episodes = [change(demonstration(block, holds_at, lifts_first)) for block in blocks(n_episodes, seed=0)]
     numbers = {key: np.concatenate([episode[key] for episode in episodes]) for key in episodes[0]}
     return write_dataset(root, [len(e["action"]) for e in episodes], cameras=cameras or {}, numbers=numbers)

@@ -75,6 +75,9 @@ class EnvConfig(Group):
     episode_length: int | None = flag(None, "The most steps in an episode. Unset: the environment's.", at_least=1)
     features_map: dict[str, str] = flag({}, "From the environment's observation names to the policy's features.")
     kwargs: dict[str, Any] = flag({}, "Arguments for gymnasium.make.")
+    seconds_after_success: float = flag(
+        0.0, "How long the demonstrations go on after a success. The status should call the finish then.", at_least=0
+    )
     task: str | None = flag(None, "For a simulated arm, such as AlohaTransferCube-v0 or pick-place-v3.")
     room: Literal["home", "light", "bump", "clutter", "cloth", "tomorrow"] | None = flag(
         None, "A simulated arm's room: home, light, bump, clutter, cloth or tomorrow. Unset: a studio."

@@ -19,6 +19,7 @@ LEROBOT_MODEL: Settings = {
     "policy.smooth_offsets": False,
     "policy.outline_loss_weight": 0.0,
     "policy.waypoint_loss_weight": 0.0,
+    "policy.memory_steps": 0,
     "policy.sum_velocities": False,
     "policy.use_tasks": False,
     "policy.fixed_cameras": False,

@@ -25,6 +25,8 @@ _FROM_FORMAT_3: Settings = {
     "policy.use_hues": False,
     "policy.sum_velocities": False,
     "policy.waypoint_loss_weight": 0.0,
+    "policy.memory_steps": 0,
+    "policy.memory_stride": 1,
 }
 _LACKING = _FROM_FORMAT_1 | _FROM_FORMAT_2 | _FROM_FORMAT_3
 # No person writes all of these, so they tell a config that a run saved, under any name.

@@ -187,6 +187,16 @@ class PolicyConfig(Group):
         is_derived=True,
         at_least=0,
     )
+    memory_steps: int = architecture(
+        0,
+        "Earlier states that the policy remembers; 0: no memory. Unset: a whole episode's, if the data needs a memory.",
+        is_derived=True,
+        at_least=0,
+        at_most=1000,
+    )
+    memory_stride: int = architecture(
+        1, "Timesteps from one remembered state to the next. Unset: half a chunk.", is_derived=True, at_least=1
+    )
     use_tasks: bool = architecture(
         True,
         "Take observation['task'] if the data has several tasks. Unset: unless there are goal_keys.",

@@ -35,11 +35,14 @@ def describe(model: VQBeT) -> Spec:
     config, features, shown = model.config, model.features, model.features.demonstrated
     lowest, highest = action_bounds(model)
     n_blended = min(round(_BLEND_SECONDS * (features.fps or 0)), config.n_executed_actions - 1)
+    has_looked_up_progress = not model.history
     return {
         "fps": features.fps,
         "n_obs_steps": config.n_obs_steps,
         "n_frames": config.n_frames,
         "n_action_steps": config.n_executed_actions,
+        "memory_steps": config.memory_steps,
+        "memory_stride": config.memory_stride,
         "states": [to_plain(vector) for vector in features.states],
         "cameras": [to_plain(camera) for camera in features.cameras],
         "tasks": features.tasks if features.takes_task else [],
@@ -61,5 +64,7 @@ def describe(model: VQBeT) -> Spec:
         },
         "demonstrated": to_plain(shown) if shown else None,
         "longest_stall": float(model.memory.longest_stall) if model.memory else None,
-        "end_error": round(model.memory.overestimate_near(NEAR_THE_END), 3) if model.memory else 0.0,
+        "end_error": round(model.memory.overestimate_near(NEAR_THE_END), 3)
+        if model.memory and has_looked_up_progress
+        else 0.0,
     }

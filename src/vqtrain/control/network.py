@@ -25,10 +25,11 @@ class TorchNetwork:
         states: NDArray[np.float32],
         steps: list[list[Tensor]],
         tasks: NDArray[np.int64],
+        history: NDArray[np.float32],
         noise: NDArray[np.float32],
     ) -> Prediction:
-        state, task, drawn = map(torch.from_numpy, (states, tasks, noise))
+        state, task, past, drawn = map(torch.from_numpy, (states, tasks, history, noise))
         with one_at_a_time(self.model.tokens.query):
             encoded = [torch.cat(camera, dim=1) for camera in zip(*steps, strict=True)]
-            parts = self.model.predict_with_status(state, encoded, task, drawn)
+            parts = self.model.predict_with_status(state, encoded, task, past, drawn)
             return Prediction(*(part.cpu().numpy() for part in parts))

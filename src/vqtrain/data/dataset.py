@@ -17,6 +17,7 @@ from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.findings import Findings
 from vqtrain.data.frames.store import FrameStore
 from vqtrain.data.recording import Role
+from vqtrain.data.timeline import Timeline
 from vqtrain.errors import UsageError
 from vqtrain.observation import Observation
 from vqtrain.portable.action_space import ActionSpace
@@ -88,6 +89,15 @@ class Dataset:
         rows = self.episodes[episode]
         edges = [*(rows.start + np.flatnonzero(self.is_first[rows.start : rows.stop])).tolist(), rows.stop]
         return list(map(range, edges, edges[1:]))
+
+    @functools.cached_property
+    def timeline(self) -> Timeline:
+        recorded, own_rows = self.cut_from or (self, np.arange(len(self.actions)))
+        rows = np.union1d(own_rows, np.flatnonzero(recorded.roles == Role.POLICY))
+        keys = np.stack([recorded.episode_places(rows), recorded.task_numbers[rows]])
+        starts = np.flatnonzero(np.diff(keys, prepend=-1).any(axis=0))
+        places = np.searchsorted(rows, own_rows)
+        return Timeline(recorded.state[rows], places, places - starts[np.searchsorted(starts, places, "right") - 1])
 
     def is_whole(self, episode: int) -> bool:
         """Whether a person showed the task in it from start to end, as in no correction."""
@@ -203,6 +213,9 @@ class Dataset:
         frames = (read or self.frames_at)(observed[:, -config.n_frames :]) if with_frames else []
         state, task = torch.from_numpy(self.state.take(observed, axis=0)), torch.from_numpy(self.task_numbers[rows])
         observation = Observation(state, list(map(torch.from_numpy, frames)), task=task)
+        if config.memory_steps:
+            ages = config.memory_stride * np.arange(config.memory_steps)[::-1]
+            observation = observation._replace(history=torch.from_numpy(self.timeline.before(rows, ages)))
         actions = self.actions.take(taken, axis=0)
         if any(rotation.is_endless for rotation in self.space.rotations):
             actions = self.space.short_way(actions, self.space.pose(self.state[rows], self.actions[rows])[:, None])

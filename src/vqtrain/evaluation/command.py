@@ -83,7 +83,7 @@ def _recordings(config: EvalConfig, model: VQBeT, folder: Path) -> Split:
     skips_waits = config.dataset.skip_waits
     if "skip_waits" not in given_settings(config.dataset) and (folder / TRAIN_CONFIG).exists():
         skips_waits = read_json(folder / TRAIN_CONFIG).get("dataset", {}).get("skip_waits", False)
-    return imitated(split, replace(config.dataset, skip_waits=skips_waits))
+    return imitated(split, replace(config.dataset, skip_waits=skips_waits), bool(model.config.memory_steps))
 
 
 def _on_recordings(model: VQBeT, split: Split) -> dict[str, Any]:

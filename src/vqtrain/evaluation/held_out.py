@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils._pytree import tree_map, tree_map_only
 
 from vqtrain.data.dataset import Split
 from vqtrain.data.scenery import find_scenes
@@ -123,19 +124,20 @@ class _Examiner:
     def _observe(self, rows: Rows, change: Callable[[Observation, Rows], Observation] | None = None) -> Observation:
         """With the frames encoded, so that several trials share that work. `change` alters a batch before that."""
 
-        def encode(part: Rows) -> tuple[torch.Tensor, ...]:
+        def encode(part: Rows) -> Observation:
             seen = self.dataset.windows(part, self.config).observation
             seen = change(seen, part) if change else seen
-            assert seen.task is not None
-            return seen.state, seen.task, *self.model.camera_features(self.model.encode_frames(seen.frames), seen.task)
+            cameras = self.model.camera_features(self.model.encode_frames(seen.frames), seen.task)
+            return seen._replace(frames=[], encoded=cameras)
 
-        state, task, *cameras = map(torch.cat, zip(*self._in_batches(rows, encode), strict=True))
-        return Observation(state, [], cameras, task)
+        joined: Observation = tree_map(
+            lambda *parts: None if parts[0] is None else torch.cat(parts), *self._in_batches(rows, encode)
+        )
+        return joined
 
     def _predict(self, seen: Observation) -> NDArray[np.float32]:
         def predict(part: Rows) -> NDArray[np.float32]:
-            encoded, task = [e[part] for e in seen.encoded or []], None if seen.task is None else seen.task[part]
-            return greedy_chunks(self.model, Observation(seen.state[part], [], encoded, task))
+            return greedy_chunks(self.model, tree_map_only(torch.Tensor, lambda whole: whole[part], seen))
 
         return np.concatenate(self._in_batches(np.arange(len(seen.state)), predict))
 

@@ -68,7 +68,9 @@ class _Lane:
     def step(self, action: np.ndarray, status: Status, is_watched: bool) -> None:
         """`is_watched` is whether the policy will look at the frames that follow."""
         if status.progress is not None:
-            self.episode.course = self.episode.course or status_scores.Course(self.environment.features.fps or 10)
+            self.episode.course = self.episode.course or status_scores.Course(
+                self.environment.features.fps or 10, self.environment.config.seconds_after_success
+            )
             self.episode.course.note(self._n_ticks, status)
         self._n_ticks += 1
         if hasattr(arm := self.env.unwrapped, "is_watched"):
@@ -88,9 +90,10 @@ class _Lane:
         if terminated or truncated:
             episode.outcome = info["outcome"] if isinstance(info.get("outcome"), str) else None
             episode.video = self.video.finish() if self.video else None
-            # The simulated arms can go on, which gives the policy a second to notice its success.
+            # The simulated arms can go on, which gives the policy time to end its task.
             goes_on = episode.success and episode.course and not status.is_finished and hasattr(arm, "is_watched")
-            self._n_after = round(self.environment.features.fps or 10) if goes_on else 0
+            seconds = self.environment.config.seconds_after_success + 1
+            self._n_after = round(seconds * (self.environment.features.fps or 10)) + 1 if goes_on else 0
             self.is_over = not self._n_after
 
 

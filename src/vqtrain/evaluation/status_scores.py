@@ -7,7 +7,7 @@ from typing import Any
 from vqtrain.portable.status import Status
 
 _LABELS = {
-    "successes_called_finished": "of the successes were called finished within a second",
+    "successes_called_finished": "of the successes were called finished within a second of the demonstrated end",
     "successes_called_lost": "of the successes were called lost",
     "failures_called_finished": "of the failures were called finished",
     "failures_called_lost": "of the failures were called lost",
@@ -19,6 +19,7 @@ class Course:
     """The first ticks at which an episode was called finished and lost."""
 
     fps: float
+    seconds_after_success: float = 0  # for which the demonstrations go on
     finished_at: int | None = None
     lost_at: int | None = None
 
@@ -34,7 +35,8 @@ def score(episodes: list[tuple[bool | None, int, Course]]) -> dict[str, Any]:
     successes, failures = ([(n, c) for success, n, c in episodes if bool(success) == own] for own in (True, False))
     calls = {
         "successes_called_finished": [
-            c.finished_at is not None and abs(c.finished_at - n) <= c.fps for n, c in successes
+            c.finished_at is not None and abs((c.finished_at - n) / c.fps - c.seconds_after_success) <= 1
+            for n, c in successes
         ],
         "successes_called_lost": [c.lost_at is not None and c.lost_at < n for n, c in successes],
         "failures_called_finished": [c.finished_at is not None for _, c in failures],

@@ -19,7 +19,9 @@ from vqtrain.policy.model import VQBeT
 from vqtrain.portable.inputs import TASK
 
 GRAPH, DESCRIPTION, LOOP = "policy.onnx", "policy.json", "onnx_policy"
-_NOISE, _OUTPUTS = "noise", ["action_chunk", "progress", "strangeness"]
+_NOISE = "noise"
+_HISTORY = "history"
+_OUTPUTS = ["action_chunk", "progress", "strangeness"]
 _TRIALS = 4
 # As a share of each action column's spread.
 _TOLERANCE = 2e-3
@@ -32,8 +34,9 @@ class _Graph(nn.Module):
         self.lowest, self.highest = action_bounds(model)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each state (N, S), each camera's frames (N, H, W, 3), noise (G, K) and any task (1,), to the outputs."""
+        """From each state (N, S), each camera's frames (N, H, W, 3), noise (G, K), any task (1,) and any history."""
         model, n_states = self.model, len(self.model.features.states)
+        inputs, history = (inputs[:-1], inputs[-1][None]) if model.history else (inputs, None)
         inputs, task = (inputs[:-1], inputs[-1]) if model.task else (inputs, None)
         states, stacks, noise = inputs[:n_states], inputs[n_states:-1], inputs[-1]
         state = torch.cat(states, dim=-1) if states else noise.new_zeros(model.config.n_obs_steps, 0)
@@ -43,7 +46,7 @@ class _Graph(nn.Module):
             [resampled(stack[newest], size)[None] for stack, size in zip(stacks, sizes, strict=True)]
         )
         chunk, progress, strangeness = (
-            part[0] for part in model.predict_with_status(state[None], encoded, task, noise[None])
+            part[0] for part in model.predict_with_status(state[None], encoded, task, history, noise[None])
         )
         return torch.minimum(torch.maximum(chunk, self.lowest), self.highest), progress, strangeness
 
@@ -60,7 +63,12 @@ def _example(model: VQBeT, seed: int) -> list[Tensor]:
         )
         inputs.append((255 * blobs).byte().permute(0, 2, 3, 1).contiguous())
     inputs.append(torch.rand(config.vqvae_n_layers, config.vqvae_n_embed, generator=generator))
-    return inputs + [torch.tensor([seed % (1 + len(features.tasks))])] * features.takes_task
+    if features.takes_task:
+        inputs.append(torch.tensor([seed % (1 + len(features.tasks))]))
+    if config.memory_steps:
+        history = scaler.undo(2 * torch.rand(config.memory_steps, len(scaler.spread), generator=generator) - 1)
+        inputs.append(history[:, : len(features.state_names)].contiguous())
+    return inputs
 
 
 def _copy_loop(folder: Path) -> None:
@@ -73,9 +81,14 @@ def write_onnx(folder: Path, model: VQBeT) -> float:
     """Returns the largest difference from PyTorch, in the dataset's units."""
     runtime = import_extra("onnxruntime", "onnx")
     import_extra("onnxscript", "onnx")
-    if taken := {_NOISE, *_OUTPUTS, TASK} & set(model.features.input_keys):
+    own_inputs = [_NOISE]
+    if model.task:
+        own_inputs.append(TASK)
+    if model.history:
+        own_inputs.append(_HISTORY)
+    if taken := {*own_inputs, *_OUTPUTS, TASK} & set(model.features.input_keys):
         raise UsageError(f"The graph needs the name {taken.pop()} for itself. Train with --rename_map to free it.")
-    graph, names = _Graph(model).eval(), [*model.features.input_keys, _NOISE, *[TASK] * bool(model.task)]
+    graph, names = _Graph(model).eval(), [*model.features.input_keys, *own_inputs]
     example = _example(model, 0)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(), torch.no_grad():

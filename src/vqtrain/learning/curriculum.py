@@ -27,7 +27,7 @@ _LEFT_OUT = {
 }
 
 
-def imitated(split: Split, config: DatasetConfig) -> Split:
+def imitated(split: Split, config: DatasetConfig, may_remember: bool = True) -> Split:
     """Without the rows that are marked, those that stand alone between two gaps, and the waits."""
     dataset = split.dataset
     if config.keep_all_rows:
@@ -35,7 +35,7 @@ def imitated(split: Split, config: DatasetConfig) -> Split:
     first, last = dataset.stretch_bounds(np.arange(len(dataset.actions)))
     is_kept = dataset.is_imitated & (first < last)
     dataset = dataset if is_kept.all() or not is_kept.any() else dataset.keeping(is_kept)
-    if not (cut := split.on(without_waits(dataset) if config.skip_waits else dataset)).training:
+    if not (cut := split.on(without_waits(dataset, may_remember) if config.skip_waits else dataset)).training:
         raise UsageError("Only held-out episodes have rows to imitate. Pass --dataset.eval_split=0.")
     return cut
 

@@ -1,5 +1,6 @@
 """The defaults that depend on the data. They follow from its rate, lengths and amount, never from a task's name."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -10,11 +11,15 @@ from vqtrain.config.schema import given_settings
 from vqtrain.console import count
 from vqtrain.data.dataset import Split
 from vqtrain.learning.grasps import find_grippers
+from vqtrain.learning.memory_need import why_memory_is_needed
 from vqtrain.learning.taps import is_tapped
 
 _CHUNK_SECONDS, _CHUNKS_IN_AN_EPISODE = 0.8, 8
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 8, 100
 _FEWEST_STEPS, _MOST_STEPS, _FRAMES_A_STEP = 3500, 30_000, 8
+# A robot may be slower than the demonstrations, and must still remember its start.
+_EPISODES_REMEMBERED = 1.3
+_MOST_MEMORY_STEPS = 256
 _FEWEST_TUNING_STEPS = 1400
 # At the rate that suits new weights, a short fine-tune loses more than its new rows teach.
 _HIGHEST_TUNING_RATE = 1e-3
@@ -57,6 +62,15 @@ def fitted(
         policy = replace(policy, sum_velocities=is_tapped(dataset, policy.action_chunk_size))
         if policy.sum_velocities:
             reasons.append("velocities are learned as the path that they add up to, since they come in short taps")
+    if "policy.memory_stride" not in given:
+        policy = replace(policy, memory_stride=max(1, policy.action_chunk_size // 2))
+    if "policy.memory_steps" not in given and (need := why_memory_is_needed(split)):
+        length = float(np.quantile([len(dataset.episodes[e]) for e in split.training], 0.9))
+        n_steps = math.ceil(_EPISODES_REMEMBERED * length / policy.memory_stride)
+        policy = replace(policy, memory_steps=min(n_steps, _MOST_MEMORY_STEPS))
+        reasons.append(f"a memory, since {need}")
+    elif start and not policy.memory_steps and (need := why_memory_is_needed(split)):
+        reasons.append(f"no memory, since the policy has none, although {need}. Train without --policy.path for one")
     if not (batch_size or config.batch_size):
         batch_size = next((size for size in (128, 64) if len(split.training) >= size), 32)
         # Without frames, a sample costs next to nothing.

@@ -1,6 +1,8 @@
 """Finding the grippers, and the moments at which they grasp or release."""
 
 import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +20,7 @@ _SLOW = 0.5
 _LEAST_SHARE_ALONE = 0.2
 # As a share of its range: a held object keeps a gripper at least this far from its command.
 _BLOCKED = 0.02
+_SHORTEST_HOLD_SECONDS = 0.5
 _SPEED_SPAN = 2  # timesteps on each side
 
 
@@ -62,6 +65,36 @@ def grasps_and_releases(dataset: Dataset, grippers: list[int]) -> NDArray[np.int
         is_last = np.diff(stretches, append=-1) != 0
         found.append(swings[~(is_opening & is_first & ~is_last)])
     return np.unique(np.concatenate(found))
+
+
+class Grasp(NamedTuple):
+    row: int
+    approach_start: int  # the row at which the gripper opened for it, or its stretch began
+    state_column: int  # of the gripper's reading
+    empty_reading: float  # what that would have been without the object
+
+
+def successful_grasps(dataset: Dataset, grippers: list[int]) -> Iterator[Grasp]:
+    """Those after which an object keeps the gripper's reading away from its command."""
+    for column in grippers:
+        joint, commands = dataset.space.joints[column], dataset.actions[:, column]
+        reading = column if joint.state is None else joint.state
+        if not (direction := _opening_direction(dataset, column)):
+            continue
+        readings, swings = dataset.state[:, reading], _swings(dataset, column)
+        expected = commands if joint.scale == 1 else (commands - joint.offset) / joint.scale
+        expected = expected.clip(readings.min(), readings.max())
+        least = _BLOCKED * np.ptp(readings)
+        is_steady = np.abs(readings - np.roll(readings, _SPEED_SPAN)) < least / 2
+        is_blocked = is_steady & (direction * np.sign(joint.scale) * (readings - expected) > least)
+        first, last = dataset.stretch_bounds(swings)
+        starts = np.maximum(first, np.append(0, swings[:-1]))
+        ends = np.minimum(last, np.append(swings[1:], len(commands)))
+        for start, row, end in zip(starts.tolist(), swings.tolist(), ends.tolist(), strict=True):
+            is_closing = direction * (commands[row] - commands[row - 1]) < 0
+            holding = row + np.flatnonzero(is_blocked[row:end])
+            if is_closing and len(holding) > _SHORTEST_HOLD_SECONDS * dataset.fps:
+                yield Grasp(row, start, reading, float(np.median(expected[holding])))
 
 
 def _opening_direction(dataset: Dataset, column: int) -> float:

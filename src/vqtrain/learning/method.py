@@ -1,8 +1,9 @@
 """Which transforms a run applies. The terms of its loss are listed in `policy/loss_terms.py`."""
 
-from vqtrain.learning import transforms, waypoints
+from vqtrain.learning import history, transforms, waypoints
 from vqtrain.learning.outlines import Outlines
 from vqtrain.learning.perturbation import StatePerturbation
+from vqtrain.learning.retries import MissedGrasp
 from vqtrain.learning.setup import Setup
 from vqtrain.policy.encoders import encoder_named
 
@@ -12,7 +13,13 @@ def transforms_for(setup: Setup) -> list[transforms.Transform]:
     cameras = features.cameras
     # A frozen encoder's frames are augmented once, before they are cached.
     is_frozen = encoder_named(policy.vision_backbone).is_frozen
-    chosen: list[transforms.Transform] = [StatePerturbation(setup)]
+    perturbation = StatePerturbation(setup)
+    chosen: list[transforms.Transform] = [perturbation]
+    misses = MissedGrasp(setup)
+    if features.grippers:
+        chosen.append(misses)
+    if policy.memory_steps:
+        chosen += [history.HistoryAugmentation(setup, perturbation, misses)]
     if cameras and not is_frozen and policy.crop_is_random:
         chosen.append(transforms.RandomCrop(cameras))
     if cameras and not is_frozen and setup.varies_colours:

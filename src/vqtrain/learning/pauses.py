@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.dataset import Dataset
+from vqtrain.learning.cues import end_on_a_cue
 from vqtrain.learning.tremor import movement_scale, tremor_reach
 from vqtrain.learning.waits import commanded_state
 
@@ -15,9 +16,14 @@ _TREMOR, _MOVEMENT = 0.02, 0.2
 def active_stretches(dataset: Dataset, config: PolicyConfig) -> dict[int, list[range]]:
     """By episode, its stretches without their first pause. Too little of it stays to fill a chunk's executed part."""
     stretches = {episode: dataset.stretches(episode) for episode in dataset.episodes}
-    pauses = iter(leading_pauses(dataset, [rows for own in stretches.values() for rows in own]))
+    every = [rows for own in stretches.values() for rows in own]
+    lengths = dict(zip(every, leading_pauses(dataset, every), strict=True))
+    for episodes in dataset.episodes_by_task.values():
+        firsts = [stretches[episode][0] for episode in episodes if dataset.is_whole(episode)]
+        if end_on_a_cue(dataset, [rows[: lengths[rows]] for rows in firsts]):
+            lengths |= dict.fromkeys(firsts, 0)
     kept = config.n_executed_actions // 4
-    return {episode: [rows[max(0, next(pauses) - kept) :] for rows in own] for episode, own in stretches.items()}
+    return {episode: [rows[max(0, lengths[rows] - kept) :] for rows in own] for episode, own in stretches.items()}
 
 
 def leading_pauses(dataset: Dataset, stretches: list[range]) -> list[int]:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vqtrain.learning.batches import Batches
-from vqtrain.learning.curriculum import Curriculum
-from vqtrain.learning.pauses import leading_pauses
+from vqtrain.learning.order import generator
+from vqtrain.learning.progress import progress_labels
 from vqtrain.policy.memory import NEIGHBOURS, Memory
 from vqtrain.policy.model import VQBeT
 from vqtrain.portable.status import PROGRESS_STEP
@@ -22,27 +22,21 @@ Rows = NDArray[np.int64]
 _MOST_ROWS, _MOST_TRIAL_ROWS, _ROWS_AT_ONCE = 2048, 128, 64
 # An observation is strange this much further out than all but a few of the held-out ones.
 _QUANTILE, _MARGIN = 0.98, 1.1
+# In deviations of each joint.
+_IMPRECISION = 0.03
 # No direction counts as steadier than this share of the mean.
 _FLOOR = 0.1
 # Nor does any place count as denser than this share of the mean spacing.
 _LEAST_SPACING = 0.6
 
 
-def progress_labels(curriculum: Curriculum) -> NDArray[np.float32]:
-    """Per row, the share of its episode's movement that lies behind it; NaN in corrections, which are parts of one."""
-    dataset = curriculum.split.dataset
-    labels, whole = np.full(len(dataset.actions), np.nan, np.float32), list(filter(dataset.is_whole, dataset.episodes))
-    for episode, rest in zip(whole, leading_pauses(dataset, [dataset.episodes[e][::-1] for e in whole]), strict=True):
-        rows, first = dataset.episodes[episode], curriculum.stretches[episode][0].start
-        labels[rows] = np.interp(rows, [first, max(first + 1, rows[-1] - rest)], [0, 1])
-    return labels
-
-
 @torch.no_grad()
-def _described(model: VQBeT, batches: Batches, rows: Rows, cached: list[Tensor] | None = None) -> list[Tensor]:
+def _described(
+    model: VQBeT, batches: Batches, rows: Rows, cached: list[Tensor] | None = None, noise: Tensor | float = 0
+) -> list[Tensor]:
     seen = batches.dataset.windows(rows, model.config, with_frames=not cached).observation
     encoded = [own.to(model.device) for own in cached] if cached else model.encode_frames(seen.frames)
-    return [part.cpu() for part in model.describe(seen.state, encoded, seen.task)[1]]
+    return [part.cpu() for part in model.describe(seen.state + noise, encoded, seen.task)[1]]
 
 
 def _nearest_others(points: Tensor, episodes: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,12 +85,19 @@ def remember(model: VQBeT, batches: Batches, gather: Callable[[Any], list[Any]])
     distances = memory.distances(described[is_unknown], None).masked_fill(is_unknown, torch.inf)
     memory.progress[is_unknown] = memory.recall(distances)[0].nan_to_num(0.5)
 
+    deviations = dataset.state[split.training_rows].std(axis=0) * model.features.is_robot_state
+
+    def noise_for(rows: Rows) -> Tensor:
+        """A policy is less exact than the most regular demonstrations, and that must not look strange."""
+        drawn = generator(batches.setup.seed, "status", int(rows[0])).standard_normal((len(rows), 1, len(deviations)))
+        return torch.from_numpy(_IMPRECISION * deviations * drawn).float()
+
     def usual_strangeness(trial_episodes: list[int]) -> Tensor:
         """A training episode is compared with the others."""
         trial_rows = dataset.with_own_frames(dataset.rows_of(trial_episodes))
         trial_rows = trial_rows[:: len(trial_rows) // _MOST_TRIAL_ROWS + 1]
         groups = np.array_split(trial_rows, len(trial_rows) // _ROWS_AT_ONCE + 1)
-        trials = torch.cat([torch.cat(_described(model, batches, own), dim=1) for own in groups])
+        trials = torch.cat([torch.cat(_described(model, batches, own, noise=noise_for(own)), dim=1) for own in groups])
         tasks = torch.from_numpy(dataset.task_numbers[trial_rows]) if model.task else None
         distances = memory.distances(trials, tasks)
         is_own = torch.from_numpy(dataset.episode_places(trial_rows)[:, None] == dataset.episode_places(rows))

@@ -1,14 +1,15 @@
-"""Where a person waits or dithers in mid-task. A policy cannot see time pass, so one that learns that stalls there.
+"""Where a person waits or dithers in mid-task. A policy that imitates such hesitation stalls.
 
 Such a stretch keeps its path, but only as many rows as it takes at the recordings' mean pace.
 """
 
+from typing import NamedTuple
+
 import numpy as np
-import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from vqtrain.data.dataset import Dataset
-from vqtrain.data.scenery import as_pictures, relit, unlikeness
+from vqtrain.learning.cues import are_timed, shows_a_change
 from vqtrain.learning.taps import is_tapped
 from vqtrain.learning.tremor import movement_scale, tremor_reach
 
@@ -24,21 +25,29 @@ _MOST_UNEVENNESS_OF_TAPS = 0.03
 _STILL_SLOW = 3
 # After a switch, such as a gripper that the state does not show, this much of a wait stays for it to take effect.
 _SETTLING_SECONDS = 0.3
-# Something happened if a cell of this grid changed by this many levels.
-_GRID, _VISIBLE_CHANGE = (24, 32), 40
-# How far a dithering arm moves what a camera sees.
-_SHAKE_IN_CELLS = {"fixed": 1, "moving": 12}
 
 
-def without_waits(dataset: Dataset) -> Dataset:
-    """The same episodes, joined up around their waits. Those before and after the task stay."""
-    drives = dataset.space.drives
+class _Motion(NamedTuple):
+    """The actions other than velocities, then the state, each in its own scale."""
+
+    path: NDArray[np.float64]  # (rows, D)
+    tremor: NDArray[np.float64]  # (D,)
+    mean_pace: float  # for each timestep
+    velocities: list[int]  # the action columns that are left out
+    waits: list[range]
+
+
+def _span(dataset: Dataset) -> int:
+    return max(_FEWEST_ROWS, round(_SHORTEST_SECONDS * dataset.fps))
+
+
+def _find_waits(dataset: Dataset) -> _Motion | None:
+    drives, span = dataset.space.drives, _span(dataset)
     stretches = [rows for episode in dataset.episodes for rows in dataset.stretches(episode)]
-    span = max(_FEWEST_ROWS, round(_SHORTEST_SECONDS * dataset.fps))
     firsts = np.concatenate([np.arange(rows.start, rows.stop - span) for rows in stretches])
     # Where no state follows the actions, a steady velocity would pass for a wait.
     if not (drives and len(firsts)):
-        return dataset
+        return None
     velocities = [action for action in drives if dataset.space.joints[action].kind == "velocity"]
     values = np.hstack([np.delete(dataset.actions, velocities, axis=1), commanded_state(dataset)])
     reach = _tremor_reach(dataset, velocities)
@@ -52,19 +61,38 @@ def without_waits(dataset: Dataset) -> Dataset:
     is_smooth = _is_smooth_motion(path, slow_firsts, span, _STILL_SLOW * slow * paces.mean(), most_unevenness)
     # The second row is an edge too, since the first may be left over from the episode before.
     edges = {row for rows in stretches for row in (*rows[:2], rows[-1])}
-    waits = _joined(slow_firsts[~is_smooth], span, edges)
+    return _Motion(path, tremor, float(paces.mean()), velocities, _joined(slow_firsts[~is_smooth], span, edges))
 
+
+def has_timed_waits(dataset: Dataset) -> bool:
+    motion = _find_waits(dataset)
+    return motion is not None and bool(are_timed(dataset, motion.waits, motion.path).any())
+
+
+def without_waits(dataset: Dataset, keeps_timed: bool = True) -> Dataset:
+    """The same episodes, joined up around their waits. Those before and after the task stay, and those with a cue.
+
+    Only a policy with a memory can learn a wait that always lasts the same time, so only it `keeps_timed` ones.
+    """
+    if (motion := _find_waits(dataset)) is None:
+        return dataset
+    path, tremor, mean_pace, velocities, waits = motion
+    drives, first_state = dataset.space.drives, dataset.actions.shape[1] - len(velocities)
     # Dropped velocities are added to a kept one, so their path counts in full, or the sum could outgrow every step.
     tremor_of_positions = tremor.copy()
-    tremor_of_positions[[dataset.actions.shape[1] - len(velocities) + drives[action] for action in velocities]] = 0
+    tremor_of_positions[[first_state + drives[action] for action in velocities]] = 0
+    is_object = np.arange(path.shape[1]) >= first_state
+    is_object[[first_state + column for column in drives.values()]] = False
     switches = dataset.actions[:, dataset.space.mask("switch")]
     is_kept = np.ones(len(path), bool)
-    for wait in waits:
-        is_arm_still = _beyond_tremor(path[wait] - path[wait].mean(axis=0), tremor).max() < paces.mean()
-        if not _shows_a_change(dataset, wait, bool(is_arm_still)):
+    for wait, is_timed in zip(waits, are_timed(dataset, waits, path) & keeps_timed, strict=True):
+        is_arm_still = _beyond_tremor(path[wait] - path[wait].mean(axis=0), tremor).max() < mean_pace
+        last_move = path[wait.stop] - path[wait.stop - 1]
+        ends_on_a_signal = _beyond_tremor(last_move * is_object, tremor) > _span(dataset) * mean_pace
+        if not (is_timed or ends_on_a_signal or shows_a_change(dataset, wait, bool(is_arm_still))):
             follows_switch = (switches[wait[0]] != switches[wait[0] - 1]).any()
             thinned = wait[round(_SETTLING_SECONDS * dataset.fps) :] if follows_switch else wait
-            is_kept[thinned] = _strides(path[thinned], paces.mean(), tremor_of_positions)
+            is_kept[thinned] = _strides(path[thinned], mean_pace, tremor_of_positions)
     return dataset if is_kept.all() else _thinned(dataset, is_kept, velocities)
 
 
@@ -135,18 +163,3 @@ def _strides(path: NDArray[np.float64], pace: float, tremor: NDArray[np.float64]
         if not row or _beyond_tremor(place - path[last], tremor) > pace:
             is_kept[row], last = True, row
     return is_kept
-
-
-def _shows_a_change(dataset: Dataset, rows: range, is_arm_still: bool) -> bool:
-    """Whether a camera sees something pour, or arrive: a colour where there was none like it nearby."""
-    shown = np.linspace(rows[0], rows[-1], 5, dtype=int)[1:]  # Not the first row, since cameras lag.
-    for camera, frames in zip(dataset.cameras, dataset.frames_at(shown), strict=True):
-        if camera.mount == "moving" and not is_arm_still:
-            continue  # It would only see its own movement.
-        first, *later = F.adaptive_avg_pool2d(as_pictures(frames), _GRID)
-        reach = _SHAKE_IN_CELLS[camera.mount or "fixed"]
-        highest, lowest = (sign * F.max_pool2d(sign * first, 2 * reach + 1, 1, reach) for sign in (1, -1))
-        for picture in (relit(picture, first) for picture in later):
-            if unlikeness(picture, picture.clamp(lowest, highest)).max() > _VISIBLE_CHANGE:
-                return True
-    return False

@@ -5,12 +5,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from vqtrain.policy.batch import Batch
+from vqtrain.policy.history import N_STAGES, Summary, stage_centres
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.waypoints import Estimates
 
 # Of learning each estimator's expected error, beside the error itself.
 _CALIBRATION_WEIGHT = 0.02
 _SMALLEST_ERROR = 1e-3
+_STAGE_WEIGHT = 10.0
 
 
 class WaypointPass(NamedTuple):
@@ -23,6 +25,7 @@ class ForwardPass(NamedTuple):
     """What the model computed for a batch, and what it should have."""
 
     cameras: list[Tensor]  # each camera's features (B, F, D)
+    past: Summary | None
     waypoints: WaypointPass | None
     logits: Tensor  # (B, Q, G, K)
     true_codes: Tensor  # (B, Q, G)
@@ -89,10 +92,25 @@ class OutlineLoss(LossTerm):
         return self.config.outline_loss_weight * loss, {"outline_loss": loss}
 
 
+class StageLoss(LossTerm):
+    """The cross-entropy of the task's stage, at every step of the history. This dense signal teaches counting."""
+
+    def __call__(self, forward: ForwardPass, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        assert forward.past is not None
+        progress = batch.targets["progress"][..., None]
+        gaps = (N_STAGES - 1) * (progress - stage_centres(progress.device)).abs()
+        # Shared between the two nearest stages, and all 0 where the progress is unknown.
+        targets = (1 - gaps).clamp(min=0).nan_to_num()
+        loss = -(targets * forward.past.stage_logits.log_softmax(dim=-1)).sum(dim=-1).mean()
+        return _STAGE_WEIGHT * loss, {"stage_loss": loss}
+
+
 def loss_terms(model: VQBeT) -> list[LossTerm]:
     terms = [CodeLoss(model), OffsetLoss(model)]
     if model.waypoints:
         terms.append(WaypointLoss(model))
     if model.outline_head:
         terms.append(OutlineLoss(model))
+    if model.history:
+        terms.append(StageLoss(model))
     return terms

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from vqtrain.policy.batch import Batch
 from vqtrain.policy.encoder import Draws
 from vqtrain.policy.heads import drawn_codes, given_codes
+from vqtrain.policy.history import Summary
 from vqtrain.policy.loss_terms import ForwardPass, WaypointPass, loss_terms
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.precision import in_float32
@@ -60,11 +61,11 @@ class TransformerLoss(nn.Module):
             features.append(encoder.features(encoded, seen.task, draws).float())
         return features
 
-    def _waypoints(self, batch: Batch, cameras: list[Tensor]) -> WaypointPass:
+    def _waypoints(self, batch: Batch, cameras: list[Tensor], past: Summary | None) -> WaypointPass:
         model, seen = self.model, batch.observation
         assert model.waypoints is not None
         noises = batch.draws.get("state_noise", 0.0), batch.draws.get("joint_blur", 0.0)
-        estimates = model.estimate_waypoint(seen.state, cameras, seen.task, noises)
+        estimates = model.estimate_waypoint(seen.state, cameras, seen.task, past, noises)
         is_known = batch.targets["waypoint"][:, 0, :1].isfinite()
         recorded = model.waypoints.joints(model.state(batch.targets["waypoint"].nan_to_num()))
         return WaypointPass(estimates, torch.where(is_known, recorded, estimates.combined().detach()), is_known)
@@ -78,13 +79,16 @@ class TransformerLoss(nn.Module):
             true_codes = model.tokenizer.encode(true_chunks)
         cameras = self._cameras(batch)
         with in_float32(state):
-            waypoints = self._waypoints(batch, cameras) if model.waypoints else None
+            past = model.summarize(batch.observation.history)
+            waypoints = self._waypoints(batch, cameras, past) if model.waypoints else None
             visible = [features * batch.draws.get("sees_cameras", 1) for features in cameras]
-            tokens = model.embed(state, visible, batch.observation.task, waypoints.target if waypoints else None)
+            tokens = model.embed(state, visible, batch.observation.task, past, waypoints.target if waypoints else None)
         if "code_noise" in batch.draws:
             choose = drawn_codes(batch.draws["code_noise"], config.bet_softmax_temperature)
         else:
             choose = given_codes(true_codes)
         logits, _, chunks = model.predict(tokens, model.tokens.query_positions, choose)
         is_masked = batch.is_padding[:, model.targets.chunk_steps] & config.mask_padding
-        return ForwardPass(cameras, waypoints, logits, true_codes, chunks, true_chunks, is_counted=(~is_masked).float())
+        return ForwardPass(
+            cameras, past, waypoints, logits, true_codes, chunks, true_chunks, is_counted=(~is_masked).float()
+        )

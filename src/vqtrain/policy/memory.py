@@ -54,5 +54,12 @@ class Memory(nn.Module):
         errors = (recalled - progress)[recalled > end]
         return float(errors.quantile(0.9)) if len(errors) else 0.0
 
-    def forward(self, described: Tensor, task: Tensor | None) -> tuple[Tensor, Tensor]:
-        return self.recall(self.distances(described, task))
+    def forward(self, described: Tensor, task: Tensor | None, remembered: Tensor | None) -> tuple[Tensor, Tensor]:
+        """`remembered` (B,) is the progress that a history shows. It tells places apart that look alike."""
+        distances = self.distances(described, task)
+        progress, strangeness = self.recall(distances)
+        if remembered is None:
+            return progress, strangeness
+        # An empty history says "at the start", which only the scene can confirm.
+        places = distances.topk(min(_SURROUNDINGS, len(self.keys)), dim=1, largest=False).indices
+        return torch.maximum(remembered, self.progress[places].amin(dim=1)), strangeness

@@ -12,6 +12,7 @@ from vqtrain.pixels import resize
 from vqtrain.policy.encoder import Encoder
 from vqtrain.policy.encoders import encoder_named
 from vqtrain.policy.heads import Chooser, CodeHead, OffsetHead, OutlineHead, SmoothOffsetHead, drawn_codes
+from vqtrain.policy.history import HistoryEncoder, Summary
 from vqtrain.policy.memory import Memory
 from vqtrain.policy.normalization import ActionTargets, StateInput
 from vqtrain.policy.precision import in_float32
@@ -39,9 +40,16 @@ class VQBeT(nn.Module):
         self.offset_head = (SmoothOffsetHead if config.smooth_offsets else OffsetHead)(config, action_width)
         sizes = sum(encoder.width for encoder in encoders), len(features.state_names)
         self.outline_head = OutlineHead(*sizes) if config.outline_loss_weight and all(sizes) else None
+        self.history = HistoryEncoder(len(self.state.scaler.spread)) if config.memory_steps else None
+        history_width = self.history.width if self.history else 0
+        self.history_embedding = (
+            nn.Linear(history_width + self.history.motion_width, config.gpt_input_dim) if self.history else None
+        )
         self.waypoints: WaypointPredictor | None = None
         if features.grippers:
-            self.waypoints = WaypointPredictor(features, self.state.width, encoders, config.gpt_input_dim)
+            self.waypoints = WaypointPredictor(
+                features, self.state.width, encoders, config.gpt_input_dim, history_width
+            )
         self.memory: Memory | None = None
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -72,27 +80,45 @@ class VQBeT(nn.Module):
         terms: tuple[Tensor, Tensor] = self.task(task.to(self.device))
         return terms
 
+    def summarize(self, history: Tensor | None) -> Summary | None:
+        """None for a policy without a memory."""
+        if self.history is None:
+            return None
+        assert history is not None
+        summary: Summary = self.history(self.state.scaled(history.to(self.device)))
+        return summary
+
     def estimate_waypoint(
         self,
         state: Tensor,
         cameras: list[Tensor],
         task: Tensor | None,
+        past: Summary | None,
         noises: tuple[Tensor | float, Tensor | float] = (0, 0),
     ) -> Estimates:
         """In training, `noises` are added to the state that the fixed and the moving cameras' estimators read."""
         assert self.waypoints is not None
         vector, gains = self._task_terms(task)
         states = tuple(self.state(state + noise) * gains for noise in noises)
-        estimates: Estimates = self.waypoints(self.waypoints.joints(self.state(state)), states, cameras, vector)
+        estimates: Estimates = self.waypoints(
+            self.waypoints.joints(self.state(state)), states, cameras, vector, [past.features] if past else []
+        )
         return estimates
 
     def embed(
-        self, state: Tensor, cameras: list[Tensor], task: Tensor | None, waypoint: Tensor | None = None
+        self,
+        state: Tensor,
+        cameras: list[Tensor],
+        task: Tensor | None,
+        past: Summary | None = None,
+        waypoint: Tensor | None = None,
     ) -> Tensor:
         """The state (B, N, S), each camera's features and any scaled waypoint (B, J), to tokens (B, T, D)."""
         vector, gains = self._task_terms(task)
         scaled = self.state(state)
         tokens: Tensor = self.tokens(scaled * gains, cameras) + vector[:, None]
+        if self.history_embedding and past:
+            tokens = tokens + self.history_embedding(torch.cat([past.features, past.motion], dim=-1))[:, None]
         if self.waypoints and waypoint is not None:
             tokens = tokens + self.waypoints.embedded(waypoint, self.waypoints.joints(scaled))
         return tokens
@@ -108,8 +134,9 @@ class VQBeT(nn.Module):
         """The chunk (B, C, A) from the newest step on, in the dataset's units. Uniform noise (B, G, K) draws codes."""
         state, noise = observation.state.to(self.device), noise.to(self.device)
         cameras = observation.encoded or self.camera_features(self.encode_frames(observation.frames), observation.task)
-        waypoint = self.estimate_waypoint(state, cameras, observation.task).combined() if self.waypoints else None
-        tokens = self.embed(state, cameras, observation.task, waypoint)
+        past = self.summarize(observation.history)
+        waypoint = self.estimate_waypoint(state, cameras, observation.task, past).combined() if self.waypoints else None
+        tokens = self.embed(state, cameras, observation.task, past, waypoint)
         newest = self.tokens.query_positions[self.config.n_frames - 1, None]
         _, _, chunks = self.predict(tokens, newest, drawn_codes(noise[:, None], self.config.bet_softmax_temperature))
         return self.targets.to_actions(chunks[:, 0], state[:, -1])
@@ -124,13 +151,16 @@ class VQBeT(nn.Module):
         return cameras, [part[:, -1].float() for part in parts]
 
     def predict_with_status(
-        self, state: Tensor, encoded: list[Tensor], task: Tensor | None, noise: Tensor
+        self, state: Tensor, encoded: list[Tensor], task: Tensor | None, history: Tensor | None, noise: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The chunk (B, C, A) less its skipped actions; the progress and the strangeness (B,), or 0 if unknown."""
         cameras, parts = self.describe(state, encoded, task)
-        chunk = self.predict_chunk(Observation(state, [], cameras, task), noise)[:, self.config.n_skipped_actions :]
+        chunk = self.predict_chunk(Observation(state, [], cameras, task, history), noise)[
+            :, self.config.n_skipped_actions :
+        ]
         if self.memory is None:
             return chunk, 0 * chunk[:, 0, 0], 0 * chunk[:, 0, 0]
         own_task = task.to(self.device) if self.task and task is not None else None
-        progress, strangeness = self.memory(torch.cat(parts, dim=1), own_task)
+        past = self.summarize(history)
+        progress, strangeness = self.memory(torch.cat(parts, dim=1), own_task, past.progress if past else None)
         return chunk, progress, strangeness

@@ -99,11 +99,14 @@ class StateInput(nn.Module):
             return state
         return torch.cat([state, state[..., self.columns] - state[..., self.references]], dim=-1)
 
+    def scaled(self, state: Tensor) -> Tensor:
+        """With any differences, and without the movement."""
+        scaled: Tensor = self.scaler(self.with_differences(state))
+        return scaled if self.scaler.scaling == "IDENTITY" else scaled.clamp(-_INPUT_LIMIT, _INPUT_LIMIT)
+
     def forward(self, state: Tensor) -> Tensor:
         """(B, N, S) to (B, N, width). The oldest step counts as at rest."""
-        scaled: Tensor = self.scaler(self.with_differences(state))
-        if self.scaler.scaling != "IDENTITY":
-            scaled = scaled.clamp(-_INPUT_LIMIT, _INPUT_LIMIT)
+        scaled = self.scaled(state)
         if self.movement_scaler is None:
             return scaled
         movement = self.movement_scaler(state - torch.cat([state[:, :1], state[:, :-1]], dim=1))

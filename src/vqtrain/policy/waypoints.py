@@ -66,7 +66,9 @@ class WaypointPredictor(nn.Module):
 
     columns: Tensor
 
-    def __init__(self, features: Features, state_width: int, encoders: list[Encoder], width: int) -> None:
+    def __init__(
+        self, features: Features, state_width: int, encoders: list[Encoder], width: int, history_width: int
+    ) -> None:
         super().__init__()
         columns = list(features.waypoint_joints.values())
         self.register_buffer("columns", torch.tensor(columns), persistent=False)
@@ -74,9 +76,11 @@ class WaypointPredictor(nn.Module):
         self.fixed = [n for n in range(len(encoders)) if n not in self.moving]
 
         def estimator(cameras: list[int]) -> _Estimator:
-            return _Estimator(state_width + sum(encoders[n].width for n in cameras), width, len(columns))
+            return _Estimator(
+                state_width + sum(encoders[n].width for n in cameras) + history_width, width, len(columns)
+            )
 
-        self.of_pose = estimator(self.fixed) if self.fixed or not self.moving else None
+        self.of_pose = estimator(self.fixed) if self.fixed or history_width or not self.moving else None
         self.of_distance = nn.ModuleList(estimator([n]) for n in self.moving)
         self.embedding = nn.Linear(2 * len(columns), width)
 
@@ -85,14 +89,21 @@ class WaypointPredictor(nn.Module):
         return scaled_state[:, -1].index_select(-1, self.columns)
 
     def forward(
-        self, pose: Tensor, states: tuple[Tensor, Tensor], cameras: list[Tensor], task_vector: Tensor | float
+        self,
+        pose: Tensor,
+        states: tuple[Tensor, Tensor],
+        cameras: list[Tensor],
+        task_vector: Tensor | float,
+        past: list[Tensor],
     ) -> Estimates:
         """`pose` (B, J) is where the frames were taken. `states` (B, N, D) go to the two kinds of estimator."""
         with_fixed, with_moving = (state[:, -1] for state in states)
         newest = [features[:, -1] for features in cameras]
-        estimates = [self.of_pose([with_fixed, *(newest[n] for n in self.fixed)], task_vector)] if self.of_pose else []
+        estimates = (
+            [self.of_pose([with_fixed, *(newest[n] for n in self.fixed), *past], task_vector)] if self.of_pose else []
+        )
         for estimator, camera in zip(self.of_distance, self.moving, strict=True):
-            distance, log_error = estimator([with_moving, newest[camera]], task_vector)
+            distance, log_error = estimator([with_moving, newest[camera], *past], task_vector)
             estimates.append((pose + distance, log_error))
         return Estimates(*map(torch.stack, zip(*estimates, strict=True)))
 

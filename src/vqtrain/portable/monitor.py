@@ -41,7 +41,7 @@ class Monitor:
         self.spec, self.space, self.warn, self.force = spec, space, warn, force
         self.known = known = spec["demonstrated"]
         self._cameras = known and CameraChecks(spec["cameras"], known["first_views"], known["cameras"])
-        self._ranges = np.subtract(known["highest"], known["lowest"]) if known else np.zeros(0)
+        self.ranges = np.subtract(known["highest"], known["lowest"]) if known else np.zeros(0)
         self._told: set[str] = set()
         self._has_admitted = False
         self.reset()
@@ -56,7 +56,7 @@ class Monitor:
 
     def travel(self, moves: States) -> NDArray[np.floating]:
         """Per robot. 1 where it cannot be told."""
-        return travel(self.space, self._ranges, moves) if self._ranges.size else np.ones(len(moves))
+        return travel(self.space, self.ranges, moves) if self.ranges.size else np.ones(len(moves))
 
     def admit(self, tick: Tick) -> None:
         """Check an episode's first observation: wiring does not change later, and the scene is most familiar."""
@@ -120,5 +120,5 @@ class Monitor:
             self._newest[robot, place] = _NewestImage(image.copy(), number, state)
             return None
         is_long = number - newest.number >= _FROZEN_SECONDS * (self.spec["fps"] or 30)
-        is_far = travel(self.space, self._ranges, state - newest.state) > self._cameras.records[place]["still_travel"]
+        is_far = travel(self.space, self.ranges, state - newest.state) > self._cameras.records[place]["still_travel"]
         return "is frozen: the robot moves, and its images stay the same. Reconnect it" if is_long and is_far else None

@@ -26,15 +26,19 @@ class _Graph:
         return frames
 
     def predict(
-        self, states: States, steps: list[Any], tasks: NDArray[np.int64], noise: NDArray[np.float32]
+        self, states: States, steps: list[Any], tasks: NDArray[np.int64], history: States, noise: NDArray[np.float32]
     ) -> Prediction:
         spec, ends = self.spec, np.cumsum([len(vector["names"]) for vector in self.spec["states"]], dtype=int)
         # The graph takes frames for every observed step, and reads the newest.
         steps = steps[:1] * (spec["n_obs_steps"] - len(steps)) + steps
         cameras = [np.stack(own, axis=1) for own in zip(*steps, strict=True)]
-        values = [*np.split(states, ends, axis=-1)[:-1], *cameras, noise, tasks[:, None]]
+        values = [*np.split(states, ends, axis=-1)[:-1], *cameras, noise]
+        if spec["tasks"]:
+            values.append(tasks[:, None])
+        if spec["memory_steps"]:
+            values.append(history)
         names = [item.name for item in self.session.get_inputs()]
-        outputs = [self.session.run(None, dict(zip(names, one, strict=False))) for one in zip(*values, strict=True)]
+        outputs = [self.session.run(None, dict(zip(names, one, strict=True))) for one in zip(*values, strict=True)]
         return Prediction(*map(np.stack, zip(*outputs, strict=True)))
 
 

@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 from .action_space import ActionSpace
 from .following import Follower
 from .guards import Actions, Guards, States
+from .history import History
 from .inputs import BadInput, Refusal, Tick
 from .monitor import Monitor
+from .next_attempt import SceneWatch
 from .sentences import TaskBook
 from .spec import Spec
 from .status import Status, StatusTracker
@@ -37,9 +39,9 @@ class Network(Protocol):
         """Whatever `predict` needs of one step's frames."""
 
     def predict(
-        self, states: States, steps: list[Any], tasks: NDArray[np.int64], noise: NDArray[np.float32]
+        self, states: States, steps: list[Any], tasks: NDArray[np.int64], history: States, noise: NDArray[np.float32]
     ) -> Prediction:
-        """From states (B, N, S), the encoded steps, tasks (B,) and noise (B, G, K)."""
+        """From states (B, N, S), the encoded steps, tasks (B,), the history (B, H, S) and noise (B, G, K)."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,8 @@ class Runner:
             StatusTracker(self.spec["longest_stall"], self.spec["fps"] or 30, self.spec["end_error"])
             for _ in range(n_robots)
         ]
+        self._histories = [History(self.spec["memory_steps"], self.spec["memory_stride"]) for _ in range(n_robots)]
+        self._watches = [SceneWatch(self.monitor.ranges, self.spec["n_action_steps"]) for _ in range(n_robots)]
         self._task_numbers = np.zeros(n_robots, np.int64)
         self._faults = [""] * n_robots  # of each robot's cameras, at the last prediction
         self._is_held = np.zeros(n_robots, bool)
@@ -116,7 +120,7 @@ class Runner:
         self._remember(tick, self.needs_frames)
         self._collect()
         if not self._pending and (self._tick >= self._asked_at + self._interval or not self._queue.size):
-            self._pending, self._asked_at = self._ask(tick), self._tick
+            self._pending, self._asked_at = self._ask(tick, self._tick - self._asked_at), self._tick
             self._collect()
         self._advance(1)
         self._expect_a_call(n_actions=1)
@@ -138,10 +142,11 @@ class Runner:
             reach = np.where(self._is_held[:, None], reach, self.guards.largest_lag)
         if n_executed is None:
             n_executed = self._count_executed(state)
+        n_passed = self._tick + n_executed - self._asked_at
         self._notice_changes(ticks[-1], n_offered=self._queue.shape[1], n_executed=n_executed)
         for tick in [*self._in_between(ticks[0], n_executed - len(ticks)), *ticks][-self.spec["n_obs_steps"] :]:
             self._remember(tick, with_frames=True)
-        prediction = self._ask(ticks[-1], n_executed).result()
+        prediction = self._ask(ticks[-1], n_passed).result()
         # Only now, so that a caller who asks again after an error does not advance twice.
         self._advance(n_executed if self._queue.size else 0)
         if self._sent is not None:
@@ -179,10 +184,14 @@ class Runner:
         numbers = self.tasks.numbers(tick.sentences)
         has_new_task = (numbers != self._task_numbers) & bool(self._states)
         self._task_numbers = numbers
+        if self.spec["memory_steps"]:
+            self._notice_next_attempts(tick, self._tick + n_executed)
         if not (was_moved | has_new_task).any():
             return
         for robot in np.flatnonzero(has_new_task | (was_moved & ~self._is_held)):
             self._trackers[robot].restart()
+        for robot in np.flatnonzero(has_new_task | self._were_put_back(was_moved, tick.state)):
+            self._histories[robot].clear()
         self._advance(n_executed if self._queue.size else 0)
         self.drop_queue()
         if was_moved.any():
@@ -194,6 +203,22 @@ class Runner:
             # A joint within its lag keeps its target, or a gripper would loosen.
             is_elsewhere = was_moved[:, None] & (np.abs(pose - self._sent) > self.guards.largest_lag)
             self._sent = np.where(is_elsewhere, pose, self._sent)
+
+    def _notice_next_attempts(self, tick: Tick, step: int) -> None:
+        """Once a task is finished, a change of the scene or a silent caller makes the policy forget it."""
+        has_paused = time.monotonic() > self._expected_by
+        for robot, watch in enumerate(self._watches):
+            if not self._trackers[robot].status.is_finished:
+                watch.clear()
+            elif watch.sees_a_change(step, tick.state[robot], [stack[robot] for stack in tick.frames]) or has_paused:
+                self._histories[robot].clear()
+
+    def _were_put_back(self, was_moved: NDArray[np.bool_], state: States) -> NDArray[np.bool_]:
+        """Moved to where episodes start. A person who leaves the robot elsewhere has only helped with its task."""
+        if not was_moved.any():
+            return was_moved
+        target = self._queue[:, 0] if self._sent is None else self._sent
+        return was_moved & self.follower.is_at_a_start(state, target)
 
     def _were_moved(self, state: States, n_offered: int) -> NDArray[np.bool_]:
         """Per robot, whether it is suddenly far from where it was sent. Raises where that may be a bad reading.
@@ -268,13 +293,15 @@ class Runner:
                 encoded()
             self._frames.extend([encoded] * (1 if self._frames else self.spec["n_frames"]))
 
-    def _ask(self, tick: Tick, n_unseen: int = 0) -> Future[Prediction]:
-        self._faults = self.monitor.camera_faults(tick, self._tick + n_unseen)
+    def _ask(self, tick: Tick, n_passed: int) -> Future[Prediction]:
+        """`n_passed` control steps after the last plan."""
+        self._faults = self.monitor.camera_faults(tick, self._asked_at + n_passed)
         noise = np.stack([source.random(self.spec["noise"]["shape"], dtype=np.float32) for source in self._generators])
         states, frames, tasks = np.stack(self._states, axis=1), list(self._frames), self._task_numbers
+        history = self._extend_histories(tick, n_passed)
 
         def predict() -> Prediction:
-            prediction = self.network.predict(states, [encoded() for encoded in frames], tasks, noise)
+            prediction = self.network.predict(states, [encoded() for encoded in frames], tasks, history, noise)
             if not np.isfinite(prediction.chunk).all():
                 raise FloatingPointError(
                     "The policy computed a non-finite action. Its weights are damaged: use another checkpoint."
@@ -286,6 +313,13 @@ class Runner:
         finished: Future[Prediction] = Future()
         finished.set_result(predict())
         return finished
+
+    def _extend_histories(self, tick: Tick, n_passed: int) -> States:
+        """The histories (B, H, S) up to `tick`. No time passes in that of a robot that is held or has finished."""
+        for robot, history in enumerate(self._histories):
+            is_over = self._is_held[robot] or self._trackers[robot].status.is_finished
+            history.add(tick.state[robot], 0 if is_over else n_passed)
+        return np.stack([history.states() for history in self._histories])
 
     def _collect(self) -> None:
         """Take up the pending chunk if it is ready, or if there is nothing else to do."""
@@ -321,6 +355,8 @@ class Runner:
         for robot, tracker in enumerate(self._trackers):
             progress, strangeness = float(prediction.progress[robot]), float(prediction.strangeness[robot])
             tracker.update(self._asked_at, progress, strangeness, self._faults[robot], self._may_end(robot))
+            if tracker.is_new:  # It has seen the start of another episode.
+                self._histories[robot].clear()
             self._is_held[robot] = self._must_hold(tracker, self._faults[robot])
 
     def _may_end(self, robot: int) -> bool:

@@ -70,6 +70,8 @@ class Spec(TypedDict):
     n_obs_steps: int
     n_frames: int
     n_action_steps: int
+    memory_steps: int
+    memory_stride: int
     states: list[VectorSpec]
     cameras: list[CameraSpec]
     tasks: list[str]

@@ -142,7 +142,8 @@ def resolve(
     held_out = _never_trained_on(split, required)
     given = given_settings(config)
     known = set(required.episodes) - set(required.new_episodes if saved else []) if required else set()
-    split = with_new_episodes(imitated(split, config.dataset), known)
+    may_remember = given.get("policy.memory_steps") != 0
+    split = with_new_episodes(imitated(split, config.dataset, may_remember), known)
     n_parts = launch.n_ranks * config.gradient_accumulation_steps
     dataset, (config, derivations) = split.dataset, fitted(config, split, n_parts, start.config if start else None)
     if (global_size := config.global_batch_size or (config.batch_size or 1) * n_parts) < n_parts:

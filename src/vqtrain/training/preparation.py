@@ -209,6 +209,9 @@ def describe(plan: RunPlan) -> list[list[str]]:
     if features.grippers:
         grippers = " or ".join(features.action_names[column] for column in features.grippers)
         rows.append(["waypoints", f"the policy steers to the arm's pose at the next grasp or release by {grippers}"])
+    policy = plan.config.policy
+    seconds = policy.memory_steps * policy.memory_stride / dataset.fps
+    rows.append(["memory", f"the states of the last {seconds:.0f} s" if seconds else "none"])
     rows += [["derived", derivation] for derivation in plan.derivations]
     return rows
 

@@ -1,0 +1,103 @@
+"""Whether the demonstrations show a task that needs a memory.
+
+Other tasks are better off without one: a policy that can recognize an episode by its history learns it by heart.
+"""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from vqtrain.data.dataset import Dataset, Split
+from vqtrain.learning.alignment import N_STAGES, stage_rows
+from vqtrain.learning.grasps import possible_grippers
+from vqtrain.learning.pauses import leading_pauses
+from vqtrain.learning.waits import has_timed_waits
+
+Floats = NDArray[np.float64]
+
+_FEWEST_EPISODES = 3
+_MOST_EPISODES = 100
+# Tasks often end where they began, which takes no memory. So the last stages are left out.
+_N_LAST_STAGES = 8
+# All distances are in deviations of the state's columns, and are the largest over those columns.
+_SAME_STATE = 0.25
+_AWAY = 0.5
+_OTHER_FUTURE = 1.0
+_FUTURE_STAGES = 6
+_MOST = 0.75
+# A later pose is recalled if it varies this much, and an earlier state explains this much more of it than one between.
+_LEAST_SPREAD = 0.15
+_LEAST_GAIN = 0.6
+_FEWEST_EPISODES_TO_RECALL = 8
+_LASTING_STAGES = 6
+_RIDGE = 0.003
+
+
+def why_memory_is_needed(split: Split) -> str | None:
+    """The reason in words, or None."""
+    dataset, training = split.dataset, set(split.training)
+    if not dataset.present_state.shape[1]:
+        return None
+    if has_timed_waits(dataset.as_recorded):
+        return "the demonstrations have a wait that always lasts the same time"
+    for of_task in dataset.episodes_by_task.values():
+        episodes = [episode for episode in of_task if episode in training and dataset.is_whole(episode)]
+        if len(episodes) < _FEWEST_EPISODES:
+            continue
+        spans = [dataset.episodes[episode] for episode in episodes[:: len(episodes) // _MOST_EPISODES + 1]]
+        states = _scaled(dataset, stage_rows(dataset, _without_rests(dataset, spans)))
+        robot = list(dataset.space.drives.values()) or list(range(states.shape[2]))
+        arm = list(dataset.space.arm_joints(possible_grippers(dataset)).values()) or robot
+        if _revisits(states, robot) >= _MOST:
+            return "the robot comes back to the same state, and goes on differently"
+        if _recall_gain(states, arm) >= _LEAST_GAIN:
+            return "where the robot goes depends on an earlier state"
+    return None
+
+
+def _without_rests(dataset: Dataset, spans: list[range]) -> list[NDArray[np.int64]]:
+    before = leading_pauses(dataset, spans)
+    after = leading_pauses(dataset, [span[::-1] for span in spans])
+    return [np.array(span[a : max(a + 1, len(span) - b)]) for span, a, b in zip(spans, before, after, strict=True)]
+
+
+def _scaled(dataset: Dataset, rows: NDArray[np.int64]) -> Floats:
+    """The states (episodes, stages, S). A joint that hardly moves counts for little."""
+    states = dataset.present_state[rows].astype(np.float64)
+    deviations = states.std(axis=(0, 1))
+    return np.asarray(states / (np.maximum(deviations, np.median(deviations) / 2) + 1e-12))
+
+
+def _revisits(states: Floats, robot: list[int]) -> float:
+    """The largest share of the episodes in which two stages have the same state, but other futures."""
+    n_stages = N_STAGES - _N_LAST_STAGES
+    now = states[:, :n_stages]
+    later = states[:, _FUTURE_STAGES : n_stages + _FUTURE_STAGES][..., robot]
+    best = 0.0
+    for stage in range(n_stages):
+        distances = np.abs(now[:, stage:] - now[:, stage, None]).max(axis=2)
+        is_back = (distances < _SAME_STATE) & (np.maximum.accumulate(distances, axis=1) > _AWAY)
+        diverges = np.abs(later[:, stage:] - later[:, stage, None]).max(axis=2) > _OTHER_FUTURE
+        best = max(best, float((is_back & diverges).any(axis=1).mean()))
+    return best
+
+
+def _recall_gain(states: Floats, robot: list[int]) -> float:
+    """By how much more an earlier state explains a later pose than a state between them does, at most."""
+    if len(states) < _FEWEST_EPISODES_TO_RECALL:
+        return 0.0
+    centred = (states - states.mean(axis=0))[:, : N_STAGES - _N_LAST_STAGES]
+    poses = centred[..., robot]
+    variances = np.square(poses).mean(axis=0).sum(axis=1)
+    explained = np.zeros((poses.shape[1], poses.shape[1]))  # by the stage that explains, and the one explained
+    for stage, inputs in enumerate(centred.swapaxes(0, 1)):
+        # Ridge regression, with each episode's error as if it had been left out.
+        gram = inputs.T @ inputs + _RIDGE * len(states) * np.eye(inputs.shape[1])
+        hat = inputs @ np.linalg.solve(gram, inputs.T) + 1 / len(states)
+        errors = (poses - np.tensordot(hat, poses, axes=1)) / (1 - hat.diagonal())[:, None, None]
+        explained[stage] = (1 - np.square(errors).mean(axis=0).sum(axis=1) / (variances + 1e-12)).clip(min=0)
+    # Both must last for some stages, or chance would pass for them.
+    windows = sliding_window_view(explained, _LASTING_STAGES, axis=0)
+    known, still_known = windows.min(axis=2), windows.max(axis=2)
+    forgotten = np.triu(np.maximum.accumulate(known, axis=0) - still_known, _LASTING_STAGES)
+    return float(forgotten[:, variances > _LEAST_SPREAD**2].max(initial=0))
