@@ -9,7 +9,7 @@ LEROBOT_VENV ?= .venv-lerobot
 OPENPI_VENV := $(VENV)/openpi
 LOWEST_VENV ?= .venv-lowest
 WINDOWS_HOME ?= .venv-windows
-EXTRAS := pusht,aloha,metaworld,so101,hdf5,zarr,lance,language,serve,tensorboard,wandb,trackio,onnx
+EXTRAS := pusht,aloha,metaworld,so101,hdf5,zarr,lance,serve,tensorboard,wandb,trackio,onnx
 
 # The tests never reach the Hub, so the default encoder's weights are put in its cache first.
 FETCH_WEIGHTS := -c "from vqtrain import hub; from vqtrain.policy.trunk import HUB_ID; hub.download_model(HUB_ID, ['model.safetensors'])"

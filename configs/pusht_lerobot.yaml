@@ -47,6 +47,8 @@ policy:
   state_push: 0
   smooth_offsets: false
   outline_loss_weight: 0
+  waypoint_loss_weight: 0
+  memory_steps: 0
   limit_range: false
   limit_speed: false
   blend_chunks: false

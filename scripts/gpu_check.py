@@ -128,7 +128,6 @@ class Checks:
             "default_step": partial(self.step, None, TWO_CAMERAS),
             "lerobot_step": partial(self.step, "pusht_lerobot", PUSHT_CAMERA),
             "cuda_graph": partial(self.same_with, "--cuda_graph=true"),
-            "frames_on_device": partial(self.same_with, "--frames_on_device=true", "--policy.vision_backbone=small"),
             "default_step_graphed": partial(self.step, None, TWO_CAMERAS, cuda_graph=True),
             "lerobot_step_graphed": partial(self.step, "pusht_lerobot", PUSHT_CAMERA, cuda_graph=True),
             "tests": self.tests,

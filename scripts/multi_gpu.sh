@@ -3,5 +3,5 @@
 #   scripts/multi_gpu.sh --dataset.root=my_dataset --output_dir=outputs/my_run
 set -euo pipefail
 
-# --batch_size is per GPU. CUDA_VISIBLE_DEVICES chooses among the GPUs.
-exec torchrun --standalone --nproc_per_node=gpu -m vqtrain --config_path=real_robot --resume=true "$@"
+# The GPUs share each batch. CUDA_VISIBLE_DEVICES chooses among the GPUs.
+exec torchrun --standalone --nproc_per_node=gpu -m vqtrain --resume=true "$@"

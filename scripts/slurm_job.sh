@@ -15,7 +15,7 @@ set -euo pipefail
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 srun torchrun --nnodes="$SLURM_NNODES" --nproc_per_node=gpu \
   --rdzv_backend=c10d --rdzv_endpoint="$first_node:29500" --rdzv_id="$SLURM_JOB_ID" \
-  -m vqtrain --config_path=real_robot --resume=true "$@" &
+  -m vqtrain --resume=true "$@" &
 
 # Near the time limit, stop the launchers with SIGTERM, which they pass to the ranks (SIGUSR1 would orphan them).
 trap 'scancel --signal=TERM "$SLURM_JOB_ID"; wait; scontrol requeue "$SLURM_JOB_ID"' USR1

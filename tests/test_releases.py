@@ -120,3 +120,12 @@ def test_a_policy_of_format_1_gets_the_guards_that_its_statistics_allow():
     guards = Policy.from_pretrained(RELEASES / "format_1/defaults", "cpu")._runner.guards
     assert np.isfinite([guards.lowest, guards.highest]).all()
     assert np.isfinite(guards.largest_step).tolist() == guards.is_position.tolist() == [True, False]
+
+
+def test_a_stored_config_with_removed_or_renamed_settings_still_opens():
+    Path("old.yaml").write_text("{eval_freq: 7, frames_on_device: true, policy: {task_encoder: a/b, dropout: 0.1}}")
+    assert TrainConfig.load("old.yaml") == TrainConfig.load(env_eval_freq=7, policy={"dropout": 0.1})
+
+
+def test_the_foreground_encoder_is_refused_for_a_new_run(cli, toy):
+    assert "only for stored runs" in cli(f"--dataset.root={toy}", "--policy.vision_backbone=foreground", status=2)

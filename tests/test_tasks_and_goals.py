@@ -2,13 +2,11 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
-import torch
 
 from vqtrain import Policy
 from vqtrain.cli.main import main
@@ -36,22 +34,6 @@ from support import (
 from support.exports import onnx_policy
 
 LEFT, RIGHT, LIFT = arm.TASKS
-
-
-@pytest.fixture(scope="module")
-def encoder(tmp_path_factory):
-    """A real BERT, too small to know more than which words a sentence has."""
-    from transformers import BertConfig, BertModel, BertTokenizer
-
-    folder = tmp_path_factory.mktemp("encoder")
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "swing", "left", "right", "go"]
-    BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained(folder)
-    torch.manual_seed(0)
-    model = BertModel(BertConfig(vocab_size=9, hidden_size=96, num_hidden_layers=0))
-    model.embeddings.position_embeddings.weight.data *= 0
-    model.embeddings.token_type_embeddings.weight.data *= 0
-    model.save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -122,28 +104,6 @@ def test_a_policy_of_format_1_learns_tasks_in_a_fine_tune(cli):
     name_tasks(root, [[LEFT, RIGHT][episode % 2] for episode in load(root).episodes])
     cli(f"--policy.path={release / 'defaults'}", f"--dataset.root={root}", "--output_dir=run", "--steps=2")
     assert Policy.from_pretrained("run", "cpu").tasks == [LEFT, RIGHT]
-
-
-def test_an_encoder_follows_new_wordings_and_is_needed_for_those_alone(cli, swinging, encoder, monkeypatch, capsys):
-    flags = [f"--policy.path={swinging[1]}", f"--dataset.root={swinging[0]}", "--steps=1", "--policy.optimizer_lr=1e-9"]
-    assert "Cannot load the task encoder" in cli(*flags, "--policy.task_encoder=nobody/nothing", status=2)
-    cli(*flags, "--output_dir=run", f"--policy.task_encoder={encoder}")
-    policy = Policy.from_pretrained("run", "cpu")
-    assert [arm.sides(policy, task=task) for task in ("go left", "right, go")] == [{-1}, {1}]
-    assert "'go left' is taken for the task 'Swing left.'" in capsys.readouterr().err
-    with pytest.raises(UsageError, match="means anything like it"):
-        arm.sides(policy, task="make me a large cup of tea with some milk")
-
-    with pytest.raises(UsageError, match="may name something else"):
-        arm.sides(policy, task="swing")
-
-    sys.modules["vqtrain.portable.sentences"]._encoder.cache_clear()
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    cli("--resume=true", "--output_dir=run", "--steps=2")
-    policy = Policy.from_pretrained("run", "cpu")
-    assert arm.sides(policy, task=LEFT) == {-1}
-    with pytest.raises(UsageError, match=r"vqtrain\[language\]"):
-        arm.sides(policy, task="go left")
 
 
 class Swing(gymnasium.Env):

@@ -1,9 +1,7 @@
 """What the suite trains on, and where it scores each policy."""
 
-import json
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 Flags = tuple[str, ...]
 
@@ -84,13 +82,8 @@ SENTENCES = {
     "centre": "Push the T-shaped block onto the T-shaped target.",
     "corner": "Push the T-shaped block onto the target near the lower right corner.",
 }
-REWORDINGS = json.loads(Path(__file__).with_name("rewordings.json").read_text())
 BOTH, RECIPE = ["pusht_keypoints", "pusht_keypoints_corner"], "--config_path=pusht_keypoints"
 TOLD = {target: [(*env, f"--eval.task={SENTENCES[target]}")] for target, env in TARGETS.items()}
-REWORDED = {
-    f"{target}, reworded": [(*env, f"--eval.task={wording}") for wording in REWORDINGS[target]]
-    for target, env in TARGETS.items()
-}
 
 MT10 = ["reach", "push", "pick-place", "door-open", "drawer-open", "drawer-close", "button-press-topdown"]
 MT10 += ["peg-insert-side", "window-open", "window-close"]
@@ -98,7 +91,7 @@ MT10 += ["peg-insert-side", "window-open", "window-close"]
 ROWS = ARM_ROWS | {
     "centre-alone": single(BOTH[0], TARGETS["centre"], RECIPE),
     "corner-alone": single(BOTH[1], TARGETS["corner"], RECIPE),
-    "by-sentence": Row(BOTH, TOLD | REWORDED, (RECIPE, "--policy.task_encoder=sentence-transformers/all-MiniLM-L6-v2")),
+    "by-sentence": Row(BOTH, TOLD, (RECIPE,)),
     "by-goal": Row(
         BOTH,
         TOLD,

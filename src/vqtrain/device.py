@@ -46,11 +46,6 @@ def _lacks_kernels(index: int) -> str | None:
     )
 
 
-def free_memory(device: torch.device) -> int:
-    """In bytes. 0 for the CPU and MPS, which have no memory of their own."""
-    return int(getattr(torch, device.type).mem_get_info(device)[0]) if device.type in ("cuda", "xpu") else 0
-
-
 def _has_nvidia_gpu() -> bool:
     return Path("/dev/nvidia0").exists() or shutil.which("nvidia-smi") is not None
 

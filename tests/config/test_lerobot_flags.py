@@ -10,7 +10,7 @@ from vqtrain.policy.weights import load_model
 from support import metrics
 
 PUBLISHED = """--policy.type=vqbet --dataset.repo_id=lerobot/pusht --env.type=pusht --seed=100000 --batch_size=64
-    --steps=250000 --eval_freq=25000 --save_freq=25000 --wandb.enable=true"""
+    --steps=250000 --env_eval_freq=25000 --save_freq=25000 --wandb.enable=true"""
 
 
 def test_the_published_command_line_takes_effect(capsys):

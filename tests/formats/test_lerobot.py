@@ -70,18 +70,15 @@ def test_what_cannot_be_used_is_refused_by_name(cli, theirs):
 
 
 @pytest.mark.parametrize("name", ["batchnorm_parallel", "groupnorm_sequential"])
-def test_in_and_out_again_gives_lerobots_own_tensors(cli, real_data, name):
+def test_lerobots_policy_is_exported_whole_and_with_guards(cli, real_data, name):
     original = real_data / "lerobot_checkpoints" / name / "pretrained_model"
-    assert "needs nothing of vqtrain" in cli(
-        "export", f"--policy.path={original}", "--format=lerobot", "--output_dir=out", "--policy.limit_range=false"
-    )
-    torch.testing.assert_close(
-        load_file("out/model.safetensors"), load_file(original / "model.safetensors"), atol=0, rtol=0
-    )
-    torch.testing.assert_close(load_model("out").state_dict(), load_model(original).state_dict())
+    cli("export", f"--policy.path={original}", "--format=lerobot", "--output_dir=out", "--policy.n_skipped_actions=1")
+    exported = load_model("out")
+    torch.testing.assert_close(exported.state_dict(), load_model(original).state_dict(), atol=0, rtol=0)
+    assert (exported.config.limit_range, exported.config.n_skipped_actions) == (True, 1)
 
 
-def test_any_other_policy_goes_through_the_plugin(cli, toy):
+def test_a_policy_goes_through_the_plugin(cli, toy):
     cli(*tiny(toy, "run"))
     printed = cli("export", "--policy.path=run", "--format=lerobot", "--output_dir=my export")
     assert (
@@ -89,12 +86,6 @@ def test_any_other_policy_goes_through_the_plugin(cli, toy):
         in printed
     )
     torch.testing.assert_close(load_model("my export").state_dict(), load_model("run").state_dict(), atol=0, rtol=0)
-
-
-def test_lerobots_own_model_needs_the_plugin_to_skip_actions(cli, theirs):
-    flags = [f"--policy.path={theirs}", "--policy.n_skipped_actions=1", "--format=lerobot", "--output_dir=out"]
-    assert "(partly executed chunks, guards)" in cli("export", *flags)
-    assert load_model("out").config.n_skipped_actions == 1
 
 
 def test_fine_tuning_a_lerobot_policy_keeps_its_tokenizer(cli, real_data, theirs):

@@ -5,9 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from vqtrain.policy.batch import map_tensors
 from vqtrain.policy.encoder import Draws, crop_each
 from vqtrain.policy.heads import drawn_codes
 from vqtrain.policy.losses import TokenizerLoss, TransformerLoss
@@ -27,7 +26,7 @@ LAYOUTS = ["per_step", "per_input"]
 )
 def test_every_input_reaches_the_loss_and_nothing_changes_in_forward(layout, inputs):
     model = make_model(token_layout=layout, use_group_norm=True, **inputs).to(DEVICE)
-    batch = map_tensors(make_batch(model), lambda tensor: tensor.to(DEVICE))
+    batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to(DEVICE), make_batch(model))
     before = copy.deepcopy(model.state_dict())
     TransformerLoss(model)(batch).loss.backward()
     learned = {name: parameter for name, parameter in model.named_parameters() if ".trunk." not in name}
@@ -148,7 +147,7 @@ class OneDeviceOnly(TorchDispatchMode):
 )
 def test_no_tensor_strays_to_the_cpu(parts):
     model = make_model(**parts, states=(2, 6), relative_states={"state1": "state0"})
-    batch = map_tensors(make_batch(model), lambda tensor: tensor.to("meta"))
+    batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), make_batch(model))
     quantizer = model.to("meta").tokenizer.quantizer
     with OneDeviceOnly():
         quantizer.revive(torch.empty_like(quantizer.codebooks))

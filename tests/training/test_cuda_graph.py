@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from support import CAMERA, DEVICE, assert_same_weights, metrics, tiny
+from support import DEVICE, assert_same_weights, metrics, tiny
 
 
 class Recording(TorchDispatchMode):
@@ -54,7 +54,6 @@ def gpu(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, fake)
     monkeypatch.setattr(Recording, "n_replays", 0)
     monkeypatch.setattr("vqtrain.training.launch._can_record_graphs", lambda launch: True)
-    monkeypatch.setattr("vqtrain.learning.batches.free_memory", lambda device: 10**9)
 
 
 @pytest.mark.usefixtures("gpu")
@@ -77,17 +76,6 @@ def test_a_replayed_update_is_the_same_update_and_resumes_exactly(cli, toy, more
     assert_same_weights("graph", "resumed")
 
 
-@pytest.mark.usefixtures("gpu")
-@pytest.mark.skipif(DEVICE == "mps", reason="it has no memory of its own")
-def test_frames_on_the_device_change_nothing(cli, toy):
-    flags = [f"--policy.goal_keys=[{CAMERA}]", "--policy.token_layout=per_input", "--policy.n_obs_steps=2"]
-    flags += ["--policy.vision_backbone=small"]
-    cli(*tiny(toy, "host"), *flags)
-    assert "ignored" not in cli(*tiny(toy, "device"), *flags, "--frames_on_device=true")
-    assert_same_weights("host", "device")
-
-
-def test_on_a_cpu_both_flags_are_ignored_with_a_word(cli, toy):
-    printed = cli(*tiny(toy, "run", device="cpu"), "--cuda_graph=true", "--frames_on_device=true")
+def test_on_a_cpu_the_flag_is_ignored_with_a_warning(cli, toy):
+    printed = cli(*tiny(toy, "run", device="cpu"), "--cuda_graph=true")
     assert "--cuda_graph is ignored" in printed
-    assert "--frames_on_device is ignored" in printed

@@ -68,7 +68,8 @@ def test_the_verdict_warns_of_a_policy_that_ignores_its_task(blocks):
 
 def test_the_verdict_warns_of_a_policy_that_needs_the_scene_as_it_was(cli, blocks):
     data = [f"--dataset.root={blocks[0]}", f"--dataset.tasks=[{table.SENTENCES[0]}]"]
-    cli(*data, "--output_dir=run", *FLAGS, "--steps=400", "--policy.vision_backbone=foreground")
+    Path("stored.yaml").write_text("policy: {vision_backbone: foreground}")  # It subtracts the usual scene.
+    cli(*data, "--output_dir=run", *FLAGS, "--steps=400", "--config_path=stored.yaml")
     assert re.search("cannot bear.*other light.*another tablecloth", warnings_of(metrics("run", evaluations=True)[-1]))
 
 

@@ -18,7 +18,6 @@ pytest.importorskip("lerobot", reason="`make test-lerobot` runs these")
 
 BIN = Path(sys.executable).parent
 STOCK = ["--config_path=pusht_lerobot", "--policy.crop_shape=auto", "--dataset.eval_split=0"]
-UNGUARDED = ["--policy.limit_range=false"]
 
 
 def run_in_lerobot(folder, observations):
@@ -39,38 +38,14 @@ def run_in_lerobot(folder, observations):
 
 
 @pytest.mark.parametrize(
-    ("flags", "kind"),
-    [
-        (STOCK, "vqbet"),
-        (
-            [
-                *STOCK,
-                "--policy.use_group_norm=false",
-                "--policy.sequentially_select=true",
-                "--policy.normalization_mapping={VISUAL: MEAN_STD, STATE: MEAN_STD, ACTION: MEAN_STD}",
-            ],
-            "vqbet",
-        ),
-        (["--policy.image_size=48"], "vqtrain_plugin"),
-        (["--dataset.camera_keys=[]"], "vqtrain_plugin"),
-    ],
+    "flags", [STOCK, ["--policy.image_size=48"], ["--dataset.camera_keys=[]"], ["--policy.memory_steps=6"]]
 )
-def test_lerobot_gives_our_actions(cli, tmp_path, flags, kind):
+def test_lerobot_gives_our_actions(cli, tmp_path, flags):
     state = np.random.default_rng(0).normal(size=(21, 3)) * [1, 0, 5] + 2
     root = write_dataset(tmp_path / "data", cameras={CAMERA: (64, 112)}, numbers={"observation.state": state})
     cli(*tiny(root, "run"), *flags, "--policy.optimizer_lr=1e-3")
-    unguarded = UNGUARDED * (kind == "vqbet")
-    cli(
-        "export",
-        "--policy.path=run",
-        "--format=lerobot",
-        "--output_dir=out",
-        "--policy.bet_softmax_temperature=0",
-        *unguarded,
-    )
-    assert json.loads(Path("out/config.json").read_text())["type"] == kind
-    if kind != "vqbet":
-        import vqtrain.export.lerobot_plugin  # noqa: F401
+    cli("export", "--policy.path=run", "--format=lerobot", "--output_dir=out", "--policy.bet_softmax_temperature=0")
+    import vqtrain.export.lerobot_plugin  # noqa: F401
 
     dataset = load(root)
     # The constant joint moves a little, as it would on a robot.
@@ -90,7 +65,7 @@ def test_lerobot_gives_our_actions(cli, tmp_path, flags, kind):
 def test_the_printed_lerobot_eval_command_runs(cli, real_data, name, flags):
     short = ["--dataset.episodes=[0]", "--env_eval_freq=0", "--policy.n_vqvae_training_steps=2"]
     cli(*tiny(real_data / name, "run"), *flags, *short)
-    printed = cli("export", "--policy.path=run", "--format=lerobot", "--output_dir=out", *UNGUARDED * (flags == STOCK))
+    printed = cli("export", "--policy.path=run", "--format=lerobot", "--output_dir=out")
     program, *arguments = shlex.split(re.search(r"^  lerobot-eval .*", printed, re.MULTILINE)[0])
     small = ["--eval.n_episodes=2", "--eval.batch_size=2", "--eval.use_async_envs=false", "--env.episode_length=10"]
     finish([BIN / program, *arguments, *small, "--output_dir=scores"])

@@ -147,7 +147,6 @@ class TrainConfig(Group):
     mixed_precision: Literal["no", "bf16"] | None = flag(None, "Unset: the launcher's, else no.")
     compile: bool | None = flag(None, "Use torch.compile. Unset: the launcher's dynamo setting, else false.")
     cuda_graph: bool = flag(False, "Replay each update as a CUDA graph, on one GPU. Has not been run on a GPU.")
-    frames_on_device: bool = flag(False, "Keep a trained encoder's frames on the GPU. Has not been run on a GPU.")
     cudnn_deterministic: bool = flag(False, "Deterministic GPU kernels, for an exact resume there. Slower.")
     device_tolerance: float | None = flag(
         0.2, "Refuse a GPU whose results differ from the CPU's by this share. null: do not compare.", above=0

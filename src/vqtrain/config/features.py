@@ -135,9 +135,8 @@ class Features:
     anchors: list[int | None]
     fps: float | None
     demonstrated: Demonstrated | None = None
-    # The sentences of the tasks, and with a task encoder their vectors. A lone one is kept for fine-tunes.
+    # The sentences of the tasks. A lone one is kept for fine-tunes.
     tasks: list[str] = field(default_factory=list)
-    task_vectors: list[list[float]] = field(default_factory=list)
     space: ActionSpace = field(default_factory=ActionSpace)
     # A digest of each episode that it has learned from, and of those that its own run added.
     episodes: list[str] = field(default_factory=list)

@@ -45,6 +45,8 @@ def load(config_class: type[Config], source: Source, pairs: Flags) -> Config:
 def load_for_training(config_class: type[Config], source: Source, pairs: Flags) -> Config:
     reader = SettingsReader(config_class)
     flags = reader.read(pairs)
+    if flags.get("policy.vision_backbone") == "foreground" and not (flags.get("resume") or flags.get("policy.path")):
+        raise UsageError("The foreground encoder is only for stored runs. Drop --policy.vision_backbone, or use small.")
     from_source, file = _read_source(reader, source, flags)
     if file and migrations.is_saved_run(read_config_file(file)):
         from_source = _for_a_new_run(reader, from_source, flags)

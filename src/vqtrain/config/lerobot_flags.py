@@ -77,7 +77,6 @@ def _keys_by_type(**flag_types: tuple[str, ...]) -> Callable[[Any], Settings]:
 
 
 RULES = [
-    _renamed("eval_freq", "env_eval_freq"),
     _renamed("policy.pretrained_path", "policy.path"),
     _renamed("policy.compile_model", "compile"),
     _renamed("optimizer.lr", "policy.optimizer_lr"),

@@ -29,6 +29,9 @@ _FROM_FORMAT_3: Settings = {
     "policy.memory_stride": 1,
 }
 _LACKING = _FROM_FORMAT_1 | _FROM_FORMAT_2 | _FROM_FORMAT_3
+# Neither changed any weight.
+_REMOVED = {"frames_on_device", "policy.task_encoder"}
+_RENAMED = {"eval_freq": "env_eval_freq"}
 # No person writes all of these, so they tell a config that a run saved, under any name.
 _ONLY_IN_SAVED_RUNS = {"resume", "checkpoint_path", "output_dir", "job_name", "save_minutes", "cudnn_deterministic"}
 
@@ -39,10 +42,18 @@ def is_saved_run(tree: Settings) -> bool:
 
 def migrated_run(tree: Settings) -> tuple[Settings, Settings]:
     """The settings that a config file lacks because of its age, and the file in today's words."""
+    tree = {_RENAMED.get(name, name): value for name, value in tree.items() if name not in _REMOVED}
+    if isinstance(tree.get("policy"), dict):
+        tree["policy"] = _without_removed(tree["policy"])
     if not is_saved_run(tree):
         return {}, tree
     return _LACKING, tree | ({"mixed_precision": "no"} if tree.get("mixed_precision") == "auto" else {})
 
 
-def lacking_in_a_policy() -> Settings:
-    return under("policy", _LACKING)
+def migrated_policy(settings: Settings) -> tuple[Settings, Settings]:
+    """The same, for the settings of a saved policy."""
+    return under("policy", _LACKING), _without_removed(settings)
+
+
+def _without_removed(policy: Settings) -> Settings:
+    return {name: value for name, value in policy.items() if f"policy.{name}" not in _REMOVED}

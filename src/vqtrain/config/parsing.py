@@ -179,8 +179,8 @@ def build(config_class: type[Config], settings: Settings) -> Config:
 
 
 def saved_policy_config(saved: dict[str, Any], origin: Path | None = None) -> PolicyConfig:
-    settings = SettingsReader(PolicyConfig).read(saved.items(), origin)
-    return build(PolicyConfig, migrations.lacking_in_a_policy() | settings)
+    lacking, saved = migrations.migrated_policy(saved)
+    return build(PolicyConfig, lacking | SettingsReader(PolicyConfig).read(saved.items(), origin))
 
 
 def to_plain(config: Any) -> Any:

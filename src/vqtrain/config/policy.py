@@ -202,9 +202,6 @@ class PolicyConfig(Group):
         "Take observation['task'] if the data has several tasks. Unset: unless there are goal_keys.",
         is_derived=True,
     )
-    task_encoder: str | None = flag(
-        None, "A sentence encoder's Hub id or folder, with which a new wording is taken for the nearest known task."
-    )
     goal_keys: list[str] = architecture([], "States or cameras whose value at the episode's end is given as goal.KEY.")
     goal_noise: float = flag(
         0.0,

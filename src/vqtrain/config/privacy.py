@@ -33,7 +33,7 @@ def without_local_paths(saved: Settings) -> Settings:
     public["dataset"] = saved["dataset"] | ({"root": None, "repo_id": None} if saved["dataset"]["root"] else {})
     public |= {"rename_map": saved["rename_map"], "job_name": public.get("job_name", "vqbet")}
     policy = public["policy"]
-    for name, otherwise in {"path": None, "task_encoder": None, "pretrained_backbone_weights": "auto"}.items():
+    for name, otherwise in {"path": None, "pretrained_backbone_weights": "auto"}.items():
         if (given := saved["policy"][name]) not in (None, "auto") and not is_public_name(given):
             policy[name] = otherwise
     return public

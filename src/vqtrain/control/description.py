@@ -46,8 +46,6 @@ def describe(model: VQBeT) -> Spec:
         "states": [to_plain(vector) for vector in features.states],
         "cameras": [to_plain(camera) for camera in features.cameras],
         "tasks": features.tasks if features.takes_task else [],
-        "task_encoder": config.task_encoder,
-        "task_vectors": features.task_vectors,
         "noise": {"shape": [config.vqvae_n_layers, config.vqvae_n_embed]},
         "output": {
             "shape": [config.action_chunk_size - config.n_skipped_actions, len(features.action_names)],

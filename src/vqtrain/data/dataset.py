@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -199,18 +198,12 @@ class Dataset:
         """The place of each row's episode among `episodes`."""
         return np.searchsorted(self._edges, rows, side="right") - 1
 
-    def windows(
-        self,
-        rows: NDArray[np.int64],
-        config: PolicyConfig,
-        with_frames: bool = True,
-        read: Callable[[NDArray[np.int64]], list[NDArray[Any]]] | None = None,
-    ) -> Windows:
-        """The sample at each row. A step outside its stretch repeats the nearest row. `read` replaces `frames_at`."""
+    def windows(self, rows: NDArray[np.int64], config: PolicyConfig, with_frames: bool = True) -> Windows:
+        """The sample at each row. A step outside its stretch repeats the nearest row."""
         wanted = rows[:, None] + np.arange(config.n_window_actions) - (config.n_obs_steps - 1)
         taken = wanted.clip(*self.stretch_bounds(rows[:, None]))
         observed = taken[:, : config.n_obs_steps]
-        frames = (read or self.frames_at)(observed[:, -config.n_frames :]) if with_frames else []
+        frames = self.frames_at(observed[:, -config.n_frames :]) if with_frames else []
         state, task = torch.from_numpy(self.state.take(observed, axis=0)), torch.from_numpy(self.task_numbers[rows])
         observation = Observation(state, list(map(torch.from_numpy, frames)), task=task)
         if config.memory_steps:

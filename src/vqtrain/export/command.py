@@ -12,7 +12,7 @@ from vqtrain.config.commands import ExportConfig
 from vqtrain.config.features import Features
 from vqtrain.errors import UsageError
 from vqtrain.evaluation import verdict
-from vqtrain.export import onnx, upload
+from vqtrain.export import onnx
 from vqtrain.files import PARTIAL, json_bytes, read_json, rename, replace_file, writing_to
 from vqtrain.formats import lerobot_export
 from vqtrain.formats.lookup import find_policy
@@ -21,7 +21,6 @@ from vqtrain.policy.encoders import discover
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model
 
-# Not under `--policy.`: beside --policy.path, LeRobot 0.6.1 would take it for a setting of the policy.
 _PLUGIN_FLAG = "--discover_packages_path=vqtrain.export.lerobot_plugin"
 # Lists the files of an export while they are moved into place.
 _MOVING = ".moving.json"
@@ -55,7 +54,6 @@ def run_export(config: ExportConfig) -> Path:
         raise UsageError(
             "In ONNX, force and hold_still are arguments of OnnxPolicy. Drop the flags, and pass them there."
         )
-    model.config.task_encoder = upload.public_name(model.config.task_encoder)
     # Written aside, so that a failed export leaves nothing that looks like a policy.
     aside = output / f".export{PARTIAL}"
     with writing_to(output):
@@ -94,24 +92,20 @@ def _remove_killed_export(aside: Path) -> None:
 
 
 def _for_lerobot(folder: Path, model: VQBeT, config: ExportConfig, output: Path) -> str:
-    features, flags = model.features, [f"--policy.path={output}"]
+    features, flags = model.features, [f"--policy.path={output}", _PLUGIN_FLAG]
     saved = SavedPolicy(model.config, features, model.state_dict())
     options = {"force": True} if config.policy.force else {}
     if config.policy.hold_still is not None:
         options["hold_still"] = config.policy.hold_still
-    has_guards = model.config.limit_range or model.config.limit_speed or config.policy.blend_chunks
-    if traits := lerobot_export.beyond_stock(saved) + ["guards"] * bool(has_guards) + list(options):
-        lerobot_export.write_for_plugin(folder, saved, options)
-        flags += [_PLUGIN_FLAG, *["--policy.goal=GOAL.npz"] * bool(model.config.goal_keys)]
-        if module := config.discover_packages_path:
-            flags.append(f"--encoder.discover_packages_path={module}")
-        how = f"LeRobot's own VQ-BeT cannot express it ({', '.join(traits)}), so install vqtrain beside LeRobot."
-    else:
-        lerobot_export.write_stock(folder, saved)
-        how = "It is LeRobot's own VQ-BeT, and needs nothing of vqtrain."
+    lerobot_export.write_for_plugin(folder, saved, options)
+    if model.config.goal_keys:
+        flags.append("--policy.goal=GOAL.npz")
+    if module := config.discover_packages_path:
+        flags.append(f"--encoder.discover_packages_path={module}")
     rollout = ["lerobot-rollout", "--strategy.type=base", *flags, *_robot_flags(features)]
     message = (
-        f"Wrote {output}. {how}\n{_terms(features)}\nOn a robot, with your own in place of the capitals:\n"
+        f"Wrote {output}. Install vqtrain beside LeRobot to run it.\n"
+        f"{_terms(features)}\nOn a robot, with your own in place of the capitals:\n"
         f"  {shell.command(rollout)}"
     )
     if simulator := _pusht_flags(features):

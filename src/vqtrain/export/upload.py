@@ -9,7 +9,7 @@ from vqtrain import console, hub
 from vqtrain.checkpoints import CONFIG, POLICY_CHECKSUMS, TRAIN_CONFIG, WEIGHTS
 from vqtrain.config.commands import DatasetConfig
 from vqtrain.config.policy import PolicyConfig
-from vqtrain.config.privacy import is_public_name, without_local_paths
+from vqtrain.config.privacy import without_local_paths
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import json_bytes, read_json
 from vqtrain.formats import native
@@ -75,11 +75,6 @@ def _can_write(token: dict[str, Any], repo_id: str) -> bool:
     return any(
         "repo.write" in s.get("permissions", []) and s["entity"].get("name", "").lower() in names for s in scopes
     )
-
-
-def public_name(name: str | None) -> str | None:
-    """A Hub id as it is. A path means nothing on another machine, and often holds the user's name."""
-    return name if name and is_public_name(name) else None
 
 
 def _starts_from_imagenet(config: PolicyConfig) -> bool:
@@ -148,7 +143,6 @@ def push(folder: Path, config: PolicyConfig, dataset: DatasetConfig, step: int, 
     repo_id = config.repo_id or ""
     try:
         saved = read_folder(folder)
-        saved.config.task_encoder = public_name(saved.config.task_encoder)
         with tempfile.TemporaryDirectory() as aside:
             native.write_policy(Path(aside), saved)
             files = [

@@ -54,12 +54,12 @@ _PREFIXES = {
 _OPTIMIZER_DEFAULTS = {"optimizer_lr": 1e-4, "optimizer_betas": (0.95, 0.999), "optimizer_weight_decay": 1e-6}
 
 
-def renamed(weights: Weights, n_blocks: int, to_lerobot: bool) -> Weights:
-    """The weights that differ in name alone, under the other side's names."""
+def _renamed(weights: Weights, n_blocks: int) -> Weights:
+    """The weights that differ in name alone, under our names."""
     result: Weights = {}
     for prefixes in _PREFIXES.items():
         for block in range(n_blocks if "#" in prefixes[0] else 1):
-            old, new = (prefix.replace("#", str(block)) for prefix in (prefixes if to_lerobot else prefixes[::-1]))
+            new, old = (prefix.replace("#", str(block)) for prefix in prefixes)
             result |= {new + name[len(old) :]: w for name, w in weights.items() if f"{name}.".startswith(f"{old}.")}
     return result
 
@@ -113,7 +113,7 @@ def _features(content: dict[str, Any]) -> tuple[dict[str, tuple[str, list[int]]]
 
 
 def _network_weights(theirs: Weights, config: PolicyConfig) -> Weights:
-    weights = renamed(theirs, config.gpt_n_layer, to_lerobot=False)
+    weights = _renamed(theirs, config.gpt_n_layer)
     weights["tokens.query"] = theirs["action_token"].flatten()
     for ours, name in CODEBOOK_BUFFERS.items():
         layers = [theirs[f"{VQVAE}.vq_layer.layers.{layer}._codebook.{name}"] for layer in range(2)]

@@ -1,4 +1,4 @@
-"""The features of a policy of format 1 or 2, in today's terms."""
+"""The features of a policy of an older format, in today's terms."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 def migrated_features(features: dict[str, Any], weights: dict[str, Tensor], is_min_max: bool) -> dict[str, Any]:
     """`is_min_max` is whether its actions are scaled by their range."""
+    features = {name: value for name, value in features.items() if name != "task_vectors"}
     if "space" in features:
         return features
     if shown := dict(features.get("demonstrated") or {}):

@@ -1,6 +1,5 @@
 """Each update's micro-batches, as a function of the seed and the position in the run."""
 
-import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,19 +8,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from vqtrain import console
-from vqtrain.device import free_memory
 from vqtrain.learning.method import transforms_for
 from vqtrain.learning.order import SampleOrder, generator
 from vqtrain.learning.reuse.features import CachedFeatures
 from vqtrain.learning.setup import Setup
 from vqtrain.learning.transforms import Transform
-from vqtrain.policy.batch import Batch, map_tensors
+from vqtrain.policy.batch import Batch
 from vqtrain.policy.encoders import encoder_named
 from vqtrain.policy.model import VQBeT
-
-_ROWS_IN_A_COPY = 256
 
 
 class Batches:
@@ -35,43 +32,20 @@ class Batches:
         micro_batches = np.array_split(np.arange(self.global_size), setup.n_micro_batches)
         self.parts = [np.array_split(places, n_ranks)[rank] for places in micro_batches]  # this rank's, of each
         self.transforms = transforms_for(setup)
-        self._kept_frames: list[Tensor] = []  # per camera, (rows, H, W, 3) on the device
         self._features: CachedFeatures | None = None
 
     def prepare_frames(self, model: VQBeT) -> None:
         """For phase 2. Under a frozen encoder, batches then hold the features of augmented frames, and no frames."""
         if self.is_frozen and model.cameras:
-            if self.setup.frames_on_device:
-                console.warn("--frames_on_device is ignored: the frozen encoder's batches hold no frames.")
             self._features = CachedFeatures(self.setup, model, sum(map(len, self.parts)))
             schedule = self._features.schedule
             if (n_slow := schedule.batches_in_a_round) < (n_steps := schedule.steps_in_a_round):
                 console.say(
                     f"Of every {n_steps:,} steps, the first {n_slow:,} also encode frames. The rest are faster."
                 )
-        elif self.setup.frames_on_device:
-            self._keep_frames_on_device()
 
     def encoding_seconds(self) -> tuple[float, float]:
         return self._features.encoding_seconds() if self._features else (0, 0)
-
-    def _keep_frames_on_device(self) -> None:
-        """From now on, a batch on the host has its frames' rows in their place, and the device gathers them."""
-        dataset, n_rows = self.dataset, len(self.dataset.actions)
-        needed = n_rows * sum(3 * math.prod(camera.resized) for camera in dataset.cameras)
-        # The other half is for the update.
-        if needed > (room := free_memory(self.device) / 2):
-            console.warn(
-                f"--frames_on_device is ignored: the frames take {console.size_in_words(needed)}, and {self.device} "
-                f"has room for {console.size_in_words(room)} of them."
-            )
-            return
-        self._kept_frames = [
-            torch.empty(n_rows, *camera.resized, 3, dtype=torch.uint8, device=self.device) for camera in dataset.cameras
-        ]
-        for rows in np.array_split(np.arange(n_rows), n_rows // _ROWS_IN_A_COPY + 1):
-            for kept, frames in zip(self._kept_frames, dataset.frames_at(rows), strict=True):
-                kept[rows[0] : rows[-1] + 1] = torch.from_numpy(frames)
 
     def _draws(self, step: int, rows: NDArray[np.int64]) -> dict[Transform, NDArray[Any]]:
         def generators(purpose: str) -> np.random.Generator:
@@ -80,8 +54,7 @@ class Batches:
         return {transform: transform.draw(rows, generators) for transform in self.transforms}
 
     def _batch(self, rows: NDArray[np.int64], with_frames: bool, draws: dict[Transform, NDArray[Any]]) -> Batch:
-        read = (lambda shown: [shown] * len(self._kept_frames)) if self._kept_frames else None
-        windows = self.dataset.windows(rows, self.setup.policy, with_frames, read)
+        windows = self.dataset.windows(rows, self.setup.policy, with_frames)
         batch = Batch(*windows, draws={}, targets={}, cached_features=[])
         for transform, drawn in draws.items():
             batch = transform.apply(batch, torch.from_numpy(drawn))
@@ -104,12 +77,9 @@ class Batches:
 
     def to_device(self, batch: Batch) -> Batch:
         is_cuda = self.device.type == "cuda"
-        moved: Batch = map_tensors(
-            batch, lambda t: (t.pin_memory() if is_cuda else t).to(self.device, non_blocking=is_cuda)
+        moved: Batch = tree_map_only(
+            Tensor, lambda t: (t.pin_memory() if is_cuda else t).to(self.device, non_blocking=is_cuda), batch
         )
-        if self._kept_frames:
-            frames = [kept[rows] for kept, rows in zip(self._kept_frames, moved.observation.frames, strict=False)]
-            return moved._replace(observation=moved.observation._replace(frames=frames))
         return moved
 
     def latest(self, most: int) -> Iterator[tuple[int, NDArray[np.int64], list[Tensor] | None]]:
@@ -152,7 +122,7 @@ class Batches:
             computing = torch.cuda.current_stream(self.device)
             computing.wait_event(copied)
             for batch in batches:
-                map_tensors(batch, lambda tensor: tensor.record_stream(computing))  # noqa: B023
+                tree_map_only(Tensor, lambda tensor: tensor.record_stream(computing), batch)  # noqa: B023
             yield batches
 
 

@@ -19,4 +19,3 @@ class Setup:
     n_micro_batches: int
     optimizer: str
     varies_colours: bool
-    frames_on_device: bool

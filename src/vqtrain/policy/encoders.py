@@ -31,9 +31,10 @@ def register_encoder(name: str) -> Callable[[Kind], Kind]:
 
 def encoder_named(name: str) -> type[Encoder]:
     if name not in _ENCODERS:
+        choices = [own for own, kind in _ENCODERS.items() if kind is not ForegroundEncoder]
         raise UsageError(
-            f"--policy.vision_backbone is '{name}', but the known encoders are {', '.join(_ENCODERS)}."
-            f"{did_you_mean(name, _ENCODERS)} For a package's own, name the module that registers it with "
+            f"--policy.vision_backbone is '{name}', but the known encoders are {', '.join(choices)}."
+            f"{did_you_mean(name, choices)} For a package's own, name the module that registers it with "
             "--discover_packages_path=MODULE, or in Python import it first."
         )
     return _ENCODERS[name]

@@ -75,8 +75,6 @@ class Spec(TypedDict):
     states: list[VectorSpec]
     cameras: list[CameraSpec]
     tasks: list[str]
-    task_encoder: str | None
-    task_vectors: list[list[float]]
     noise: Shape
     output: Output
     space: dict[str, Any]  # an `ActionSpace`

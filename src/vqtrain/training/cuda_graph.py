@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vqtrain.learning.phases import Pace, Phase
-from vqtrain.policy.batch import Batch, map_tensors
+from vqtrain.policy.batch import Batch
 from vqtrain.training.launch import Launch
 from vqtrain.training.plan import RunPlan
 from vqtrain.training.update import Updater
@@ -21,9 +22,7 @@ def updater_for(phase: Phase, launch: Launch, plan: RunPlan) -> Updater:
 
 
 def _tensors(batches: list[Batch]) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(batches, found.append)
-    return found
+    return [leaf for leaf in tree_leaves(batches) if isinstance(leaf, Tensor)]
 
 
 class GraphUpdater(Updater):
@@ -38,7 +37,7 @@ class GraphUpdater(Updater):
         self._stream, self._graph, self._n_updates = torch.cuda.Stream(), torch.cuda.CUDAGraph(), 0
 
     def _compute(self, pace: Pace, batches: list[Batch]) -> None:
-        self._batches = self._batches or map_tensors(batches, torch.empty_like)
+        self._batches = self._batches or tree_map_only(Tensor, torch.empty_like, batches)
         torch._foreach_copy_(_tensors(self._batches), _tensors(batches))
         for fixed, number in zip(self._pace, pace, strict=True):
             fixed.fill_(number)

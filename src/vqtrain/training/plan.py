@@ -9,7 +9,6 @@ from vqtrain.config.features import Features
 from vqtrain.config.parsing import to_plain
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.config.schema import flags_of, given_settings, settings_of
-from vqtrain.control.policy import our_errors
 from vqtrain.data.dataset import Split
 from vqtrain.data.meaning.space import choose_anchors
 from vqtrain.errors import UsageError
@@ -22,7 +21,6 @@ from vqtrain.learning.grasps import find_grippers
 from vqtrain.learning.setup import Setup
 from vqtrain.learning.taps import velocity_columns
 from vqtrain.policy.encoders import discover, encoder_named
-from vqtrain.portable.sentences import embed
 from vqtrain.training.launch import Launch
 from vqtrain.training.own_data import with_settings_kept
 
@@ -66,7 +64,6 @@ class RunPlan:
             n_micro_batches=config.gradient_accumulation_steps,
             optimizer=config.optimizer.type,
             varies_colours=config.dataset.image_transforms.enable,
-            frames_on_device=config.frames_on_device,
         )
 
     @property
@@ -167,8 +164,7 @@ def resolve(
         dataset.fps,
         demonstrated(split, required.demonstrated if required else None),
         tasks,
-        _embedded(tasks, config, saved, required),
-        dataset.space,
+        space=dataset.space,
         episodes=sorted(known.union(digests)),
         new_episodes=sorted(set(digests) - known),
         held_out=held_out,
@@ -215,18 +211,6 @@ def _with_action_roles(features: Features, required: Features | None, policy: Po
             "one of them. Pass --policy.waypoint_loss_weight=0."
         )
     return replace(features, grippers=grippers, waypoint_joints=features.space.arm_joints(grippers))
-
-
-def _embedded(
-    tasks: list[str], config: TrainConfig, saved: TrainConfig | None, required: Features | None
-) -> list[list[float]]:
-    """A resume needs no encoder, since its checkpoint has the vectors."""
-    if not (encoder := config.policy.task_encoder):
-        return []
-    if saved and required and saved.policy.task_encoder == encoder:
-        return required.task_vectors
-    with our_errors():
-        return [embed(encoder, task).astype(float).round(5).tolist() for task in tasks]
 
 
 def with_schedule(config: TrainConfig, saved: TrainConfig | None = None) -> TrainConfig:

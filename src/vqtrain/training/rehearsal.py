@@ -5,13 +5,14 @@ import copy
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_map_only
 
 from vqtrain.errors import UsageError, first_line
 from vqtrain.learning.batches import Batches
 from vqtrain.learning.optimizers import for_tokenizer, take_step
 from vqtrain.learning.phases import Pace, transformer_phase
 from vqtrain.learning.setup import Setup
-from vqtrain.policy.batch import Batch, map_tensors
+from vqtrain.policy.batch import Batch
 from vqtrain.policy.losses import TokenizerLoss, TransformerLoss
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.precision import without_tf32
@@ -42,7 +43,7 @@ def rehearse(model: VQBeT, batches: Batches, is_bf16: bool, tolerance: float | N
 
 def _results(model: VQBeT, batch: Batch, device: torch.device, is_bf16: bool = False) -> dict[str, Tensor]:
     """Each phase's loss, and each parameter's gradient."""
-    model, batch = model.to(device), map_tensors(batch, lambda tensor: tensor.to(device))
+    model, batch = model.to(device), tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
     results = {}
     for phase, loss in (("tokenizer", TokenizerLoss(model)), ("transformer", TransformerLoss(model))):
         with torch.autocast(device.type, torch.bfloat16, enabled=is_bf16):

@@ -115,8 +115,7 @@ class VQTrainPolicy(PreTrainedPolicy):  # type: ignore[misc]
         return action
 
     def supports_rtc(self) -> bool:
-        # Before 0.7, LeRobot drops actions that it never sent, and would outrun the speed limit.
-        return hasattr(PreTrainedPolicy, "chunk_inference_spec")
+        return True
 
     def predict_action_chunk(
         self,
