@@ -170,9 +170,7 @@ class PolicyConfig(Group):
         "so that it learns the way back.",
         at_least=0,
     )
-    smooth_offsets: bool = architecture(
-        True, "Correct a chunk by a smooth curve that codes largely share. With per_input, off by default."
-    )
+    smooth_offsets: bool = architecture(True, "Correct a chunk by a smooth curve that codes largely share.")
     waypoint_loss_weight: float = architecture(
         50.0,
         "Weight of predicting the pose of the next grasp or release, which the policy then steers to. "

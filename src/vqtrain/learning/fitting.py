@@ -43,10 +43,7 @@ def fitted(
         policy = replace(policy, n_obs_steps=1 + policy.state_movement)
     if "policy.use_tasks" not in given:
         policy = replace(policy, use_tasks=not policy.goal_keys)
-    if "policy.smooth_offsets" not in given and policy.token_layout == "per_input":
-        policy = replace(policy, smooth_offsets=False)  # Or LeRobot could not load its own model.
-    can_steer = policy.token_layout == "per_step" and bool(find_grippers(dataset))
-    if "policy.waypoint_loss_weight" not in given and not can_steer:
+    if "policy.waypoint_loss_weight" not in given and not find_grippers(dataset):
         policy = replace(policy, waypoint_loss_weight=0.0)
     if "policy.outline_loss_weight" not in given and policy.waypoint_loss_weight:
         policy = replace(policy, outline_loss_weight=0.0)

@@ -48,7 +48,6 @@ class FrozenEncoder(Encoder):
     pixel_std: Tensor
     feature_mean: Tensor
     feature_std: Tensor
-    places: Tensor
     place_terms: Tensor
     places_per_pixel: Tensor
 
@@ -75,8 +74,7 @@ class FrozenEncoder(Encoder):
         derived = {
             "pixel_mean": 255 * torch.tensor(IMAGENET_MEAN),
             "pixel_std": 255 * torch.tensor(IMAGENET_STD),
-            "places": places,
-            "place_terms": torch.cat([places, places**2, places.prod(dim=1, keepdim=True)], dim=1).T,
+            "place_terms": torch.cat([places, places**2, places.prod(dim=1, keepdim=True)], dim=1),
             "places_per_pixel": 2 / (Trunk.stride * (torch.tensor(map_size[::-1]) - 1).clamp(min=1)),
         }
         for name, value in derived.items():
@@ -119,23 +117,33 @@ class FrozenEncoder(Encoder):
 
     def describe(self, encoded: Tensor, task: Tensor | None) -> list[Tensor]:
         """Maps (B, F, h, w, D) to keypoints (B, F, D), less the camera's knock, and how well each is seen."""
-        features, shifts = encoded[..., : Trunk.n_channels].float(), encoded[:, :, 0, 0, _SHIFT].float()
+        hidden = self._hidden_maps(encoded, task)
+        with in_float32(hidden):
+            cells = rearrange(hidden, "b d h w -> b 1 (h w) d").float()
+            cells = torch.cat([cells, self.place_terms.expand(len(cells), 1, -1, -1)], dim=-1)
+            # Each keypoint is a query. It attends to the cells, and finds their mean features and position.
+            queries = torch.cat([SHARPNESS * self.keypoints.weight, _REGION_FACTOR * self.regions], dim=-1)
+            attended = F.scaled_dot_product_attention(queries.expand(len(cells), 1, -1, -1), cells, cells, scale=1)
+            found, places, _ = attended[:, 0].split([hidden.shape[1], 2, 3], dim=-1)
+            offsets = _OFFSET_FACTOR * (found[:, :, None] * self.offsets).sum(dim=-1)
+            shifts = encoded[:, :, 0, 0, _SHIFT].float().reshape(-1, 1, 2)
+            points = places + offsets - shifts * self.places_per_pixel
+            strengths = SHARPNESS * (found.detach() * self.keypoints.weight.detach()).sum(dim=-1)
+        return [part.reshape(*encoded.shape[:2], -1) for part in (KEYPOINT_GAIN * points, strengths)]
+
+    def _hidden_maps(self, encoded: Tensor, task: Tensor | None) -> Tensor:
+        """Maps (B, F, h, w, D) to the few channels (B * F, D, h, w) in which the keypoints are found."""
         # Standardizing the weights is the same as standardizing the features, and far less work.
         weight = self.reduce.weight / self.feature_std
-        hidden = F.linear(features, weight, self.reduce.bias - weight @ self.feature_mean)
+        bias = self.reduce.bias - weight @ self.feature_mean
+        # One convolution reads all the channels, and gives the shift's no weight. Slicing them would cost a copy.
+        columns = [weight, weight.new_zeros(len(weight), 2)]
         if self.hues is not None:
-            hidden = hidden + _HUE_FACTOR * self.hues(encoded[..., _SHIFT.stop :].float())
+            columns.append(_HUE_FACTOR * self.hues.weight)
+        maps = encoded.flatten(0, 1).permute(0, 3, 1, 2).float()
+        hidden = F.conv2d(maps, torch.cat(columns, dim=1)[..., None, None], bias)
         if self.task_gains is not None:
             named = torch.zeros(len(encoded), dtype=torch.long, device=encoded.device) if task is None else task
             gains = 1 + _TASK_FACTOR * one_hot_tasks(named, self.task_gains) @ self.task_gains
-            hidden = hidden * gains[:, None, None, None]
-        hidden = self.context(rearrange(F.relu_(hidden), "b f h w d -> (b f) d h w"))
-        with in_float32(hidden):
-            hidden = rearrange(F.relu_(hidden), "b d h w -> b (h w) d").float()
-            regions = _REGION_FACTOR * self.regions @ self.place_terms
-            attention = (SHARPNESS * self.keypoints.weight @ hidden.mT + regions).softmax(dim=-1)
-            found = attention @ hidden
-            offsets = _OFFSET_FACTOR * (found[:, :, None] * self.offsets).sum(dim=-1)
-            points: Tensor = attention @ self.places + offsets - shifts.reshape(-1, 1, 2) * self.places_per_pixel
-            strengths = SHARPNESS * (found.detach() * self.keypoints.weight.detach()).sum(dim=-1)
-        return [part.reshape(*encoded.shape[:2], -1) for part in (KEYPOINT_GAIN * points, strengths)]
+            hidden = hidden * gains[:, None].expand(-1, encoded.shape[1], -1).flatten(0, 1)[..., None, None]
+        return F.relu_(self.context(F.relu_(hidden)))

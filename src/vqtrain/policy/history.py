@@ -37,8 +37,8 @@ class Summary(NamedTuple):
 class HistoryEncoder(nn.Module):
     """An LSTM tells the stage of the task, and attention on its outputs recalls earlier states exactly.
 
-    The policy gets those two, and not the LSTM's own state. With that, it would learn to continue its recent motion
-    and stop looking at the scene.
+    The waypoint estimators get only those two. With the LSTM's own state, they would learn to continue the recent
+    motion and stop looking at the scene. The transformer gets that state too, since it tells down from up in a dip.
     """
 
     def __init__(self, state_width: int) -> None:

@@ -33,7 +33,8 @@ class VQBeT(nn.Module):
         n_tasks = len(features.tasks) * features.takes_task
         encoders = [encoder_named(config.vision_backbone)(config, camera, n_tasks) for camera in features.cameras]
         self.cameras = nn.ModuleList(encoders)
-        self.tokens = LAYOUTS[config.token_layout](config, self.state.width, encoders)
+        n_context = bool(config.memory_steps) + bool(features.grippers)
+        self.tokens = LAYOUTS[config.token_layout](config, self.state.width, encoders, n_context)
         self.task = TaskInput(config, len(features.tasks), self.state.width) if features.takes_task else None
         self.transformer = Transformer(config)
         self.code_head = CodeHead(config)
@@ -116,12 +117,13 @@ class VQBeT(nn.Module):
         """The state (B, N, S), each camera's features and any scaled waypoint (B, J), to tokens (B, T, D)."""
         vector, gains = self._task_terms(task)
         scaled = self.state(state)
-        tokens: Tensor = self.tokens(scaled * gains, cameras) + vector[:, None]
+        context = []
         if self.history_embedding and past:
-            tokens = tokens + self.history_embedding(torch.cat([past.features, past.motion], dim=-1))[:, None]
+            context.append(self.history_embedding(torch.cat([past.features, past.motion], dim=-1)))
         if self.waypoints and waypoint is not None:
-            tokens = tokens + self.waypoints.embedded(waypoint, self.waypoints.joints(scaled))
-        return tokens
+            context.append(self.waypoints.embedded(waypoint, self.waypoints.joints(scaled)))
+        tokens: Tensor = self.tokens(scaled * gains, cameras, context)
+        return tokens + vector[:, None]
 
     def predict(self, tokens: Tensor, queries: Tensor, choose: Chooser) -> tuple[Tensor, Tensor, Tensor]:
         """Logits (B, Q, G, K), codes (B, Q, G) and scaled chunks (B, Q, C, A) at the `queries` positions."""

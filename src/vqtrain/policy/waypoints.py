@@ -108,7 +108,7 @@ class WaypointPredictor(nn.Module):
         return Estimates(*map(torch.stack, zip(*estimates, strict=True)))
 
     def embedded(self, waypoint: Tensor, pose: Tensor) -> Tensor:
-        """What is added to every token, as (B, 1, D)."""
+        """The distance to the waypoint, as a token (B, D)."""
         distance = waypoint - pose
         embedded: Tensor = self.embedding(torch.cat([distance, (_MAGNIFICATION * distance).tanh()], dim=-1))
-        return embedded[:, None]
+        return embedded

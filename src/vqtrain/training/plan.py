@@ -31,7 +31,6 @@ _DERIVABLE = (
     "policy.n_vqvae_training_steps",
     "policy.scheduler_warmup_steps",
     "policy.optimizer_lr",
-    "policy.smooth_offsets",
 )
 
 
@@ -201,10 +200,6 @@ def _with_action_roles(features: Features, required: Features | None, policy: Po
         features = replace(features, summed_actions=velocity_columns(split.dataset))
     if not policy.waypoint_loss_weight:
         return features
-    if policy.token_layout != "per_step":
-        raise UsageError(
-            "Waypoints need --policy.token_layout=per_step. Pass that, or --policy.waypoint_loss_weight=0."
-        )
     if not (grippers := find_grippers(split.dataset)):
         raise UsageError(
             "Waypoints need a gripper that the arm stops for, and a state that shows the arm's pose. This data lacks "
