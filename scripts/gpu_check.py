@@ -27,10 +27,10 @@ from vqtrain.cli.main import keep_freed_memory
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.assembly import load_dataset
 from vqtrain.device import choose_device
-from vqtrain.formats.native import write_tensors
 from vqtrain.learning.phases import transformer_phase
 from vqtrain.policy.backbones import make_backbone
-from vqtrain.policy.trunk import HUB_ID
+from vqtrain.policy.frozen_backbone import HUB_ID
+from vqtrain.policy_io.native import write_tensors
 from vqtrain.training import preparation
 from vqtrain.training.cuda_graph import updater_for
 from vqtrain.training.launch import launched
@@ -84,7 +84,7 @@ def time_a_step(recipe: str | None, cameras: list[str], device: str, flags: dict
         model, _, _, batches = preparation.build(plan, start, launch)
         phase = transformer_phase(model, plan.setup)
         updater = updater_for(phase, launch, plan)
-        batches.prepare_frames(phase.model)  # The timed steps are early ones, so they also encode frames.
+        batches.prepare_features(phase.model)  # The timed steps are early ones, so they also encode frames.
         stream = zip(phase.steps, batches.stream(phase.steps, 0, True), strict=True)
 
         def take(n_steps: int) -> tuple[float, float]:

@@ -13,7 +13,7 @@ import torch
 import vqtrain
 from vqtrain import Policy, Tokenizer
 from vqtrain.policy import encoders
-from vqtrain.training.rehearsal import largest_difference
+from vqtrain.training.preflight import largest_difference
 
 from support import (
     CAMERA,

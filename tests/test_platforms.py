@@ -21,9 +21,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from vqtrain import locks, shell
 from vqtrain.device import Choice
+from vqtrain.policy.frozen_backbone import FrozenBackbone
 from vqtrain.policy.losses import TransformerLoss
-from vqtrain.policy.trunk import Trunk
-from vqtrain.training import rehearsal
+from vqtrain.training import preflight
 
 from support import finish, make_batch, make_model, metrics, saved, tiny, write_dataset
 
@@ -66,7 +66,7 @@ def test_on_mps_the_faulty_kernels_are_avoided(monkeypatch, backbone):
 
 @pytest.mark.parametrize("is_faulty", [True, False])
 def test_a_device_that_disagrees_with_the_cpu_stops_before_step_1(cli, toy, monkeypatch, is_faulty):
-    gpu, results = torch.device("cpu:0"), rehearsal._results
+    gpu, results = torch.device("cpu:0"), preflight._results
 
     def on_either(model, batch, device, *others):
         if not (is_faulty and device == gpu):
@@ -75,7 +75,7 @@ def test_a_device_that_disagrees_with_the_cpu_stops_before_step_1(cli, toy, monk
             return results(model, batch, device, *others)
 
     monkeypatch.setattr("vqtrain.training.launch.choose_device", lambda *a, **k: Choice(gpu, "as asked"))
-    monkeypatch.setattr(rehearsal, "_results", on_either)
+    monkeypatch.setattr(preflight, "_results", on_either)
     printed = cli(*tiny(toy, "run", steps=2, device="cpu"), "--policy.vision_backbone=small", status=2 * is_faulty)
     assert ("the gradient of cameras.0.backbone" in printed and "--policy.device=cpu" in printed) == is_faulty
     assert Path("run").exists() != is_faulty
@@ -84,7 +84,7 @@ def test_a_device_that_disagrees_with_the_cpu_stops_before_step_1(cli, toy, monk
 @pytest.mark.parametrize("backbone", ["frozen", "small", "resnet50"])
 def test_rounding_is_no_disagreement(monkeypatch, backbone):
     """Other kernels, and the other layout in memory, stand in for another device."""
-    model, results = make_model(vision_backbone=backbone), rehearsal._results
+    model, results = make_model(vision_backbone=backbone), preflight._results
 
     def on_either(model, batch, device):
         with monkeypatch.context() as patch:
@@ -93,9 +93,9 @@ def test_rounding_is_no_disagreement(monkeypatch, backbone):
                 patch.setattr(torch.backends.mkldnn, "enabled", False)
             return results(model, batch, device)
 
-    monkeypatch.setattr(rehearsal, "_results", on_either)
+    monkeypatch.setattr(preflight, "_results", on_either)
     setup = SimpleNamespace(transformer_steps=range(1, 2), optimizer="muon")
-    assert rehearsal.largest_difference(model, make_batch(model, size=2), setup, torch.device("cpu:0"))[1] < 0.2
+    assert preflight.largest_difference(model, make_batch(model, size=2), setup, torch.device("cpu:0"))[1] < 0.2
 
 
 @pytest.mark.parametrize(
@@ -114,12 +114,12 @@ def test_a_device_whose_optimizer_or_average_is_wrong_is_refused_unless_overrule
                 return args[0].clone() if kernel is aten.baddbmm else None
             return operation(*args, **(kwargs or {}))
 
-    def on_either(model, setup, device, updates=rehearsal._updates):
+    def on_either(model, setup, device, updates=preflight._updates):
         with Skipping() if device.index is not None else contextlib.nullcontext():
             return updates(model, setup, device)
 
     monkeypatch.setattr("vqtrain.training.launch.choose_device", lambda *a, **k: Choice(torch.device("cpu:0"), ""))
-    monkeypatch.setattr(rehearsal, "_updates", on_either)
+    monkeypatch.setattr(preflight, "_updates", on_either)
     assert re.search(named, cli(*tiny(toy, "run", steps=2, device="cpu"), status=2))
     cli(*tiny(toy, "run", steps=2, device="cpu"), "--device_tolerance=null")
 
@@ -179,7 +179,7 @@ def test_on_windows_a_virus_scanner_only_delays_a_checkpoint(cli, toy, monkeypat
 
 
 def test_on_mps_no_two_threads_encode_at_once(cli, toy, monkeypatch):
-    inside, counts, forward = [], [], Trunk.forward
+    inside, counts, forward = [], [], FrozenBackbone.forward
 
     def watched(trunk, pixels):
         inside.append(1)
@@ -188,8 +188,8 @@ def test_on_mps_no_two_threads_encode_at_once(cli, toy, monkeypatch):
         inside.pop()
         return forward(trunk, pixels)
 
-    monkeypatch.setattr(Trunk, "forward", watched)
-    monkeypatch.setattr("vqtrain.learning.reuse.features.ThreadPoolExecutor", lambda _: ThreadPoolExecutor(3))
+    monkeypatch.setattr(FrozenBackbone, "forward", watched)
+    monkeypatch.setattr("vqtrain.learning.feature_cache.features.ThreadPoolExecutor", lambda _: ThreadPoolExecutor(3))
     most = {}
     for is_mps in (False, True):
         monkeypatch.setattr(torch.Tensor, "is_mps", is_mps, raising=False)

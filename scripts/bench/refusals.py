@@ -22,8 +22,8 @@ from vqtrain.data.dataset import Split
 from vqtrain.data.findings import Findings
 from vqtrain.evaluation.environments import Environment
 from vqtrain.policy.model import VQBeT
-from vqtrain.portable.inputs import Refusal, Tick, read_observation
-from vqtrain.portable.monitor import Monitor
+from vqtrain.runtime.inputs import Inputs, Refusal, read_observation
+from vqtrain.runtime.monitor import Monitor
 from vqtrain.training import preparation
 from vqtrain.training.launch import launched
 from vqtrain.training.plan import RunPlan, layered
@@ -40,11 +40,11 @@ def plan_for(root: str) -> RunPlan:
         launched(config) as launch,
     ):
         request, dataset = preparation.survey(config, preparation.Start(), None, Findings())
-        request.finds_suspects = False
+        request.finds_unusual = False
         return preparation.plan_run(config, preparation.Start(), request, with_frames(dataset, request), launch)
 
 
-def at_a_start(monitor: Monitor, tick: Tick) -> str:
+def at_a_start(monitor: Monitor, tick: Inputs) -> str:
     try:
         monitor.admit(tick)
     except Refusal as refusal:
@@ -56,9 +56,9 @@ def on_recordings(monitor: Monitor, split: Split) -> Iterator[str]:
     dataset = split.dataset.as_recorded
     for episode in split.held_out[:MOST_EPISODES]:
         monitor.reset()
-        rows = dataset.with_own_frames(np.array(dataset.episodes[episode]))
+        rows = dataset.with_own_images(np.array(dataset.episodes[episode]))
         for row in rows:
-            tick = Tick(dataset.state[[row]], dataset.frames_at(np.array([row])), False, [""])
+            tick = Inputs(dataset.state[[row]], dataset.images_at(np.array([row])), False, [""])
             if row - rows[0] < dataset.fps / 2:
                 yield at_a_start(monitor, tick)
             yield monitor.camera_faults(tick, row - rows[0])[0]

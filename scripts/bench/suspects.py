@@ -65,8 +65,12 @@ def trial(dataset, kinds: list[str], source: np.random.Generator, folder: Path) 
         with h5py.File(folder / f"episode_{index}.hdf5", "w") as file:
             file.update(episode)
     found = check_dataset(TrainConfig.load(dataset={"root": folder, "fps": dataset.fps}, output_dir=folder / "check"))
-    suspects = {suspect["episode"] for suspect in found["suspects"]}
-    return [kind for index, kind in spoiled.items() if index not in suspects], len(suspects - set(spoiled)), len(chosen)
+    unusual_episodes = {unusual["episode"] for unusual in found["suspects"]}
+    return (
+        [kind for index, kind in spoiled.items() if index not in unusual_episodes],
+        len(unusual_episodes - set(spoiled)),
+        len(chosen),
+    )
 
 
 def main(first_seed: int, n_seeds: int, roots: list[str]) -> None:

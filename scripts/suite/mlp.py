@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("--training_seed", type=int, default=1)
     options, flags = parser.parse_known_args()
     config = layers.load(EvalConfig, None, split_flags(flags))
-    dataset = load_dataset(Request(config.dataset, PolicyConfig(), {}, finds_suspects=False))
+    dataset = load_dataset(Request(config.dataset, PolicyConfig(), {}, finds_unusual=False))
     anchors = [None] * dataset.actions.shape[1]
     environment = Environment(config.env, Features(dataset.state_vectors, [], dataset.action_vectors, anchors, None))
     model = train(dataset, options.training_seed)

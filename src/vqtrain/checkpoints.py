@@ -10,14 +10,19 @@ from vqtrain.errors import UsageError
 from vqtrain.files import inside, json_bytes, read_json, sha256
 
 FORMAT_VERSION = 4
-CONFIG, WEIGHTS, TRAIN_CONFIG = "config.json", "model.safetensors", "train_config.json"
-CHECKPOINTS, POLICY, STATE = "checkpoints", "pretrained_model", "training_state"
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+TRAIN_CONFIG = "train_config.json"
+CHECKPOINTS = "checkpoints"
+POLICY = "pretrained_model"
+STATE = "training_state"
 CHECKSUMS = f"{STATE}/checksums.json"
 POSITION = f"{STATE}/position.json"
 OPTIMIZERS = f"{STATE}/optimizers.safetensors"
 RAW_WEIGHTS = f"{STATE}/raw_model.safetensors"
 POLICY_CHECKSUMS = "checksums.json"
-BEST, METRICS = "best.json", "metrics.jsonl"
+BEST = "best.json"
+METRICS = "metrics.jsonl"
 _CONFIG = f"{POLICY}/{CONFIG}"
 
 

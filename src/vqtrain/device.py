@@ -70,9 +70,11 @@ def _first_usable() -> tuple[str, int, str]:
     """Its kind and index, and why."""
     faults = [_lacks_kernels(index) for index in range(_count("cuda"))]
     if None in faults:
-        kind, index = "cuda", faults.index(None)
+        kind = "cuda"
+        index = faults.index(None)
     else:
-        kind, index = next((kind for kind in ("mps", "xpu") if _count(kind)), "cpu"), 0
+        kind = next((kind for kind in ("mps", "xpu") if _count(kind)), "cpu")
+        index = 0
     if faults and faults[0]:
         return kind, index, f"auto: {faults[0]}"
     if kind == "cpu":

@@ -7,7 +7,7 @@ from torch import Tensor
 
 class Observation(NamedTuple):
     state: Tensor  # (B, N, S), in the dataset's units
-    frames: list[Tensor]  # per camera, uint8 (B, F, H, W, 3)
+    images: list[Tensor]  # per camera, uint8 (B, F, H, W, 3)
     # In place of frames, each camera's features (B, F, D), from a caller that encodes each frame as it arrives.
     encoded: list[Tensor] | None = None
     task: Tensor | None = None  # (B,): 0 for none, else the place among the policy's tasks, from 1

@@ -7,17 +7,17 @@ from torch import Tensor
 from vqtrain.config.features import Size
 
 
-def resize(frames: Tensor, size: Size) -> Tensor:
+def resize(images: Tensor, size: Size) -> Tensor:
     """Resize uint8 frames (B, H, W, 3)."""
-    if tuple(frames.shape[1:3]) == tuple(size):
-        return frames
+    if tuple(images.shape[1:3]) == tuple(size):
+        return images
     # In bytes, which is seven times as fast as in floats, and which only the CPU can do.
-    planes = frames.cpu().contiguous().permute(0, 3, 1, 2)
+    planes = images.cpu().contiguous().permute(0, 3, 1, 2)
     return F.interpolate(planes, size=size, mode="bilinear", antialias=True).permute(0, 2, 3, 1)
 
 
-def resampled(frames: Tensor, size: Size) -> Tensor:
+def resampled(images: Tensor, size: Size) -> Tensor:
     """Within a level of `resize`, and in float32, which ONNX needs."""
-    planes = frames.permute(0, 3, 1, 2).contiguous().float()
+    planes = images.permute(0, 3, 1, 2).contiguous().float()
     planes = F.interpolate(planes, size=size, mode="bilinear", antialias=True)
     return planes.round().to(torch.uint8).permute(0, 2, 3, 1)

@@ -13,8 +13,8 @@ from vqtrain import Policy
 from vqtrain.control.description import describe
 from vqtrain.errors import UsageError
 from vqtrain.policy.weights import load_model
-from vqtrain.portable.inputs import Tick
-from vqtrain.portable.runner import Options, Prediction, Runner
+from vqtrain.runtime.inputs import Inputs
+from vqtrain.runtime.runner import Options, Prediction, Runner
 
 from support import arm, load, split_of
 
@@ -29,7 +29,7 @@ def spec(reaching):
 @pytest.fixture(scope="module")
 def shown(reaching):
     """The demonstrations' lowest and highest actions, and their largest steps."""
-    training = split_of(dataset := load(reaching[0])).training_rows
+    training = split_of(dataset := load(reaching[0])).training_timesteps
     steps = np.abs(np.diff(dataset.actions.reshape(30, -1, 3), axis=1)).max(axis=(0, 1))
     return dataset.actions[training].min(axis=0), dataset.actions[training].max(axis=0), steps
 
@@ -48,7 +48,7 @@ class Scripted:
 
 
 def tick(state=arm.HOME, clock=0):
-    return Tick(np.float32([[*state, clock, 0, 0]]), [], False, [""])
+    return Inputs(np.float32([[*state, clock, 0, 0]]), [], False, [""])
 
 
 def runner_of(spec, plan, **options):
@@ -142,7 +142,7 @@ def test_a_policy_that_plans_in_the_background_gets_there(reaching):
 def test_chunks_are_what_select_action_would_give(reaching):
     policy = Policy.from_pretrained(reaching[1], "cpu")
     assert (policy.fps, policy.action_names) == (10, arm.JOINTS)
-    states, actions = arm.drive(policy, SEEN[arm.GOAL], n_ticks=12)
+    states, actions = arm.drive(policy, SEEN[arm.GOAL], n_steps=12)
     policy.reset(seed=0)
     chunks = [policy.predict_action_chunk(SEEN | {arm.STATE: state}) for state in states[:12:4]]
     assert chunks[0].shape == (8, 3)

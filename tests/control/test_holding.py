@@ -12,11 +12,11 @@ from vqtrain.control import wire
 from vqtrain.control.description import describe
 from vqtrain.control.session import Session
 from vqtrain.policy.weights import load_model
-from vqtrain.portable import pacing
-from vqtrain.portable.action_space import ActionSpace, Joint
-from vqtrain.portable.guards import Guards
-from vqtrain.portable.inputs import Tick
-from vqtrain.portable.runner import Options, Prediction, Runner
+from vqtrain.runtime import pacing
+from vqtrain.runtime.action_space import ActionSpace, Joint
+from vqtrain.runtime.guards import Guards
+from vqtrain.runtime.inputs import Inputs
+from vqtrain.runtime.runner import Options, Prediction, Runner
 
 from support import arm, write_episodes
 
@@ -62,7 +62,7 @@ def test_a_stalled_network_does_not_release_a_hold(reaching, monkeypatch):
     for _ in range(20):
         for action in ask()["actions"]:
             state = state + arm.LAG * (action - state)
-    monkeypatch.setattr("vqtrain.portable.runner.time", SimpleNamespace(monotonic=lambda: np.inf))
+    monkeypatch.setattr("vqtrain.runtime.runner.time", SimpleNamespace(monotonic=lambda: np.inf))
     reply = ask()
     assert reply["status"]["is_finished"]
     assert (reply["actions"] == action).all()
@@ -125,7 +125,7 @@ def test_a_new_task_resets_the_status(reaching):
     for task, progress, is_finished in (("pick", 0.5, False), ("pick", 1, True), ("place", 0.5, False)):
         network.progress = progress
         for _ in range(8):
-            state = runner.act(Tick(np.float32([[*state, *GOAL]]), [], False, [task]))[0]
+            state = runner.act(Inputs(np.float32([[*state, *GOAL]]), [], False, [task]))[0]
         assert runner.statuses[0].is_finished == is_finished
 
 
@@ -136,7 +136,7 @@ def test_a_task_that_ends_with_a_release_is_not_finished_before_it(reaching):
     for grip, progress, is_finished in ((-15, 0.5, False), (-15, 1, False), (10, 1, True)):
         network.target[2], network.progress = grip, progress
         for _ in range(30):
-            state = runner.act(Tick(np.float32([[*state, *GOAL]]), [], False, [""]))[0]
+            state = runner.act(Inputs(np.float32([[*state, *GOAL]]), [], False, [""]))[0]
         assert runner.statuses[0].is_finished == is_finished
 
 
@@ -152,7 +152,7 @@ def test_where_every_demonstration_is_slow_so_is_the_policy(cli, tmp_path):
     heights = [200.0]
     for n in range(50):
         network.target[1] = 0 if n < 40 else 200
-        heights.append(runner.act(Tick(np.float32([[2, heights[-1]]]), [], False, [""]))[0, 1])
+        heights.append(runner.act(Inputs(np.float32([[2, heights[-1]]]), [], False, [""]))[0, 1])
     steps, heights = np.diff(heights), np.array(heights[:-1])
     inserting = steps[(heights > 5) & (heights < 14) & (steps < 0)]
     assert len(inserting) and inserting.min() > -2

@@ -36,12 +36,12 @@ def run(tmp_path_factory):
     return folder / "run"
 
 
-def warnings_in_two_episodes(run, capsys, change, n_ticks=28):
+def warnings_in_two_episodes(run, capsys, change, n_steps=28):
     policy = Policy.from_pretrained(run, "cpu", force=True, limit_rate=False)
     capsys.readouterr()
     for _ in range(2):
         policy.reset()
-        for seen in map(ordinary, range(n_ticks)):
+        for seen in map(ordinary, range(n_steps)):
             policy.select_action(seen | change(seen))
     return " ".join("".join(capsys.readouterr()).split()).split("Warning: ")[1:]
 

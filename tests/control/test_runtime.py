@@ -11,7 +11,7 @@ from vqtrain.errors import RunError, UsageError
 from vqtrain.observation import Observation
 from vqtrain.policy.backbones import make_backbone
 from vqtrain.policy.weights import load_model
-from vqtrain.portable.runner import Options
+from vqtrain.runtime.runner import Options
 
 from support import (
     CAMERA,

@@ -50,7 +50,7 @@ def ask(socket, request):
 
 def test_each_connection_acts_as_a_policy_of_its_own(address, reaching):
     goals = arm.goals(2, seed=1)
-    episodes = [arm.drive(Policy.from_pretrained(reaching[1], "cpu"), goal, n_ticks=24) for goal in goals]
+    episodes = [arm.drive(Policy.from_pretrained(reaching[1], "cpu"), goal, n_steps=24) for goal in goals]
     with client(address) as first, client(address) as second:
         assert first.metadata["observations"][arm.STATE] == {"dtype": "float32", "shape": [3], "names": arm.JOINTS}
         assert [first.metadata[key] for key in ("action_names", "fps", "action_horizon")] == [arm.JOINTS, 10, 4]
@@ -61,7 +61,7 @@ def test_each_connection_acts_as_a_policy_of_its_own(address, reaching):
 
 
 def test_an_arm_that_was_put_back_home_is_not_sent_on_from_the_last_episode(address, reaching):
-    states, _ = arm.drive(Policy.from_pretrained(reaching[1], "cpu"), SEEN[arm.GOAL], n_ticks=40)
+    states, _ = arm.drive(Policy.from_pretrained(reaching[1], "cpu"), SEEN[arm.GOAL], n_steps=40)
     with client(address) as socket:
         for state in states[::4]:
             ask(socket, SEEN | {arm.STATE: state})

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from vqtrain import Policy
-from vqtrain.portable.status import Status, StatusTracker
+from vqtrain.runtime.status import Status, StatusTracker
 
 from support import PROJECT, arm
 
@@ -14,10 +14,10 @@ GOALS = arm.goals(20, seed=1)
 ELSEWHERE = GOALS + np.array([0, 70, 0])
 
 
-def course(policy, n_ticks=60, move=lambda state, action: state + arm.LAG * (action - state), goals=GOALS):
+def path(policy, n_steps=60, move=lambda state, action: state + arm.LAG * (action - state), goals=GOALS):
     policy.reset(seed=0)
     state, statuses, actions = arm.HOME + 0 * goals, [], []
-    for _ in range(n_ticks):
+    for _ in range(n_steps):
         actions.append(policy.select_action({arm.STATE: state, arm.GOAL: goals}))
         statuses.append(policy.statuses)
         state = move(state, actions[-1])
@@ -29,7 +29,7 @@ def share(statuses, name):
 
 
 def test_progress_rises_to_a_finish_without_a_false_alarm(reaching):
-    statuses, _ = course(Policy.from_pretrained(reaching[1], "cpu"))
+    statuses, _ = path(Policy.from_pretrained(reaching[1], "cpu"))
     progress = [share(own, "progress") for own in statuses[:32:8]]
     assert progress == sorted(progress)
     assert (share(statuses[15], "is_finished"), progress[0] < 0.15) == (0, True)
@@ -39,17 +39,17 @@ def test_progress_rises_to_a_finish_without_a_false_alarm(reaching):
 
 def test_a_blocked_arm_and_a_strange_scene_are_lost_and_say_why(reaching):
     policy = Policy.from_pretrained(reaching[1], "cpu")
-    blocked = course(policy, move=lambda state, _: state)[0][-1]
+    blocked = path(policy, move=lambda state, _: state)[0][-1]
     assert share(blocked, "is_lost") == 1
     assert np.mean(["no progress" in status.reason for status in blocked]) >= 0.8
-    strange = course(policy, 10, goals=ELSEWHERE)[0][-1]
+    strange = path(policy, 10, goals=ELSEWHERE)[0][-1]
     assert all(status.is_lost and "unlike" in status.reason for status in strange)
 
 
 def test_an_option_holds_a_lost_arm_still(reaching):
     moves = [
         np.ptp(
-            course(Policy.from_pretrained(reaching[1], "cpu", hold_still=holds), 30, goals=ELSEWHERE)[1][10:],
+            path(Policy.from_pretrained(reaching[1], "cpu", hold_still=holds), 30, goals=ELSEWHERE)[1][10:],
             axis=0,
         )
         for holds in (True, False)

@@ -12,7 +12,7 @@ from PIL import Image
 from vqtrain import Policy, export_policy
 from vqtrain.config.parsing import to_plain
 from vqtrain.errors import UsageError
-from vqtrain.portable.inputs import read_observation
+from vqtrain.runtime.inputs import read_observation
 
 from support import CAMERA, archives, edit_json, edit_table, frames_of, load, tiny, write_dataset
 
@@ -91,7 +91,7 @@ def test_depth_is_left_out_unless_chosen_and_then_scaled_as_on_the_robot(tmp_pat
     true = np.stack([millimetres(row) for row in range(N_ROWS)])
     np.testing.assert_allclose(levels[..., 0], np.interp(true, (nearest, farthest), (1, 255)) * (true > 0), atol=1.1)
     tick = read_observation({KEY: true * float(unit)}, {"states": [], "cameras": [to_plain(camera)], "tasks": []})
-    np.testing.assert_allclose(tick.frames[0], levels, atol=1)
+    np.testing.assert_allclose(tick.images[0], levels, atol=1)
 
 
 def test_depth_in_hdf5(tmp_path):

@@ -222,7 +222,7 @@ def test_a_window_never_leaves_its_episode(plain, n_obs, n_pred, chunk, layout):
             assert windows.is_padding[row].tolist() == [step not in rows for step in steps]
             assert np.array_equal(windows.actions[row], plain.actions[nearest])
             assert np.array_equal(windows.observation.state[row], plain.state[nearest[:n_obs]])
-            assert frame_numbers(windows.observation.frames[0][row].numpy()) == nearest[:n_obs][-config.n_frames :]
+            assert frame_numbers(windows.observation.images[0][row].numpy()) == nearest[:n_obs][-config.n_frames :]
 
 
 def test_keys_are_joined_in_order_and_what_is_not_chosen_is_not_read(tmp_path, plain):

@@ -86,7 +86,7 @@ def test_real_cameras(real_data, name, mount):
 @pytest.mark.parametrize("colour", [RED, BLUE])
 def test_things_keep_their_colour_while_the_table_changes(table, colour):
     dataset = load(table)
-    scene, frame = find_scenes(split_of(dataset, 0))[0], dataset.frames_at(np.array(0))[0]
+    scene, frame = find_scenes(split_of(dataset, 0))[0], dataset.images_at(np.array(0))[0]
     is_block = torch.from_numpy(np.abs(frame - np.array(colour)).max(axis=-1) < 20)
     how = Augmentation(objects=True, paint=True)
     views = torch.stack([how(frame, dataset.cameras[0], scene, np.random.default_rng(seed)) for seed in range(30)])

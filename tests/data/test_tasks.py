@@ -85,7 +85,7 @@ def test_every_task_with_an_episode_to_spare_is_held_out_and_none_wholly(tmp_pat
         ([RED, "Pick up the red blcok."] * 2, "differ by a typo"),
         ([RED, "Pick up the red blok"] * 2, "differ by a typo"),
         ([RED, "Pickup the red block!"] * 2, "differ by a typo"),
-        ([f"Move the {thing}" for thing in ("shoe", "mug", "potato", "camera")], "4 different sentences"),
+        ([f"Move the {item}" for item in ("shoe", "mug", "potato", "camera")], "4 different sentences"),
         ([RED, "Pick up the blue block", "open drawer 1", "open drawer 2", "lock it", "unlock it"] * 2, ""),
     ],
 )

@@ -12,7 +12,7 @@ from vqtrain.config.commands import DatasetConfig
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.assembly import Request, load_dataset
 from vqtrain.data.frames import thinning
-from vqtrain.learning.reuse.features import CachedFeatures
+from vqtrain.learning.feature_cache.features import CachedFeatures
 from vqtrain.pixels import resize
 
 from support import CAMERA, assert_same_weights, encoded, frame_numbers, frames_of, tiny, write_dataset
@@ -54,7 +54,7 @@ def test_each_row_shows_the_nearest_frame_that_is_kept(tmp_path, version, stored
     thin = load_dataset(replace(request, thins_frames=True))
     rows, shown = np.arange(sum(LENGTHS)), np.array(frame_numbers(frames_of(thin)[0]))
     kept = sorted({row for own in thin.episodes.values() for row in (*own[::4], own[-1])})
-    assert thin.with_own_frames(rows).tolist() == shown[kept].tolist() == kept
+    assert thin.with_own_images(rows).tolist() == shown[kept].tolist() == kept
     assert np.abs(shown - rows).max() == 2
     assert (thin.episode_places(shown) == thin.episode_places(rows)).all()
     whole = load_dataset(request)
@@ -69,7 +69,7 @@ def test_a_run_learns_only_from_rows_with_their_own_frames(cli, tmp_path, monkey
     def watched(features, keys):
         rows = np.array([key.timestep for key in keys])
         recorded = features.dataset.cut_from[1][rows] if features.dataset.cut_from else rows
-        seen.append(frame_numbers(features.dataset.frames_at(rows)[0]) == recorded.tolist())
+        seen.append(frame_numbers(features.dataset.images_at(rows)[0]) == recorded.tolist())
         return encode(features, keys)
 
     monkeypatch.setattr(CachedFeatures, "_encode", watched)

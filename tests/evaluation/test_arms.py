@@ -12,9 +12,9 @@ import pytest
 from vqtrain.config.commands import EnvConfig
 from vqtrain.evaluation import arms
 from vqtrain.evaluation.environments import Environment
-from vqtrain.formats.native import SavedPolicy, write_policy
 from vqtrain.policy.weights import load_model
-from vqtrain.portable.sight import thumbnail
+from vqtrain.policy_io.native import SavedPolicy, write_policy
+from vqtrain.runtime.thumbnails import thumbnail
 
 from support import PROJECT, VQTRAIN, finish, frames_of, load, make_model, tiny
 
@@ -82,7 +82,7 @@ def test_an_so101_is_recorded_and_scored_with_both_cameras(cli):
 
     seen, infos = replay("pick-red")
     assert any(info["is_success"] for info in infos)
-    for camera, frames in zip(dataset.cameras, dataset.frames_at(np.array(0)), strict=True):
+    for camera, frames in zip(dataset.cameras, dataset.images_at(np.array(0)), strict=True):
         assert np.abs(thumbnail(frames) - thumbnail(seen[camera.key])).mean() < 5
     assert not any(info["is_success"] for info in replay("pick-red", mirror=-1)[1])
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from vqtrain import Policy
-from vqtrain.formats.native import SavedPolicy, write_policy
+from vqtrain.policy_io.native import SavedPolicy, write_policy
 
 from support import PROJECT, arm, finish, make_model, raw_observation
 from support.exports import onnx_policy
@@ -93,7 +93,7 @@ def test_the_folder_carries_its_loop_which_guards_and_refuses_as_the_policy_does
     assert "10 fps" in printed
     assert "pan, lift, wrist" in printed
     goal, far_out = arm.goals(1, seed=1)[0], arm.HOME - 25
-    states, actions = arm.drive(Policy.from_pretrained(reaching[1], "cpu"), goal, n_ticks=20, start=far_out)
+    states, actions = arm.drive(Policy.from_pretrained(reaching[1], "cpu"), goal, n_steps=20, start=far_out)
     np.savez("seen.npz", **{arm.STATE: states, arm.GOAL: goal + 0 * states})
     printed = finish([sys.executable, "-c", ON_A_BARE_ROBOT], status=1, cwd="out")
     np.testing.assert_allclose(np.load("actions.npy"), actions, atol=1e-2)

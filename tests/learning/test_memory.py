@@ -16,7 +16,7 @@ from vqtrain.control.session import Session
 from vqtrain.learning.curriculum import imitated
 from vqtrain.learning.memory_need import why_memory_is_needed
 from vqtrain.policy.weights import load_model
-from vqtrain.portable.history import History
+from vqtrain.runtime.history import History
 
 from support import arm, assert_same_weights, buttons, finish, gripper, load, metrics, tiny, torchrun
 from support.buttons import ABOVE, BUTTON, EXIT, HOME, drive, n_presses

@@ -6,10 +6,10 @@ import torch
 
 from vqtrain.config.commands import DatasetConfig
 from vqtrain.config.policy import PolicyConfig
-from vqtrain.evaluation.heading import Compass
+from vqtrain.evaluation.heading import DirectionScorer
 from vqtrain.learning.batches import Batches
 from vqtrain.learning.curriculum import Curriculum
-from vqtrain.learning.outlines import Outlines
+from vqtrain.learning.future_states import FutureStates
 
 from support import arm, load, split_of, write_episodes
 
@@ -31,7 +31,7 @@ def fetches(tmp_path):
 
 
 def outlines_of(dataset):
-    return Outlines(Curriculum.of(split_of(dataset, 0), DatasetConfig(), PolicyConfig()), by_task=False)
+    return FutureStates(Curriculum.of(split_of(dataset, 0), DatasetConfig(), PolicyConfig()), by_task=False)
 
 
 def test_an_outline_tells_where_the_thing_lay_and_not_the_pace(fetches):
@@ -52,7 +52,7 @@ def test_an_outline_leaves_out_what_is_past(fetches):
 def test_the_persons_own_actions_have_a_perfect_heading(fetches):
     split, rows = split_of(fetches, 0.2), np.arange(len(fetches.actions))
     recorded = fetches.actions[np.minimum(rows[:, None] + np.arange(16), fetches.stretch_bounds(rows)[1][:, None])]
-    compass = Compass(split, 16)
+    compass = DirectionScorer(split, 16)
     assert compass.scores(rows, recorded, recorded)["heading"] > 0.97
     assert compass.scores(rows, 2 * recorded[:, :1] - recorded, recorded)["heading"] < -0.9
 
@@ -75,5 +75,5 @@ def test_a_push_goes_across_the_path_and_not_along_it(cli, tmp_path, shown):
     along = np.linspace(0, 1, 40)[:, None] * [1, -3]
     root = write_episodes(tmp_path / "data", [{"action": along + along[1], arm.STATE: along}] * 4)
     cli(f"--dataset.root={root}", "--output_dir=run", *arm.QUICK, "--steps=8", "--policy.state_noise=0")
-    pushes = torch.cat([batch.draws["state_noise"][:, -1] for batch in shown]) / torch.tensor([1, -3])
-    assert pushes.sum(dim=1).std() < 0.1 * pushes.diff(dim=1).std()
+    perturbations = torch.cat([batch.draws["state_noise"][:, -1] for batch in shown]) / torch.tensor([1, -3])
+    assert perturbations.sum(dim=1).std() < 0.1 * perturbations.diff(dim=1).std()

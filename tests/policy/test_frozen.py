@@ -7,10 +7,10 @@ import torch.nn.functional as F
 
 from vqtrain import hub
 from vqtrain.config.policy import PolicyConfig
-from vqtrain.formats.native import read_tensors
-from vqtrain.policy.alignment import Aligner
 from vqtrain.policy.backbones import make_backbone
-from vqtrain.policy.trunk import HUB_ID
+from vqtrain.policy.camera_shift import ShiftFinder
+from vqtrain.policy.frozen_backbone import HUB_ID
+from vqtrain.policy_io.native import read_tensors
 
 from support import make_model, table
 
@@ -32,20 +32,20 @@ def frames(seeds, **room):
 @pytest.mark.parametrize("cloth", [(150, 130, 100), (10, 90, 20)])
 @pytest.mark.parametrize("shift", [(0, 0), (2, 0), (-1, 3), (-3, -2)])
 def test_a_knock_is_measured_whatever_lies_on_the_table(shift, cloth):
-    aligner = Aligner(table.SIZE)
+    aligner = ShiftFinder(table.SIZE)
     aligner.fit(frames(range(15)))
     found = aligner(frames(range(20, 25), shift=shift, cloth=cloth).float())
     np.testing.assert_allclose(found, np.tile(shift, (5, 1)), atol=0.6)
 
 
 def test_a_bare_scene_gives_no_shift():
-    aligner, noise = Aligner(table.SIZE), torch.Generator().manual_seed(0)
+    aligner, noise = ShiftFinder(table.SIZE), torch.Generator().manual_seed(0)
     aligner.fit(torch.randint(100, 104, (15, *table.SIZE, 3), generator=noise))
     assert aligner(frames(range(5)).float()).abs().max() < 0.3
 
 
 def test_a_fine_tune_keeps_the_scene_after_a_knock_and_takes_a_new_one_after_a_move():
-    aligner = Aligner(table.SIZE)
+    aligner = ShiftFinder(table.SIZE)
     aligner.fit(frames(range(15)))
     for shift, expected in (((2, 0), (2, 0)), ((11, 9), (0, 0))):
         aligner.fit(frames(range(15), shift=shift))

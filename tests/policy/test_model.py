@@ -41,7 +41,7 @@ def test_every_input_reaches_the_loss_and_nothing_changes_in_forward(layout, inp
 def test_planning_equals_the_newest_query_of_training(layout):
     model = make_model(token_layout=layout, n_obs_steps=3).eval()
     batch, newest = make_batch(model), model.config.n_frames - 1
-    cameras = model.camera_features(model.encode_frames(batch.observation.frames), None)
+    cameras = model.camera_features(model.encode_images(batch.observation.images), None)
     tokens = model.tokens(model.state(batch.observation.state), cameras)
     chunks = model.predict(
         tokens,

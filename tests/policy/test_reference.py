@@ -49,7 +49,7 @@ def test_samples_are_read_as_lerobot_reads_them(real_data, model, expected, batc
 
 
 def test_forward_pass(model, expected, batch):
-    cameras = model.encode_frames(batch.observation.frames)
+    cameras = model.encode_images(batch.observation.images)
     assert_near(cameras[0], expected["camera_features"], 2e-4)
     tokens = model.tokens(model.state(batch.observation.state), cameras)
     logits, codes, chunks = model.predict(

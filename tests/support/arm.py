@@ -35,11 +35,11 @@ def write_reaches(root, n_episodes=30, pause=(0, 1), spoil=lambda columns: None,
     return root
 
 
-def drive(policy, goal, n_ticks=60, start=HOME):
+def drive(policy, goal, n_steps=60, start=HOME):
     """The states and the actions (ticks, goals, joints) of an arm for each goal."""
     policy.reset(seed=0)
     states, actions = [start + 0 * goal], []
-    for _ in range(n_ticks):
+    for _ in range(n_steps):
         actions.append(policy.select_action({STATE: states[-1], GOAL: goal}))
         states.append(states[-1] + LAG * (actions[-1] - states[-1]))
     return np.array(states), np.array(actions)

@@ -9,7 +9,7 @@ from vqtrain.config.policy import PolicyConfig
 from vqtrain.observation import Observation
 from vqtrain.policy.batch import Batch
 from vqtrain.policy.encoders import encoder_named
-from vqtrain.policy.heads import N_OUTLINE_STEPS
+from vqtrain.policy.heads import N_FUTURE_STATES
 from vqtrain.policy.model import VQBeT
 
 from support.runs import SMALL_MODEL
@@ -50,7 +50,7 @@ def make_batch(model, size=6):
             "code_noise": torch.rand(size, len(config.query_steps), config.vqvae_n_layers, config.vqvae_n_embed),
         },
         targets={
-            "outline": torch.randn(size, N_OUTLINE_STEPS, len(features.state_names)),
+            "outline": torch.randn(size, N_FUTURE_STATES, len(features.state_names)),
             "waypoint": torch.randn_like(state[:, :1]),
         },
         cached_features=[],

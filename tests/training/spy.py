@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from vqtrain.cli.main import main
-from vqtrain.learning.reuse.features import CachedFeatures
+from vqtrain.learning.feature_cache.features import CachedFeatures
 from vqtrain.training.update import Updater
 
 RANK = os.environ.get("RANK", "0")

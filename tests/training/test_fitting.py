@@ -9,7 +9,7 @@ from vqtrain import TrainConfig
 from vqtrain.config.layers import over_saved_policy
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.learning.fitting import fitted
-from vqtrain.policy.trunk import HUB_ID
+from vqtrain.policy.frozen_backbone import HUB_ID
 
 from support import edit_json, load, make_model, split_of, tiny, weights, write_dataset
 

@@ -149,13 +149,13 @@ def test_an_unsupported_launch_is_refused(cli, toy, monkeypatch, variable, value
 
 
 def test_buffers_keep_their_identity_and_device_through_revival_the_phase_change_and_loading(cli, toy, monkeypatch):
-    seen, rehearse = [], preparation.rehearse
+    seen, preflight = [], preparation.preflight
 
     def watch(model, *arguments):
         seen.extend([model, {name: (buffer, buffer.data_ptr()) for name, buffer in model.named_buffers()}])
-        rehearse(model, *arguments)
+        preflight(model, *arguments)
 
-    monkeypatch.setattr(preparation, "rehearse", watch)
+    monkeypatch.setattr(preparation, "preflight", watch)
     cli(*tiny(toy, "run", steps=32), "--policy.n_vqvae_training_steps=30")
     model, before = seen
     load_weights(model, load_model("run").state_dict(), "The weights")

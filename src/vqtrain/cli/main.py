@@ -141,7 +141,8 @@ def main(arguments: list[str]) -> int:
 
 def keep_freed_memory() -> None:
     """By default glibc hands large blocks back to the kernel, and every step then faults their pages in again."""
-    trim_threshold, mmap_max = -1, -4
+    trim_threshold = -1
+    mmap_max = -4
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(trim_threshold, 2**31 - 1)
         mallopt(mmap_max, 0)

@@ -5,8 +5,8 @@ from typing import Literal
 
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.errors import UsageError
-from vqtrain.portable.action_space import ActionSpace, Joint
-from vqtrain.portable.inputs import GOAL
+from vqtrain.runtime.action_space import ActionSpace, Joint
+from vqtrain.runtime.inputs import GOAL
 
 _DEFAULT_CROP_SHARE = 7 / 8
 _MOST_ENLARGEMENT = 2
@@ -94,7 +94,7 @@ def _scaled(size: Size, factor: float) -> Size:
 
 @dataclass(frozen=True)
 class CameraRecord:
-    """What a camera showed in training. `portable/spec.py` describes the fields, as it does those of `Motion`."""
+    """What a camera showed in training. `runtime/spec.py` describes the fields, as it does those of `Motion`."""
 
     lines: str
     least_match: float

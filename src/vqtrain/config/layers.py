@@ -65,7 +65,8 @@ def load_for_training(config_class: type[Config], source: Source, pairs: Flags) 
 
 def over_saved_run(config: Config) -> Config | None:
     """`config` on top of the settings of the run that it resumes. None if that run has saved none."""
-    reader, given = SettingsReader(type(config)), _given(config)
+    reader = SettingsReader(type(config))
+    given = _given(config)
     file = _saved_config(reader, given)
     if not file:
         return None
@@ -175,7 +176,8 @@ def _where_to_resume(file: Path, settings: Settings, flags: Settings) -> Setting
 
 
 def _saved_config(reader: SettingsReader, settings: Settings) -> Path | None:
-    run, checkpoint = settings.get("output_dir"), settings.get("checkpoint_path")
+    run = settings.get("output_dir")
+    checkpoint = settings.get("checkpoint_path")
     run = run if run and os.access(run, os.R_OK) else None
     candidates: list[Path] = (
         [run / TRAIN_CONFIG, *sorted(run.glob(f"checkpoints/[0-9]*/pretrained_model/{TRAIN_CONFIG}"))[::-1]]

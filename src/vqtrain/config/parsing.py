@@ -20,7 +20,8 @@ from vqtrain.errors import UsageError, did_you_mean
 Config = TypeVar("Config")
 
 # In bytes. YAML is read at about 50 kB a second.
-_LARGEST_FILE, _LARGEST_YAML = 2**24, 2**18
+_LARGEST_FILE = 2**24
+_LARGEST_YAML = 2**18
 # The value of a flag that was given without one. No argument can hold this character.
 BARE = "\0"
 _PACKAGE = Path(__file__).parent.parent

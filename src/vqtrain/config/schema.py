@@ -53,7 +53,8 @@ class Group:
         if _is_group(hints[name]) and not isinstance(value, hints[name]):
             if not isinstance(value, dict):
                 raise UsageError(f"{name} is a group of settings. Give it a dict or a {hints[name].__name__}.")
-            members, value = value, hints[name]()
+            members = value
+            value = hints[name]()
             for member in members.items():
                 setattr(value, *member)
         # The first assignment is the constructor's, which also assigns the defaults.
@@ -85,7 +86,8 @@ class Flag:
 def flags_of(config_class: type, prefix: str = "") -> dict[str, Flag]:
     flags: dict[str, Flag] = {}
     for field in dataclasses.fields(config_class):
-        name, hint = prefix + field.name, cast(Any, field.type)
+        name = prefix + field.name
+        hint = cast(Any, field.type)
         if _is_group(hint):
             flags |= flags_of(hint, f"{name}.")
         elif callable(field.default_factory):

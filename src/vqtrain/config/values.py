@@ -57,7 +57,8 @@ def _options(hint: Any) -> tuple[Any, ...]:
 
 def describe(hint: Any) -> str:
     """What a type takes, in words."""
-    origin, args = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    args = typing.get_args(hint)
     if origin is Literal:
         return " or ".join(args)
     if len(_options(hint)) > 1:
@@ -90,7 +91,8 @@ def coerce(hint: Any, value: Any) -> Any:
 
 
 def _coerce_one(hint: Any, value: Any) -> Any:
-    origin, args = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    args = typing.get_args(hint)
     if origin is Literal:
         return {word.lower(): word for word in args}["no" if value is False else str(value).lower()]
     if origin in (list, tuple):

@@ -7,20 +7,23 @@ from torch import Tensor
 
 from vqtrain.config.parsing import to_plain
 from vqtrain.policy.model import VQBeT
-from vqtrain.portable.guards import RANGE_MARGIN
-from vqtrain.portable.spec import Spec
-from vqtrain.portable.status import NEAR_THE_END
+from vqtrain.runtime.guards import RANGE_MARGIN
+from vqtrain.runtime.spec import Spec
+from vqtrain.runtime.status import NEAR_THE_END
 
 _BLEND_SECONDS = 0.2
 
 
 def action_bounds(model: VQBeT) -> tuple[Tensor, Tensor]:
-    lowest, highest = model.targets.lowest, model.targets.highest
+    lowest = model.targets.lowest
+    highest = model.targets.highest
     margin = RANGE_MARGIN * (highest - lowest) if model.config.limit_range else torch.inf
-    lowest, highest = lowest - margin, highest + margin
+    lowest = lowest - margin
+    highest = highest + margin
     for rotation in model.features.space.rotations:
         if rotation.is_endless:
-            lowest[rotation.columns], highest[rotation.columns] = -torch.inf, torch.inf
+            lowest[rotation.columns] = -torch.inf
+            highest[rotation.columns] = torch.inf
         elif not rotation.wraps:  # The joint may have a stop there, so it is never sent across.
             lowest[rotation.columns] = lowest[rotation.columns].clamp(min=rotation.start)
             highest[rotation.columns] = highest[rotation.columns].clamp(max=rotation.start + rotation.turn)
@@ -32,7 +35,9 @@ def _finite(values: Tensor) -> list[float | None]:
 
 
 def describe(model: VQBeT) -> Spec:
-    config, features, shown = model.config, model.features, model.features.demonstrated
+    config = model.config
+    features = model.features
+    shown = model.features.demonstrated
     lowest, highest = action_bounds(model)
     n_blended = min(round(_BLEND_SECONDS * (features.fps or 0)), config.n_executed_actions - 1)
     has_looked_up_progress = not model.history

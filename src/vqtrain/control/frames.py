@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from vqtrain.errors import UsageError, first_line
-from vqtrain.portable.spec import CameraSpec
+from vqtrain.runtime.spec import CameraSpec
 
 _MOST_PIXELS = 2**25
 
@@ -37,14 +37,17 @@ def _decoded(value: Any, camera: CameraSpec) -> Any:
         ) from error
 
 
-def _unpadded(frame: Any, camera: CameraSpec) -> Any:
-    (height, width), shape = camera["recorded"], list(getattr(frame, "shape", []))
+def _unpadded(image: Any, camera: CameraSpec) -> Any:
+    (height, width) = camera["recorded"]
+    shape = list(getattr(image, "shape", []))
     if len(shape) == 3 and shape[0] == 3 and shape[1] == shape[2] > 3:
-        frame, shape = np.moveaxis(frame, 0, -1), [*shape[1:], 3]
+        image = np.moveaxis(image, 0, -1)
+        shape = [*shape[1:], 3]
     if not (len(shape) == 3 and shape[0] == shape[1] and height != width):
-        return frame
+        return image
     tall, wide = (int(side * shape[0] / max(height, width)) for side in (height, width))
-    top, left = (shape[0] - tall) // 2, (shape[1] - wide) // 2
+    top = (shape[0] - tall) // 2
+    left = (shape[1] - wide) // 2
     # A frame that was stretched or cut to a square has no black bars, and is refused for its shape.
-    bar = frame[:top] if top else frame[:, :left]
-    return frame[top : top + tall, left : left + wide] if bar.size and bar.mean() < 2 else frame
+    bar = image[:top] if top else image[:, :left]
+    return image[top : top + tall, left : left + wide] if bar.size and bar.mean() < 2 else image

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vqtrain.device import one_at_a_time
 from vqtrain.policy.model import VQBeT
-from vqtrain.portable.runner import Prediction
+from vqtrain.runtime.runner import Prediction
 
 
 class TorchNetwork:
@@ -15,9 +15,9 @@ class TorchNetwork:
         self.model = model
 
     @torch.no_grad()
-    def encode(self, frames: list[NDArray[np.uint8]]) -> list[Tensor]:
+    def encode(self, images: list[NDArray[np.uint8]]) -> list[Tensor]:
         with one_at_a_time(self.model.tokens.query):
-            return self.model.encode_frames([torch.from_numpy(stack)[:, None] for stack in frames])
+            return self.model.encode_images([torch.from_numpy(stack)[:, None] for stack in images])
 
     @torch.no_grad()
     def predict(

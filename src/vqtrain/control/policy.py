@@ -15,15 +15,15 @@ from vqtrain.device import device_for_a_robot, one_at_a_time
 from vqtrain.errors import RunError, UsageError
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model
-from vqtrain.portable.controller import Controller
-from vqtrain.portable.guards import Actions
-from vqtrain.portable.inputs import BadInput, Tick
-from vqtrain.portable.runner import Options, Runner
+from vqtrain.runtime.controller import Controller
+from vqtrain.runtime.guards import Actions
+from vqtrain.runtime.inputs import BadInput, Inputs
+from vqtrain.runtime.runner import Options, Runner
 
 
 @contextlib.contextmanager
 def our_errors() -> Iterator[None]:
-    """The portable code knows only Python's own exceptions."""
+    """The runtime knows only Python's own exceptions."""
     try:
         yield
     except BadInput as error:
@@ -91,14 +91,15 @@ class Policy(Controller):
     select_action = our_errors()(Controller.select_action)
     predict_action_chunk = our_errors()(Controller.predict_action_chunk)
 
-    def _read(self, observation: Any) -> Tick:
+    def _read(self, observation: Any) -> Inputs:
         if isinstance(observation, Mapping):
             keys = self._model.features.input_keys
             observation = {key: _as_array(value) if key in keys else value for key, value in observation.items()}
         return super()._read(observation)
 
-    def _like(self, observation: Any, tick: Tick, actions: Actions) -> Any:
-        actions, given = actions if tick.is_batch else actions[0], observation[self._model.features.input_keys[0]]
+    def _like(self, observation: Any, inputs: Inputs, actions: Actions) -> Any:
+        actions = actions if inputs.is_batch else actions[0]
+        given = observation[self._model.features.input_keys[0]]
         if not isinstance(given, Tensor):
             return actions
         with one_at_a_time(given):

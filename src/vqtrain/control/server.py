@@ -21,8 +21,8 @@ from vqtrain.errors import UsageError, VQTrainError
 from vqtrain.policy.encoders import discover
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model
-from vqtrain.portable.runner import Options
-from vqtrain.portable.spec import Spec
+from vqtrain.runtime.runner import Options
+from vqtrain.runtime.spec import Spec
 
 KEY_VARIABLE = "VQTRAIN_API_KEY"
 _LARGEST_MESSAGE = 64 * 2**20

@@ -13,19 +13,22 @@ from vqtrain.control.network import TorchNetwork
 from vqtrain.control.policy import our_errors
 from vqtrain.errors import UsageError
 from vqtrain.policy.model import VQBeT
-from vqtrain.portable.inputs import TASK, read_observation
-from vqtrain.portable.runner import Options, Runner
-from vqtrain.portable.spec import Spec
+from vqtrain.runtime.inputs import TASK, read_observation
+from vqtrain.runtime.runner import Options, Runner
+from vqtrain.runtime.spec import Spec
 
 
 class Session:
     def __init__(self, model: VQBeT, spec: Spec, options: Options | None = None) -> None:
-        self.spec, self._warnings = spec, list[str]()
+        self.spec = spec
+        self._warnings = list[str]()
         with our_errors():
             self._runner = Runner(spec, TorchNetwork(model), self._warnings.append, options)
 
     def answer(self, message: bytes | str) -> bytes:
-        request, began, horizon = wire.unpack(message), time.perf_counter(), self.spec["n_action_steps"]
+        request = wire.unpack(message)
+        began = time.perf_counter()
+        horizon = self.spec["n_action_steps"]
         n_executed = _whole_number(request, "n_executed", None)
         request.setdefault(TASK, request.get("prompt"))  # openpi's word for it
         history = request.get("history", [])
@@ -33,12 +36,14 @@ class Session:
             raise UsageError("history must be a list of the observations just before this one, oldest first.")
         with our_errors():
             observations = [*history, request][-self.spec["n_obs_steps"] :]
-            ticks = [read_observation(as_recorded(one, self.spec["cameras"]), self.spec) for one in observations]
-            if any(tick.is_batch for tick in ticks):
+            recent_inputs = [
+                read_observation(as_recorded(one, self.spec["cameras"]), self.spec) for one in observations
+            ]
+            if any(inputs.is_batch for inputs in recent_inputs):
                 raise UsageError("The observation has a batch axis. Send one robot's, and open a connection for each.")
             if _whole_number(request, "reset", 0):
                 self._runner.reset(_whole_number(request, "seed", None))
-            actions = self._runner.chunk(ticks, n_executed, from_pose=True)[0, :horizon]
+            actions = self._runner.chunk(recent_inputs, n_executed, from_pose=True)[0, :horizon]
         reply = {"actions": actions, "status": dataclasses.asdict(self._runner.statuses[0])}
         reply["server_timing"] = {"infer_ms": 1000 * (time.perf_counter() - began)}
         for warning in self._warnings:

@@ -8,11 +8,11 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from vqtrain.errors import UsageError
-from vqtrain.formats.lookup import load_policy
-from vqtrain.formats.native import SavedPolicy
 from vqtrain.policy import tokenizer
 from vqtrain.policy.normalization import ActionTargets
 from vqtrain.policy.pretrained import load_weights
+from vqtrain.policy_io.lookup import load_policy
+from vqtrain.policy_io.native import SavedPolicy
 
 
 class Tokenizer:
@@ -23,14 +23,15 @@ class Tokenizer:
     """
 
     def __init__(self, saved: SavedPolicy) -> None:
-        config, features = saved.config, saved.features
-        self.action_names, self.state_names = features.action_names, features.state_names
-        self.chunk_size, self.n_layers, self.n_codes = (
-            config.action_chunk_size,
-            config.vqvae_n_layers,
-            config.vqvae_n_embed,
-        )
-        self._space, self._targets = features.space, ActionTargets(config, features)
+        config = saved.config
+        features = saved.features
+        self.action_names = features.action_names
+        self.state_names = features.state_names
+        self.chunk_size = config.action_chunk_size
+        self.n_layers = config.vqvae_n_layers
+        self.n_codes = config.vqvae_n_embed
+        self._space = features.space
+        self._targets = ActionTargets(config, features)
         with torch.random.fork_rng(devices=[]):
             self._network = tokenizer.Tokenizer(config, len(self.action_names)).requires_grad_(False)
         parts = nn.ModuleDict({"targets": self._targets, "tokenizer": self._network})

@@ -13,6 +13,7 @@ from vqtrain import console, shell
 from vqtrain.config.commands import DatasetConfig
 from vqtrain.config.features import DEFAULT_INPUT_SIZE, Camera, Features, InputSize, Size, Vector
 from vqtrain.config.policy import PolicyConfig
+from vqtrain.data.action_space.space import find_representation, find_space
 from vqtrain.data.conforming import check_terms, conform
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.findings import Findings, name_episodes
@@ -21,13 +22,12 @@ from vqtrain.data.frames.depth import depth_range
 from vqtrain.data.frames.frame_file import FrameFile
 from vqtrain.data.frames.store import FrameStore
 from vqtrain.data.frames.thinning import frame_stride
-from vqtrain.data.meaning.space import find_space, find_spelling
 from vqtrain.data.readers.formats import read_each
 from vqtrain.data.readers.selection import MissingFeature
 from vqtrain.data.recording import Columns, Recording, Role
 from vqtrain.data.scenery import with_mounts
-from vqtrain.data.suspects.ranking import find_suspects
 from vqtrain.data.tasks import check_choice, check_tasks, number_tasks
+from vqtrain.data.unusual.ranking import find_unusual
 from vqtrain.data.values import check_values, fill_uncommanded, mark_jumps
 from vqtrain.errors import UsageError
 
@@ -42,7 +42,7 @@ class Request:
     required: Features | None = None
     handed: Any = None  # a datasets.Dataset, in place of what `dataset` names
     thins_frames: bool = False  # whether a sample of a long recording's frames will do
-    finds_suspects: bool = True
+    finds_unusual: bool = True
     input_size: InputSize = DEFAULT_INPUT_SIZE
 
     @property
@@ -75,14 +75,17 @@ def with_frames(dataset: Dataset, request: Request) -> Dataset:
 def look_at_frames(dataset: Dataset, request: Request, findings: Findings) -> None:
     """What can be found out only once the frames are open."""
     dataset.cameras = with_mounts(dataset, request.policy.fixed_cameras)
-    if request.finds_suspects:
-        find_suspects(dataset, findings)
+    if request.finds_unusual:
+        find_unusual(dataset, findings)
 
 
 def survey_dataset(request: Request, findings: Findings) -> Dataset:
     """The sound episodes, not yet decoded; the rest goes in `findings`. Raises where nothing is left to go on with."""
     findings.already_excluded = request.dataset.exclude_episodes
-    config, recordings, known, sentences = with_required_keys(request), [], set[int](), set[str]()
+    config = with_required_keys(request)
+    recordings = []
+    known = set[int]()
+    sentences = set[str]()
     try:
         for recording, numbers, seen in read_each(config, request.handed, request.threads, findings):
             recordings += [recording] if recording else []
@@ -141,8 +144,9 @@ def _interpret(dataset: Dataset, request: Request, findings: Findings) -> None:
     policy = request.required
     if request.dataset.mend_wild_values:
         fill_uncommanded(dataset, findings)
-    dataset.space = find_spelling(dataset, dict(request.policy.action_kinds), policy)
-    dataset.state, dataset.actions = dataset.space.encode_state(dataset.state), dataset.space.encode(dataset.actions)
+    dataset.space = find_representation(dataset, dict(request.policy.action_kinds), policy)
+    dataset.state = dataset.space.encode_state(dataset.state)
+    dataset.actions = dataset.space.encode(dataset.actions)
     check_values(dataset, request.dataset.mend_wild_values, findings)
     if not (request.dataset.keep_all_rows or any(rotation.is_endless for rotation in dataset.space.state_rotations)):
         mark_jumps(dataset)
@@ -178,7 +182,8 @@ def _describe(features: Features | Dataset) -> str:
 
 
 def with_required_keys(request: Request) -> DatasetConfig:
-    config, required = request.dataset, request.required and request.required.without_goals
+    config = request.dataset
+    required = request.required and request.required.without_goals
     if not required:
         return config
     own_name = {new: old for old, new in request.rename_map.items()}
@@ -237,7 +242,8 @@ def _joined(
     request: Request,
     findings: Findings,
 ) -> Dataset:
-    first, rename = recordings[0], request.rename_map
+    first = recordings[0]
+    rename = request.rename_map
     used = [vector.key for vector in first.states + first.actions] + list(first.cameras)
     if unknown := [key for key in rename if key not in used]:
         raise UsageError(f"--rename_map has {', '.join(unknown)}, but the features are: {', '.join(used)}.")
@@ -261,9 +267,11 @@ def _joined(
     sentences = [s for recording in recordings for n, own in recording.sentences.items() if n in rows for s in own]
     tasks, task_numbers = number_tasks(sentences, request.required.tasks if request.required else [])
     marks = [recording.marks[n] for recording in recordings for n in recording.episodes if n in rows]
-    roles, is_first = np.concatenate([own.roles for own in marks]), np.concatenate([own.follows_a_gap for own in marks])
+    roles = np.concatenate([own.roles for own in marks])
+    is_first = np.concatenate([own.follows_a_gap for own in marks])
     if request.dataset.keep_all_rows:
-        roles[:], is_first[:] = Role.DEMONSTRATION, False
+        roles[:] = Role.DEMONSTRATION
+        is_first[:] = False
     is_first[1:] |= roles[1:] != roles[:-1]
     is_first[[own.start for own in rows.values()]] = True
     return Dataset(
@@ -313,7 +321,8 @@ def _with_range(camera: Camera, frame_files: list[FrameFile]) -> Camera:
 def _check_fit(dataset: Dataset, request: Request, findings: Findings) -> None:
     assert request.required
     required = request.required.without_goals
-    ours, theirs = dataset.state_vectors + dataset.action_vectors, required.states + required.actions
+    ours = dataset.state_vectors + dataset.action_vectors
+    theirs = required.states + required.actions
     if (
         [(vector.key, vector.width) for vector in ours] != [(vector.key, vector.width) for vector in theirs]
         or [camera.key for camera in dataset.cameras] != [camera.key for camera in required.cameras]

@@ -9,11 +9,11 @@ from vqtrain.data.dataset import Dataset
 from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.data.recording import Recording
 from vqtrain.errors import UsageError
-from vqtrain.portable.units import misfit
+from vqtrain.runtime.units import misfit
 
 # What each unit is, in radians or in metres.
 _UNITS = {"rad": 1, "radians": 1, "deg": np.pi / 180, "degrees": np.pi / 180, "m": 1, "cm": 0.01, "mm": 0.001}
-_ROWS_COMPARED = 50
+_TIMESTEPS_COMPARED = 50
 _AFRESH = "Convert the data, or drop --policy.path to train afresh."
 
 
@@ -30,7 +30,8 @@ def conform(recording: Recording, wanted: dict[str, Vector], findings: Findings)
             like = wanted.get(own.key)
             if not (like and like.is_named and own.is_named and like.width == own.width and like.names != own.names):
                 continue
-            ours, theirs = dict(map(_joint_and_unit, own.names)), dict(map(_joint_and_unit, like.names))
+            ours = dict(map(_joint_and_unit, own.names))
+            theirs = dict(map(_joint_and_unit, like.names))
             if ours.keys() != theirs.keys() or len(ours) < own.width:
                 raise UsageError(
                     f"The joint names of {own.key} are {own.names} in {recording.name}, where {like.names} are needed. "
@@ -59,8 +60,8 @@ def check_terms(dataset: Dataset, policy: Features) -> None:
         low, high = (np.array(ends)[columns] for ends in (known.lowest, known.highest))
         # Things may lie anywhere in new data. The robot's own joints may not.
         for source in dataset.sources if driven.intersection(columns) else ():
-            rows = dataset.rows_of(source)
-            states = dataset.state[rows[:: len(rows) // _ROWS_COMPARED + 1]][:, columns]
+            timesteps = dataset.timesteps_of(source)
+            states = dataset.state[timesteps[:: len(timesteps) // _TIMESTEPS_COMPARED + 1]][:, columns]
             faults = [misfit(state, vector.names, low, high, sizes) for state in states]
             if faults and all(faults):
                 raise UsageError(f"In {name_episodes(source)}, {vector.key} {faults[len(faults) // 2]}. {_AFRESH}")

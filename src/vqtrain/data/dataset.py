@@ -19,8 +19,8 @@ from vqtrain.data.recording import Role
 from vqtrain.data.timeline import Timeline
 from vqtrain.errors import UsageError
 from vqtrain.observation import Observation
-from vqtrain.portable.action_space import ActionSpace
-from vqtrain.portable.inputs import GOAL
+from vqtrain.runtime.action_space import ActionSpace
+from vqtrain.runtime.inputs import GOAL
 
 
 class Windows(NamedTuple):
@@ -67,7 +67,11 @@ class Dataset:
         edges = np.searchsorted(kept, self._edges).tolist()
         return replace(
             self,
-            episodes={e: rows for e, rows in zip(self.episodes, map(range, edges, edges[1:]), strict=False) if rows},
+            episodes={
+                e: timesteps
+                for e, timesteps in zip(self.episodes, map(range, edges, edges[1:]), strict=False)
+                if timesteps
+            },
             **{name: getattr(self, name)[kept] for name in ("state", "actions", "task_numbers", "roles", "is_first")},
             cut_from=(self.as_recorded, self.cut_from[1][kept] if self.cut_from else kept),
         )
@@ -76,27 +80,32 @@ class Dataset:
     def _stretch_edges(self) -> NDArray[np.int64]:
         return np.flatnonzero(np.append(self.is_first, True))
 
-    def stretch_places(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-        return np.asarray(np.cumsum(self.is_first)[rows] - 1)
+    def stretch_places(self, timesteps: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.asarray(np.cumsum(self.is_first)[timesteps] - 1)
 
-    def stretch_bounds(self, rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def stretch_bounds(self, timesteps: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The first and the last row of each row's stretch."""
-        places = np.searchsorted(self._stretch_edges, rows, side="right")
+        places = np.searchsorted(self._stretch_edges, timesteps, side="right")
         return self._stretch_edges[places - 1], self._stretch_edges[places] - 1
 
     def stretches(self, episode: int) -> list[range]:
-        rows = self.episodes[episode]
-        edges = [*(rows.start + np.flatnonzero(self.is_first[rows.start : rows.stop])).tolist(), rows.stop]
+        timesteps = self.episodes[episode]
+        edges = [
+            *(timesteps.start + np.flatnonzero(self.is_first[timesteps.start : timesteps.stop])).tolist(),
+            timesteps.stop,
+        ]
         return list(map(range, edges, edges[1:]))
 
     @functools.cached_property
     def timeline(self) -> Timeline:
-        recorded, own_rows = self.cut_from or (self, np.arange(len(self.actions)))
-        rows = np.union1d(own_rows, np.flatnonzero(recorded.roles == Role.POLICY))
-        keys = np.stack([recorded.episode_places(rows), recorded.task_numbers[rows]])
+        recorded, own_timesteps = self.cut_from or (self, np.arange(len(self.actions)))
+        timesteps = np.union1d(own_timesteps, np.flatnonzero(recorded.roles == Role.POLICY))
+        keys = np.stack([recorded.episode_places(timesteps), recorded.task_numbers[timesteps]])
         starts = np.flatnonzero(np.diff(keys, prepend=-1).any(axis=0))
-        places = np.searchsorted(rows, own_rows)
-        return Timeline(recorded.state[rows], places, places - starts[np.searchsorted(starts, places, "right") - 1])
+        places = np.searchsorted(timesteps, own_timesteps)
+        return Timeline(
+            recorded.state[timesteps], places, places - starts[np.searchsorted(starts, places, "right") - 1]
+        )
 
     def is_whole(self, episode: int) -> bool:
         """Whether a person showed the task in it from start to end, as in no correction."""
@@ -106,11 +115,11 @@ class Dataset:
     @functools.cached_property
     def digests(self) -> dict[int, str]:
         """By episode, a name that does not depend on where it lies."""
-        return {e: xxh32_hexdigest(self.actions[rows].tobytes()) for e, rows in self.episodes.items()}
+        return {e: xxh32_hexdigest(self.actions[timesteps].tobytes()) for e, timesteps in self.episodes.items()}
 
     @functools.cached_property
     def _edges(self) -> NDArray[np.int64]:
-        return np.array([rows.start for rows in self.episodes.values()] + [len(self.actions)])
+        return np.array([timesteps.start for timesteps in self.episodes.values()] + [len(self.actions)])
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -124,20 +133,21 @@ class Dataset:
     def episodes_by_task(self) -> dict[int, list[int]]:
         """By task number. An episode of several tasks counts for its longest."""
         groups: dict[int, list[int]] = {}
-        for episode, rows in self.episodes.items():
-            groups.setdefault(int(np.bincount(self.task_numbers[rows]).argmax()), []).append(episode)
+        for episode, timesteps in self.episodes.items():
+            groups.setdefault(int(np.bincount(self.task_numbers[timesteps]).argmax()), []).append(episode)
         return dict(sorted(groups.items()))
 
     def add_goals(self, keys: list[str]) -> None:
         """Add a state or a camera `goal.KEY` for each key. In every row it shows the episode's last."""
-        vectors, cameras = {v.key: v for v in self.state_vectors}, {camera.key: camera for camera in self.cameras}
+        vectors = {v.key: v for v in self.state_vectors}
+        cameras = {camera.key: camera for camera in self.cameras}
         if unknown := [key for key in keys if key not in vectors and key not in cameras]:
             raise UsageError(
                 f"--policy.goal_keys names {unknown[0]}, which is not among the states and cameras in use: "
                 f"{', '.join([*vectors, *cameras])}."
             )
         owners = np.repeat(list(vectors), [vector.width for vector in vectors.values()])
-        last = self.state[self._last_rows(np.arange(len(self.state)))] if keys else self.state
+        last = self.state[self._last_timesteps(np.arange(len(self.state)))] if keys else self.state
         self.state = np.hstack([self.state, *(last[:, owners == key] for key in keys if key in vectors)])
         self.goal_keys = [GOAL + key for key in keys]
         for key in keys:
@@ -156,21 +166,21 @@ class Dataset:
         """`state` without the goals."""
         return self.state[:, : sum(vector.width for vector in self.state_vectors if vector.key not in self.goal_keys)]
 
-    def _last_rows(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-        return self._edges[self.episode_places(rows) + 1] - 1
+    def _last_timesteps(self, timesteps: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self._edges[self.episode_places(timesteps) + 1] - 1
 
-    def frames_at(self, rows: NDArray[np.int64]) -> list[NDArray[np.uint8]]:
-        """Each camera's resized frames at `rows` (...), as (..., H, W, 3)."""
+    def images_at(self, timesteps: NDArray[np.int64]) -> list[NDArray[np.uint8]]:
+        """Each camera's resized frames at `timesteps` (...), as (..., H, W, 3)."""
         if self.cut_from:
-            return self.as_recorded.frames_at(self.cut_from[1][rows])
-        frames = self.frames.take(rows)
-        ends = self.frames.take(self._last_rows(rows)) if len(frames) < len(self.cameras) else []
+            return self.as_recorded.images_at(self.cut_from[1][timesteps])
+        frames = self.frames.take(timesteps)
+        ends = self.frames.take(self._last_timesteps(timesteps)) if len(frames) < len(self.cameras) else []
         return frames + [ends[source] for source in self.camera_sources[len(frames) :]]
 
-    def with_own_frames(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Those of `rows` whose very frames were kept, or all if none's were."""
-        is_kept = self.frames.is_kept[self.cut_from[1][rows] if self.cut_from else rows]
-        return rows[is_kept] if is_kept.any() else rows
+    def with_own_images(self, timesteps: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Those of `timesteps` whose very frames were kept, or all if none's were."""
+        is_kept = self.frames.is_kept[self.cut_from[1][timesteps] if self.cut_from else timesteps]
+        return timesteps[is_kept] if is_kept.any() else timesteps
 
     @property
     def camera_sources(self) -> list[int]:
@@ -180,8 +190,9 @@ class Dataset:
 
     def goal_of(self, episode: int) -> dict[str, NDArray[Any]]:
         """Its goals, as a caller gives them."""
-        last, ends = np.array(self.episodes[episode][-1]), np.cumsum([v.width for v in self.state_vectors], dtype=int)
-        values = [*np.split(self.state[last], ends)[:-1], *self.frames_at(last)]
+        last = np.array(self.episodes[episode][-1])
+        ends = np.cumsum([v.width for v in self.state_vectors], dtype=int)
+        values = [*np.split(self.state[last], ends)[:-1], *self.images_at(last)]
         for place, camera in enumerate(self.cameras, len(self.state_vectors)):
             if camera.depth_range:
                 levels = values[place][..., :1]
@@ -189,29 +200,32 @@ class Dataset:
         keys = [feature.key for group in (self.state_vectors, self.cameras) for feature in group]
         return {key: value for key, value in zip(keys, values, strict=True) if key in self.goal_keys}
 
-    def rows_of(self, episodes: list[int]) -> NDArray[np.int64]:
+    def timesteps_of(self, episodes: list[int]) -> NDArray[np.int64]:
         return np.concatenate(
             [np.arange(0), *(np.arange(self.episodes[e].start, self.episodes[e].stop) for e in episodes)]
         )
 
-    def episode_places(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+    def episode_places(self, timesteps: NDArray[np.int64]) -> NDArray[np.int64]:
         """The place of each row's episode among `episodes`."""
-        return np.searchsorted(self._edges, rows, side="right") - 1
+        return np.searchsorted(self._edges, timesteps, side="right") - 1
 
-    def windows(self, rows: NDArray[np.int64], config: PolicyConfig, with_frames: bool = True) -> Windows:
+    def windows(self, timesteps: NDArray[np.int64], config: PolicyConfig, with_frames: bool = True) -> Windows:
         """The sample at each row. A step outside its stretch repeats the nearest row."""
-        wanted = rows[:, None] + np.arange(config.n_window_actions) - (config.n_obs_steps - 1)
-        taken = wanted.clip(*self.stretch_bounds(rows[:, None]))
+        wanted = timesteps[:, None] + np.arange(config.n_window_actions) - (config.n_obs_steps - 1)
+        taken = wanted.clip(*self.stretch_bounds(timesteps[:, None]))
         observed = taken[:, : config.n_obs_steps]
-        frames = self.frames_at(observed[:, -config.n_frames :]) if with_frames else []
-        state, task = torch.from_numpy(self.state.take(observed, axis=0)), torch.from_numpy(self.task_numbers[rows])
+        frames = self.images_at(observed[:, -config.n_frames :]) if with_frames else []
+        state = torch.from_numpy(self.state.take(observed, axis=0))
+        task = torch.from_numpy(self.task_numbers[timesteps])
         observation = Observation(state, list(map(torch.from_numpy, frames)), task=task)
         if config.memory_steps:
             ages = config.memory_stride * np.arange(config.memory_steps)[::-1]
-            observation = observation._replace(history=torch.from_numpy(self.timeline.before(rows, ages)))
+            observation = observation._replace(history=torch.from_numpy(self.timeline.before(timesteps, ages)))
         actions = self.actions.take(taken, axis=0)
         if any(rotation.is_endless for rotation in self.space.rotations):
-            actions = self.space.short_way(actions, self.space.pose(self.state[rows], self.actions[rows])[:, None])
+            actions = self.space.short_way(
+                actions, self.space.pose(self.state[timesteps], self.actions[timesteps])[:, None]
+            )
         return Windows(observation, torch.from_numpy(actions), torch.from_numpy(taken != wanted))
 
     def holding_out(self, episodes: list[int]) -> "Split":
@@ -235,8 +249,8 @@ class Split:
         )
 
     @functools.cached_property
-    def training_rows(self) -> NDArray[np.int64]:
-        return self.dataset.rows_of(self.training)
+    def training_timesteps(self) -> NDArray[np.int64]:
+        return self.dataset.timesteps_of(self.training)
 
     def identity(self) -> dict[str, Any]:
         dataset = self.dataset

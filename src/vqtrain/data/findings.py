@@ -49,27 +49,27 @@ class Findings:
         if text not in self.warnings:
             self.warnings.append(text)
             for episode in episodes:
-                self.suspect(episode, text, severity)
+                self.unusual(episode, text, severity)
 
     def problem(self, text: str, episodes: Collection[int] = (), camera: str | None = None) -> None:
         self.problems.append(text)
         self.bad_episodes.update(episodes)
         self.bad_cameras.update([camera] if camera else [])
         for episode in episodes:
-            self.suspect(episode, text, math.inf)
+            self.unusual(episode, text, math.inf)
 
-    def suspect(self, episode: int, reason: str, severity: float) -> None:
+    def unusual(self, episode: int, reason: str, severity: float) -> None:
         self.reasons.setdefault(int(episode), {})[reason] = severity
 
-    def suspects(self) -> dict[int, list[str]]:
+    def unusual_episodes(self) -> dict[int, list[str]]:
         """Each one's reasons, worst first. A warning that names most episodes singles out none."""
         counts = Counter(reason for reasons in self.reasons.values() for reason in reasons)
         general = {text for text in self.warnings if counts[text] > max(1, self.n_episodes / 2)}
         own = {e: {r: s for r, s in reasons.items() if r not in general} for e, reasons in sorted(self.reasons.items())}
         return {e: list(own[e]) for e in sorted(own, key=lambda e: -sum(own[e].values())) if own[e]}
 
-    def flag_without_suspects(self) -> str:
-        return as_flag("dataset.exclude_episodes", sorted({*self.already_excluded, *self.suspects()}))
+    def flag_without_unusual(self) -> str:
+        return as_flag("dataset.exclude_episodes", sorted({*self.already_excluded, *self.unusual_episodes()}))
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -77,7 +77,9 @@ class Findings:
             "remedies": self.remedy(),
             "warnings": self.warnings,
             "assumptions": self.notes,
-            "suspects": [{"episode": episode, "reasons": reasons} for episode, reasons in self.suspects().items()],
+            "suspects": [
+                {"episode": episode, "reasons": reasons} for episode, reasons in self.unusual_episodes().items()
+            ],
             "episode_errors": [{"episode": episode, "error": error} for episode, error in self.episode_errors.items()],
         }
 

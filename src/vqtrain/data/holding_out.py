@@ -35,7 +35,11 @@ def _spread(dataset: Dataset, tasks: list[list[int]], share: float) -> list[int]
         return [episode for n, episode in enumerate(episodes) if counts[n + 1] > counts[n]]
 
     is_imitated = dataset.is_imitated
-    usable = {episode for episode, rows in dataset.episodes.items() if is_imitated[rows.start : rows.stop].any()}
+    usable = {
+        episode
+        for episode, timesteps in dataset.episodes.items()
+        if is_imitated[timesteps.start : timesteps.stop].any()
+    }
     held_out = []
     for task in tasks:
         groups = [

@@ -22,7 +22,7 @@ class Role(enum.IntEnum):
     FAILURE = enum.auto()
     DISCARDED = enum.auto()
     OTHER_RATE = enum.auto()
-    NO_FRAME = enum.auto()
+    NO_IMAGE = enum.auto()
     UNWRITTEN = enum.auto()
 
 

@@ -16,9 +16,12 @@ from vqtrain.config.features import Camera, Mount
 from vqtrain.data.dataset import Dataset, Split
 from vqtrain.errors import UsageError, did_you_mean
 
-_EPISODES_FOR_A_MOUNT, _FRAMES_OF_EACH, _FRAMES_FOR_A_SCENE = 9, 9, 101
+_EPISODES_FOR_A_MOUNT = 9
+_FRAMES_OF_EACH = 9
+_FRAMES_FOR_A_SCENE = 101
 # An edge is a step of this many levels. It has moved where a pixel changes by this share of the step.
-_EDGE, _MOVED = 15, 0.3
+_EDGE = 15
+_MOVED = 0.3
 # In an episode, up to half of a fixed camera's edges were seen to move, and 0.8 or more of a wrist camera's.
 _MOST_MOVED_EDGES = 0.65
 # At least this share of a frame counts as edges, or a lone thing that crosses a bare table would be all of them.
@@ -38,7 +41,7 @@ def as_pictures(frames: NDArray[np.uint8]) -> Tensor:
     return torch.from_numpy(frames).movedim(-1, -3).contiguous().float()
 
 
-def unlikeness(first: Tensor, second: Tensor) -> Tensor:
+def difference(first: Tensor, second: Tensor) -> Tensor:
     """Each pixel's largest difference in any colour, as (..., 1, H, W)."""
     return (first - second).abs_().amax(dim=-3, keepdim=True)
 
@@ -59,8 +62,9 @@ def _edges(pictures: Tensor) -> Tensor:
 def _share_of_edges_moved(frames: NDArray[np.uint8]) -> float:
     """Edges, since a plain table looks the same from everywhere."""
     pictures = F.adaptive_avg_pool2d(as_pictures(frames), (48, 64))
-    usual, edges = pictures.median(dim=0).values, _edges(pictures).amax(dim=0)
-    changes = torch.stack([unlikeness(picture, relit(usual, picture)) for picture in pictures]).amax(dim=0)
+    usual = pictures.median(dim=0).values
+    edges = _edges(pictures).amax(dim=0)
+    changes = torch.stack([difference(picture, relit(usual, picture)) for picture in pictures]).amax(dim=0)
     moved = (changes > _MOVED * edges)[edges > _EDGE]
     return float(moved.sum()) / max(len(moved), _FEWEST_EDGES * edges.numel())
 
@@ -69,8 +73,13 @@ def find_mounts(dataset: Dataset) -> list[Mount]:
     """Judged within episodes, so a camera that was bumped between two recordings is still a fixed one."""
     episodes = list(dataset.episodes.values())
     shares = [
-        list(map(_share_of_edges_moved, dataset.frames_at(np.linspace(rows[0], rows[-1], _FRAMES_OF_EACH, dtype=int))))
-        for rows in episodes[:: len(episodes) // _EPISODES_FOR_A_MOUNT + 1]
+        list(
+            map(
+                _share_of_edges_moved,
+                dataset.images_at(np.linspace(timesteps[0], timesteps[-1], _FRAMES_OF_EACH, dtype=int)),
+            )
+        )
+        for timesteps in episodes[:: len(episodes) // _EPISODES_FOR_A_MOUNT + 1]
     ]
     mounts: list[Mount] = ["moving" if share > _MOST_MOVED_EDGES else "fixed" for share in np.median(shares, axis=0)]
     # A goal's frame never changes within an episode, so it takes the mount of the camera that it is from.
@@ -93,10 +102,12 @@ def with_mounts(dataset: Dataset, is_fixed: dict[str, bool] | bool | None) -> li
 
 
 def find_scenes(split: Split) -> list[Scene]:
-    rows = split.training_rows[np.linspace(0, len(split.training_rows) - 1, _FRAMES_FOR_A_SCENE, dtype=int)]
+    timesteps = split.training_timesteps[
+        np.linspace(0, len(split.training_timesteps) - 1, _FRAMES_FOR_A_SCENE, dtype=int)
+    ]
     return [
         (_commonest_colour if camera.mount == "moving" else _steady_scene)(as_pictures(frames))
-        for camera, frames in zip(split.dataset.cameras, split.dataset.frames_at(rows), strict=True)
+        for camera, frames in zip(split.dataset.cameras, split.dataset.images_at(timesteps), strict=True)
     ]
 
 
@@ -111,12 +122,13 @@ def _commonest_colour(pictures: Tensor) -> Scene:
 
 def _steady_scene(pictures: Tensor) -> Scene:
     scene = pictures.median(dim=0).values
-    strays = torch.stack([unlikeness(picture, relit(scene, picture)) for picture in pictures])
+    strays = torch.stack([difference(picture, relit(scene, picture)) for picture in pictures])
     # As tight as the noise allows, or an object of nearly the table's colour would be taken for the table.
     tolerance = (4 + 2.5 * F.avg_pool2d(strays.median(dim=0).values, 3, 1, 1)).clamp(max=_SAME_COLOUR)
     is_known = (strays < _SAME_COLOUR).float().mean(dim=0) >= _STEADY_SHARE
     # Where things often lie, the median may show one of them, so the scene is grown in from around.
     while is_known.any() and not is_known.all():
         sums, counts = (F.avg_pool2d(part, 5, 1, 2) for part in (scene * is_known, is_known.float()))
-        scene, is_known = torch.where(is_known, scene, sums / counts.clamp(min=1e-6)), counts > 0
+        scene = torch.where(is_known, scene, sums / counts.clamp(min=1e-6))
+        is_known = counts > 0
     return Scene(scene, tolerance)

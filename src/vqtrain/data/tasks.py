@@ -10,7 +10,7 @@ from vqtrain import shell
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.errors import UsageError
-from vqtrain.portable.sentences import TaskNumbers, nearest_known, plain, words_of
+from vqtrain.runtime.sentences import TaskNumbers, nearest_known, plain, words_of
 
 _WITH_A_COMMA = '["a, b"]'
 _MOST_COMPARED = 300
@@ -59,7 +59,8 @@ def _is_typo(first: str, second: str) -> bool:
     """A slip in spacing, in punctuation, or in one letter of a word. A number is never a slip."""
     if [*filter(str.isalnum, first)] == [*filter(str.isalnum, second)]:
         return True
-    ours, theirs = first.split(), second.split()
+    ours = first.split()
+    theirs = second.split()
     if len(ours) != len(theirs) or len(pairs := [p for p in zip(ours, theirs, strict=True) if p[0] != p[1]]) != 1:
         return False
     word, other = pairs[0]

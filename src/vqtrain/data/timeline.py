@@ -16,6 +16,6 @@ class Timeline(NamedTuple):
     places: Integers  # among `states`
     ages: Integers  # how many timesteps of its episode and task came before it
 
-    def before(self, rows: Integers, ages: Integers) -> NDArray[np.float32]:
-        """The states (B, H, S) at `ages` (B, H) or (H,) timesteps before `rows`. The first fills the rest."""
-        return self.states[self.places[rows, None] - np.minimum(ages, self.ages[rows, None])]
+    def before(self, timesteps: Integers, ages: Integers) -> NDArray[np.float32]:
+        """The states (B, H, S) at `ages` (B, H) or (H,) timesteps before `timesteps`. The first fills the rest."""
+        return self.states[self.places[timesteps, None] - np.minimum(ages, self.ages[timesteps, None])]

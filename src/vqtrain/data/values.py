@@ -7,8 +7,8 @@ from vqtrain.data.dataset import Dataset
 from vqtrain.data.findings import Findings
 
 # A wild value lies this many widths outside the band that holds all but a hundredth of its column on each side.
-_WILD_BEYOND = 3
-_WILD_VALUES_NAMED = 3
+_OUTLIER_BEYOND = 3
+_OUTLIERS_NAMED = 3
 # This far out, nothing makes it real: it is a sensor's code for no reading.
 _ABSURD_BEYOND = 100
 _LONGEST_GLITCH = 2
@@ -26,8 +26,8 @@ def check_values(dataset: Dataset, mends: bool, findings: Findings) -> None:
         names = [(vector, name) for vector in vectors for name in vector.names]
         for (vector, name), column in zip(names, table.T, strict=True):
             label = f"{vector.key}'s {name}" if vector.is_named else name
-            _check_wild_values(
-                dataset, label, column, _wild_rows(column, table is dataset.actions, leaps), mends, findings
+            _check_outliers(
+                dataset, label, column, _outlier_timesteps(column, table is dataset.actions, leaps), mends, findings
             )
         flags = np.ptp(table, axis=0) <= 1e-6 * np.maximum(1, np.abs(table).max(axis=0))
         if constant := [name for (_, name), flag in zip(names, flags, strict=True) if flag]:
@@ -56,7 +56,7 @@ def _leaps(table: NDArray[np.float32], dataset: Dataset) -> NDArray[np.bool_]:
     return np.asarray((steps > 2 * np.quantile(steps, 0.99, axis=0)).any(axis=1))
 
 
-def _wild_rows(column: NDArray[np.float32], is_action: bool, leaps: NDArray[np.bool_]) -> NDArray[np.int64]:
+def _outlier_timesteps(column: NDArray[np.float32], is_action: bool, leaps: NDArray[np.bool_]) -> NDArray[np.int64]:
     """`leaps` are those of the states for an action, and of the actions for a state."""
     n_outer = max(1, len(column) // 100)
     low, high = np.sort(column.astype(np.float64))[[min(n_outer, len(column) - 1), max(-n_outer - 1, -len(column))]]
@@ -66,33 +66,40 @@ def _wild_rows(column: NDArray[np.float32], is_action: bool, leaps: NDArray[np.b
 
     def is_real(start: int, stop: int) -> bool:
         # A real movement, however rare, gets there through the values in between.
-        if (nearest := excess[start:stop].min()) <= _WILD_BEYOND:
+        if (nearest := excess[start:stop].min()) <= _OUTLIER_BEYOND:
             return True
         # A command can leap, and the robot then shows it.
-        is_held, is_shown = is_action and stop - start > _LONGEST_GLITCH, leaps[max(0, start - 3) : stop + 3].any()
+        is_held = is_action and stop - start > _LONGEST_GLITCH
+        is_shown = leaps[max(0, start - 3) : stop + 3].any()
         return bool(nearest < _ABSURD_BEYOND and (is_switch or is_held or is_shown))
 
-    rows = np.concatenate([np.arange(0), *(np.arange(*run) for run in edges if not is_real(*run))])
+    timesteps = np.concatenate([np.arange(0), *(np.arange(*run) for run in edges if not is_real(*run))])
     # A joint that is mostly idle has a narrow band, and its rare movements show how far it really goes.
-    others = np.delete(column, rows)
-    return rows[_widths_outside(column[rows], float(others.min()), float(others.max())) > _WILD_BEYOND]
+    others = np.delete(column, timesteps)
+    return timesteps[_widths_outside(column[timesteps], float(others.min()), float(others.max())) > _OUTLIER_BEYOND]
 
 
-def _check_wild_values(
-    dataset: Dataset, name: str, column: NDArray[np.float32], rows: NDArray[np.int64], mends: bool, findings: Findings
+def _check_outliers(
+    dataset: Dataset,
+    name: str,
+    column: NDArray[np.float32],
+    timesteps: NDArray[np.int64],
+    mends: bool,
+    findings: Findings,
 ) -> None:
-    if not len(rows):
+    if not len(timesteps):
         return
     numbers = list(dataset.episodes)
-    episodes = [numbers[place] for place in dataset.episode_places(rows)]
+    episodes = [numbers[place] for place in dataset.episode_places(timesteps)]
     places = [
-        f"{column[row]:g} in row {row - dataset.episodes[episode].start} of episode {episode}"
-        for row, episode in zip(rows[:_WILD_VALUES_NAMED], episodes, strict=False)
+        f"{column[timestep]:g} in row {timestep - dataset.episodes[episode].start} of episode {episode}"
+        for timestep, episode in zip(timesteps[:_OUTLIERS_NAMED], episodes, strict=False)
     ]
-    more = f", and {len(rows) - len(places)} more" if len(rows) > len(places) else ""
-    others = np.delete(column, rows)
+    more = f", and {len(timesteps) - len(places)} more" if len(timesteps) > len(places) else ""
+    others = np.delete(column, timesteps)
     if is_meant := len(set(episodes)) >= max(2, len(numbers) / 4):
-        mends, remedy = False, "They recur in many episodes, so they are taken to be meant. If not, mend the column."
+        mends = False
+        remedy = "They recur in many episodes, so they are taken to be meant. If not, mend the column."
     elif mends:
         remedy = "The row beside it stands in for each; if they are real, pass --dataset.mend_wild_values=false."
     else:
@@ -102,9 +109,9 @@ def _check_wild_values(
         f"{others.max():g}. {remedy}",
         () if is_meant else set(episodes),
     )
-    for row, episode in zip(rows, episodes, strict=True) if mends else ():
-        sound = np.setdiff1d(dataset.episodes[episode], rows)
-        column[row] = column[sound[np.abs(sound - row).argmin()]] if len(sound) else np.median(others)
+    for timestep, episode in zip(timesteps, episodes, strict=True) if mends else ():
+        sound = np.setdiff1d(dataset.episodes[episode], timesteps)
+        column[timestep] = column[sound[np.abs(sound - timestep).argmin()]] if len(sound) else np.median(others)
 
 
 def fill_uncommanded(dataset: Dataset, findings: Findings) -> None:
@@ -113,15 +120,18 @@ def fill_uncommanded(dataset: Dataset, findings: Findings) -> None:
     states = [name for vector in dataset.state_vectors for name in vector.names]
     for column, name in enumerate(actions):
         own = states.index(name) if name in states else column
-        targets, is_zero = dataset.actions[:, column], dataset.actions[:, column] == 0
+        targets = dataset.actions[:, column]
+        is_zero = dataset.actions[:, column] == 0
         if own >= len(states) or len(np.unique(targets)) < _FEWEST_TARGETS or not is_zero.any():
             continue
         readings = dataset.state[:, own]
         gaps = np.abs(targets - readings)
         is_followed = np.median(gaps[~is_zero]) < 0.2 * np.abs(readings[is_zero]).mean()
         # A gripper that is told to close also stops short of 0, but it first moves towards it.
-        rows = np.flatnonzero(is_zero[:-1] & ~dataset.is_first[1:])
-        closed = (gaps[rows] - np.abs(readings[rows + 1])).sum() / max(1, np.count_nonzero(np.diff(rows) > 1) + 1)
+        timesteps = np.flatnonzero(is_zero[:-1] & ~dataset.is_first[1:])
+        closed = (gaps[timesteps] - np.abs(readings[timesteps + 1])).sum() / max(
+            1, np.count_nonzero(np.diff(timesteps) > 1) + 1
+        )
         leaps = np.abs(np.diff(targets))[np.diff(is_zero) & ~dataset.is_first[1:]]
         is_sudden = len(leaps) and np.median(leaps) > 0.8 * gaps[is_zero].mean() > 0
         if is_followed and is_sudden and is_zero.mean() > 0.05 and abs(closed) < 0.05 * gaps[is_zero].mean():

@@ -47,7 +47,8 @@ def with_demo_written(config: DatasetConfig) -> DatasetConfig:
 
 def _write(root: Path) -> None:
     episodes = [demonstrate(_FIRST_SEED + number) for number in range(_N_EPISODES)]
-    video, rows = VideoWriter(FPS, quality=12), []
+    video = VideoWriter(FPS, quality=12)
+    rows = []
     for number, episode in enumerate(episodes):
         for observation, action in episode:
             video.add(observation["pixels"])

@@ -13,8 +13,10 @@ ENV_ID = "vqtrain/Detour-v0"
 FPS = 10
 FRAME_SIDE = 48
 
-_OBSTACLE, _OBSTACLE_RADIUS = np.array([0.5, 0.45]), 0.15
-_GOAL_RADIUS, _AGENT_RADIUS = 0.07, 0.04
+_OBSTACLE = np.array([0.5, 0.45])
+_OBSTACLE_RADIUS = 0.15
+_GOAL_RADIUS = 0.07
+_AGENT_RADIUS = 0.04
 _TOP_SPEED = 0.05
 
 Point = NDArray[np.float64]
@@ -79,7 +81,8 @@ def demonstrate(seed: int) -> list[tuple[Observation, NDArray[np.float32]]]:
     observation, _ = env.reset(seed=seed)
     x = _OBSTACLE[0] + (1 if seed % 2 else -1) * env.np_random.uniform(0.25, 0.3)
     waypoints = [np.array([x, 0.3]), np.array([x, 0.6]), env.goal]
-    steps, is_over = [], False
+    steps = []
+    is_over = False
     while not is_over:
         if len(waypoints) > 1 and env.position[1] > waypoints[0][1] - 0.03:
             waypoints.pop(0)

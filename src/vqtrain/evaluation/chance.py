@@ -46,11 +46,15 @@ def _more_needed(first: Sequence[bool], second: Sequence[bool], wins: int, losse
 
 def differences(outcomes: dict[str, list[bool]]) -> list[dict[str, Any]]:
     """For each two policies: the `better` one or None, the `more_trials` that would tell, and that in words."""
-    pairs, found = list(itertools.combinations([name for name in outcomes if outcomes[name]], 2)), []
+    pairs = list(itertools.combinations([name for name in outcomes if outcomes[name]], 2))
+    found = []
     for first, second in pairs:
-        bar, both = math.log(_ODDS * len(pairs)), list(zip(outcomes[first], outcomes[second], strict=False))
-        wins, losses = both.count((True, False)), both.count((False, True))
-        better, n_more = (first if wins > losses else second) if _log_odds(wins, losses) >= bar else None, None
+        bar = math.log(_ODDS * len(pairs))
+        both = list(zip(outcomes[first], outcomes[second], strict=False))
+        wins = both.count((True, False))
+        losses = both.count((False, True))
+        better = (first if wins > losses else second) if _log_odds(wins, losses) >= bar else None
+        n_more = None
         if better:
             text = f"{better} is better than {second if better == first else first}, by more than chance."
         else:

@@ -8,7 +8,8 @@ from vqtrain.data.findings import Findings
 from vqtrain.evaluation import page
 from vqtrain.files import json_bytes, replace_file
 
-CHECK_JSON, CHECK_PAGE = "check.json", "check.html"
+CHECK_JSON = "check.json"
+CHECK_PAGE = "check.html"
 _MOST_PICTURED = 20
 
 
@@ -17,17 +18,17 @@ def write_check(folder: Path, dataset: Dataset | None, findings: Findings) -> No
     folder.mkdir(parents=True, exist_ok=True)
     replace_file(folder / CHECK_JSON, json_bytes(findings.as_json()))
     parts = [page.remark(text, is_warning=True) for text in (*findings.problems, *findings.remedy())]
-    if suspects := findings.suspects():
+    if unusual_episodes := findings.unusual_episodes():
         parts.append(
             "<p>The worst come first. An unusual episode is not always a bad one, so look before you leave it out. "
-            f"To train without them all:</p><pre>{escape(findings.flag_without_suspects())}</pre>"
+            f"To train without them all:</p><pre>{escape(findings.flag_without_unusual())}</pre>"
         )
     elif dataset:
         parts.append("<p>No episode stands out from its fellows.</p>")
-    for rank, (episode, reasons) in enumerate(suspects.items()):
+    for rank, (episode, reasons) in enumerate(unusual_episodes.items()):
         parts += [f"<h2>Episode {episode}</h2>", *(page.remark(reason, is_warning=True) for reason in reasons)]
         if dataset and episode in dataset.episodes and rank < _MOST_PICTURED:
-            parts += _pictures(dataset, episode, set(suspects))
+            parts += _pictures(dataset, episode, set(unusual_episodes))
     if findings.episode_errors:
         errors = sorted(findings.episode_errors.items(), key=lambda pair: -pair[1])
         parts += [
@@ -40,11 +41,13 @@ def write_check(folder: Path, dataset: Dataset | None, findings: Findings) -> No
     replace_file(folder / CHECK_PAGE, page.document(f"Check of {dataset.name if dataset else 'the data'}", parts))
 
 
-def _pictures(dataset: Dataset, episode: int, suspects: set[int]) -> list[str]:
+def _pictures(dataset: Dataset, episode: int, unusual_episodes: set[int]) -> list[str]:
     from vqtrain.evaluation import pictures  # Matplotlib is slow to import.
 
-    fellows = next(group for group in dataset.episodes_by_task.values() if episode in group)
-    sound = [e for e in fellows if e not in suspects] or [e for e in dataset.episodes if e not in suspects]
+    peers = next(group for group in dataset.episodes_by_task.values() if episode in group)
+    sound = [e for e in peers if e not in unusual_episodes] or [
+        e for e in dataset.episodes if e not in unusual_episodes
+    ]
     parts = [page.image("Its actions and states", pictures.episode_curves(dataset, episode, sound))]
     if dataset.cameras and dataset.frames.is_open:
         parts.append(

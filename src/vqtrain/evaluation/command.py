@@ -19,13 +19,13 @@ from vqtrain.errors import UsageError
 from vqtrain.evaluation import held_out, rollouts, verdict
 from vqtrain.evaluation.environments import Environment
 from vqtrain.files import dated_folder, read_json, writing_to
-from vqtrain.formats.lookup import find_policy
 from vqtrain.learning.curriculum import imitated
-from vqtrain.learning.reuse.features import needs_few_frames
+from vqtrain.learning.feature_cache.features import needs_few_images
 from vqtrain.policy.encoders import discover
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model
-from vqtrain.portable.runner import Options
+from vqtrain.policy_io.lookup import find_policy
+from vqtrain.runtime.runner import Options
 
 
 def evaluate(path_or_hub_id: str | Path, /, **flags: Any) -> dict[str, Any]:
@@ -48,14 +48,15 @@ def run_evaluation(config: EvalConfig) -> dict[str, Any]:
     split = _recordings(config, model, folder) if config.dataset.is_given else None
     environment = Environment(config.env, model.features, config.eval.task, split) if config.env.type else None
     if environment:
-        environment.rehearse(model, config.policy.force)
+        environment.preflight(model, config.policy.force)
     output = config.output_dir or dated_folder("eval")
     with writing_to(output):
         output.mkdir(parents=True, exist_ok=True)
     console.say(console.table([["policy", str(folder)], ["device", f"{device} ({reason})"]]))
 
     results = {"weights": weights_digest(folder)} | (_on_recordings(model, split) if split else {})
-    episodes, policy = [], config.policy
+    episodes = []
+    policy = config.policy
     options = Options(delay=config.eval.planning_delay, force=policy.force, hold_still=policy.hold_still)
     if environment:
         with console.progress("Rolling out", config.eval.n_episodes) as show:
@@ -73,7 +74,7 @@ def run_evaluation(config: EvalConfig) -> dict[str, Any]:
 def _recordings(config: EvalConfig, model: VQBeT, folder: Path) -> Split:
     chosen = with_demo_written(config.dataset)
     request = Request(chosen, model.config, config.rename_map, config.num_workers, model.features)
-    dataset = load_dataset(replace(request, thins_frames=needs_few_frames(model.config), finds_suspects=False))
+    dataset = load_dataset(replace(request, thins_frames=needs_few_images(model.config), finds_unusual=False))
     if model.task and (unknown := dataset.tasks[len(model.features.tasks) :]):
         console.warn(f"The policy is scored without a task on those that it does not know, such as {unknown[0]!r}.")
     if config.dataset.eval_split is None:

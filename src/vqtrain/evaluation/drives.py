@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vqtrain.portable.action_space import ActionSpace
+from vqtrain.runtime.action_space import ActionSpace
 
 
 class Drives(NamedTuple):

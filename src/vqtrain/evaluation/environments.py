@@ -17,8 +17,8 @@ from vqtrain.demo.task import ENV_ID as DEMO_ENV_ID
 from vqtrain.errors import UsageError, first_line, import_extra
 from vqtrain.evaluation import arms
 from vqtrain.policy.model import VQBeT
-from vqtrain.portable.inputs import GOAL, TASK, BadInput, Refusal, read_observation
-from vqtrain.portable.sentences import TaskBook, TaskNumbers, nearest_known
+from vqtrain.runtime.inputs import GOAL, TASK, BadInput, Refusal, read_observation
+from vqtrain.runtime.sentences import TaskBook, TaskNumbers, nearest_known
 
 _VIDEO_SIDE = 256
 
@@ -37,16 +37,20 @@ class Environment:
     def __init__(
         self, config: EnvConfig, features: Features, task: str | None = None, split: Split | None = None
     ) -> None:
-        self.config, self.features, self.task = config, features, task
+        self.config = config
+        self.features = features
+        self.task = task
         self.goals = _goals(split, task) if split and features != features.without_goals else [{}]
         self._present = features = features.without_goals
-        self.id, self.kwargs = config.type or "", dict(config.kwargs)
+        self.id = config.type or ""
+        self.kwargs = dict(config.kwargs)
         self._target = self.kwargs.pop("goal_pose", None) if config.type == "pusht" else None
         self._cameras = {arms.MAIN_CAMERA: features.cameras[0]} if len(features.cameras) == 1 else {}
         if config.type == DEMO:
             self.id = DEMO_ENV_ID
         elif config.type == "pusht":
-            self.id, self.kwargs = "gym_pusht/PushT-v0", _pusht_arguments(features) | self.kwargs
+            self.id = "gym_pusht/PushT-v0"
+            self.kwargs = _pusht_arguments(features) | self.kwargs
         if config.type in arms.IDS:
             arms.import_simulator(self.id)
             self._cameras = {arms.WRIST_CAMERA if "wrist" in c.key else arms.MAIN_CAMERA: c for c in features.cameras}
@@ -107,10 +111,11 @@ class Environment:
             )
         return {key: mapped[key] for key in self.features.input_keys} | {TASK: self.task or mapped.get(TASK)}
 
-    def rehearse(self, model: VQBeT, force: bool = False) -> None:
+    def preflight(self, model: VQBeT, force: bool = False) -> None:
         """Fail now if the policy cannot act in this environment."""
         with self.make() as env:
-            space, width = env.action_space, len(self.features.action_names)
+            space = env.action_space
+            width = len(self.features.action_names)
             if not isinstance(space, gymnasium.spaces.Box) or np.prod(space.shape) != width:
                 raise UsageError(
                     f"{self.id} takes actions in {space}; the policy gives {width} numbers. Check --env.type."
@@ -125,7 +130,8 @@ class Environment:
                 )
             if not (env.spec and env.spec.max_episode_steps):
                 raise UsageError(f"{self.id} has no time limit. Give it one with --env.episode_length.")
-            observation, spec = self.observe(env.reset(seed=0)[0]), describe(model)
+            observation = self.observe(env.reset(seed=0)[0])
+            spec = describe(model)
             try:
                 TaskBook(spec, lambda warning: None, force).numbers(read_observation(observation, spec).sentences)
             except BadInput as error:

@@ -19,8 +19,9 @@ from vqtrain.policy.model import VQBeT
 _COLUMNS = 3
 _MOST_JOINTS = 9
 _MOST_POINTS = 1000
-_FELLOWS_DRAWN = 10
-_SHEET_EPISODES, SHEET_FRAMES = 4, 6
+_OTHERS_DRAWN = 10
+_SHEET_EPISODES = 4
+SHEET_IMAGES = 6
 
 
 def _panels(titles: list[str], x_label: str) -> tuple[Figure, list[Axes]]:
@@ -96,18 +97,20 @@ def predictions(model: VQBeT, dataset: Dataset, episode: int) -> bytes:
     return _png(figure)
 
 
-def episode_curves(dataset: Dataset, episode: int, fellows: list[int]) -> bytes:
+def episode_curves(dataset: Dataset, episode: int, peers: list[int]) -> bytes:
     """Its actions, each with the state column that it drives, over some fellows' actions. Constant ones come last."""
     names = [name for vector in dataset.action_vectors for name in vector.names]
     joints = np.argsort(np.ptp(dataset.actions, axis=0) == 0, kind="stable")[: 2 * _MOST_JOINTS].tolist()
-    rows, (figure, panels) = dataset.episodes[episode], _panels([names[joint] for joint in joints], "row")
+    rows = dataset.episodes[episode]
+    (figure, panels) = _panels([names[joint] for joint in joints], "row")
     for joint, panel in zip(joints, panels, strict=True):
-        for place, fellow in enumerate(fellows[:: len(fellows) // _FELLOWS_DRAWN + 1]):
+        for place, peer in enumerate(peers[:: len(peers) // _OTHERS_DRAWN + 1]):
             label = None if place else "fellows' actions"
-            panel.plot(dataset.actions[dataset.episodes[fellow], joint], color="0.82", linewidth=1, label=label)
+            panel.plot(dataset.actions[dataset.episodes[peer], joint], color="0.82", linewidth=1, label=label)
         panel.plot(dataset.actions[rows, joint], linewidth=1.2, label="action")
     for action, column in dataset.space.drives.items():
-        state, own = dataset.state[rows, column], dataset.space.joints[action]
+        state = dataset.state[rows, column]
+        own = dataset.space.joints[action]
         if action in joints:
             followed = own.scale * state + own.offset if own.kind == "position" else np.diff(state) / own.gain
             panels[joints.index(action)].plot(followed, linewidth=1, linestyle="--", label="what the arm did")
@@ -125,22 +128,23 @@ def contact_sheet(dataset: Dataset, episodes: list[int] | None = None) -> bytes:
     for index, camera in enumerate(dataset.cameras):
         for episode in episodes:
             rows = dataset.episodes[episode]
-            frames = dataset.frames_at(np.linspace(rows[0], rows[-1], SHEET_FRAMES).astype(int))[index]
-            strips[f"{camera.key}, episode {episode}"] = frames[:, *camera.centre_crop]
+            images = dataset.images_at(np.linspace(rows[0], rows[-1], SHEET_IMAGES).astype(int))[index]
+            strips[f"{camera.key}, episode {episode}"] = images[:, *camera.centre_crop]
     return sheet(strips)
 
 
 def sheet(strips: dict[str, NDArray[np.uint8]]) -> bytes:
     """A row of frames (B, H, W, 3) under each caption."""
-    caption, gap = 16, 4
-    width = max(360, *(len(frames) * (frames.shape[2] + gap) + gap for frames in strips.values()))
-    image = Image.new("RGB", (width, sum(frames.shape[1] + caption + gap for frames in strips.values())), "white")
+    caption = 16
+    gap = 4
+    width = max(360, *(len(images) * (images.shape[2] + gap) + gap for images in strips.values()))
+    page = Image.new("RGB", (width, sum(images.shape[1] + caption + gap for images in strips.values())), "white")
     top = 0
-    for text, frames in strips.items():
-        ImageDraw.Draw(image).text((gap, top + 2), text, fill="black")
-        for place, frame in enumerate(frames):
-            image.paste(Image.fromarray(frame), (gap + place * (frames.shape[2] + gap), top + caption))
-        top += frames.shape[1] + caption + gap
+    for text, images in strips.items():
+        ImageDraw.Draw(page).text((gap, top + 2), text, fill="black")
+        for place, image in enumerate(images):
+            page.paste(Image.fromarray(image), (gap + place * (images.shape[2] + gap), top + caption))
+        top += images.shape[1] + caption + gap
     content = io.BytesIO()
-    image.save(content, "PNG")
+    page.save(content, "PNG")
     return content.getvalue()

@@ -9,7 +9,7 @@ from typing import Any
 from vqtrain import console
 from vqtrain.data.dataset import Split
 from vqtrain.errors import first_line
-from vqtrain.evaluation import page, rollouts, sight, trials, verdict
+from vqtrain.evaluation import page, rollouts, saliency, trials, verdict
 from vqtrain.evaluation.check_page import CHECK_PAGE
 from vqtrain.files import inside, read_json, replace_file
 from vqtrain.policy.model import VQBeT
@@ -39,7 +39,9 @@ def _collapses(model: VQBeT) -> list[str]:
 class Report:
     def __init__(self, run: Path, config: dict[str, Any], split: Split) -> None:
         self.path = run / "report.html"
-        self._config, self._dataset, self._held_out = config, split.dataset, split.held_out
+        self._config = config
+        self._dataset = split.dataset
+        self._held_out = split.held_out
         self._split = split
         self._due_at = time.monotonic() + _SECONDS_BEFORE_FIRST_REFRESH
 
@@ -59,7 +61,8 @@ class Report:
     def _page(self, model: VQBeT, lines: list[Line], step: int) -> bytes:
         from vqtrain.evaluation import pictures  # Matplotlib is slow to import, and step 1 should not wait for it.
 
-        config, dataset = self._config, self._dataset
+        config = self._config
+        dataset = self._dataset
         errors = next((line for line in reversed(lines) if "joints" in line), None)
         parts = [f"<p>{escape(dataset.name)}, {console.count(len(dataset.episodes), 'episode')}</p>"]
         remarks = [verdict.Remark(text, is_warning=True) for text in _collapses(model)]
@@ -68,7 +71,7 @@ class Report:
         parts += [page.remark(*remark) for remark in remarks]
         parts.append(trials.section_for(self.path.parent))
         if step == config["steps"]:
-            standing_out = console.count(len(dataset.findings.suspects()), "suspect")
+            standing_out = console.count(len(dataset.findings.unusual_episodes()), "suspect")
             parts.append(f'<p><a href="{CHECK_PAGE}">Which episodes to record again</a>: {standing_out}.</p>')
         if any("success_rate" in line for line in lines):
             parts.append(self._rollouts())
@@ -111,15 +114,15 @@ class Report:
     def _cameras(self, model: VQBeT, is_finished: bool) -> list[str]:
         from vqtrain.evaluation import pictures
 
-        def by_camera(strips: list[sight.Frames]) -> bytes:
+        def by_camera(strips: list[saliency.Images]) -> bytes:
             return pictures.sheet({c.key: strip for c, strip in zip(self._dataset.cameras, strips, strict=True)})
 
         parts = [_picture("What the policy sees", pictures.contact_sheet(self._dataset))]
         if is_finished:
-            looks = by_camera(sight.where_it_looks(model, self._split, pictures.SHEET_FRAMES))
+            looks = by_camera(saliency.where_it_looks(model, self._split, pictures.SHEET_IMAGES))
             parts.append(_picture("Where it looks", looks, "The glow marks the pixels that sway its actions most."))
             caption = "All the training episodes' first frames in one. Record more where things may lie, but never did."
-            parts.append(_picture("Where things lay", by_camera(sight.where_things_lay(self._split)), caption))
+            parts.append(_picture("Where things lay", by_camera(saliency.where_objects_lay(self._split)), caption))
         return parts
 
     def _rollouts(self) -> str:

@@ -19,15 +19,16 @@ from vqtrain.evaluation.chance import wilson_interval
 from vqtrain.evaluation.environments import Environment
 from vqtrain.files import json_bytes, replace_file
 from vqtrain.policy.model import VQBeT
-from vqtrain.portable.inputs import TASK, read_observation
-from vqtrain.portable.runner import Options, Runner
-from vqtrain.portable.status import Status
+from vqtrain.runtime.inputs import TASK, read_observation
+from vqtrain.runtime.runner import Options, Runner
+from vqtrain.runtime.status import Status
 from vqtrain.video_writer import VideoWriter
 
-RESULTS, VIDEOS = "eval.json", "videos"
+RESULTS = "eval.json"
+VIDEOS = "videos"
 # Rounding depends on a batch's size, and contact physics magnifies it. So a seed always runs at the same place in a
 # batch of the same size, however many episodes or ranks there are.
-_LANES = 10
+_BATCH_SIZE = 10
 
 
 @dataclass
@@ -37,23 +38,26 @@ class Rollout:
     rewards: list[float] = field(default_factory=list)
     outcome: str | None = None  # the environment's own word for how it ended
     video: bytes | None = None
-    course: status_scores.Course | None = None  # None for a policy without a status
+    status_times: status_scores.StatusTimes | None = None  # None for a policy without a status
 
 
 def seed_groups(first_seed: int, n_episodes: int) -> list[range]:
     """The seeds that run together."""
     stop = first_seed + n_episodes
-    starts = range(first_seed - first_seed % _LANES, stop, _LANES)
-    return [range(max(start, first_seed), min(start + _LANES, stop)) for start in starts]
+    starts = range(first_seed - first_seed % _BATCH_SIZE, stop, _BATCH_SIZE)
+    return [range(max(start, first_seed), min(start + _BATCH_SIZE, stop)) for start in starts]
 
 
-class _Lane:
+class _Episode:
     """One episode in progress."""
 
     def __init__(self, environment: Environment, env: gymnasium.Env[Any, Any], seed: int, fps: float | None) -> None:
-        self.environment, self.env, self.episode, self.is_over = environment, env, Rollout(seed), False
+        self.environment = environment
+        self.env = env
+        self.episode = Rollout(seed)
+        self.is_over = False
         self.observation = environment.observe(env.reset(seed=seed)[0], seed)
-        self._n_ticks = self._n_after = 0
+        self._n_steps = self._n_after = 0
         self.video = VideoWriter(fps) if fps and env.render_mode == "rgb_array" else None
         self._record_frame()
 
@@ -68,17 +72,18 @@ class _Lane:
     def step(self, action: np.ndarray, status: Status, is_watched: bool) -> None:
         """`is_watched` is whether the policy will look at the frames that follow."""
         if status.progress is not None:
-            self.episode.course = self.episode.course or status_scores.Course(
+            self.episode.status_times = self.episode.status_times or status_scores.StatusTimes(
                 self.environment.features.fps or 10, self.environment.config.seconds_after_success
             )
-            self.episode.course.note(self._n_ticks, status)
-        self._n_ticks += 1
+            self.episode.status_times.note(self._n_steps, status)
+        self._n_steps += 1
         if hasattr(arm := self.env.unwrapped, "is_watched"):
             arm.is_watched = is_watched
         space: Any = self.env.action_space
         bounded = action.reshape(space.shape).clip(space.low, space.high).astype(space.dtype)
         observation, reward, terminated, truncated, info = self.env.step(bounded)
-        self.observation, episode = self.environment.observe(observation, self.episode.seed), self.episode
+        self.observation = self.environment.observe(observation, self.episode.seed)
+        episode = self.episode
         if self._n_after:
             self._n_after -= 1
             self.is_over = not self._n_after or bool(status.is_finished)
@@ -91,7 +96,7 @@ class _Lane:
             episode.outcome = info["outcome"] if isinstance(info.get("outcome"), str) else None
             episode.video = self.video.finish() if self.video else None
             # The simulated arms can go on, which gives the policy time to end its task.
-            goes_on = episode.success and episode.course and not status.is_finished and hasattr(arm, "is_watched")
+            goes_on = episode.success and episode.status_times and not status.is_finished and hasattr(arm, "is_watched")
             seconds = self.environment.config.seconds_after_success + 1
             self._n_after = round(seconds * (self.environment.features.fps or 10)) + 1 if goes_on else 0
             self.is_over = not self._n_after
@@ -106,19 +111,20 @@ def roll_out(
     show: Callable[[int], None] = lambda done: None,
     options: Options | None = None,
 ) -> list[Rollout]:
-    spec, episodes = describe_policy(model), list[Rollout]()
+    spec = describe_policy(model)
+    episodes = list[Rollout]()
     runner = Runner(spec, TorchNetwork(model), console.warn, replace(options or Options(), trusts_readings=True))
     for seeds in groups:
         with contextlib.ExitStack() as open_envs:
-            lanes = {}
+            slots = {}
             for seed in seeds:
                 env = open_envs.enter_context(environment.make(seed in filmed))
-                lanes[seed % _LANES] = _Lane(
+                slots[seed % _BATCH_SIZE] = _Episode(
                     environment, env, seed, (model.features.fps or 10) if seed in filmed else None
                 )
-            runner.reset(seed=seeds.start - seeds.start % _LANES)
+            runner.reset(seed=seeds.start - seeds.start % _BATCH_SIZE)
             batch: list[dict[str, Any]] = []
-            while running := {place: lane for place, lane in lanes.items() if not lane.is_over}:
+            while running := {place: slot for place, slot in slots.items() if not slot.is_over}:
                 if should_stop():
                     return episodes
                 # An empty place keeps its last state. It gets live images, or it would seem to have a frozen camera.
@@ -126,7 +132,7 @@ def roll_out(
                 images = {camera.key: live[camera.key] for camera in model.features.cameras}
                 batch = [
                     running[place].observation if place in running else last | images
-                    for place, last in enumerate(batch or [live] * _LANES)
+                    for place, last in enumerate(batch or [live] * _BATCH_SIZE)
                 ]
                 stacked: dict[str, Any] = {
                     key: np.stack([seen[key] for seen in batch]) for key in model.features.input_keys
@@ -134,9 +140,9 @@ def roll_out(
                 stacked[TASK] = [seen[TASK] for seen in batch]
                 with our_errors():
                     actions = runner.act(read_observation(stacked, spec))
-                for place, lane in running.items():
-                    lane.step(actions[place], runner.statuses[place], is_watched=runner.needs_frames)
-        episodes += [lane.episode for lane in lanes.values()]
+                for place, slot in running.items():
+                    slot.step(actions[place], runner.statuses[place], is_watched=runner.needs_images)
+        episodes += [slot.episode for slot in slots.values()]
         show(len(episodes))
     if runner.n_waits:
         console.warn(
@@ -148,7 +154,8 @@ def roll_out(
 
 def score(episodes: list[Rollout]) -> dict[str, Any]:
     episodes = sorted(episodes, key=lambda episode: episode.seed)
-    successes, n = sum(bool(episode.success) for episode in episodes), len(episodes)
+    successes = sum(bool(episode.success) for episode in episodes)
+    n = len(episodes)
     is_told = any(episode.success is not None for episode in episodes)
     rows = [
         {
@@ -168,7 +175,9 @@ def score(episodes: list[Rollout]) -> dict[str, Any]:
         "mean_max_reward": sum(max(episode.rewards) for episode in episodes) / n,
         "mean_final_reward": sum(episode.rewards[-1] for episode in episodes) / n,
         "episodes": rows,
-    } | status_scores.score([(e.success, len(e.rewards), e.course) for e in episodes if e.course and is_told])
+    } | status_scores.score(
+        [(e.success, len(e.rewards), e.status_times) for e in episodes if e.status_times and is_told]
+    )
 
 
 def describe(scores: dict[str, Any]) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from statistics import mean, median
 from typing import Any
 
-from vqtrain.portable.status import Status
+from vqtrain.runtime.status import Status
 
 _LABELS = {
     "successes_called_finished": "of the successes were called finished within a second of the demonstrated end",
@@ -15,7 +15,7 @@ _LABELS = {
 
 
 @dataclass
-class Course:
+class StatusTimes:
     """The first ticks at which an episode was called finished and lost."""
 
     fps: float
@@ -23,14 +23,14 @@ class Course:
     finished_at: int | None = None
     lost_at: int | None = None
 
-    def note(self, tick: int, status: Status) -> None:
+    def note(self, step: int, status: Status) -> None:
         if status.is_finished and self.finished_at is None:
-            self.finished_at = tick
+            self.finished_at = step
         if status.is_lost and self.lost_at is None:
-            self.lost_at = tick
+            self.lost_at = step
 
 
-def score(episodes: list[tuple[bool | None, int, Course]]) -> dict[str, Any]:
+def score(episodes: list[tuple[bool | None, int, StatusTimes]]) -> dict[str, Any]:
     """Of each episode: its success, its length and its course."""
     successes, failures = ([(n, c) for success, n, c in episodes if bool(success) == own] for own in (True, False))
     calls = {

@@ -45,7 +45,8 @@ def tried_steps(run: Path) -> set[int]:
 
 def read_trials(run: Path) -> list[bool]:
     """Those of its newest checkpoint: a run that was trained further, or again, is another policy."""
-    outcomes, newest = list[bool](), _newest(run)
+    outcomes = list[bool]()
+    newest = _newest(run)
     for number, text in enumerate(_lines(run), 1):
         try:
             line = json.loads(text)

@@ -22,16 +22,23 @@ LABELS = {
     "dry_run_stalls": "share of dry runs that stall",
     "dry_run_runaways": "share that run away",
 }
-_MOST_RUNAWAYS, _MOST_STALLS, _MOST_DRIFT = 0.25, 0.5, 0.6
+_MOST_RUNAWAYS = 0.25
+_MOST_STALLS = 0.5
+_MOST_DRIFT = 0.6
 # Each of these is a multiple of the error over a chunk.
-_BRITTLE_ABOVE, _SEEING_ABOVE, _MEMORIZING_BELOW = 4, 1.1, 0.7
-_TROUBLED_ABOVE, _HEEDING_ABOVE = 1.4, 1.2
+_BRITTLE_ABOVE = 4
+_SEEING_ABOVE = 1.1
+_MEMORIZING_BELOW = 0.7
+_TROUBLED_ABOVE = 1.4
+_FOLLOWS_TASK_ABOVE = 1.2
 _NEGLIGIBLE_ERROR = 0.01
 # Against the lookup's heading. A sound policy can trail it, by taking another good route than the person did.
-_LEAST_LEAD, _MOST_LAG = 0.05, 0.1
+_LEAST_LEAD = 0.05
+_MOST_LAG = 0.1
 _NO_BETTER = 0.95
 # A fine-tune is worse if its error, or else its drift, grows by this factor. Few held-out rows make less of it noise.
-_WORSE_ERROR, _WORSE_DRIFT = 1.6, 1.25
+_WORSE_ERROR = 1.6
+_WORSE_DRIFT = 1.25
 _CAVEAT = (
     "No offline score can know whether a grasp holds, or what happens in a place that no episode shows. "
     "Only trials on the robot tell the success rate: start slowly."
@@ -47,7 +54,7 @@ def judge(errors: Line, start: Line | None = None) -> list[Remark]:
     """Warnings first. `start` holds the scores of the policy that a fine-tune began with."""
     if "joints" not in errors:
         return [*_change(errors, start), Remark("Nothing was scored on held-out episodes, so there is no more to say.")]
-    checks = (_learning, _dry_run, _cameras, _rooms, _heeding, _what_helps)
+    checks = (_learning, _replay, _cameras, _rooms, _task_following, _what_helps)
     remarks = [*(remark for check in checks for remark in check(errors)), *_change(errors, start)]
     return [*sorted(remarks, key=lambda remark: not remark.is_warning), Remark(_CAVEAT)]
 
@@ -100,10 +107,12 @@ def _learning(errors: Line) -> list[Remark]:
     return []
 
 
-def _dry_run(errors: Line) -> list[Remark]:
+def _replay(errors: Line) -> list[Remark]:
     if "dry_run_stalls" not in errors:
         return [Remark("The state follows too few of the actions, so there was no dry run to find stalls or runaways.")]
-    stalls, runaways, remarks = errors["dry_run_stalls"], errors["dry_run_runaways"], []
+    stalls = errors["dry_run_stalls"]
+    runaways = errors["dry_run_runaways"]
+    remarks = []
     if runaways > _MOST_RUNAWAYS:
         text = f"On its own actions, it runs away from the demonstrated range in {runaways:.0%} of dry runs."
         remarks.append(Remark(f"{text} Do not put it on a robot. {_remedy(errors)}", True))
@@ -147,12 +156,12 @@ def _rooms(errors: Line) -> list[Remark]:
     return [remark for remark in remarks if listed(remark.is_warning)]
 
 
-def _heeding(errors: Line) -> list[Remark]:
+def _task_following(errors: Line) -> list[Remark]:
     if "start_error" not in errors:
         return []
     factor = _factor(errors["wrong_task_start_error"], errors["start_error"])
     evidence = f"at an episode's start, another task's sentence makes its error {factor:.1f} times as large."
-    if factor >= _HEEDING_ABOVE:
+    if factor >= _FOLLOWS_TASK_ABOVE:
         return [Remark(f"It heeds its task: {evidence}")]
     remedy = "Unless the scene alone tells the task, it will do the wrong one: record more of each, in the same scenes."
     return [Remark(f"It hardly heeds its task: {evidence} {remedy}", True)]
@@ -161,7 +170,8 @@ def _heeding(errors: Line) -> list[Remark]:
 def _what_helps(errors: Line) -> list[Remark]:
     if "training_chunk_error" not in errors:
         return []
-    known, new = errors["training_chunk_error"], errors["chunk_error"]
+    known = errors["training_chunk_error"]
+    new = errors["chunk_error"]
     text = f"Its error is {known:.1%} on the episodes that it trained on and {new:.1%} on new ones, so"
     if _lacks_episodes(errors):
         return [Remark(f"{text} more episodes would help more than more steps. Vary where things lie.")]

@@ -14,12 +14,12 @@ from vqtrain.errors import UsageError
 from vqtrain.evaluation import verdict
 from vqtrain.export import onnx
 from vqtrain.files import PARTIAL, json_bytes, read_json, rename, replace_file, writing_to
-from vqtrain.formats import lerobot_export
-from vqtrain.formats.lookup import find_policy
-from vqtrain.formats.native import SavedPolicy
 from vqtrain.policy.encoders import discover
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model
+from vqtrain.policy_io import lerobot_export
+from vqtrain.policy_io.lookup import find_policy
+from vqtrain.policy_io.native import SavedPolicy
 
 _PLUGIN_FLAG = "--discover_packages_path=vqtrain.export.lerobot_plugin"
 # Lists the files of an export while they are moved into place.
@@ -32,7 +32,8 @@ def export_policy(path_or_hub_id: str | Path, /, **flags: Any) -> Path:
 
 
 def run_export(config: ExportConfig) -> Path:
-    path, output = config.policy.required_path, config.output_dir
+    path = config.policy.required_path
+    output = config.output_dir
     if not (config.format and output):
         raise UsageError("Say what to write and where: --format=lerobot or --format=onnx, and --output_dir=OUT.")
     if config.policy.device not in (None, "auto", "cpu"):
@@ -92,7 +93,8 @@ def _remove_killed_export(aside: Path) -> None:
 
 
 def _for_lerobot(folder: Path, model: VQBeT, config: ExportConfig, output: Path) -> str:
-    features, flags = model.features, [f"--policy.path={output}", _PLUGIN_FLAG]
+    features = model.features
+    flags = [f"--policy.path={output}", _PLUGIN_FLAG]
     saved = SavedPolicy(model.config, features, model.state_dict())
     options = {"force": True} if config.policy.force else {}
     if config.policy.hold_still is not None:

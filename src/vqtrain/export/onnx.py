@@ -10,15 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vqtrain import portable
+from vqtrain import runtime
 from vqtrain.control.description import action_bounds, describe
 from vqtrain.errors import RunError, UsageError, import_extra
 from vqtrain.files import json_bytes, sha256
 from vqtrain.pixels import resampled
 from vqtrain.policy.model import VQBeT
-from vqtrain.portable.inputs import TASK
+from vqtrain.runtime.inputs import TASK
 
-GRAPH, DESCRIPTION, LOOP = "policy.onnx", "policy.json", "onnx_policy"
+GRAPH = "policy.onnx"
+DESCRIPTION = "policy.json"
+LOOP = "onnx_policy"
 _NOISE = "noise"
 _HISTORY = "history"
 _OUTPUTS = ["action_chunk", "progress", "strangeness"]
@@ -35,25 +37,31 @@ class _Graph(nn.Module):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """From each state (N, S), each camera's frames (N, H, W, 3), noise (G, K), any task (1,) and any history."""
-        model, n_states = self.model, len(self.model.features.states)
+        model = self.model
+        n_states = len(self.model.features.states)
         inputs, history = (inputs[:-1], inputs[-1][None]) if model.history else (inputs, None)
         inputs, task = (inputs[:-1], inputs[-1]) if model.task else (inputs, None)
-        states, stacks, noise = inputs[:n_states], inputs[n_states:-1], inputs[-1]
+        states = inputs[:n_states]
+        stacks = inputs[n_states:-1]
+        noise = inputs[-1]
         state = torch.cat(states, dim=-1) if states else noise.new_zeros(model.config.n_obs_steps, 0)
         # Resized whatever their size, so that the graph takes any.
-        sizes, newest = [camera.resized for camera in model.features.cameras], slice(-model.config.n_frames, None)
-        encoded = model.encode_frames(
+        sizes = [camera.resized for camera in model.features.cameras]
+        newest = slice(-model.config.n_frames, None)
+        encoded = model.encode_images(
             [resampled(stack[newest], size)[None] for stack, size in zip(stacks, sizes, strict=True)]
         )
-        chunk, progress, strangeness = (
+        chunk, progress, novelty = (
             part[0] for part in model.predict_with_status(state[None], encoded, task, history, noise[None])
         )
-        return torch.minimum(torch.maximum(chunk, self.lowest), self.highest), progress, strangeness
+        return torch.minimum(torch.maximum(chunk, self.lowest), self.highest), progress, novelty
 
 
 def _example(model: VQBeT, seed: int) -> list[Tensor]:
     """Inputs of a usual size: states within their statistics, and frames with shapes in them."""
-    config, features, generator = model.config, model.features, torch.Generator().manual_seed(seed)
+    config = model.config
+    features = model.features
+    generator = torch.Generator().manual_seed(seed)
     scaler = model.state.scaler
     state = scaler.undo(2 * torch.rand(config.n_obs_steps, len(scaler.spread), generator=generator) - 1)
     inputs = [state[:, list(features.state_columns(vector.key))] for vector in features.states]
@@ -72,7 +80,7 @@ def _example(model: VQBeT, seed: int) -> list[Tensor]:
 
 
 def _copy_loop(folder: Path) -> None:
-    shutil.copytree(Path(portable.__file__).parent, folder, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(Path(runtime.__file__).parent, folder, ignore=shutil.ignore_patterns("__pycache__"))
     with (folder / "__init__.py").open("a") as file:
         file.write("\nfrom .onnx_policy import OnnxPolicy\n")
 
@@ -88,7 +96,8 @@ def write_onnx(folder: Path, model: VQBeT) -> float:
         own_inputs.append(_HISTORY)
     if taken := {*own_inputs, *_OUTPUTS, TASK} & set(model.features.input_keys):
         raise UsageError(f"The graph needs the name {taken.pop()} for itself. Train with --rename_map to free it.")
-    graph, names = _Graph(model).eval(), [*model.features.input_keys, *own_inputs]
+    graph = _Graph(model).eval()
+    names = [*model.features.input_keys, *own_inputs]
     example = _example(model, 0)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(), torch.no_grad():

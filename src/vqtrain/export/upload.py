@@ -12,8 +12,8 @@ from vqtrain.config.policy import PolicyConfig
 from vqtrain.config.privacy import without_local_paths
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import json_bytes, read_json
-from vqtrain.formats import native
-from vqtrain.formats.lookup import read_folder
+from vqtrain.policy_io import native
+from vqtrain.policy_io.lookup import read_folder
 
 _IMAGENET_TERMS = (
     "## Pretrained weights\n\nThe camera encoder holds weights that were trained on ImageNet. ImageNet's terms allow "
@@ -25,7 +25,8 @@ _IMAGENET_TERMS = (
 def check_credentials(config: PolicyConfig) -> None:
     from huggingface_hub import HfApi, get_token
 
-    repo_id, way_out = config.repo_id or "", "or drop --policy.push_to_hub"
+    repo_id = config.repo_id or ""
+    way_out = "or drop --policy.push_to_hub"
     if not hub.is_hub_id(repo_id) or "@" in repo_id:
         raise UsageError(f"--policy.repo_id takes USER/NAME, not '{repo_id}'.")
     if not get_token():

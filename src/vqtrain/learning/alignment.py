@@ -18,11 +18,11 @@ _ADVANCES = np.arange(3 * _SAMPLES_IN_A_STAGE + 1)
 _PACE_COSTS = 0.5 * np.log((_ADVANCES + 0.3) / (_SAMPLES_IN_A_STAGE + 0.3)) ** 2
 
 
-def stage_rows(dataset: Dataset, all_rows: list[Integers]) -> Integers:
+def stage_timesteps(dataset: Dataset, all_timesteps: list[Integers]) -> Integers:
     """From the rows of some demonstrations of one task, those (episodes, N_STAGES) at which they reach each stage."""
     shares = np.linspace(0, 1, N_STAGES * _SAMPLES_IN_A_STAGE)
-    sampled = np.array([rows[(shares * (len(rows) - 1)).round().astype(int)] for rows in all_rows])
-    typical = int(np.argsort([len(rows) for rows in all_rows], kind="stable")[len(all_rows) // 2])
+    sampled = np.array([timesteps[(shares * (len(timesteps) - 1)).round().astype(int)] for timesteps in all_timesteps])
+    typical = int(np.argsort([len(timesteps) for timesteps in all_timesteps], kind="stable")[len(all_timesteps) // 2])
     paths = dataset.present_state[sampled].astype(np.float64)
     return np.take_along_axis(sampled, align(paths, typical), axis=1)
 
@@ -63,13 +63,14 @@ def _cheapest_paths(costs: NDArray[np.float64]) -> Integers:
 
 def aligned_progress(curriculum: Curriculum) -> NDArray[np.float32]:
     """Per row, how far through the stages it is, from 0 to 1. NaN in corrections, and in held-out episodes."""
-    dataset, training = curriculum.split.dataset, set(curriculum.split.training)
+    dataset = curriculum.split.dataset
+    training = set(curriculum.split.training)
     progress = np.full(len(dataset.actions), np.nan, np.float32)
     for of_task in dataset.episodes_by_task.values():
         if episodes := [episode for episode in of_task if episode in training and dataset.is_whole(episode)]:
             for episode, reached in zip(
-                episodes, stage_rows(dataset, list(map(curriculum.rows, episodes))), strict=True
+                episodes, stage_timesteps(dataset, list(map(curriculum.timesteps, episodes))), strict=True
             ):
-                rows = dataset.episodes[episode]
-                progress[rows] = np.interp(rows, reached, np.linspace(0, 1, N_STAGES))
+                timesteps = dataset.episodes[episode]
+                progress[timesteps] = np.interp(timesteps, reached, np.linspace(0, 1, N_STAGES))
     return progress

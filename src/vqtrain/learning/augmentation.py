@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from vqtrain.config.features import Camera
-from vqtrain.data.scenery import Scene, as_pictures, find_scenes, relit, unlikeness
+from vqtrain.data.scenery import Scene, as_pictures, difference, find_scenes, relit
 from vqtrain.learning.order import generator
 from vqtrain.learning.setup import Setup
 
@@ -43,14 +43,15 @@ class Augmentation:
             return cls(light=True)
         return cls(light=True, shift=shift, objects=random.random() < 0.7, paint=random.random() < 0.5)
 
-    def change_stack(self, frames: Tensor, camera: Camera, scene: Scene, source: Callable[[], Generator]) -> None:
+    def change_stack(self, images: Tensor, camera: Camera, scene: Scene, source: Callable[[], Generator]) -> None:
         """Change one sample's frames (F, H, W, 3) in place, all alike: `source` makes the same generator each time."""
-        for frame in frames:
-            frame.copy_(self(frame.numpy(), camera, scene, source()))
+        for image in images:
+            image.copy_(self(image.numpy(), camera, scene, source()))
 
-    def __call__(self, frame: NDArray[np.uint8], camera: Camera, scene: Scene, random: Generator) -> Tensor:
+    def __call__(self, image: NDArray[np.uint8], camera: Camera, scene: Scene, random: Generator) -> Tensor:
         """A resized frame (H, W, 3), changed. Light and paint mean nothing to a depth camera, which is only shifted."""
-        picture, is_depth = as_pictures(frame), bool(camera.depth_range)
+        picture = as_pictures(image)
+        is_depth = bool(camera.depth_range)
         if (self.objects or self.paint) and not is_depth:
             picture = self._in_another_scene(picture, scene, camera.mount != "moving", random)
         if self.shift:
@@ -70,27 +71,29 @@ class Augmentation:
         return torch.lerp(picture, grain.add_(other), _is_like(picture, usual, scene.tolerance))
 
 
-class FrameAugmenter:
+class ImageAugmenter:
     """A run's training frames. An augmentation is a number, which changes every frame in the same way."""
 
     def __init__(self, setup: Setup) -> None:
-        self.seed, self.cameras, self.shifts = setup.seed, setup.features.cameras, setup.policy.crop_is_random
+        self.seed = setup.seed
+        self.cameras = setup.features.cameras
+        self.shifts = setup.policy.crop_is_random
         self.dataset = setup.curriculum.split.dataset
         self.scenes = find_scenes(setup.curriculum.split)
 
-    def frames(self, timesteps: list[int], augmentations: list[int]) -> list[Tensor]:
+    def images(self, timesteps: list[int], augmentations: list[int]) -> list[Tensor]:
         """Each camera's resized frames (B, H, W, 3)."""
-        recorded = self.dataset.frames_at(np.array(timesteps))
+        recorded = self.dataset.images_at(np.array(timesteps))
         return [
-            torch.stack([self._augmented(*pair, camera, scene) for pair in zip(frames, augmentations, strict=True)])
-            for frames, camera, scene in zip(recorded, self.cameras, self.scenes, strict=True)
+            torch.stack([self._augmented(*pair, camera, scene) for pair in zip(images, augmentations, strict=True)])
+            for images, camera, scene in zip(recorded, self.cameras, self.scenes, strict=True)
         ]
 
-    def _augmented(self, frame: NDArray[np.uint8], augmentation: int, camera: Camera, scene: Scene) -> Tensor:
+    def _augmented(self, image: NDArray[np.uint8], augmentation: int, camera: Camera, scene: Scene) -> Tensor:
         kinds = Augmentation.for_training(
             generator(self.seed, f"kinds of {camera.key}", augmentation), camera, self.shifts
         )
-        return kinds(frame, camera, scene, generator(self.seed, camera.key, augmentation))
+        return kinds(image, camera, scene, generator(self.seed, camera.key, augmentation))
 
 
 def _floats(values: ArrayLike) -> Tensor:
@@ -99,7 +102,7 @@ def _floats(values: ArrayLike) -> Tensor:
 
 def _is_like(first: Tensor, second: Tensor, tolerance: Tensor | float) -> Tensor:
     """1 within the tolerance, fading to 0 at twice that."""
-    return (2 - unlikeness(first, second) / tolerance).clamp_(0, 1)
+    return (2 - difference(first, second) / tolerance).clamp_(0, 1)
 
 
 def _smooth_noise(n_channels: int, cells: Sequence[int], like: Tensor, random: Generator) -> Tensor:
@@ -128,7 +131,8 @@ def _with_objects(scene: Tensor, scale: float, random: Generator) -> Tensor:
     layer = Image.new("RGBA", (2 * scene.shape[2], 2 * scene.shape[1]))  # Halved later, which smooths the edges.
     pen = ImageDraw.Draw(layer)
     for _ in range(random.integers(1, 9)):
-        n_corners, tilt = random.choice([3, 4, 4, 4, 5, 6, 6, 16, 16]), random.choice([0.5, random.random()])
+        n_corners = random.choice([3, 4, 4, 4, 5, 6, 6, 16, 16])
+        tilt = random.choice([0.5, random.random()])
         angles = 2 * np.pi * (np.arange(n_corners) + tilt) / n_corners
         radii = scale * layer.width * 0.012 * 5 ** random.random() * random.uniform(0.7, 1.4, 2)
         corners = random.beta(1.5, 1.5, 2) * layer.size + radii * np.stack([np.cos(angles), np.sin(angles)], axis=1)

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from vqtrain import console
+from vqtrain.learning.feature_cache.features import CachedFeatures
 from vqtrain.learning.method import transforms_for
 from vqtrain.learning.order import SampleOrder, generator
-from vqtrain.learning.reuse.features import CachedFeatures
 from vqtrain.learning.setup import Setup
 from vqtrain.learning.transforms import Transform
 from vqtrain.policy.batch import Batch
@@ -25,16 +25,21 @@ class Batches:
     """Draws for the global batch and then takes this rank's slices, so that the number of ranks changes nothing."""
 
     def __init__(self, setup: Setup, device: torch.device, rank: int, n_ranks: int) -> None:
-        policy, split = setup.policy, setup.curriculum.split
-        self.setup, self.dataset, self.rows, self.device = setup, split.dataset, split.training_rows, device
+        policy = setup.policy
+        split = setup.curriculum.split
+        self.setup = setup
+        self.dataset = split.dataset
+        self.timesteps = split.training_timesteps
+        self.device = device
         self.order = SampleOrder(setup.curriculum.epoch(), setup.seed)
-        self.global_size, self.is_frozen = setup.global_batch_size, encoder_named(policy.vision_backbone).is_frozen
+        self.global_size = setup.global_batch_size
+        self.is_frozen = encoder_named(policy.vision_backbone).is_frozen
         micro_batches = np.array_split(np.arange(self.global_size), setup.n_micro_batches)
         self.parts = [np.array_split(places, n_ranks)[rank] for places in micro_batches]  # this rank's, of each
         self.transforms = transforms_for(setup)
         self._features: CachedFeatures | None = None
 
-    def prepare_frames(self, model: VQBeT) -> None:
+    def prepare_features(self, model: VQBeT) -> None:
         """For phase 2. Under a frozen encoder, batches then hold the features of augmented frames, and no frames."""
         if self.is_frozen and model.cameras:
             self._features = CachedFeatures(self.setup, model, sum(map(len, self.parts)))
@@ -47,14 +52,14 @@ class Batches:
     def encoding_seconds(self) -> tuple[float, float]:
         return self._features.encoding_seconds() if self._features else (0, 0)
 
-    def _draws(self, step: int, rows: NDArray[np.int64]) -> dict[Transform, NDArray[Any]]:
+    def _draws(self, step: int, timesteps: NDArray[np.int64]) -> dict[Transform, NDArray[Any]]:
         def generators(purpose: str) -> np.random.Generator:
             return generator(self.setup.seed, purpose, step)
 
-        return {transform: transform.draw(rows, generators) for transform in self.transforms}
+        return {transform: transform.draw(timesteps, generators) for transform in self.transforms}
 
-    def _batch(self, rows: NDArray[np.int64], with_frames: bool, draws: dict[Transform, NDArray[Any]]) -> Batch:
-        windows = self.dataset.windows(rows, self.setup.policy, with_frames)
+    def _batch(self, timesteps: NDArray[np.int64], with_frames: bool, draws: dict[Transform, NDArray[Any]]) -> Batch:
+        windows = self.dataset.windows(timesteps, self.setup.policy, with_frames)
         batch = Batch(*windows, draws={}, targets={}, cached_features=[])
         for transform, drawn in draws.items():
             batch = transform.apply(batch, torch.from_numpy(drawn))
@@ -64,14 +69,14 @@ class Batches:
         """Without `observes`, no frame is read and no transform is applied."""
         if features := self._features:
             samples = features.schedule.samples_at(step)
-            rows = features.schedule.rows[samples]
+            timesteps = features.schedule.timesteps[samples]
         else:
-            rows = self.order.take(n_samples_before, self.global_size)
-        draws = self._draws(step, rows) if observes else {}
+            timesteps = self.order.take(n_samples_before, self.global_size)
+        draws = self._draws(step, timesteps) if observes else {}
         batches = []
         for part in self.parts:
             own_draws = {transform: drawn[part] for transform, drawn in draws.items()}
-            batch = self._batch(rows[part], observes and not features, own_draws)
+            batch = self._batch(timesteps[part], observes and not features, own_draws)
             batches.append(batch._replace(cached_features=features.take(samples[part])) if features else batch)
         return batches
 
@@ -84,17 +89,19 @@ class Batches:
 
     def latest(self, most: int) -> Iterator[tuple[int, NDArray[np.int64], list[Tensor] | None]]:
         """This rank's share of a sample of the training rows, in numbered groups, with any cached features."""
-        rows = self.rows[:: len(self.rows) // most + 1]
+        timesteps = self.timesteps[:: len(self.timesteps) // most + 1]
         for place in np.concatenate(self.parts).tolist():
             if features := self._features:
                 samples = features.schedule.of_last_round(place)[: max(1, most // self.global_size)]
-                yield place, features.schedule.rows[samples], features.take(samples)
-            elif len(own := rows[place :: self.global_size]):
+                yield place, features.schedule.timesteps[samples], features.take(samples)
+            elif len(own := timesteps[place :: self.global_size]):
                 yield place, own, None
 
     def same_on_every_rank(self, step: int, size: int, observes: bool = False) -> Batch:
-        rows = generator(self.setup.seed, "shared", step).choice(self.rows, size, replace=size > len(self.rows))
-        return self.to_device(self._batch(rows, observes, self._draws(step, rows) if observes else {}))
+        timesteps = generator(self.setup.seed, "shared", step).choice(
+            self.timesteps, size, replace=size > len(self.timesteps)
+        )
+        return self.to_device(self._batch(timesteps, observes, self._draws(step, timesteps) if observes else {}))
 
     def stream(self, steps: range, n_samples_before: int, observes: bool) -> Iterator[list[Batch]]:
         """The micro-batches of each step, on the device. For a GPU, the next step's are gathered meanwhile."""

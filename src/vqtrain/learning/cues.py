@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from vqtrain.data.dataset import Dataset
-from vqtrain.data.scenery import as_pictures, relit, unlikeness
+from vqtrain.data.scenery import as_pictures, difference, relit
 
 # Something happened if a cell of this grid changed by this many levels.
 _GRID = (24, 32)
@@ -23,17 +23,17 @@ _SAME_LENGTH = 1.15
 _CUE_SCATTER = 0.3
 
 
-def shows_a_change(dataset: Dataset, rows: range, is_arm_still: bool) -> bool:
+def shows_a_change(dataset: Dataset, timesteps: range, is_arm_still: bool) -> bool:
     """Whether a camera sees something pour, or arrive: a colour where there was none like it nearby."""
-    shown = np.linspace(rows[0], rows[-1], 5, dtype=int)[1:]  # Not the first row, since cameras lag.
-    for camera, frames in zip(dataset.cameras, dataset.frames_at(shown), strict=True):
+    shown = np.linspace(timesteps[0], timesteps[-1], 5, dtype=int)[1:]  # Not the first row, since cameras lag.
+    for camera, images in zip(dataset.cameras, dataset.images_at(shown), strict=True):
         if camera.mount == "moving" and not is_arm_still:
             continue  # It would only see its own movement.
-        first, *later = F.adaptive_avg_pool2d(as_pictures(frames), _GRID)
+        first, *later = F.adaptive_avg_pool2d(as_pictures(images), _GRID)
         reach = _SHAKE_IN_CELLS[camera.mount or "fixed"]
         highest, lowest = (sign * F.max_pool2d(sign * first, 2 * reach + 1, 1, reach) for sign in (1, -1))
         for picture in (relit(picture, first) for picture in later):
-            if unlikeness(picture, picture.clamp(lowest, highest)).max() > _VISIBLE_CHANGE:
+            if difference(picture, picture.clamp(lowest, highest)).max() > _VISIBLE_CHANGE:
                 return True
     return False
 
@@ -44,7 +44,7 @@ def are_timed(dataset: Dataset, waits: list[range], path: NDArray[np.float64]) -
     starts = np.array([wait.start for wait in waits], int)
     lengths = np.array([len(wait) for wait in waits])
     episodes = dataset.episode_places(starts)
-    ends = travelled[[[rows[0], rows[-1]] for rows in dataset.episodes.values()]][episodes]
+    ends = travelled[[[timesteps[0], timesteps[-1]] for timesteps in dataset.episodes.values()]][episodes]
     places = (travelled[starts] - ends[:, 0]) / (ends[:, 1] - ends[:, 0] + 1e-12)
     tasks = dataset.task_numbers[starts]
     is_timed = np.zeros(len(waits), bool)

@@ -16,13 +16,14 @@ from vqtrain.learning.waits import without_waits
 
 # A fine-tune on new demonstrations is short. So they make up this share of an epoch, unless each row would then be
 # shown more often than this.
-_NEW_SHARE, _MOST_REPEATS = 0.5, 2
+_NEW_SHARE = 0.5
+_MOST_REPEATS = 2
 _LEFT_OUT = {
     Role.POLICY: "driven by a policy",
     Role.FAILURE: "marked as failed",
     Role.DISCARDED: "marked as discarded, or in no mask",
     Role.OTHER_RATE: "recorded at another rate",
-    Role.NO_FRAME: "without a frame",
+    Role.NO_IMAGE: "without a frame",
     Role.UNWRITTEN: "of zeros",
 }
 
@@ -42,7 +43,8 @@ def imitated(split: Split, config: DatasetConfig, may_remember: bool = True) -> 
 
 def with_new_episodes(split: Split, known: set[str]) -> Split:
     """Corrections are new, and so is any episode that is not among the digests that a policy has `known`."""
-    dataset, digests = split.dataset, split.dataset.as_recorded.digests
+    dataset = split.dataset
+    digests = split.dataset.as_recorded.digests
     new = [e for e in dataset.episodes if not dataset.is_whole(e) or (known and digests[e] not in known)]
     return replace(split, new=new if set(split.training) - set(new) else [])
 
@@ -61,13 +63,16 @@ class Curriculum:
             return cls(split, active_stretches(dataset, policy), config.start_repeats)
         return cls(split, {episode: dataset.stretches(episode) for episode in dataset.episodes}, config.start_repeats)
 
-    def rows(self, episode: int) -> NDArray[np.int64]:
-        return np.concatenate([np.arange(rows.start, rows.stop) for rows in self.stretches[episode]])
+    def timesteps(self, episode: int) -> NDArray[np.int64]:
+        return np.concatenate([np.arange(timesteps.start, timesteps.stop) for timesteps in self.stretches[episode]])
 
     def _once(self, episodes: list[int]) -> NDArray[np.int64]:
         """With each demonstration's first fifth repeated: there, only the scene tells where to go."""
-        starts = [rows[: len(rows) // 5] for rows in map(self.rows, filter(self.split.dataset.is_whole, episodes))]
-        return np.concatenate([np.arange(0), *map(self.rows, episodes), *starts * (self.start_repeats - 1)])
+        starts = [
+            timesteps[: len(timesteps) // 5]
+            for timesteps in map(self.timesteps, filter(self.split.dataset.is_whole, episodes))
+        ]
+        return np.concatenate([np.arange(0), *map(self.timesteps, episodes), *starts * (self.start_repeats - 1)])
 
     @property
     def _new_demonstrations(self) -> set[int]:
@@ -75,18 +80,19 @@ class Curriculum:
 
     def _old_and_new(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         new = self._new_demonstrations
-        old_rows, new_rows = (
+        old_timesteps, new_timesteps = (
             self._once([e for e in self.split.training if (e in new) == own]) for own in (False, True)
         )
-        wanted = min(len(old_rows) * _NEW_SHARE / (1 - _NEW_SHARE), _MOST_REPEATS * len(new_rows))
-        n_shown = max(len(new_rows), round(wanted))
-        return old_rows, new_rows[np.arange(n_shown) * len(new_rows) // max(1, n_shown)]
+        wanted = min(len(old_timesteps) * _NEW_SHARE / (1 - _NEW_SHARE), _MOST_REPEATS * len(new_timesteps))
+        n_shown = max(len(new_timesteps), round(wanted))
+        return old_timesteps, new_timesteps[np.arange(n_shown) * len(new_timesteps) // max(1, n_shown)]
 
     def epoch(self) -> NDArray[np.int64]:
         return np.concatenate(self._old_and_new())
 
     def describe(self) -> list[str]:
-        dataset, recorded = self.split.dataset, self.split.dataset.as_recorded
+        dataset = self.split.dataset
+        recorded = self.split.dataset.as_recorded
         lines = [
             f"{_amount(recorded, role)} {why}: not imitated"
             for role, why in _LEFT_OUT.items()
@@ -110,5 +116,5 @@ class Curriculum:
 
 
 def _amount(dataset: Dataset, role: Role) -> str:
-    rows = np.flatnonzero(dataset.roles == role)
-    return f"{count(len(rows), 'row')} in {count(len(np.unique(dataset.episode_places(rows))), 'episode')}"
+    timesteps = np.flatnonzero(dataset.roles == role)
+    return f"{count(len(timesteps), 'row')} in {count(len(np.unique(dataset.episode_places(timesteps))), 'episode')}"

@@ -14,9 +14,13 @@ from vqtrain.learning.grasps import find_grippers
 from vqtrain.learning.memory_need import why_memory_is_needed
 from vqtrain.learning.taps import is_tapped
 
-_CHUNK_SECONDS, _CHUNKS_IN_AN_EPISODE = 0.8, 8
-_SHORTEST_CHUNK, _LONGEST_CHUNK = 8, 100
-_FEWEST_STEPS, _MOST_STEPS, _FRAMES_A_STEP = 3500, 30_000, 8
+_CHUNK_SECONDS = 0.8
+_CHUNKS_IN_AN_EPISODE = 8
+_SHORTEST_CHUNK = 8
+_LONGEST_CHUNK = 100
+_FEWEST_STEPS = 3500
+_MOST_STEPS = 30_000
+_IMAGES_A_STEP = 8
 # A robot may be slower than the demonstrations, and must still remember its start.
 _EPISODES_REMEMBERED = 1.3
 _MOST_MEMORY_STEPS = 256
@@ -37,8 +41,12 @@ def fitted(
 
     A batch is cut in `n_parts`, and `start` is the config of the weights that the run begins with.
     """
-    dataset, given, reasons = split.dataset, given_settings(config), []
-    policy, steps, batch_size = config.policy, config.steps, config.global_batch_size
+    dataset = split.dataset
+    given = given_settings(config)
+    reasons = []
+    policy = config.policy
+    steps = config.steps
+    batch_size = config.global_batch_size
     if "policy.n_obs_steps" not in given:
         policy = replace(policy, n_obs_steps=1 + policy.state_movement)
     if "policy.use_tasks" not in given:
@@ -75,7 +83,7 @@ def fitted(
         cameras = count(len(dataset.cameras), "camera")
         reasons.append(f"batches of {batch_size}, for {count(len(split.training), 'episode')} and {cameras}")
     if "steps" not in given:
-        steps = min(_MOST_STEPS, 500 * round((_FEWEST_STEPS + len(split.training_rows) / _FRAMES_A_STEP) / 500))
+        steps = min(_MOST_STEPS, 500 * round((_FEWEST_STEPS + len(split.training_timesteps) / _IMAGES_A_STEP) / 500))
         steps = max(steps, (policy.n_vqvae_training_steps or 0) + _FEWEST_STEPS)
     if start and policy.n_vqvae_training_steps is None and _relearns_tokenizer(split, steps, start):
         policy = replace(policy, n_vqvae_training_steps=tokenizer_length(steps))
@@ -86,10 +94,10 @@ def fitted(
             policy, optimizer_lr=rate if policy.n_vqvae_training_steps else min(rate, _HIGHEST_TUNING_RATE)
         )
     if "steps" not in given:
-        why = f"{count(len(split.training_rows), 'frame')} of demonstrations"
+        why = f"{count(len(split.training_timesteps), 'frame')} of demonstrations"
         if policy.path and split.new and not policy.n_vqvae_training_steps:
-            n_new = len(dataset.rows_of([episode for episode in split.new if episode in split.training]))
-            steps = min(steps, 100 * round((_FEWEST_TUNING_STEPS + n_new / _FRAMES_A_STEP) / 100))
+            n_new = len(dataset.timesteps_of([episode for episode in split.new if episode in split.training]))
+            steps = min(steps, 100 * round((_FEWEST_TUNING_STEPS + n_new / _IMAGES_A_STEP) / 100))
             why = f"a fine-tune on {count(n_new, 'new frame')}"
         reasons.append(f"{steps:,} steps, for {why}")
     return replace(config, policy=policy, steps=steps, global_batch_size=batch_size), reasons

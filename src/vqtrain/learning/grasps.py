@@ -45,7 +45,10 @@ def find_grippers(dataset: Dataset) -> list[int]:
         steps = np.abs(np.diff(dataset.actions[:, column], prepend=0)) * ~dataset.is_first
         # By episode, or a few in which the gripper chatters would decide.
         slow_steps = steps * is_slow
-        stops = [slow_steps[rows].sum() > _LEAST_SHARE_ALONE * steps[rows].sum() for rows in dataset.episodes.values()]
+        stops = [
+            slow_steps[timesteps].sum() > _LEAST_SHARE_ALONE * steps[timesteps].sum()
+            for timesteps in dataset.episodes.values()
+        ]
         if is_used and np.mean(stops) > 0.5:
             grippers.append(column)
     return grippers
@@ -58,7 +61,8 @@ def grasps_and_releases(dataset: Dataset, grippers: list[int]) -> NDArray[np.int
     """
     found = [np.arange(0)]
     for column in grippers:
-        swings, values = _swings(dataset, column), dataset.actions[:, column]
+        swings = _swings(dataset, column)
+        values = dataset.actions[:, column]
         is_opening = _opening_direction(dataset, column) * (values[swings] - values[swings - 1]) > 0
         stretches = dataset.stretch_places(swings)
         is_first = np.diff(stretches, prepend=-1) > 0
@@ -68,7 +72,7 @@ def grasps_and_releases(dataset: Dataset, grippers: list[int]) -> NDArray[np.int
 
 
 class Grasp(NamedTuple):
-    row: int
+    timestep: int
     approach_start: int  # the row at which the gripper opened for it, or its stretch began
     state_column: int  # of the gripper's reading
     empty_reading: float  # what that would have been without the object
@@ -77,11 +81,13 @@ class Grasp(NamedTuple):
 def successful_grasps(dataset: Dataset, grippers: list[int]) -> Iterator[Grasp]:
     """Those after which an object keeps the gripper's reading away from its command."""
     for column in grippers:
-        joint, commands = dataset.space.joints[column], dataset.actions[:, column]
+        joint = dataset.space.joints[column]
+        commands = dataset.actions[:, column]
         reading = column if joint.state is None else joint.state
         if not (direction := _opening_direction(dataset, column)):
             continue
-        readings, swings = dataset.state[:, reading], _swings(dataset, column)
+        readings = dataset.state[:, reading]
+        swings = _swings(dataset, column)
         expected = commands if joint.scale == 1 else (commands - joint.offset) / joint.scale
         expected = expected.clip(readings.min(), readings.max())
         least = _BLOCKED * np.ptp(readings)
@@ -90,16 +96,17 @@ def successful_grasps(dataset: Dataset, grippers: list[int]) -> Iterator[Grasp]:
         first, last = dataset.stretch_bounds(swings)
         starts = np.maximum(first, np.append(0, swings[:-1]))
         ends = np.minimum(last, np.append(swings[1:], len(commands)))
-        for start, row, end in zip(starts.tolist(), swings.tolist(), ends.tolist(), strict=True):
-            is_closing = direction * (commands[row] - commands[row - 1]) < 0
-            holding = row + np.flatnonzero(is_blocked[row:end])
+        for start, timestep, end in zip(starts.tolist(), swings.tolist(), ends.tolist(), strict=True):
+            is_closing = direction * (commands[timestep] - commands[timestep - 1]) < 0
+            holding = timestep + np.flatnonzero(is_blocked[timestep:end])
             if is_closing and len(holding) > _SHORTEST_HOLD_SECONDS * dataset.fps:
-                yield Grasp(row, start, reading, float(np.median(expected[holding])))
+                yield Grasp(timestep, start, reading, float(np.median(expected[holding])))
 
 
 def _opening_direction(dataset: Dataset, column: int) -> float:
     """1 or -1, or 0 if unknown. An object holds a gripper open, so its reading lies on that side of its command."""
-    joint, commands = dataset.space.joints[column], dataset.actions[:, column]
+    joint = dataset.space.joints[column]
+    commands = dataset.actions[:, column]
     reading = column if joint.state is None else joint.state
     if joint.kind == "switch" or reading >= dataset.state.shape[1]:
         return 0
@@ -114,8 +121,8 @@ def _opening_direction(dataset: Dataset, column: int) -> float:
     # Noise shows on both sides, and a held object on one.
     excess = float(np.quantile(gaps, [0.2, 0.8]).sum())
     # Any other reading must often agree with the command, or it is not the same thing.
-    is_same_thing = has_same_units or np.quantile(np.abs(gaps), 0.2) < least
-    return float(np.sign(excess)) if is_same_thing and abs(excess) > least else 0
+    is_same_quantity = has_same_units or np.quantile(np.abs(gaps), 0.2) < least
+    return float(np.sign(excess)) if is_same_quantity and abs(excess) > least else 0
 
 
 def _named_grippers(dataset: Dataset) -> list[int]:
@@ -134,29 +141,33 @@ def _last_columns(dataset: Dataset) -> list[int]:
 def _swings(dataset: Dataset, column: int) -> NDArray[np.int64]:
     """No fixed threshold would do, since a gripper holds an object anywhere between open and closed."""
     values = dataset.actions[:, column]
-    ranges = [span for rows in dataset.episodes.values() if (span := float(np.ptp(values[rows])))]
+    ranges = [span for timesteps in dataset.episodes.values() if (span := float(np.ptp(values[timesteps])))]
     travel = _SWING * np.median(ranges or [np.inf])
-    rows = []
+    timesteps = []
     lowest = highest = 0.0
     may_rise = may_fall = True
-    for row, (value, is_first) in enumerate(zip(values.tolist(), dataset.is_first.tolist(), strict=True)):
+    for timestep, (value, is_first) in enumerate(zip(values.tolist(), dataset.is_first.tolist(), strict=True)):
         if is_first:
             lowest = highest = value
             may_rise = may_fall = True
-        lowest, highest = min(lowest, value), max(highest, value)
+        lowest = min(lowest, value)
+        highest = max(highest, value)
         has_risen = may_rise and value > lowest + travel
         if has_risen or (may_fall and value < highest - travel):
-            rows.append(row)
+            timesteps.append(timestep)
             lowest = highest = value
-            may_rise, may_fall = not has_risen, has_risen
-    return np.array(rows, np.int64)
+            may_rise = not has_risen
+            may_fall = has_risen
+    return np.array(timesteps, np.int64)
 
 
 def _relative_speeds(dataset: Dataset, grippers: list[int]) -> NDArray[np.float64]:
     """The arm's speed at each row, as a multiple of its mean."""
-    rows = np.arange(len(dataset.actions))
+    timesteps = np.arange(len(dataset.actions))
     joints = dataset.state[:, list(dataset.space.arm_joints(grippers).values())].astype(np.float64)
-    before, after = np.stack([rows - _SPEED_SPAN, rows + _SPEED_SPAN]).clip(*dataset.stretch_bounds(rows))
+    before, after = np.stack([timesteps - _SPEED_SPAN, timesteps + _SPEED_SPAN]).clip(
+        *dataset.stretch_bounds(timesteps)
+    )
     moves = joints[after] - joints[before]
     # A joint that barely moves counts for little.
     deviations = joints.std(axis=0)

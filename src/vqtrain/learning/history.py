@@ -10,9 +10,9 @@ from vqtrain.learning.alignment import aligned_progress
 from vqtrain.learning.perturbation import StatePerturbation
 from vqtrain.learning.retries import MissedGrasp
 from vqtrain.learning.setup import Setup
-from vqtrain.learning.transforms import Generators, Rows, Transform
+from vqtrain.learning.transforms import Generators, Timesteps, Transform
 from vqtrain.policy.batch import Batch
-from vqtrain.portable.status import NEAR_THE_END
+from vqtrain.runtime.status import NEAR_THE_END
 
 # The deviations of the logarithm of the pace: for a whole history, and from one of its steps to the next.
 _PACE_SPREAD = 0.15
@@ -44,54 +44,61 @@ class HistoryAugmentation(Transform):
         self.timeline = self.dataset.timeline
         self.progress = np.full(len(self.timeline.states), np.nan, np.float32)
         self.progress[self.timeline.places] = aligned_progress(setup.curriculum)
-        self.noise_scale = np.hypot(perturbation.noise_scale, _NOISE * perturbation.push_scale).astype(np.float32)
+        self.noise_scale = np.hypot(perturbation.noise_scale, _NOISE * perturbation.perturbation_scale).astype(
+            np.float32
+        )
         self.steps = np.arange(self.policy.memory_steps)
 
-    def draw(self, rows: Rows, generators: Generators) -> NDArray[Any]:
+    def draw(self, timesteps: Timesteps, generators: Generators) -> NDArray[Any]:
         """(B, H, S + 2): the states, each one's share of the newest state's perturbation, and the progress."""
         random = generators("history")
         # After a missed grasp, the history has gone through that grasp, and then comes back to its approach.
-        is_missed = self.misses.is_missed(rows, generators)
-        grasps = np.where(is_missed, self.misses.grasp_rows[rows], rows)
-        carried = (is_missed * random.random(len(rows)) * _EMPTY_HANDED_SECONDS * self.dataset.fps).astype(int)
+        is_missed = self.misses.is_missed(timesteps, generators)
+        grasps = np.where(is_missed, self.misses.grasp_timesteps[timesteps], timesteps)
+        carried = (is_missed * random.random(len(timesteps)) * _EMPTY_HANDED_SECONDS * self.dataset.fps).astype(int)
         ends = np.minimum(
-            grasps + carried + is_missed * self.policy.memory_stride, self.dataset.stretch_bounds(rows)[1]
+            grasps + carried + is_missed * self.policy.memory_stride, self.dataset.stretch_bounds(timesteps)[1]
         )
         places = self.timeline.places[ends, None] - self._ages(ends, random)
-        places[:, -1] = self.timeline.places[rows]
-        states, progress = self.timeline.states[places], self.progress[places]
+        places[:, -1] = self.timeline.places[timesteps]
+        states = self.timeline.states[places]
+        progress = self.progress[places]
         for sample in np.flatnonzero(is_missed):
             is_empty = places[sample] > self.timeline.places[grasps[sample]]
             progress[sample, is_empty] = progress[sample, -1]
             is_empty[-1] = True
-            states[sample, is_empty, self.misses.columns[rows[sample]]] = self.misses.readings[rows[sample]]
+            states[sample, is_empty, self.misses.columns[timesteps[sample]]] = self.misses.readings[timesteps[sample]]
 
         # Copies of the first state fill the history's start. They are equal on a robot, so they share their noise.
         originals = np.maximum(self.steps, (places == places[:, :1]).cumprod(axis=1).sum(axis=1, keepdims=True) - 1)
         noise = random.standard_normal(states.shape, np.float32) * self.noise_scale
         noise[:, -1] = 0
-        states += noise[np.arange(len(rows))[:, None], originals]
+        states += noise[np.arange(len(timesteps))[:, None], originals]
         progress[originals > self.steps] = np.nan
         return np.dstack([states, _PERSISTENCE ** (self.steps[-1] - originals), progress]).astype(np.float32)
 
-    def _ages(self, rows: Rows, random: np.random.Generator) -> NDArray[np.int64]:
-        """(B, H): how many timesteps before `rows` each remembered state lies."""
-        paces = random.lognormal(0, _PACE_SPREAD, (len(rows), 1))
-        strides = self.policy.memory_stride * paces * random.lognormal(0, _STEP_SPREAD, (len(rows), len(self.steps)))
+    def _ages(self, timesteps: Timesteps, random: np.random.Generator) -> NDArray[np.int64]:
+        """(B, H): how many timesteps before `timesteps` each remembered state lies."""
+        paces = random.lognormal(0, _PACE_SPREAD, (len(timesteps), 1))
+        strides = (
+            self.policy.memory_stride * paces * random.lognormal(0, _STEP_SPREAD, (len(timesteps), len(self.steps)))
+        )
         # Not during a demonstrated wait, whose length the memory must learn.
-        earlier = self.timeline.before(rows, np.array([0, self.policy.memory_stride]))
+        earlier = self.timeline.before(timesteps, np.array([0, self.policy.memory_stride]))
         is_moving = (np.abs(earlier[:, 0] - earlier[:, 1]) > self.noise_scale).any(axis=1)
-        may_stand = is_moving | (self.progress[self.timeline.places[rows]] > NEAR_THE_END)
-        stands = may_stand & (random.random(len(rows)) < _STANDSTILL)
-        n_still = stands * random.integers(len(self.steps) // 3 + 1, size=len(rows))
+        may_stand = is_moving | (self.progress[self.timeline.places[timesteps]] > NEAR_THE_END)
+        stands = may_stand & (random.random(len(timesteps)) < _STANDSTILL)
+        n_still = stands * random.integers(len(self.steps) // 3 + 1, size=len(timesteps))
         strides[self.steps < n_still[:, None]] = 0
         ages = strides.cumsum(axis=1)[:, ::-1] - strides[:, :1]
-        starts_late = random.random(len(rows)) < _LATE_START
-        shares_known = np.where(starts_late, random.random(len(rows)) ** 2, 1)
-        return np.asarray(np.minimum(ages, (shares_known * self.timeline.ages[rows])[:, None]).round(), np.int64)
+        starts_late = random.random(len(timesteps)) < _LATE_START
+        shares_known = np.where(starts_late, random.random(len(timesteps)) ** 2, 1)
+        return np.asarray(np.minimum(ages, (shares_known * self.timeline.ages[timesteps])[:, None]).round(), np.int64)
 
     def apply(self, batch: Batch, drawn: Tensor) -> Batch:
-        states, persistence, progress = drawn[..., :-2], drawn[..., -2:-1], drawn[..., -1]
+        states = drawn[..., :-2]
+        persistence = drawn[..., -2:-1]
+        progress = drawn[..., -1]
         # A robot drifts off its path gradually, so the history must not give the perturbation away.
         history = states + persistence * batch.draws["state_noise"][:, -1:]
         observation = batch.observation._replace(history=history)

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from vqtrain.data.dataset import Dataset, Split
-from vqtrain.learning.alignment import N_STAGES, stage_rows
+from vqtrain.learning.alignment import N_STAGES, stage_timesteps
 from vqtrain.learning.grasps import possible_grippers
 from vqtrain.learning.pauses import leading_pauses
 from vqtrain.learning.waits import has_timed_waits
@@ -35,7 +35,8 @@ _RIDGE = 0.003
 
 def why_memory_is_needed(split: Split) -> str | None:
     """The reason in words, or None."""
-    dataset, training = split.dataset, set(split.training)
+    dataset = split.dataset
+    training = set(split.training)
     if not dataset.present_state.shape[1]:
         return None
     if has_timed_waits(dataset.as_recorded):
@@ -45,7 +46,7 @@ def why_memory_is_needed(split: Split) -> str | None:
         if len(episodes) < _FEWEST_EPISODES:
             continue
         spans = [dataset.episodes[episode] for episode in episodes[:: len(episodes) // _MOST_EPISODES + 1]]
-        states = _scaled(dataset, stage_rows(dataset, _without_rests(dataset, spans)))
+        states = _scaled(dataset, stage_timesteps(dataset, _without_rests(dataset, spans)))
         robot = list(dataset.space.drives.values()) or list(range(states.shape[2]))
         arm = list(dataset.space.arm_joints(possible_grippers(dataset)).values()) or robot
         if _revisits(states, robot) >= _MOST:
@@ -61,9 +62,9 @@ def _without_rests(dataset: Dataset, spans: list[range]) -> list[NDArray[np.int6
     return [np.array(span[a : max(a + 1, len(span) - b)]) for span, a, b in zip(spans, before, after, strict=True)]
 
 
-def _scaled(dataset: Dataset, rows: NDArray[np.int64]) -> Floats:
+def _scaled(dataset: Dataset, timesteps: NDArray[np.int64]) -> Floats:
     """The states (episodes, stages, S). A joint that hardly moves counts for little."""
-    states = dataset.present_state[rows].astype(np.float64)
+    states = dataset.present_state[timesteps].astype(np.float64)
     deviations = states.std(axis=(0, 1))
     return np.asarray(states / (np.maximum(deviations, np.median(deviations) / 2) + 1e-12))
 
@@ -98,6 +99,7 @@ def _recall_gain(states: Floats, robot: list[int]) -> float:
         explained[stage] = (1 - np.square(errors).mean(axis=0).sum(axis=1) / (variances + 1e-12)).clip(min=0)
     # Both must last for some stages, or chance would pass for them.
     windows = sliding_window_view(explained, _LASTING_STAGES, axis=0)
-    known, still_known = windows.min(axis=2), windows.max(axis=2)
+    known = windows.min(axis=2)
+    still_known = windows.max(axis=2)
     forgotten = np.triu(np.maximum.accumulate(known, axis=0) - still_known, _LASTING_STAGES)
     return float(forgotten[:, variances > _LEAST_SPREAD**2].max(initial=0))

@@ -1,7 +1,7 @@
 """Which transforms a run applies. The terms of its loss are listed in `policy/loss_terms.py`."""
 
 from vqtrain.learning import history, transforms, waypoints
-from vqtrain.learning.outlines import Outlines
+from vqtrain.learning.future_states import FutureStates
 from vqtrain.learning.perturbation import StatePerturbation
 from vqtrain.learning.retries import MissedGrasp
 from vqtrain.learning.setup import Setup
@@ -9,7 +9,8 @@ from vqtrain.policy.encoders import encoder_named
 
 
 def transforms_for(setup: Setup) -> list[transforms.Transform]:
-    policy, features = setup.policy, setup.features
+    policy = setup.policy
+    features = setup.features
     cameras = features.cameras
     # A frozen encoder's frames are augmented once, before they are cached.
     is_frozen = encoder_named(policy.vision_backbone).is_frozen
@@ -33,5 +34,5 @@ def transforms_for(setup: Setup) -> list[transforms.Transform]:
     if features.grippers:
         chosen += [waypoints.Waypoints(setup), waypoints.JointBlur(setup), waypoints.CameraDropout()]
     if cameras and policy.outline_loss_weight:
-        chosen.append(Outlines(setup.curriculum, features.takes_task))
+        chosen.append(FutureStates(setup.curriculum, features.takes_task))
     return chosen

@@ -15,11 +15,15 @@ from vqtrain.policy.precision import without_tf32
 
 _MOMENTUM = 0.95
 # The quintic Newton-Schulz iteration of Jordan et al. (2024).
-_LINEAR, _CUBIC, _QUINTIC, _ITERATIONS = 3.4445, -4.7750, 2.0315, 5
+_LINEAR = 3.4445
+_CUBIC = -4.7750
+_QUINTIC = 2.0315
+_ITERATIONS = 5
 # Gives an update the size of AdamW's, so that both can share a rate (Liu et al., 2025).
 _ADAMW_RMS = 0.2
 # A matrix whose shorter side is a multiple of this is orthogonalized in blocks, which learns as well.
-_CUT_FROM, _N_BLOCKS = 128, 4
+_CUT_FROM = 128
+_N_BLOCKS = 4
 
 
 def _orthogonalizers(grams: Tensor) -> Tensor:
@@ -88,7 +92,8 @@ class Muon(Optimizer):
                 # With the channels last, as they are in memory, this copies nothing.
                 blocks = _blocks(direction.movedim(1, -1).flatten(1))
                 by_side[blocks.shape[1]][blocks.shape][weight] = blocks
-            weights, updates = list[Tensor](), list[Tensor]()
+            weights = list[Tensor]()
+            updates = list[Tensor]()
             for by_shape in by_side.values():
                 stacks = _updates([torch.cat(list(own.values())) for own in by_shape.values()])
                 for own, stack in zip(by_shape.values(), stacks, strict=True):

@@ -17,7 +17,8 @@ OBJECT_NOISE_FACTOR = 2.0
 
 def object_scale_factors(features: Features, state: NDArray[np.float32]) -> NDArray[np.float64]:
     """Per state column, by how much to raise its scale and its noise. All 1 for a policy without waypoints."""
-    deviations, factors = state.std(axis=0, dtype=np.float64), np.ones(state.shape[1])
+    deviations = state.std(axis=0, dtype=np.float64)
+    factors = np.ones(state.shape[1])
     for vector in features.states if features.grippers else []:
         columns = [column for column in features.state_columns(vector.key) if deviations[column] > 0]
         if columns and not features.is_robot_state[columns[0]]:

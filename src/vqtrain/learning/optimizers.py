@@ -25,7 +25,8 @@ def warmup_then_cosine(done: int, warmup: int, total: int) -> float:
 
 def for_tokenizer(model: VQBeT) -> list[Optimizer]:
     policy = model.config
-    rate, decay = policy.optimizer_vqvae_lr, policy.optimizer_vqvae_weight_decay
+    rate = policy.optimizer_vqvae_lr
+    decay = policy.optimizer_vqvae_weight_decay
     return [Adam(model.tokenizer.parameters(), rate, policy.optimizer_betas, policy.optimizer_eps, decay, fused=True)]
 
 
@@ -65,8 +66,10 @@ def _rate_factors(model: VQBeT) -> dict[str, float]:
 
 
 def for_transformer(model: VQBeT, kind: str) -> list[Optimizer]:
-    policy, pretrained = model.config, _pretrained(model)
-    rate, decay = policy.optimizer_lr, policy.optimizer_weight_decay
+    policy = model.config
+    pretrained = _pretrained(model)
+    rate = policy.optimizer_lr
+    decay = policy.optimizer_weight_decay
     quicker = _rate_factors(model)
     # By whether Muon takes them, their share of the rate, and their decay.
     groups: dict[tuple[bool, float, float], list[Tensor]] = defaultdict(list)

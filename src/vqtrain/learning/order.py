@@ -12,16 +12,19 @@ def generator(seed: int, purpose: str, *position: int) -> np.random.Generator:
 
 
 class SampleOrder:
-    """An endless run of epochs over `rows`, each in its own order."""
+    """An endless run of epochs over `timesteps`, each in its own order."""
 
-    def __init__(self, rows: NDArray[np.int64], seed: int) -> None:
-        self._n_rows = len(rows)
-        self._epoch = functools.lru_cache(maxsize=2)(lambda epoch: generator(seed, "order", epoch).permutation(rows))
+    def __init__(self, timesteps: NDArray[np.int64], seed: int) -> None:
+        self._n_timesteps = len(timesteps)
+        self._epoch = functools.lru_cache(maxsize=2)(
+            lambda epoch: generator(seed, "order", epoch).permutation(timesteps)
+        )
 
     def take(self, start: int, count: int) -> NDArray[np.int64]:
         parts = []
         while count:
-            epoch, place = divmod(start, self._n_rows)
+            epoch, place = divmod(start, self._n_timesteps)
             parts.append(self._epoch(epoch)[place : place + count])
-            start, count = start + len(parts[-1]), count - len(parts[-1])
+            start = start + len(parts[-1])
+            count = count - len(parts[-1])
         return np.concatenate(parts)

@@ -10,20 +10,24 @@ from vqtrain.learning.tremor import movement_scale, tremor_reach
 from vqtrain.learning.waits import commanded_state
 
 # As shares of a column's deviation: a trembling hand stays within the first, and a movement passes the second.
-_TREMOR, _MOVEMENT = 0.02, 0.2
+_TREMOR = 0.02
+_MOVEMENT = 0.2
 
 
 def active_stretches(dataset: Dataset, config: PolicyConfig) -> dict[int, list[range]]:
     """By episode, its stretches without their first pause. Too little of it stays to fill a chunk's executed part."""
     stretches = {episode: dataset.stretches(episode) for episode in dataset.episodes}
-    every = [rows for own in stretches.values() for rows in own]
+    every = [timesteps for own in stretches.values() for timesteps in own]
     lengths = dict(zip(every, leading_pauses(dataset, every), strict=True))
     for episodes in dataset.episodes_by_task.values():
         firsts = [stretches[episode][0] for episode in episodes if dataset.is_whole(episode)]
-        if end_on_a_cue(dataset, [rows[: lengths[rows]] for rows in firsts]):
+        if end_on_a_cue(dataset, [timesteps[: lengths[timesteps]] for timesteps in firsts]):
             lengths |= dict.fromkeys(firsts, 0)
     kept = config.n_executed_actions // 4
-    return {episode: [rows[max(0, lengths[rows] - kept) :] for rows in own] for episode, own in stretches.items()}
+    return {
+        episode: [timesteps[max(0, lengths[timesteps] - kept) :] for timesteps in own]
+        for episode, own in stretches.items()
+    }
 
 
 def leading_pauses(dataset: Dataset, stretches: list[range]) -> list[int]:
@@ -37,7 +41,7 @@ def leading_pauses(dataset: Dataset, stretches: list[range]) -> list[int]:
     )
     values = np.hstack([dataset.actions, commanded_state(dataset)[:, columns]])
     scaled = values / movement_scale(values, tremor_reach(values))
-    paths = [scaled[rows] for rows in stretches]
+    paths = [scaled[timesteps] for timesteps in stretches]
     # Without a state, only actions of about zero are known to be no steady velocity.
     return [_pause(path) if dataset.present_state.size or np.abs(path[0]).max() < _MOVEMENT else 0 for path in paths]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from vqtrain.config.features import Features
 from vqtrain.learning.objects import OBJECT_NOISE_FACTOR, object_scale_factors
 from vqtrain.learning.setup import Setup
-from vqtrain.learning.transforms import Generators, Rows, Transform
+from vqtrain.learning.transforms import Generators, Timesteps, Transform
 from vqtrain.policy.batch import Batch
 
 # Of a perturbation, the share that a robot under velocity control should undo within one chunk.
@@ -25,33 +25,41 @@ class StatePerturbation(Transform):
     name = "state_noise"
 
     def __init__(self, setup: Setup) -> None:
-        self.policy, split = setup.policy, setup.curriculum.split
+        self.policy = setup.policy
+        split = setup.curriculum.split
         self.dataset = split.dataset
-        state = self.dataset.state[split.training_rows]
+        state = self.dataset.state[split.training_timesteps]
         deviations = state.std(axis=0, dtype="f8") * object_scale_factors(setup.features, state)
         is_goal = np.arange(len(deviations)) >= self.dataset.present_state.shape[1]
         is_object = np.logical_not(setup.features.is_robot_state) & bool(setup.features.grippers)
         noise = self.policy.state_noise * np.where(is_object, OBJECT_NOISE_FACTOR, 1)
         noise_shares = np.maximum(noise, self.policy.goal_noise * is_goal)
         self.noise_scale = (noise_shares * deviations).astype(np.float32)
-        self.push_scale = (self.policy.state_push * deviations * setup.features.is_robot_state).astype(np.float32)
+        self.perturbation_scale = (self.policy.state_push * deviations * setup.features.is_robot_state).astype(
+            np.float32
+        )
         self.recovery_gains = _recovery_gains(setup.features, self.policy.action_chunk_size)
 
-    def draw(self, rows: Rows, generators: Generators) -> NDArray[Any]:
-        shape = (len(rows), self.policy.n_obs_steps, len(self.noise_scale))
+    def draw(self, timesteps: Timesteps, generators: Generators) -> NDArray[Any]:
+        shape = (len(timesteps), self.policy.n_obs_steps, len(self.noise_scale))
         noise = generators("state").standard_normal(shape, np.float32) * self.noise_scale
-        return np.asarray(noise + self._pushes(rows, generators("push"))[:, None])
+        return np.asarray(noise + self._perturbations(timesteps, generators("push"))[:, None])
 
-    def _pushes(self, rows: Rows, random: np.random.Generator) -> NDArray[np.float32]:
+    def _perturbations(self, timesteps: Timesteps, random: np.random.Generator) -> NDArray[np.float32]:
         """(B, S), across the path. A state that is further along it calls for later actions, not for the way back."""
-        scale, state = self.push_scale, self.dataset.state
+        scale = self.perturbation_scale
+        state = self.dataset.state
         # Mostly small, for precision, and sometimes large, for the way back from far away.
-        pushes = random.standard_normal((len(rows), len(scale))) * random.standard_exponential((len(rows), 1))
+        perturbations = random.standard_normal((len(timesteps), len(scale))) * random.standard_exponential(
+            (len(timesteps), 1)
+        )
         reach = max(1, self.policy.action_chunk_size // 4)
-        before, after = np.stack([rows - reach, rows + reach]).clip(*self.dataset.stretch_bounds(rows))
+        before, after = np.stack([timesteps - reach, timesteps + reach]).clip(*self.dataset.stretch_bounds(timesteps))
         moves = (state[after] - state[before]) / np.where(scale, scale, np.inf)
-        along = (pushes * moves).sum(axis=1, keepdims=True) / (np.square(moves).sum(axis=1, keepdims=True) + _STILL)
-        return np.asarray((pushes - along * moves) * scale, np.float32)
+        along = (perturbations * moves).sum(axis=1, keepdims=True) / (
+            np.square(moves).sum(axis=1, keepdims=True) + _STILL
+        )
+        return np.asarray((perturbations - along * moves) * scale, np.float32)
 
     def apply(self, batch: Batch, drawn: Tensor) -> Batch:
         if self.policy.state_push:

@@ -47,7 +47,8 @@ class Phase:
 
 
 def tokenizer_phase(model: VQBeT, setup: Setup, batches: Batches) -> Phase:
-    policy, quantizer = model.config, model.tokenizer.quantizer
+    policy = model.config
+    quantizer = model.tokenizer.quantizer
     model.tokenizer.requires_grad_(True)
 
     @torch.no_grad()
@@ -75,10 +76,12 @@ def tokenizer_phase(model: VQBeT, setup: Setup, batches: Batches) -> Phase:
 
 def transformer_phase(model: VQBeT, setup: Setup, average: VQBeT | None = None) -> Phase:
     """`average` continues a saved average of the weights."""
-    policy, steps = model.config, setup.transformer_steps
+    policy = model.config
+    steps = setup.transformer_steps
     model.tokenizer.requires_grad_(False)
     policy_model = (average or copy.deepcopy(model)) if policy.ema_decay else model
-    averages, latest = _learned(policy_model), _learned(model)
+    averages = _learned(policy_model)
+    latest = _learned(model)
 
     def update_average(pace: Pace, totals: dict[str, Tensor]) -> None:
         if policy_model is not model:

@@ -10,35 +10,39 @@ from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.dataset import Dataset, Split, Windows
 from vqtrain.learning.objects import object_scale_factors
 from vqtrain.policy.model import VQBeT
-from vqtrain.portable.units import is_force
+from vqtrain.runtime.units import is_force
 
 _MOST_VALUES = 2_000_000
-_FRAMES_FOR_THE_SCENERY = 151
+_IMAGES_FOR_THE_SCENERY = 151
 # An idle column spans less than this share of its vector's widest.
 _IDLE_SHARE = 0.02
 # A column whose episodes lie this many times further apart than it moves within them is an object's place.
 _MOST_SPREAD_OF_RESTS = 10
 # A force that never feels a contact spans at most this many of its steps. It is scaled down by the factor.
-_NOISE_SPAN, _NOISE_FACTOR = 12, 25
+_NOISE_SPAN = 12
+_NOISE_FACTOR = 25
 
 
 def fit_statistics(model: VQBeT, split: Split, is_new: bool, has_new_tokenizer: bool) -> None:
     """A trained model keeps its scales, and its range of actions only widens."""
-    dataset, rows, targets = split.dataset, split.training_rows, model.targets
-    actions, windows = torch.from_numpy(dataset.actions[rows]), _sampled_windows(dataset, rows, model.config)
+    dataset = split.dataset
+    timesteps = split.training_timesteps
+    targets = model.targets
+    actions = torch.from_numpy(dataset.actions[timesteps])
+    windows = _sampled_windows(dataset, timesteps, model.config)
     shown = torch.cat([actions, *(end[None] for end in (targets.lowest, targets.highest) if end.isfinite().all())])
     targets.lowest.copy_(shown.amin(dim=0))
     targets.highest.copy_(shown.amax(dim=0))
     if is_new:
-        model.state.fit(torch.from_numpy(dataset.state[rows]), windows.observation.state)
+        model.state.fit(torch.from_numpy(dataset.state[timesteps]), windows.observation.state)
         model.state.scaler.respread(_idle_spreads(dataset, dataset.state_vectors, dataset.state))
         model.state.scaler.respread(_noise_spreads(dataset))
-        factors = object_scale_factors(model.features, dataset.state[rows])
+        factors = object_scale_factors(model.features, dataset.state[timesteps])
         scaler = model.state.scaler
         scaler.respread({n: factors[n] * float(scaler.spread[n]) for n in np.flatnonzero(factors > 1).tolist()})
-    scenery = dataset.frames_at(rows[np.linspace(0, len(rows) - 1, _FRAMES_FOR_THE_SCENERY).astype(int)])
-    for encoder, frames in zip(model.encoders, scenery, strict=True):
-        encoder.fit(torch.from_numpy(frames))
+    scenery = dataset.images_at(timesteps[np.linspace(0, len(timesteps) - 1, _IMAGES_FOR_THE_SCENERY).astype(int)])
+    for encoder, images in zip(model.encoders, scenery, strict=True):
+        encoder.fit(torch.from_numpy(images))
     if has_new_tokenizer:
         is_endless = any(rotation.is_endless for rotation in dataset.space.rotations)
         chunks = targets.unscaled(windows.actions, windows.observation.state)
@@ -50,15 +54,17 @@ def fit_statistics(model: VQBeT, split: Split, is_new: bool, has_new_tokenizer: 
         ]
         spreads = _usual_speeds(dataset, typical) if targets.scaler.scaling == "MIN_MAX" else {}
         for column, (middle, spread) in spreads.items():
-            targets.scaler.origin[column], targets.scaler.spread[column] = middle - spread, spread
+            targets.scaler.origin[column] = middle - spread
+            targets.scaler.spread[column] = spread
         targets.scaler.respread(_idle_spreads(dataset, dataset.action_vectors, dataset.actions))
 
 
 def _idle_spreads(dataset: Dataset, vectors: list[Vector], table: NDArray[np.float32]) -> dict[int, float]:
     """For columns that only jitter. Scaled by their own spread, noise would weigh as much as any real movement."""
-    owners, spans = np.repeat(range(len(vectors)), [vector.width for vector in vectors]), np.ptp(table, axis=0)
+    owners = np.repeat(range(len(vectors)), [vector.width for vector in vectors])
+    spans = np.ptp(table, axis=0)
     steps = np.abs(np.diff(table, axis=0)[~dataset.is_first[1:]]).sum(axis=0) / len(table)
-    within = np.median([np.ptp(table[rows], axis=0) for rows in dataset.episodes.values()], axis=0)
+    within = np.median([np.ptp(table[timesteps], axis=0) for timesteps in dataset.episodes.values()], axis=0)
     widest = np.array([spans[owners == owner].max() for owner in owners])
     is_idle = (spans < _IDLE_SHARE * widest) & (steps > within / 10) & (spans < _MOST_SPREAD_OF_RESTS * within)
     return {column: float(widest[column]) / 4 for column in np.flatnonzero(is_idle).tolist()}
@@ -87,11 +93,11 @@ def _usual_speeds(dataset: Dataset, columns: list[Tensor]) -> dict[int, tuple[fl
     return found
 
 
-def _sampled_windows(dataset: Dataset, rows: NDArray[np.int64], config: PolicyConfig) -> Windows:
-    values_per_row = len(config.query_steps) * config.action_chunk_size * dataset.actions.shape[1]
-    values_per_row += config.n_obs_steps * dataset.state.shape[1]
-    sampled = rows[:: len(rows) * values_per_row // _MOST_VALUES + 1]
+def _sampled_windows(dataset: Dataset, timesteps: NDArray[np.int64], config: PolicyConfig) -> Windows:
+    values_per_timestep = len(config.query_steps) * config.action_chunk_size * dataset.actions.shape[1]
+    values_per_timestep += config.n_obs_steps * dataset.state.shape[1]
+    sampled = timesteps[:: len(timesteps) * values_per_timestep // _MOST_VALUES + 1]
     # Add the rows of each column's extremes, or a column that rarely changes could pass for constant.
-    tables = (dataset.actions[rows], dataset.state[rows])
-    extremes = rows[np.concatenate([find(table, axis=0) for table in tables for find in (np.argmin, np.argmax)])]
+    tables = (dataset.actions[timesteps], dataset.state[timesteps])
+    extremes = timesteps[np.concatenate([find(table, axis=0) for table in tables for find in (np.argmin, np.argmax)])]
     return dataset.windows(np.union1d(sampled, extremes), config, False)

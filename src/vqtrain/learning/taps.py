@@ -25,7 +25,8 @@ def velocity_columns(dataset: Dataset) -> list[int]:
 
 def is_tapped(dataset: Dataset, chunk_size: int) -> bool:
     """Steady velocities are better learned one by one: a policy that learns their sum moves a little too slowly."""
-    velocities, lag = dataset.actions[:, velocity_columns(dataset)], max(1, chunk_size // 8)
+    velocities = dataset.actions[:, velocity_columns(dataset)]
+    lag = max(1, chunk_size // 8)
     velocities = velocities[:, np.ptp(velocities, axis=0) > 0].astype(np.float64)
     if not velocities[lag:].size:
         return False

@@ -12,7 +12,7 @@ from vqtrain.config.features import Camera
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.policy.batch import Batch
 
-Rows = NDArray[np.int64]
+Timesteps = NDArray[np.int64]
 # Gives this training step's generator for a named purpose.
 Generators = Callable[[str], np.random.Generator]
 
@@ -25,8 +25,8 @@ class Transform:
 
     name: str
 
-    def draw(self, rows: Rows, generators: Generators) -> NDArray[Any]:
-        """An array with an entry for each of the `rows`."""
+    def draw(self, timesteps: Timesteps, generators: Generators) -> NDArray[Any]:
+        """An array with an entry for each of the `timesteps`."""
         raise NotImplementedError
 
     def apply(self, batch: Batch, drawn: Tensor) -> Batch:
@@ -48,9 +48,9 @@ class RandomCrop(Transform):
     name = "corners"
     cameras: list[Camera]
 
-    def draw(self, rows: Rows, generators: Generators) -> NDArray[Any]:
+    def draw(self, timesteps: Timesteps, generators: Generators) -> NDArray[Any]:
         margins = np.array([np.subtract(camera.resized, camera.cropped) for camera in self.cameras])
-        return generators("crop").integers(margins + 1, size=(len(rows), *margins.shape))
+        return generators("crop").integers(margins + 1, size=(len(timesteps), *margins.shape))
 
 
 @dataclass(eq=False)
@@ -58,8 +58,8 @@ class ColourJitter(Transform):
     name = "colours"
     n_cameras: int
 
-    def draw(self, rows: Rows, generators: Generators) -> NDArray[Any]:
-        return generators("colour").random((len(rows), self.n_cameras, 6), np.float32)
+    def draw(self, timesteps: Timesteps, generators: Generators) -> NDArray[Any]:
+        return generators("colour").random((len(timesteps), self.n_cameras, 6), np.float32)
 
 
 @dataclass(eq=False)
@@ -69,16 +69,16 @@ class KeypointNoise(Transform):
     n_cameras: int
     share: float  # of --policy.state_noise
 
-    def draw(self, rows: Rows, generators: Generators) -> NDArray[Any]:
-        shape = (len(rows), self.n_cameras, self.policy.n_frames, 2 * self.policy.spatial_softmax_num_keypoints)
+    def draw(self, timesteps: Timesteps, generators: Generators) -> NDArray[Any]:
+        shape = (len(timesteps), self.n_cameras, self.policy.n_frames, 2 * self.policy.spatial_softmax_num_keypoints)
         return generators("keypoints").standard_normal(shape, np.float32) * self.share * self.policy.state_noise
 
 
 class TaskDropout(Transform):
     name = "has_task"
 
-    def draw(self, rows: Rows, generators: Generators) -> NDArray[Any]:
-        return generators("task").random(len(rows)) >= _TASK_DROPOUT
+    def draw(self, timesteps: Timesteps, generators: Generators) -> NDArray[Any]:
+        return generators("task").random(len(timesteps)) >= _TASK_DROPOUT
 
     def apply(self, batch: Batch, drawn: Tensor) -> Batch:
         seen = batch.observation
@@ -93,6 +93,6 @@ class CodeSampling(Transform):
     name = "code_noise"
     policy: PolicyConfig
 
-    def draw(self, rows: Rows, generators: Generators) -> NDArray[Any]:
-        shape = (len(rows), len(self.policy.query_steps), self.policy.vqvae_n_layers, self.policy.vqvae_n_embed)
+    def draw(self, timesteps: Timesteps, generators: Generators) -> NDArray[Any]:
+        shape = (len(timesteps), len(self.policy.query_steps), self.policy.vqvae_n_layers, self.policy.vqvae_n_embed)
         return generators("codes").random(shape, np.float32)

@@ -13,12 +13,15 @@ from vqtrain.learning.cues import are_timed, shows_a_change
 from vqtrain.learning.taps import is_tapped
 from vqtrain.learning.tremor import movement_scale, tremor_reach
 
-_SHORTEST_SECONDS, _FEWEST_ROWS = 0.4, 4
+_SHORTEST_SECONDS = 0.4
+_FEWEST_TIMESTEPS = 4
 # A wait gets on at under this share of the mean pace. A joystick's small moves are taps between stops, and a policy
 # stalls in those stops. A hand that leads by position moves slowly where it must be precise, and that must stay.
-_SLOW_VELOCITIES, _SLOW_POSITIONS = 0.3, 0.1
+_SLOW_VELOCITIES = 0.3
+_SLOW_POSITIONS = 0.1
 # A move is smooth if its speed changes by less than this share from one part to the next, in the mean square.
-_MOST_UNEVENNESS, _ROUNDING = 0.3, 1e-4
+_MOST_UNEVENNESS = 0.3
+_ROUNDING = 1e-4
 # Taps of a key are smooth on average too, so among taps only an even speed counts.
 _MOST_UNEVENNESS_OF_TAPS = 0.03
 # Smoothness is judged only among parts that are at most this many times as fast as a wait.
@@ -38,13 +41,14 @@ class _Motion(NamedTuple):
 
 
 def _span(dataset: Dataset) -> int:
-    return max(_FEWEST_ROWS, round(_SHORTEST_SECONDS * dataset.fps))
+    return max(_FEWEST_TIMESTEPS, round(_SHORTEST_SECONDS * dataset.fps))
 
 
 def _find_waits(dataset: Dataset) -> _Motion | None:
-    drives, span = dataset.space.drives, _span(dataset)
-    stretches = [rows for episode in dataset.episodes for rows in dataset.stretches(episode)]
-    firsts = np.concatenate([np.arange(rows.start, rows.stop - span) for rows in stretches])
+    drives = dataset.space.drives
+    span = _span(dataset)
+    stretches = [timesteps for episode in dataset.episodes for timesteps in dataset.stretches(episode)]
+    firsts = np.concatenate([np.arange(timesteps.start, timesteps.stop - span) for timesteps in stretches])
     # Where no state follows the actions, a steady velocity would pass for a wait.
     if not (drives and len(firsts)):
         return None
@@ -52,7 +56,8 @@ def _find_waits(dataset: Dataset) -> _Motion | None:
     values = np.hstack([np.delete(dataset.actions, velocities, axis=1), commanded_state(dataset)])
     reach = _tremor_reach(dataset, velocities)
     scale = movement_scale(values, reach)
-    path, tremor = values / scale, reach / scale
+    path = values / scale
+    tremor = reach / scale
     paces = _beyond_tremor(path[firsts + span] - path[firsts], tremor) / span
 
     slow = _SLOW_VELOCITIES if 2 * len(velocities) > len(drives) else _SLOW_POSITIONS
@@ -60,7 +65,7 @@ def _find_waits(dataset: Dataset) -> _Motion | None:
     most_unevenness = _MOST_UNEVENNESS_OF_TAPS if is_tapped(dataset, 2 * span) else _MOST_UNEVENNESS
     is_smooth = _is_smooth_motion(path, slow_firsts, span, _STILL_SLOW * slow * paces.mean(), most_unevenness)
     # The second row is an edge too, since the first may be left over from the episode before.
-    edges = {row for rows in stretches for row in (*rows[:2], rows[-1])}
+    edges = {timestep for timesteps in stretches for timestep in (*timesteps[:2], timesteps[-1])}
     return _Motion(path, tremor, float(paces.mean()), velocities, _joined(slow_firsts[~is_smooth], span, edges))
 
 
@@ -77,7 +82,8 @@ def without_waits(dataset: Dataset, keeps_timed: bool = True) -> Dataset:
     if (motion := _find_waits(dataset)) is None:
         return dataset
     path, tremor, mean_pace, velocities, waits = motion
-    drives, first_state = dataset.space.drives, dataset.actions.shape[1] - len(velocities)
+    drives = dataset.space.drives
+    first_state = dataset.actions.shape[1] - len(velocities)
     # Dropped velocities are added to a kept one, so their path counts in full, or the sum could outgrow every step.
     tremor_of_positions = tremor.copy()
     tremor_of_positions[[first_state + drives[action] for action in velocities]] = 0
@@ -145,8 +151,8 @@ def commanded_state(dataset: Dataset) -> NDArray[np.float64]:
     for action, column in dataset.space.drives.items():
         if (joint := dataset.space.joints[action]).kind == "velocity":
             moves = joint.gain * dataset.actions[:, action]
-            for rows in (rows for episode in dataset.episodes for rows in dataset.stretches(episode)):
-                state[rows[1:], column] = state[rows[0], column] + moves[rows[:-1]].cumsum()
+            for timesteps in (timesteps for episode in dataset.episodes for timesteps in dataset.stretches(episode)):
+                state[timesteps[1:], column] = state[timesteps[0], column] + moves[timesteps[:-1]].cumsum()
     return state
 
 
@@ -158,8 +164,10 @@ def _joined(firsts: NDArray[np.int64], span: int, edges: set[int]) -> list[range
 
 def _strides(path: NDArray[np.float64], pace: float, tremor: NDArray[np.float64]) -> NDArray[np.bool_]:
     """The first row, and each that is a stride from the last one kept."""
-    is_kept, last = np.zeros(len(path), bool), 0
-    for row, place in enumerate(path):
-        if not row or _beyond_tremor(place - path[last], tremor) > pace:
-            is_kept[row], last = True, row
+    is_kept = np.zeros(len(path), bool)
+    last = 0
+    for timestep, place in enumerate(path):
+        if not timestep or _beyond_tremor(place - path[last], tremor) > pace:
+            is_kept[timestep] = True
+            last = timestep
     return is_kept

@@ -36,8 +36,10 @@ class BasicBlock(nn.Module):
 
     def __init__(self, n_in: int, width: int, stride: int, norm: Norm) -> None:
         super().__init__()
-        self.conv1, self.bn1 = _conv(n_in, width, 3, stride), norm(width)
-        self.conv2, self.bn2 = _conv(width, width, 3), norm(width)
+        self.conv1 = _conv(n_in, width, 3, stride)
+        self.bn1 = norm(width)
+        self.conv2 = _conv(width, width, 3)
+        self.bn2 = norm(width)
         self.downsample = _shortcut(n_in, width, stride, norm)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -50,9 +52,12 @@ class Bottleneck(nn.Module):
 
     def __init__(self, n_in: int, width: int, stride: int, norm: Norm) -> None:
         super().__init__()
-        self.conv1, self.bn1 = _conv(n_in, width, 1), norm(width)
-        self.conv2, self.bn2 = _conv(width, width, 3, stride), norm(width)
-        self.conv3, self.bn3 = _conv(width, width * self.expansion, 1), norm(width * self.expansion)
+        self.conv1 = _conv(n_in, width, 1)
+        self.bn1 = norm(width)
+        self.conv2 = _conv(width, width, 3, stride)
+        self.bn2 = norm(width)
+        self.conv3 = _conv(width, width * self.expansion, 1)
+        self.bn3 = norm(width * self.expansion)
         self.downsample = _shortcut(n_in, width * self.expansion, stride, norm)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -68,11 +73,13 @@ class ResNet(nn.Module):
 
     def __init__(self, block: type[BasicBlock | Bottleneck], depths: tuple[int, ...], norm: Norm) -> None:
         super().__init__()
-        self.conv1, self.bn1 = _conv(3, 64, 7, stride=2), norm(64)
+        self.conv1 = _conv(3, 64, 7, stride=2)
+        self.bn1 = norm(64)
         self.n_channels = 64
         stages = []
         for stage, depth in enumerate(depths):
-            width, blocks = 64 * 2**stage, []
+            width = 64 * 2**stage
+            blocks = []
             for index in range(depth):
                 blocks.append(block(self.n_channels, width, 2 if stage and not index else 1, norm))
                 self.n_channels = width * block.expansion
@@ -98,10 +105,12 @@ class PlainBackbone(nn.Sequential):
 
     def __init__(self, layers: list[tuple[int, int, int]], norm: Norm) -> None:
         super().__init__()
-        self.n_channels, self.stride = 3, 1
+        self.n_channels = 3
+        self.stride = 1
         for n_out, size, stride in layers:
             self.extend([_conv(self.n_channels, n_out, size, stride), norm(n_out), nn.ReLU(inplace=True)])
-            self.n_channels, self.stride = n_out, self.stride * stride
+            self.n_channels = n_out
+            self.stride = self.stride * stride
 
 
 # Each layer's channels, kernel size and stride.

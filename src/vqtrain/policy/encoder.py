@@ -36,7 +36,8 @@ class Encoder(nn.Module):
 
     def __init__(self, config: PolicyConfig, camera: Camera, n_tasks: int) -> None:
         super().__init__()
-        self.config, self.camera = config, camera
+        self.config = config
+        self.camera = camera
 
     def encode(self, pixels: Tensor) -> Tensor:
         """Cropped pixels (B, 3, H, W), from 0 to 1, to features (B, width), or to whatever `look` takes."""
@@ -53,13 +54,13 @@ class Encoder(nn.Module):
         """These are trained gently, at --policy.optimizer_lr_backbone."""
         return []
 
-    def fit(self, frames: Tensor) -> None:
+    def fit(self, images: Tensor) -> None:
         """Called when a new run or a fine-tune begins, with a sample of the resized uint8 frames (B, H, W, 3)."""
 
-    def forward(self, frames: Tensor, draws: Draws = NO_DRAWS) -> Tensor:
+    def forward(self, images: Tensor, draws: Draws = NO_DRAWS) -> Tensor:
         """Resized uint8 frames (B, F, H, W, 3), encoded as far as the task plays no part."""
-        pixels = rearrange(self.augmented(frames, draws) / 255, "b f h w rgb -> (b f) rgb h w")
-        return torch.unflatten(self.encode(pixels), 0, frames.shape[:2])
+        pixels = rearrange(self.augmented(images, draws) / 255, "b f h w rgb -> (b f) rgb h w")
+        return torch.unflatten(self.encode(pixels), 0, images.shape[:2])
 
     def features(self, encoded: Tensor, task: Tensor | None, draws: Draws = NO_DRAWS) -> Tensor:
         """What the transformer reads."""
@@ -69,25 +70,25 @@ class Encoder(nn.Module):
         """The features, then anything else (B, F, D) by which the policy's memory should know the frame."""
         return [self.look(encoded, task)]
 
-    def cropped(self, frames: Tensor, corners: Tensor | None) -> Tensor:
+    def cropped(self, images: Tensor, corners: Tensor | None) -> Tensor:
         """As floats. Without `corners`, the crop is centred."""
         if corners is None:
-            return frames[:, :, *self.camera.centre_crop].float()
-        return crop_each(frames, corners, *self.camera.cropped).float()
+            return images[:, :, *self.camera.centre_crop].float()
+        return crop_each(images, corners, *self.camera.cropped).float()
 
-    def augmented(self, frames: Tensor, draws: Draws) -> Tensor:
-        pixels = self.cropped(frames, draws.corners)
+    def augmented(self, images: Tensor, draws: Draws) -> Tensor:
+        pixels = self.cropped(images, draws.corners)
         return pixels if draws.colours is None or self.camera.depth_range else jitter_colours(pixels, draws.colours)
 
 
-def crop_each(frames: Tensor, corners: Tensor, height: int, width: int) -> Tensor:
+def crop_each(images: Tensor, corners: Tensor, height: int, width: int) -> Tensor:
     """Cut (B, F, H, W, 3) at each sample's own (top, left) in `corners` (B, 2)."""
-    rows = torch.arange(0, frames.numel(), frames.shape[3] * 3, device=frames.device).view(frames.shape[:3])
-    offsets = 3 * corners[:, 1].add(corners[:, 0], alpha=frames.shape[3])
+    rows = torch.arange(0, images.numel(), images.shape[3] * 3, device=images.device).view(images.shape[:3])
+    offsets = 3 * corners[:, 1].add(corners[:, 0], alpha=images.shape[3])
     starts = (rows[..., :height] + offsets[:, None, None]).flatten()
     # A view of the row that would start at each byte. On the CPU, index_select copies those 14 times as fast.
-    runs = frames.flatten().unfold(0, width * 3, 1)
-    return (runs.index_select(0, starts) if frames.is_cpu else runs[starts]).view(*frames.shape[:2], height, width, 3)
+    runs = images.flatten().unfold(0, width * 3, 1)
+    return (runs.index_select(0, starts) if images.is_cpu else runs[starts]).view(*images.shape[:2], height, width, 3)
 
 
 def jitter_colours(pixels: Tensor, draws: Tensor) -> Tensor:

@@ -10,21 +10,24 @@ from torch import Tensor, nn
 from vqtrain.config.features import DEFAULT_INPUT_SIZE, Camera
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.errors import UsageError
-from vqtrain.policy.alignment import Aligner
 from vqtrain.policy.backbones import make_backbone
+from vqtrain.policy.camera_shift import ShiftFinder
 from vqtrain.policy.encoder import NO_DRAWS, Draws, Encoder
+from vqtrain.policy.frozen_backbone import FrozenBackbone
 from vqtrain.policy.precision import in_float32
 from vqtrain.policy.pretrained import load_resnet
 from vqtrain.policy.tokens import one_hot_tasks
-from vqtrain.policy.trunk import Trunk
 from vqtrain.policy.vision import IMAGENET_MEAN, IMAGENET_STD, KEYPOINT_GAIN, SHARPNESS, places_on_a_map
 
 # These parameters start at zero, and the factors set how fast each grows beside the others.
-_TASK_FACTOR, _REGION_FACTOR, _OFFSET_FACTOR = 3.0, 5.0, 0.1
-_FRAMES_FOR_STATISTICS = 20
+_TASK_FACTOR = 3.0
+_REGION_FACTOR = 5.0
+_OFFSET_FACTOR = 0.1
+_IMAGES_FOR_STATISTICS = 20
 # How strongly a cell's hue counts beside its features, and the brightness below which a hue is mostly noise.
-_HUE_FACTOR, _DARK = 9.0, 10.0
-_SHIFT = slice(Trunk.n_channels, Trunk.n_channels + 2)
+_HUE_FACTOR = 9.0
+_DARK = 10.0
+_SHIFT = slice(FrozenBackbone.n_channels, FrozenBackbone.n_channels + 2)
 
 
 def hidden_width(config: PolicyConfig) -> int:
@@ -34,7 +37,7 @@ def hidden_width(config: PolicyConfig) -> int:
 def _hues_of(pixels: Tensor) -> Tensor:
     """Pixels (B, H, W, 3) to each cell's colour without its brightness (B, h, w, 3). Grey is about 0."""
     planes = pixels.permute(0, 3, 1, 2).contiguous()  # MPS pools a crop with channels last wrongly.
-    colours = F.avg_pool2d(planes, Trunk.stride, ceil_mode=True).permute(0, 2, 3, 1)
+    colours = F.avg_pool2d(planes, FrozenBackbone.stride, ceil_mode=True).permute(0, 2, 3, 1)
     return colours / (colours.mean(dim=-1, keepdim=True) + _DARK) - 1
 
 
@@ -53,12 +56,14 @@ class FrozenEncoder(Encoder):
 
     def __init__(self, config: PolicyConfig, camera: Camera, n_tasks: int) -> None:
         super().__init__(config, camera, n_tasks)
-        n_keypoints, n_hidden = config.spatial_softmax_num_keypoints, hidden_width(config)
+        n_keypoints = config.spatial_softmax_num_keypoints
+        n_hidden = hidden_width(config)
         self.width = 2 * n_keypoints
-        self.trunk, self.aligner = Trunk(), Aligner(camera.resized)
-        self.register_buffer("feature_mean", torch.zeros(Trunk.n_channels))
+        self.trunk = FrozenBackbone()
+        self.aligner = ShiftFinder(camera.resized)
+        self.register_buffer("feature_mean", torch.zeros(FrozenBackbone.n_channels))
         self.register_buffer("feature_std", torch.ones(()))
-        self.reduce = nn.Linear(Trunk.n_channels, n_hidden)
+        self.reduce = nn.Linear(FrozenBackbone.n_channels, n_hidden)
         # In the frozen features, a small object and its shadow look alike. Their hues differ clearly.
         self.hues = nn.Linear(3, n_hidden, bias=False) if config.use_hues else None
         # The task weighs the features, so that one keypoint can find whichever thing is named.
@@ -69,13 +74,13 @@ class FrozenEncoder(Encoder):
         self.regions = nn.Parameter(torch.zeros(n_keypoints, 5))
         # A place on the map is eight pixels wide, and its features tell where in it a thing lies.
         self.offsets = nn.Parameter(torch.zeros(n_keypoints, 2, n_hidden))
-        map_size = Trunk.map_size(camera.cropped)
+        map_size = FrozenBackbone.map_size(camera.cropped)
         places = places_on_a_map(*map_size)
         derived = {
             "pixel_mean": 255 * torch.tensor(IMAGENET_MEAN),
             "pixel_std": 255 * torch.tensor(IMAGENET_STD),
             "place_terms": torch.cat([places, places**2, places.prod(dim=1, keepdim=True)], dim=1),
-            "places_per_pixel": 2 / (Trunk.stride * (torch.tensor(map_size[::-1]) - 1).clamp(min=1)),
+            "places_per_pixel": 2 / (FrozenBackbone.stride * (torch.tensor(map_size[::-1]) - 1).clamp(min=1)),
         }
         for name, value in derived.items():
             self.register_buffer(name, value, persistent=False)
@@ -88,20 +93,20 @@ class FrozenEncoder(Encoder):
         load_resnet(resnet.to_empty(device="cpu"), self.config)
         self.trunk.copy_from(resnet)
 
-    def fit(self, frames: Tensor) -> None:
+    def fit(self, images: Tensor) -> None:
         """Take the usual scene from resized frames (B, H, W, 3), and before any training the features' statistics."""
         if self.camera.mount == "fixed":
-            self.aligner.fit(frames)
+            self.aligner.fit(images)
         if self.feature_mean.any():
             return
-        sampled = frames[:: len(frames) // _FRAMES_FOR_STATISTICS + 1, None]
-        features = self(sampled)[..., : Trunk.n_channels].flatten(0, -2).double()
+        sampled = images[:: len(images) // _IMAGES_FOR_STATISTICS + 1, None]
+        features = self(sampled)[..., : FrozenBackbone.n_channels].flatten(0, -2).double()
         self.feature_mean.copy_(features.mean(dim=0))
         self.feature_std.copy_(features.var(dim=0).mean().sqrt().clamp(min=0.1))
 
-    def forward(self, frames: Tensor, draws: Draws = NO_DRAWS) -> Tensor:
+    def forward(self, images: Tensor, draws: Draws = NO_DRAWS) -> Tensor:
         """Resized frames (B, F, H, W, 3) to maps (B, F, h, w, D): features, the camera's shift, and any hues."""
-        pixels = frames.flatten(0, 1).float()
+        pixels = images.flatten(0, 1).float()
         standardized = (pixels[:, *self.camera.centre_crop] - self.pixel_mean) / self.pixel_std
         maps = self.trunk(standardized.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         with in_float32(pixels):
@@ -109,7 +114,7 @@ class FrozenEncoder(Encoder):
             parts = [maps.float(), shifts[:, None, None].expand(*maps.shape[:3], -1)]
             if self.hues is not None:
                 parts.append(_hues_of(pixels[:, *self.camera.centre_crop]))
-        return rearrange(torch.cat(parts, dim=-1), "(b f) h w d -> b f h w d", f=frames.shape[1])
+        return rearrange(torch.cat(parts, dim=-1), "(b f) h w d -> b f h w d", f=images.shape[1])
 
     def features(self, encoded: Tensor, task: Tensor | None, draws: Draws = NO_DRAWS) -> Tensor:
         points = self.describe(encoded, task)[0]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from vqtrain.config.policy import PolicyConfig
 
-N_OUTLINE_STEPS = 8
+N_FUTURE_STATES = 8
 _MOST_KNOTS = 9
 _OWN_SHARE = 0.2
 
@@ -38,7 +38,8 @@ class CodeHead(nn.Module):
 
     def forward(self, features: Tensor, choose: Chooser) -> tuple[Tensor, Tensor]:
         """(..., D) to logits (..., G, K) and the chosen codes (..., G)."""
-        logits, codes = [], []
+        logits = []
+        codes = []
         for layer, linear in enumerate(self.layers):
             logits.append(linear(features).float())
             codes.append(choose(logits[-1], layer))
@@ -90,9 +91,9 @@ class OutlineHead(nn.Module):
 
     def __init__(self, camera_width: int, state_width: int) -> None:
         super().__init__()
-        self.linear = nn.Linear(camera_width, N_OUTLINE_STEPS * state_width)
+        self.linear = nn.Linear(camera_width, N_FUTURE_STATES * state_width)
 
     def forward(self, cameras: list[Tensor]) -> Tensor:
         """Each camera's features (B, F, D) to (B, N_OUTLINE_STEPS, S)."""
         flat: Tensor = self.linear(torch.cat([features[:, -1] for features in cameras], dim=-1))
-        return flat.reshape(len(flat), N_OUTLINE_STEPS, -1)
+        return flat.reshape(len(flat), N_FUTURE_STATES, -1)

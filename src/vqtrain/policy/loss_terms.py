@@ -38,7 +38,8 @@ class LossTerm:
     """Every mean is over the whole batch, masked parts included, so that micro-batches and ranks weigh the same."""
 
     def __init__(self, model: VQBeT) -> None:
-        self.model, self.config = model, model.config
+        self.model = model
+        self.config = model.config
 
     def __call__(self, forward: ForwardPass, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """The weighted loss, and unweighted values to log."""

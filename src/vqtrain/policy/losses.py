@@ -25,7 +25,8 @@ class Losses(NamedTuple):
 class TokenizerLoss(nn.Module):
     def __init__(self, model: VQBeT) -> None:
         super().__init__()
-        self.targets, self.tokenizer = model.targets, model.tokenizer
+        self.targets = model.targets
+        self.tokenizer = model.tokenizer
 
     def forward(self, batch: Batch) -> Losses:
         chunks = self.targets(batch.actions, batch.observation.state)
@@ -54,15 +55,17 @@ class TransformerLoss(nn.Module):
         return Losses(sum(losses[1:], losses[0]), means, {})
 
     def _cameras(self, batch: Batch) -> list[Tensor]:
-        seen, features = batch.observation, []
+        seen = batch.observation
+        features = []
         for index, encoder in enumerate(self.model.encoders):
             draws = Draws(**{name: batch.draws[name][:, index] for name in Draws._fields if name in batch.draws})
-            encoded = batch.cached_features[index] if batch.cached_features else encoder(seen.frames[index], draws)
+            encoded = batch.cached_features[index] if batch.cached_features else encoder(seen.images[index], draws)
             features.append(encoder.features(encoded, seen.task, draws).float())
         return features
 
     def _waypoints(self, batch: Batch, cameras: list[Tensor], past: Summary | None) -> WaypointPass:
-        model, seen = self.model, batch.observation
+        model = self.model
+        seen = batch.observation
         assert model.waypoints is not None
         noises = batch.draws.get("state_noise", 0.0), batch.draws.get("joint_blur", 0.0)
         estimates = model.estimate_waypoint(seen.state, cameras, seen.task, past, noises)
@@ -71,7 +74,9 @@ class TransformerLoss(nn.Module):
         return WaypointPass(estimates, torch.where(is_known, recorded, estimates.combined().detach()), is_known)
 
     def _forward_pass(self, batch: Batch) -> ForwardPass:
-        model, config, true_state = self.model, self.model.config, batch.observation.state
+        model = self.model
+        config = self.model.config
+        true_state = batch.observation.state
         state = true_state + batch.draws.get("state_noise", 0)
         with torch.no_grad(), in_float32(state):
             # Measured from the perturbed state, a relative target leads back to the demonstration.

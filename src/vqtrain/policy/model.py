@@ -13,9 +13,9 @@ from vqtrain.policy.encoder import Encoder
 from vqtrain.policy.encoders import encoder_named
 from vqtrain.policy.heads import Chooser, CodeHead, OffsetHead, OutlineHead, SmoothOffsetHead, drawn_codes
 from vqtrain.policy.history import HistoryEncoder, Summary
-from vqtrain.policy.memory import Memory
 from vqtrain.policy.normalization import ActionTargets, StateInput
 from vqtrain.policy.precision import in_float32
+from vqtrain.policy.status_table import StatusTable
 from vqtrain.policy.tokenizer import Tokenizer
 from vqtrain.policy.tokens import LAYOUTS, TaskInput
 from vqtrain.policy.transformer import Transformer
@@ -25,7 +25,8 @@ from vqtrain.policy.waypoints import Estimates, WaypointPredictor
 class VQBeT(nn.Module):
     def __init__(self, config: PolicyConfig, features: Features) -> None:
         super().__init__()
-        self.config, self.features = config, features
+        self.config = config
+        self.features = features
         action_width = len(features.action_names)
         self.targets = ActionTargets(config, features)
         self.tokenizer = Tokenizer(config, action_width)
@@ -51,7 +52,7 @@ class VQBeT(nn.Module):
             self.waypoints = WaypointPredictor(
                 features, self.state.width, encoders, config.gpt_input_dim, history_width
             )
-        self.memory: Memory | None = None
+        self.memory: StatusTable | None = None
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @property
@@ -62,15 +63,15 @@ class VQBeT(nn.Module):
     def encoders(self) -> list[Encoder]:
         return cast(list[Encoder], list(self.cameras))
 
-    def encode_frames(self, frames: list[Tensor]) -> list[Tensor]:
+    def encode_images(self, images: list[Tensor]) -> list[Tensor]:
         """Each camera's uint8 frames (B, F, H, W, 3), of any resolution, encoded as far as the task plays no part."""
         return [
             encoder(resize(stack.flatten(0, 1), camera.resized).unflatten(0, stack.shape[:2]).to(self.device))
-            for encoder, camera, stack in zip(self.cameras, self.features.cameras, frames, strict=True)
+            for encoder, camera, stack in zip(self.cameras, self.features.cameras, images, strict=True)
         ]
 
     def camera_features(self, encoded: list[Tensor], task: Tensor | None) -> list[Tensor]:
-        """From `encode_frames` on to each camera's features (B, F, D)."""
+        """From `encode_images` on to each camera's features (B, F, D)."""
         task = None if task is None else task.to(self.device)
         return [encoder.features(own, task) for encoder, own in zip(self.encoders, encoded, strict=True)]
 
@@ -134,8 +135,9 @@ class VQBeT(nn.Module):
 
     def predict_chunk(self, observation: Observation, noise: Tensor) -> Tensor:
         """The chunk (B, C, A) from the newest step on, in the dataset's units. Uniform noise (B, G, K) draws codes."""
-        state, noise = observation.state.to(self.device), noise.to(self.device)
-        cameras = observation.encoded or self.camera_features(self.encode_frames(observation.frames), observation.task)
+        state = observation.state.to(self.device)
+        noise = noise.to(self.device)
+        cameras = observation.encoded or self.camera_features(self.encode_images(observation.images), observation.task)
         past = self.summarize(observation.history)
         waypoint = self.estimate_waypoint(state, cameras, observation.task, past).combined() if self.waypoints else None
         tokens = self.embed(state, cameras, observation.task, past, waypoint)
@@ -145,7 +147,9 @@ class VQBeT(nn.Module):
 
     def describe(self, state: Tensor, encoded: list[Tensor], task: Tensor | None) -> tuple[list[Tensor], list[Tensor]]:
         """Each camera's features (B, F, D), and the parts (B, D) by which the memory knows the newest step."""
-        task, cameras, parts = None if task is None else task.to(self.device), [], [self.state(state.to(self.device))]
+        task = None if task is None else task.to(self.device)
+        cameras = []
+        parts = [self.state(state.to(self.device))]
         for encoder, own in zip(self.encoders, encoded, strict=True):
             seen = encoder.describe(own, task)
             cameras.append(seen[0])
@@ -164,5 +168,5 @@ class VQBeT(nn.Module):
             return chunk, 0 * chunk[:, 0, 0], 0 * chunk[:, 0, 0]
         own_task = task.to(self.device) if self.task and task is not None else None
         past = self.summarize(history)
-        progress, strangeness = self.memory(torch.cat(parts, dim=1), own_task, past.progress if past else None)
-        return chunk, progress, strangeness
+        progress, novelty = self.memory(torch.cat(parts, dim=1), own_task, past.progress if past else None)
+        return chunk, progress, novelty

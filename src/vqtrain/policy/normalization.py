@@ -69,7 +69,8 @@ class StateInput(nn.Module):
         columns: list[int] = []
         references: list[int] = []
         for key, reference_key in config.relative_states.items():
-            points, origin = features.state_columns(key), features.state_columns(reference_key)
+            points = features.state_columns(key)
+            origin = features.state_columns(reference_key)
             if len(points) % len(origin):
                 raise UsageError(
                     f"--policy.relative_states: the width of {key} ({len(points)}) must be a multiple of "

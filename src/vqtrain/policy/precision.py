@@ -28,7 +28,8 @@ def tf32(is_allowed: bool) -> Iterator[None]:
         "none" if own.fp32_precision == parent.fp32_precision else own.fp32_precision
         for own, parent in zip(newer, parents, strict=True)
     ]
-    products, convolutions = "highest", True
+    products = "highest"
+    convolutions = True
     # The older interface cannot be read once the newer has been used. It then still holds its defaults.
     with suppress(RuntimeError):
         products = torch.get_float32_matmul_precision()

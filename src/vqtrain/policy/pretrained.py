@@ -10,8 +10,8 @@ from vqtrain import hub
 from vqtrain.checkpoints import WEIGHTS
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.errors import UsageError
-from vqtrain.formats.native import read_tensors
-from vqtrain.policy import trunk
+from vqtrain.policy import frozen_backbone
+from vqtrain.policy_io.native import read_tensors
 
 
 def load_weights(module: nn.Module, weights: dict[str, Tensor], origin: str) -> None:
@@ -26,7 +26,7 @@ def load_weights(module: nn.Module, weights: dict[str, Tensor], origin: str) -> 
 
 def _pretrained_source(config: PolicyConfig, asked: str) -> str:
     if asked == "auto":
-        return trunk.HUB_ID if config.has_default_encoder else f"timm/{config.vision_backbone}.a1_in1k"
+        return frozen_backbone.HUB_ID if config.has_default_encoder else f"timm/{config.vision_backbone}.a1_in1k"
     if match := re.fullmatch(r"ResNet(\d+)_Weights\.(?:IMAGENET1K_V([12])|DEFAULT)", asked):
         second = match[2] == "2" or (not match[2] and match[1] == "50")
         return f"timm/resnet{match[1]}.{'tv2' if second else 'tv'}_in1k"
@@ -34,7 +34,8 @@ def _pretrained_source(config: PolicyConfig, asked: str) -> str:
 
 
 def load_resnet(resnet: nn.Module, config: PolicyConfig) -> None:
-    source, own = _pretrained_source(config, config.pretrained_backbone_weights or "auto"), resnet.state_dict()
+    source = _pretrained_source(config, config.pretrained_backbone_weights or "auto")
+    own = resnet.state_dict()
     try:
         path = Path(os.path.expanduser(source))
         if not os.path.exists(path) and hub.is_hub_id(source) and path.suffix != ".safetensors":

@@ -49,7 +49,8 @@ class ResidualQuantizer(nn.Module):
 
     def encode(self, latents: Tensor) -> Tensor:
         """(B, D) to codes (B, G)."""
-        residual, codes = latents.detach().float(), []
+        residual = latents.detach().float()
+        codes = []
         for codebook in self.codebooks:
             codes.append(_nearest(residual, codebook))
             residual = residual - codebook.index_select(0, codes[-1])
@@ -62,7 +63,9 @@ class ResidualQuantizer(nn.Module):
     def forward(self, latents: Tensor) -> Quantized:
         latents = latents.float()
         so_far: Tensor | None = None
-        errors, counts, sums = [], [], []
+        errors = []
+        counts = []
+        sums = []
         for codebook in self.codebooks:
             residual = latents.detach() if so_far is None else latents.detach() - so_far
             codes = _nearest(residual, codebook)
@@ -97,7 +100,9 @@ class ResidualQuantizer(nn.Module):
             residual = candidates[layer].float()
             for codebook in self.codebooks[:layer]:
                 residual = residual - codebook[_nearest(residual, codebook)]
-            vectors, counts, sums = self.codebooks[layer], self.running_counts[layer], self.running_sums[layer]
+            vectors = self.codebooks[layer]
+            counts = self.running_counts[layer]
+            sums = self.running_sums[layer]
             vectors.copy_(torch.where(in_use[:, None], vectors, residual))
             counts.copy_(torch.where(in_use, counts, 1.0))
             sums.copy_(torch.where(in_use[:, None], sums, residual))

@@ -15,7 +15,8 @@ from vqtrain.policy.pretrained import load_resnet
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 # For all but the trained ResNets: maps peak sooner, and keypoints vary about as much as the scaled state beside them.
-SHARPNESS, KEYPOINT_GAIN = 2.0, 3.0
+SHARPNESS = 2.0
+KEYPOINT_GAIN = 3.0
 
 
 def places_on_a_map(height: int, width: int) -> Tensor:
@@ -62,10 +63,10 @@ class TrainedEncoder(Encoder):
         for name, value in derived.items():
             self.register_buffer(name, value, persistent=False)
 
-    def fit(self, frames: Tensor) -> None:
+    def fit(self, images: Tensor) -> None:
         """Take the scenery from resized frames (B, H, W, 3)."""
         if self.background is not None and self.is_fixed:
-            self.background.copy_(frames.median(dim=0).values)
+            self.background.copy_(images.median(dim=0).values)
 
     def load_pretrained(self) -> None:
         if self.pretrained_parameters():
@@ -75,19 +76,20 @@ class TrainedEncoder(Encoder):
         is_pretrained = self.config.takes_pretrained_weights and self.config.pretrained_backbone_weights
         return list(self.backbone.parameters()) if is_pretrained else []
 
-    def forward(self, frames: Tensor, draws: Draws = NO_DRAWS) -> Tensor:
-        pixels, (corners, _, keypoint_noise) = self.augmented(frames, draws), draws
+    def forward(self, images: Tensor, draws: Draws = NO_DRAWS) -> Tensor:
+        pixels = self.augmented(images, draws)
+        (corners, _, keypoint_noise) = draws
         # Whole rows at once: broadcasting over an axis of three is several times slower on the CPU.
         std = (255 * self.pixel_std).repeat(pixels.shape[3])
         if self.background is None:
             mean = (255 * self.pixel_mean).repeat(pixels.shape[3])
         else:
-            mean = self.cropped(self.background.expand(len(frames), 1, -1, -1, -1), corners).flatten(3)
+            mean = self.cropped(self.background.expand(len(images), 1, -1, -1, -1), corners).flatten(3)
         rows = pixels.flatten(3).sub_(mean).div_(std)
         # This view is channels-last in memory, the layout in which convolutions are fastest.
         maps = self.keypoints(self.backbone(rearrange(rows, "b f h (w rgb) -> (b f) rgb h w", rgb=3)))
         points = spatial_softmax(SHARPNESS * maps.float() if self.output is None else maps, self.places)
-        points = points.reshape(-1, frames.shape[1], self.width)
+        points = points.reshape(-1, images.shape[1], self.width)
         if self.is_fixed and corners is not None:
             with in_float32(points):
                 points = points + ((corners - self.centred_corner) @ self.shift_per_pixel)[:, None]

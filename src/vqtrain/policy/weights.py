@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from vqtrain.errors import UsageError
-from vqtrain.formats.lookup import load_policy
-from vqtrain.formats.native import SavedPolicy
 from vqtrain.policy.frozen import hidden_width
-from vqtrain.policy.memory import Memory
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.normalization import StateInput
 from vqtrain.policy.pretrained import load_weights
+from vqtrain.policy.status_table import StatusTable
+from vqtrain.policy_io.lookup import load_policy
+from vqtrain.policy_io.native import SavedPolicy
 
 
 def restore(saved: SavedPolicy) -> VQBeT:
@@ -21,7 +21,7 @@ def restore(saved: SavedPolicy) -> VQBeT:
     with torch.random.fork_rng(devices=[]):
         model = VQBeT(saved.config, saved.features)
     if "memory.keys" in saved.weights:
-        model.memory = Memory(*saved.weights["memory.keys"].shape)
+        model.memory = StatusTable(*saved.weights["memory.keys"].shape)
     # Before format 4 a task had no gains on the state, which is the same as gains of zero.
     neutral = {"task.state_gains": model.task.state_gains.detach()} if model.task else {}
     load_weights(model, neutral | saved.weights, "The saved weights")

@@ -9,7 +9,7 @@ from vqtrain.config.commands import TrainConfig
 from vqtrain.data.assembly import Request, look_at_frames, survey_dataset
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.findings import Findings
-from vqtrain.data.suspects.ranking import add_policy_errors
+from vqtrain.data.unusual.ranking import add_policy_errors
 from vqtrain.errors import UsageError
 from vqtrain.evaluation.check_page import CHECK_PAGE, write_check
 from vqtrain.evaluation.held_out import episode_errors
@@ -24,7 +24,8 @@ from vqtrain.training.plan import RunPlan, layered
 def check_dataset(config: TrainConfig, dataset: object = None) -> dict[str, Any]:
     """Do what `vqtrain check` does, and return check.json's content. Training will start if it has no `problems`."""
     inspection = _Inspection(layered(config, is_handed_data=dataset is not None))
-    config, findings = inspection.config, inspection.findings
+    config = inspection.config
+    findings = inspection.findings
     try:
         inspection.run(dataset)
     except UsageError as error:
@@ -34,12 +35,14 @@ def check_dataset(config: TrainConfig, dataset: object = None) -> dict[str, Any]
     for label, texts in (("Assumed", findings.notes), ("Warning", findings.warnings)):
         for text in texts:
             console.say(f"{label}: {console.one_line(text)}")
-    suspects = {e: reasons for e, reasons in findings.suspects().items() if e not in findings.bad_episodes}
-    for episode, reasons in suspects.items():
+    unusual_episodes = {
+        e: reasons for e, reasons in findings.unusual_episodes().items() if e not in findings.bad_episodes
+    }
+    for episode, reasons in unusual_episodes.items():
         console.say(f"Suspect: episode {episode}. {console.one_line(' '.join(reasons))}")
-    if suspects:
-        console.say(f"To train without the suspects: {findings.flag_without_suspects()}")
-    if config.output_dir or suspects:
+    if unusual_episodes:
+        console.say(f"To train without the suspects: {findings.flag_without_unusual()}")
+    if config.output_dir or unusual_episodes:
         with writing_to(inspection.folder):
             write_check(inspection.folder, inspection.dataset, findings)
         console.say(f"Wrote {inspection.folder / CHECK_PAGE}")
@@ -48,11 +51,15 @@ def check_dataset(config: TrainConfig, dataset: object = None) -> dict[str, Any]
 
 class _Inspection:
     def __init__(self, config: TrainConfig) -> None:
-        self.config, self.findings, self.folder = config, Findings(), config.output_dir or dated_folder("check")
+        self.config = config
+        self.findings = Findings()
+        self.folder = config.output_dir or dated_folder("check")
         self.dataset: Dataset | None = None
 
     def run(self, handed: object) -> None:
-        config, findings, run = self.config, self.findings, self.config.output_dir
+        config = self.config
+        findings = self.findings
+        run = self.config.output_dir
         checkpoint = resume.find_checkpoint(run, config.resume, config.checkpoint_path) if run else None
         start = preparation.Start.read(config, checkpoint)
         request, dataset = preparation.survey(config, start, handed, findings)

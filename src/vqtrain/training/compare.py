@@ -40,7 +40,9 @@ def compare(runs: Sequence[str | Path]) -> dict[str, Any]:
     """
     if len(folders := [Path(run).expanduser() for run in runs]) < 2:
         raise UsageError("Name two runs or more: vqtrain compare RUN RUN...")
-    names, settings, scores = list(map(str, folders)), list(map(_settings, folders)), list(map(_scores, folders))
+    names = list(map(str, folders))
+    settings = list(map(_settings, folders))
+    scores = list(map(_scores, folders))
     outcomes = {
         "robot": dict(zip(names, map(trials.read_trials, folders), strict=True)),
         "simulation": {
@@ -85,7 +87,8 @@ def _by_seed(names: list[str], settings: list[dict[str, Any]], scores: list[Line
 
 
 def as_text(found: dict[str, Any]) -> str:
-    names, scores = found["runs"], found["scores"]
+    names = found["runs"]
+    scores = found["scores"]
     differing = [[f"--{name}", *map(_show, values)] for name, values in found["settings"].items()]
     rows = [["setting", *names], *(differing or [["(all are the same)", *[""] * len(names)]])]
     rows += [[""] * len(rows[0]), ["score", *names], ["step", *(f"{step:,}" for step in scores["step"])]]

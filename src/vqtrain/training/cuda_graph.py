@@ -34,7 +34,9 @@ class GraphUpdater(Updater):
             group["capturable"] = True
         self._pace: list[Any] = [torch.tensor(number, device=launch.device) for number in phase.pace(phase.steps[0])]
         self._batches: list[Batch] = []
-        self._stream, self._graph, self._n_updates = torch.cuda.Stream(), torch.cuda.CUDAGraph(), 0
+        self._stream = torch.cuda.Stream()
+        self._graph = torch.cuda.CUDAGraph()
+        self._n_updates = 0
 
     def _compute(self, pace: Pace, batches: list[Batch]) -> None:
         self._batches = self._batches or tree_map_only(Tensor, torch.empty_like, batches)

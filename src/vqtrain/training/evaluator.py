@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 from vqtrain.evaluation import held_out, rollouts
 from vqtrain.evaluation.environments import Environment
 from vqtrain.policy.model import VQBeT
-from vqtrain.portable.runner import Options
+from vqtrain.runtime.runner import Options
 from vqtrain.training.failures import memory_explained
 from vqtrain.training.launch import Launch
 from vqtrain.training.plan import RunPlan
 
-_MOST_HELD_OUT_ROWS, _MOST_HELD_OUT_FRAMES = 2000, 256
+_MOST_HELD_OUT_ROWS = 2000
+_MOST_HELD_OUT_FRAMES = 256
 
 
 class Evaluation(NamedTuple):
@@ -22,24 +23,29 @@ class Evaluation(NamedTuple):
 
 class Evaluator:
     def __init__(self, plan: RunPlan, launch: Launch, model: VQBeT) -> None:
-        self.plan, self.launch, config = plan, launch, plan.config
+        self.plan = plan
+        self.launch = launch
+        config = plan.config
         self.environment = None
         if plan.rolls_out_at(config.steps):
             self.environment = Environment(config.env, plan.features, config.eval.task, plan.split)
-            self.environment.rehearse(model)
+            self.environment.preflight(model)
 
     def evaluate(self, step: int, model: VQBeT, should_stop: Callable[[], bool]) -> Evaluation | None:
         """None if a rank gave up because of `should_stop`.
 
         Step 0 is the policy that a fine-tune begins with. It is scored whenever the last step is, to compare the two.
         """
-        config, launch, split = self.plan.config, self.launch, self.plan.split
-        errors, episodes = None, []
+        config = self.plan.config
+        launch = self.launch
+        split = self.plan.split
+        errors = None
+        episodes = []
         model.eval()
         with launch.together(), memory_explained("evaluating", config):
             if self.plan.measures_at(step or config.steps) and launch.is_main:
                 most_rows = _MOST_HELD_OUT_FRAMES if model.cameras else _MOST_HELD_OUT_ROWS
-                errors = held_out.measure(model, split, most_rows, should_stop, in_changed_rooms=step == config.steps)
+                errors = held_out.measure(model, split, most_rows, should_stop, in_changed_scenes=step == config.steps)
             if self.plan.rolls_out_at(step or config.steps) and self.environment:
                 groups = rollouts.seed_groups(config.seed, config.eval.n_episodes)[launch.rank :: launch.n_ranks]
                 filmed = range(config.seed, config.seed + config.eval.n_videos)

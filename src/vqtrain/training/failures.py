@@ -23,7 +23,8 @@ _REMEDIES: dict[Stage, str] = {
 
 def _enlarged(config: TrainConfig) -> list[str]:
     """The flags that make the model larger than the default one."""
-    flags, found = flags_of(TrainConfig), []
+    flags = flags_of(TrainConfig)
+    found = []
     for name, value in settings_of(config).items():
         is_larger = type(value) is int and value > (flags[name].default or 0)
         if flags[name].is_architecture and (is_larger or str(value).startswith("resnet")):

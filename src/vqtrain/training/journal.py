@@ -10,16 +10,16 @@ from typing import Concatenate, ParamSpec
 from vqtrain import console
 from vqtrain.checkpoints import POLICY
 from vqtrain.data.findings import name_episodes
-from vqtrain.data.suspects.ranking import add_policy_errors
+from vqtrain.data.unusual.ranking import add_policy_errors
 from vqtrain.errors import RunError, first_line
 from vqtrain.evaluation import held_out, rollouts, verdict
 from vqtrain.evaluation.check_page import CHECK_PAGE, write_check
 from vqtrain.evaluation.report import Report
 from vqtrain.export import upload
-from vqtrain.formats.native import SavedPolicy, Trained
 from vqtrain.learning import optimizers
 from vqtrain.learning.phases import Phase
 from vqtrain.policy.model import VQBeT
+from vqtrain.policy_io.native import SavedPolicy, Trained
 from vqtrain.training.evaluator import Evaluation
 from vqtrain.training.launch import Launch
 from vqtrain.training.plan import RunPlan
@@ -43,8 +43,12 @@ def _on_first_rank(method: Callable[Concatenate["Journal", P], None]) -> Callabl
 
 class Journal:
     def __init__(self, plan: RunPlan, launch: Launch, folder: RunFolder, position: Position) -> None:
-        self.plan, self.launch, self.folder, self.position = plan, launch, folder, position
-        self._trackers, self._report = Trackers(plan), Report(folder.path, plan.repeatable, plan.split)
+        self.plan = plan
+        self.launch = launch
+        self.folder = folder
+        self.position = position
+        self._trackers = Trackers(plan)
+        self._report = Report(folder.path, plan.repeatable, plan.split)
         self._began_at = self._saved_at = time.monotonic()
 
     @_on_first_rank
@@ -75,7 +79,8 @@ class Journal:
 
     @_on_first_rank
     def log_evaluation(self, model: VQBeT, evaluation: Evaluation) -> None:
-        step, figures = self.position.step, evaluation.errors
+        step = self.position.step
+        figures = evaluation.errors
         if figures:
             console.say(f"Step {step}: {verdict.describe(figures, per_joint=step == self.plan.config.steps)}")
         if evaluation.rollouts:
@@ -109,12 +114,15 @@ class Journal:
 
     @_on_first_rank
     def finish(self, model: VQBeT) -> None:
-        config, folder, step = self.plan.config, self.folder, self.position.step
+        config = self.plan.config
+        folder = self.folder
+        step = self.position.step
         self._check_episodes(model)
         self._report.refresh(model, folder.lines, step, is_urgent=True)
-        rows, is_uploaded = [["report", str(self._report.path)]], True
-        if suspects := self.plan.split.dataset.findings.suspects():
-            rows.append(["suspects", f"{folder.path / CHECK_PAGE} ({name_episodes(suspects)})"])
+        rows = [["report", str(self._report.path)]]
+        is_uploaded = True
+        if unusual_episodes := self.plan.split.dataset.findings.unusual_episodes():
+            rows.append(["suspects", f"{folder.path / CHECK_PAGE} ({name_episodes(unusual_episodes)})"])
         if config.save_checkpoint and folder.last_good:
             rows.append(["policy", str(folder.last_good / POLICY)])
             if best := folder.best():

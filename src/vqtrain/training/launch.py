@@ -98,7 +98,8 @@ class Launch:
         for rank, failure in enumerate(self.gather(own and (own.exit_status, str(own)))):
             if failure:
                 shared = own if own and rank == self.rank else VQTrainError(f"On rank {rank}: {failure[1]}")
-                shared.exit_status, shared.is_told_elsewhere = failure[0], not self.is_main
+                shared.exit_status = failure[0]
+                shared.is_told_elsewhere = not self.is_main
                 raise shared
 
     def told_once(self, error: VQTrainError) -> VQTrainError:
@@ -171,7 +172,8 @@ def _can_record_graphs(launch: Launch) -> bool:
 @contextlib.contextmanager
 def _tuned(device: torch.device, deterministic: bool) -> Iterator[None]:
     """torch's settings for the whole process, which the caller gets back as they were."""
-    benchmark, warns_only = torch.backends.cudnn.benchmark, torch.is_deterministic_algorithms_warn_only_enabled()
+    benchmark = torch.backends.cudnn.benchmark
+    warns_only = torch.is_deterministic_algorithms_warn_only_enabled()
     was_deterministic = torch.are_deterministic_algorithms_enabled()
     with contextlib.ExitStack() as restored:
         if device.type in ("cuda", "xpu"):

@@ -6,7 +6,7 @@ from vqtrain import console
 from vqtrain.errors import RunError
 from vqtrain.learning.batches import Batches
 from vqtrain.learning.phases import Phase
-from vqtrain.learning.remembering import remember
+from vqtrain.learning.status_table import build_status_table
 from vqtrain.training.cuda_graph import updater_for
 from vqtrain.training.evaluator import Evaluator
 from vqtrain.training.journal import Journal
@@ -19,13 +19,22 @@ class Loop:
     def __init__(
         self, phase: Phase, batches: Batches, evaluator: Evaluator, journal: Journal, stop: StopRequest
     ) -> None:
-        self.phase, self.batches, self.evaluator, self.journal, self.stop = phase, batches, evaluator, journal, stop
-        self.plan, self.launch, self.position = journal.plan, journal.launch, journal.position
+        self.phase = phase
+        self.batches = batches
+        self.evaluator = evaluator
+        self.journal = journal
+        self.stop = stop
+        self.plan = journal.plan
+        self.launch = journal.launch
+        self.position = journal.position
         self.updater = updater_for(phase, self.launch, self.plan)
-        self._saved_step, self._logged = self.position.step, (self.position.step, time.perf_counter())
+        self._saved_step = self.position.step
+        self._logged = (self.position.step, time.perf_counter())
 
     def run(self) -> None:
-        phase, plan, position = self.phase, self.plan, self.position
+        phase = self.phase
+        plan = self.plan
+        position = self.position
         # The run may have been stopped between a save and its evaluation.
         if plan.evaluates_at(position.step) and not self.journal.has_evaluation():
             self._evaluate()
@@ -35,7 +44,8 @@ class Loop:
                 steps, self.batches.stream(steps, position.n_samples, phase.observes), strict=True
             ):
                 self.updater.update(step, batches)
-                position.step, position.n_samples = step, position.n_samples + self.batches.global_size
+                position.step = step
+                position.n_samples = position.n_samples + self.batches.global_size
                 show(step, self._log() if plan.logs_at(step) else "")
                 if step == plan.config.steps:
                     self._learn_status()
@@ -45,8 +55,11 @@ class Loop:
 
     def _log(self) -> str:
         self._refuse_divergence()
-        step, metrics, now = self.position.step, self.updater.metrics(), time.perf_counter()
-        seconds, rate = (now - self._logged[1]) / (step - self._logged[0]), float(self.phase.pace(step).rate)
+        step = self.position.step
+        metrics = self.updater.metrics()
+        now = time.perf_counter()
+        seconds = (now - self._logged[1]) / (step - self._logged[0])
+        rate = float(self.phase.pace(step).rate)
         self._logged = (step, now)
         progress = {"lr": rate, "samples": self.position.n_samples, "step_seconds": round(seconds, 6)}
         self.journal.log(self.phase, metrics | progress)
@@ -54,7 +67,7 @@ class Loop:
 
     def _learn_status(self) -> None:
         model = self.phase.policy_model
-        model.memory = remember(model.eval(), self.batches, self.launch.gather)
+        model.memory = build_status_table(model.eval(), self.batches, self.launch.gather)
 
     def _save_or_stop(self) -> None:
         """Save if the plan, the clock or a signal says so. After a signal to any rank, stop too."""

@@ -18,7 +18,7 @@ from vqtrain.data.findings import Findings, as_flag, name_episodes
 from vqtrain.data.readers.formats import read_each
 from vqtrain.errors import UsageError
 from vqtrain.files import read_json
-from vqtrain.formats.lookup import find_policy
+from vqtrain.policy_io.lookup import find_policy
 
 # These describe how the person drives the robot, so they hold for new recordings too.
 _FOR_ANY_DATA = ("skip_leading_pauses", "skip_waits", "start_repeats", "mend_wild_values")
@@ -28,7 +28,8 @@ _UNREADABLE = ""
 
 def roots_with_demonstrations(config: TrainConfig, handed: object) -> list[Path]:
     """For data that has corrections alone."""
-    saved, given = _saved_config(config).get("dataset", {}), _paths(config.dataset.root)
+    saved = _saved_config(config).get("dataset", {})
+    given = _paths(config.dataset.root)
     own = [root for root in _paths(saved.get("root")) if root not in given]
     is_partial = config.dataset.episodes or any(saved.get(name) for name in ("episodes", "exclude_episodes", "tasks"))
     if handed is not None or is_partial or not (given and own and all(map(Path.exists, own))):
@@ -41,7 +42,8 @@ def roots_with_demonstrations(config: TrainConfig, handed: object) -> list[Path]
 
 def with_settings_kept(config: TrainConfig) -> TrainConfig:
     """`config` with what the policy's run chose about its data, unless this run chooses otherwise."""
-    saved, flags = _saved_config(config), flags_of(TrainConfig)
+    saved = _saved_config(config)
+    flags = flags_of(TrainConfig)
     chosen = saved.get("dataset", {})
     shares_data = not set(_sources(chosen.get("root"), chosen.get("repo_id"))).isdisjoint(_named(config))
     names = (*_FOR_ANY_DATA, *_FOR_THE_SAME_DATA) if shares_data else _FOR_ANY_DATA
@@ -90,7 +92,8 @@ def left_out_digests(request: Request, used: list[int], inherited: list[str] | N
 def with_episodes_left_out(config: TrainConfig, request: Request) -> DatasetConfig:
     """What the policy's run left out would otherwise count as new, and be shown most of all."""
     assert request.required
-    chosen, given = config.dataset, given_settings(config)
+    chosen = config.dataset
+    given = given_settings(config)
     takes_all = "dataset.exclude_episodes" in given and not chosen.exclude_episodes
     if takes_all or chosen.episodes is not None or chosen.tasks is not None:
         return chosen
@@ -111,8 +114,10 @@ def _left_out_by_number(config: TrainConfig, request: Request) -> list[int]:
     """For a policy that stores no digests of them. The numbers hold only while its own data comes first, unchanged."""
     assert request.required
     saved = _saved_config(config).get("dataset", {})
-    own, named = _sources(saved.get("root"), saved.get("repo_id")), _named(config)
-    excluded, only = saved.get("exclude_episodes") or [], saved.get("episodes")
+    own = _sources(saved.get("root"), saved.get("repo_id"))
+    named = _named(config)
+    excluded = saved.get("exclude_episodes") or []
+    only = saved.get("episodes")
     if set(own).isdisjoint(named) or not (excluded or only) or config.dataset.exclude_episodes:
         return []
     flag = as_flag("dataset.episodes", only) if only else as_flag("dataset.exclude_episodes", excluded)

@@ -9,11 +9,9 @@ from vqtrain.config.features import Features
 from vqtrain.config.parsing import to_plain
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.config.schema import flags_of, given_settings, settings_of
+from vqtrain.data.action_space.space import choose_anchors
 from vqtrain.data.dataset import Split
-from vqtrain.data.meaning.space import choose_anchors
 from vqtrain.errors import UsageError
-from vqtrain.formats.lookup import find_policy, read_folder
-from vqtrain.formats.native import SavedPolicy
 from vqtrain.learning.curriculum import Curriculum, imitated, with_new_episodes
 from vqtrain.learning.demonstrated import demonstrated
 from vqtrain.learning.fitting import fitted, tokenizer_length
@@ -21,6 +19,8 @@ from vqtrain.learning.grasps import find_grippers
 from vqtrain.learning.setup import Setup
 from vqtrain.learning.taps import velocity_columns
 from vqtrain.policy.encoders import discover, encoder_named
+from vqtrain.policy_io.lookup import find_policy, read_folder
+from vqtrain.policy_io.native import SavedPolicy
 from vqtrain.training.launch import Launch
 from vqtrain.training.own_data import with_settings_kept
 
@@ -134,14 +134,16 @@ def resolve(
     required = start.features if start else None
     if config.eval_steps and not split.held_out:
         raise UsageError("--eval_steps needs held-out episodes. Raise --dataset.eval_split, or pass --eval_steps=0.")
-    identity, digests = split.identity(), split.dataset.digests.values()
+    identity = split.identity()
+    digests = split.dataset.digests.values()
     held_out = _never_trained_on(split, required)
     given = given_settings(config)
     known = set(required.episodes) - set(required.new_episodes if saved else []) if required else set()
     may_remember = given.get("policy.memory_steps") != 0
     split = with_new_episodes(imitated(split, config.dataset, may_remember), known)
     n_parts = launch.n_ranks * config.gradient_accumulation_steps
-    dataset, (config, derivations) = split.dataset, fitted(config, split, n_parts, start.config if start else None)
+    dataset = split.dataset
+    (config, derivations) = fitted(config, split, n_parts, start.config if start else None)
     if (global_size := config.global_batch_size or (config.batch_size or 1) * n_parts) < n_parts:
         raise UsageError(f"--global_batch_size={global_size} is too few for {n_parts} micro-batches in all. Raise it.")
     curriculum = Curriculum.of(split, config.dataset, config.policy)
@@ -210,8 +212,11 @@ def _with_action_roles(features: Features, required: Features | None, policy: Po
 
 def with_schedule(config: TrainConfig, saved: TrainConfig | None = None) -> TrainConfig:
     """`config` with the lengths that were left unset: the resumed run's, or else derived from `steps`."""
-    policy, steps = config.policy, config.steps
-    length, warmup, save_freq = policy.n_vqvae_training_steps, policy.scheduler_warmup_steps, config.save_freq
+    policy = config.policy
+    steps = config.steps
+    length = policy.n_vqvae_training_steps
+    warmup = policy.scheduler_warmup_steps
+    save_freq = config.save_freq
     if saved:
         length = saved.policy.n_vqvae_training_steps
         warmup = saved.policy.scheduler_warmup_steps if warmup is None else warmup

@@ -11,22 +11,22 @@ from vqtrain import console
 from vqtrain.config.commands import TrainConfig
 from vqtrain.config.features import Features
 from vqtrain.config.schema import given_settings
+from vqtrain.data.action_space.space import describe_space
 from vqtrain.data.assembly import Request, survey_dataset
 from vqtrain.data.dataset import Dataset, Split
 from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.data.holding_out import split_episodes
-from vqtrain.data.meaning.space import describe_space
 from vqtrain.demo.dataset import with_demo_written
 from vqtrain.errors import UsageError
 from vqtrain.export import upload
-from vqtrain.formats.lookup import load_policy
-from vqtrain.formats.native import SavedPolicy
 from vqtrain.learning.batches import Batches
-from vqtrain.learning.reuse.features import needs_few_frames
+from vqtrain.learning.feature_cache.features import needs_few_images
 from vqtrain.learning.statistics import fit_statistics
 from vqtrain.policy.encoders import encoder_named
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import restore, with_tasks_added
+from vqtrain.policy_io.lookup import load_policy
+from vqtrain.policy_io.native import SavedPolicy
 from vqtrain.training import resume
 from vqtrain.training.evaluator import Evaluator
 from vqtrain.training.failures import memory_explained
@@ -38,7 +38,7 @@ from vqtrain.training.own_data import (
     without_trained_episodes,
 )
 from vqtrain.training.plan import RunPlan, resolve, with_schedule
-from vqtrain.training.rehearsal import rehearse
+from vqtrain.training.preflight import preflight
 from vqtrain.training.run_folder import Snapshot
 from vqtrain.training.trackers import Trackers
 
@@ -55,7 +55,8 @@ class Start(NamedTuple):
     @classmethod
     def read(cls, config: TrainConfig, checkpoint: Path | None) -> "Start":
         if checkpoint:
-            snapshot, saved = resume.read_snapshot(checkpoint), resume.read_config(checkpoint)
+            snapshot = resume.read_snapshot(checkpoint)
+            saved = resume.read_config(checkpoint)
             resume.check_resumable(saved, config)
             return cls(snapshot.policy, snapshot, saved)
         if not config.policy.path:
@@ -90,7 +91,7 @@ def data_request(config: TrainConfig, start: Start, handed: object) -> Request:
     if "steps" in given_settings(config):
         with_schedule(config, start.config)  # Refuses an impossible schedule before the data is decoded.
     named = with_demo_written(config.dataset)
-    thins = needs_few_frames(config.policy)
+    thins = needs_few_images(config.policy)
     request = Request(named, config.policy, config.rename_map, config.num_workers, start.features, handed, thins)
     return dataclasses.replace(request, input_size=encoder_named(config.policy.vision_backbone).input_size)
 
@@ -120,7 +121,8 @@ def _split(config: TrainConfig, start: Start, dataset: Dataset) -> Split:
 
 def check_same_data(config: TrainConfig, checkpoint: Path, handed: object) -> None:
     """For a finished run, whose own data may be gone."""
-    start, findings = Start.read(config, checkpoint), Findings()
+    start = Start.read(config, checkpoint)
+    findings = Findings()
     try:
         dataset = survey(config, start, handed, findings)[1]
         findings.raise_problems()
@@ -159,7 +161,7 @@ def build(plan: RunPlan, start: Start, launch: Launch) -> Parts:
         evaluator = Evaluator(plan, launch, model)
     with memory_explained("training", plan.config):
         batches = Batches(plan.setup, launch.device, launch.rank, launch.n_ranks)
-        rehearse(model, batches, launch.is_bf16, plan.config.device_tolerance)
+        preflight(model, batches, launch.is_bf16, plan.config.device_tolerance)
     return Parts(model, average, evaluator, batches)
 
 
@@ -182,7 +184,9 @@ def _models(plan: RunPlan, start: Start) -> tuple[VQBeT, VQBeT | None]:
 
 def describe(plan: RunPlan) -> list[list[str]]:
     """Rows for a table of what the policy will learn from."""
-    data, dataset, features = plan.split, plan.split.dataset.as_recorded, plan.features
+    data = plan.split
+    dataset = plan.split.dataset.as_recorded
+    features = plan.features
     size = f"{console.count(len(dataset.episodes), 'episode')}, {len(dataset.actions):,} frames at {dataset.fps:g} fps"
     rows = [
         ["data", f"{dataset.name}: {size}"],

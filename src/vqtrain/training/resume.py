@@ -12,8 +12,8 @@ from vqtrain.config.policy import PolicyConfig
 from vqtrain.config.schema import flags_of, settings_of
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import inside, read_json
-from vqtrain.formats import native
-from vqtrain.formats.lookup import read_folder
+from vqtrain.policy_io import native
+from vqtrain.policy_io.lookup import read_folder
 from vqtrain.training.run_folder import Position, Snapshot, holds_run
 
 _OF_ONE_LAUNCH = ("resume", "checkpoint_path", "output_dir", "policy.device", "discover_packages_path", "derived")
@@ -112,7 +112,8 @@ def check_resumable(saved: TrainConfig, asked: TrainConfig) -> None:
 
 
 def describe_changes(saved: TrainConfig, asked: TrainConfig, planned: TrainConfig) -> list[str]:
-    notes, before = [], settings_of(saved)
+    notes = []
+    before = settings_of(saved)
     length = saved.policy.n_vqvae_training_steps
     if asked.policy.n_vqvae_training_steps not in (None, length):
         notes.append(

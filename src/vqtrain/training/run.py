@@ -79,7 +79,7 @@ def _run(
         start = preparation.Start.read(config, checkpoint)
         with memory_explained("reading the data", config):
             request, dataset = preparation.survey(config, start, handed, Findings())
-            request.finds_suspects = launch.is_main
+            request.finds_unusual = launch.is_main
             plan = preparation.plan_run(config, start, request, with_frames(dataset, request), launch)
         for change in resume.describe_changes(start.config, config, plan.config) if start.config else []:
             console.say(change)
@@ -88,7 +88,8 @@ def _run(
         model, average, evaluator, batches = preparation.build(plan, start, launch)
     position = _position(plan, launch, batches.global_size, start.snapshot.position if start.snapshot else None)
     if checkpoint and checkpoint != checkpoint_folder(folder.path, position.step):
-        position.branched_from, position.run_id = position.name, _new_run_id(launch)
+        position.branched_from = position.name
+        position.run_id = _new_run_id(launch)
     optimizer_state = start.snapshot.optimizer_state if start.snapshot else {}
     del start  # It holds a second copy of the weights.
     with launch.together():
@@ -111,7 +112,7 @@ def _run(
     optimizers.load_state(phase.optimizers, model, optimizer_state)
     del optimizer_state
     if position.step < plan.config.steps:
-        batches.prepare_frames(model)
+        batches.prepare_features(model)
     Loop(phase, batches, evaluator, journal, stop).run()
     journal.finish(phase.policy_model)
 
@@ -140,7 +141,8 @@ def _position(plan: RunPlan, launch: Launch, global_batch_size: int, saved: Posi
 def _summarize(
     plan: RunPlan, launch: Launch, model: VQBeT, position: Position, run: Path, checkpoint: Path | None
 ) -> None:
-    config, precision = plan.config, "bf16" if launch.is_bf16 else "float32"
+    config = plan.config
+    precision = "bf16" if launch.is_bf16 else "float32"
     graphs = ", as CUDA graphs" * launch.records_graphs
     each = plan.global_batch_size / launch.n_ranks / config.gradient_accumulation_steps
     factors = f"{each:.4g} x {launch.n_ranks} ranks x {config.gradient_accumulation_steps} accumulated"

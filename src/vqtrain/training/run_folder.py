@@ -18,11 +18,12 @@ from vqtrain.checkpoints import CHECKPOINTS, METRICS, POLICY, TRAIN_CONFIG, chec
 from vqtrain.errors import RunError, UsageError
 from vqtrain.evaluation.trials import tried_steps
 from vqtrain.files import PARTIAL, flush, json_bytes, read_json, rename, replace_file
-from vqtrain.formats import native
-from vqtrain.formats.native import SavedPolicy
 from vqtrain.locks import lock_at
+from vqtrain.policy_io import native
+from vqtrain.policy_io.native import SavedPolicy
 
-_FINISHED, _LOCK = ".finished", ".lock"
+_FINISHED = ".finished"
+_LOCK = ".lock"
 # How long a virus scanner may keep a new checkpoint open.
 _PATIENCE_SECONDS = 30
 
@@ -120,7 +121,8 @@ class RunFolder:
 
     def _reset_metrics(self) -> None:
         """Where that is enough, the file is only shortened: Windows replaces no file that a viewer has open."""
-        path, content = self.path / METRICS, "".join(json.dumps(line) + "\n" for line in self.lines).encode()
+        path = self.path / METRICS
+        content = "".join(json.dumps(line) + "\n" for line in self.lines).encode()
         if path.is_file() and path.read_bytes().startswith(content):
             os.truncate(path, len(content))
         else:
@@ -168,7 +170,9 @@ class RunFolder:
         Scheduled ones are also counted apart, so that saves by the clock or on a signal cannot push them out. One that
         the run finished with, or that was tried on a robot, always stays.
         """
-        steps, best, marker = saved_steps(self.path), self.best(), self.path / CHECKPOINTS / checkpoints.BEST
+        steps = saved_steps(self.path)
+        best = self.best()
+        marker = self.path / CHECKPOINTS / checkpoints.BEST
         with self.writing():
             replace_file(marker, json_bytes(best)) if best else marker.unlink(missing_ok=True)
             self._link("best", best["step"] if best else None, run_id)

@@ -41,7 +41,8 @@ def _batch_norm(
     # Sums of squares cancel where the mean is large, which these few numbers can afford in float64.
     moments = torch.stack([torch.ones_like(mean).double(), mean.double(), variance + mean.double().square()])
     count, total, squares = _Sum.apply(moments * (x.numel() // x.shape[1]))  # type: ignore[no-untyped-call]
-    mean, variance = (total / count).float(), (squares / count - (total / count).square()).float()
+    mean = (total / count).float()
+    variance = (squares / count - (total / count).square()).float()
     if running_mean is not None and running_var is not None:
         with torch.no_grad():
             running_mean.lerp_(mean, momentum)

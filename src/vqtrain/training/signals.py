@@ -49,7 +49,8 @@ class StopRequest:
 
 def stopped(number: int, step: int, run: Path, plan: RunPlan, launch: Launch) -> VQTrainError:
     """The error that ends a stopped run, with the command that resumes it."""
-    config, n_ranks = plan.config, launch.n_ranks
+    config = plan.config
+    n_ranks = launch.n_ranks
     what = f"Stopped by {signal.Signals(number).name} at step {step}"
     if not config.save_checkpoint:
         return launch.told_once(Stopped(f"{what}. Nothing was saved, as --save_checkpoint=false.", number))

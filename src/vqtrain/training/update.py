@@ -18,7 +18,10 @@ _NEVER = 2**62
 
 class Updater:
     def __init__(self, phase: Phase, launch: Launch, seed: int, max_grad_norm: float, global_size: int) -> None:
-        self.phase, self.launch, self.seed, self.max_grad_norm = phase, launch, seed, max_grad_norm
+        self.phase = phase
+        self.launch = launch
+        self.seed = seed
+        self.max_grad_norm = max_grad_norm
         self.global_size = global_size
         if launch.n_ranks > 1:
             share_batch_norms(phase.loss)

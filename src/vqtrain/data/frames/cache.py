@@ -25,7 +25,8 @@ _DEFAULT_GIGABYTES = 20
 _RESERVE = 10**9
 _USUAL_COMPRESSION = 2
 # The folder may hold the user's files too, and only those with these names are ever removed.
-_PACK_NAME, _UNFINISHED_NAME = rf"[0-9a-f]{{32}}(\{RAW}|\{COMPRESSED})", rf"\d+\{PARTIAL}"
+_PACK_NAME = rf"[0-9a-f]{{32}}(\{RAW}|\{COMPRESSED})"
+_UNFINISHED_NAME = rf"\d+\{PARTIAL}"
 
 
 def size_limit() -> float:
@@ -40,8 +41,11 @@ class FrameCache:
     """Gathers the packs that hold the cameras' episodes."""
 
     def __init__(self, cameras: list[Footage], n_workers: int, findings: Findings) -> None:
-        self.cameras, self.n_workers, self.findings = cameras, n_workers, findings
-        self.folder, self.limit = cache_folder() / "frames", size_limit()
+        self.cameras = cameras
+        self.n_workers = n_workers
+        self.findings = findings
+        self.folder = cache_folder() / "frames"
+        self.limit = size_limit()
         self.packs: dict[int, Pack] = {}  # by episode key
         self._wanted = {key for footage in cameras for key in footage.keys.values()}
 

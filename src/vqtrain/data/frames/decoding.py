@@ -24,7 +24,7 @@ from vqtrain.data.frames.pack import PackWriter
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import PARTIAL
 from vqtrain.pixels import resize
-from vqtrain.portable.inputs import as_levels
+from vqtrain.runtime.inputs import as_levels
 
 # Raise this when the same files would be cached differently.
 _LAYOUT_VERSION = 3
@@ -59,7 +59,8 @@ class PackBuilder:
     """Readers decode one file each, in order, and share a pool that converts, resizes and writes."""
 
     def __init__(self, footage: Footage, episodes: list[int], n_workers: int) -> None:
-        self.footage, self.n_workers = footage, n_workers
+        self.footage = footage
+        self.n_workers = n_workers
         self.written = {e: np.zeros(len(footage.holders[e].frames[e]), bool) for e in episodes}
         self.frame_files = [
             replace(frame_file, frames=frames)
@@ -67,12 +68,15 @@ class PackBuilder:
             if (frames := {e: numbers for e, numbers in frame_file.frames.items() if e in self.written})
         ]
         self.reasons: dict[tuple[int, int], str] = {}
-        self.n_done, self.n_rows = 0, sum(map(len, self.written.values()))
-        self.lock, self.abandoned = threading.Lock(), threading.Event()
+        self.n_done = 0
+        self.n_rows = sum(map(len, self.written.values()))
+        self.lock = threading.Lock()
+        self.abandoned = threading.Event()
 
     def build(self, folder: Path, is_compressed: bool, findings: Findings) -> Path | None:
         """The pack of those episodes whose every frame could be decoded, if there are any."""
-        aside, self.room = folder / f"{os.getpid()}{PARTIAL}", shutil.disk_usage(folder).free
+        aside = folder / f"{os.getpid()}{PARTIAL}"
+        self.room = shutil.disk_usage(folder).free
         try:
             with (
                 aside.open("wb") as file,
@@ -119,10 +123,10 @@ class PackBuilder:
             for episode, row in places:
                 self.written[episode][row] = True
             self.n_done += len(places)
-            self._check_room()
+            self._check_free_space()
             self.update(self.n_done)
 
-    def _check_room(self) -> None:
+    def _check_free_space(self) -> None:
         """Early, from the frames so far: a disk that is filled would also fail other runs' checkpoints."""
         expected = self.writer.n_bytes / self.n_done * self.n_rows
         if self.n_done >= min(_FRAMES_FOR_AN_ESTIMATE, self.n_rows) and expected > self.room:
@@ -136,7 +140,8 @@ class PackBuilder:
     def _report_gaps(self, findings: Findings) -> None:
         for episode, written in self.written.items():
             if not written.all():
-                row, path = int(written.argmin()), self.footage.holders[episode].path
+                row = int(written.argmin())
+                path = self.footage.holders[episode].path
                 reason = self.reasons.get((episode, row), "the frame cannot be decoded, as the file is damaged")
                 place = f"{path}, episode {episode}, row {row}, column {self.footage.camera.key}"
                 findings.problem(f"{place}: {reason}.", [episode])

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vqtrain.data.frames.frame_file import FrameFile, Pixels
-from vqtrain.portable.inputs import is_reading
+from vqtrain.runtime.inputs import is_reading
 
 _LARGEST_CODE = 4095
-_EPISODES_SAMPLED, _FRAMES_SAMPLED = 8, 3
+_EPISODES_SAMPLED = 8
+_FRAMES_SAMPLED = 3
 
 
 @dataclass(frozen=True)

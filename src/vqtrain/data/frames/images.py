@@ -8,7 +8,7 @@ from xxhash import xxh3_64_intdigest
 
 from vqtrain.data.frames.frame_file import Pixels, check_size
 from vqtrain.errors import first_line
-from vqtrain.portable.inputs import CHANNEL_COUNTS
+from vqtrain.runtime.inputs import CHANNEL_COUNTS
 
 _CODECS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 

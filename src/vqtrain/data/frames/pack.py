@@ -17,7 +17,8 @@ from vqtrain.config.features import Size
 from vqtrain.errors import RunError
 from vqtrain.files import rename
 
-RAW, COMPRESSED = ".rgb", ".zst"
+RAW = ".rgb"
+COMPRESSED = ".zst"
 # One for each frame, by episode and then by row. `episode` is a digest of all that decides the episode's pixels.
 _ENTRY = np.dtype([(name, "<u8") for name in ("episode", "row", "offset", "length", "checksum")])
 _COUNT_BYTES = 8
@@ -34,7 +35,8 @@ def _compress(frame: Frames) -> bytes:
 
 
 def _expand(contents: list[bytes], size: Size) -> Frames:
-    codec, planes = pa.Codec("zstd"), np.empty((len(contents), 3, *size), np.uint8)
+    codec = pa.Codec("zstd")
+    planes = np.empty((len(contents), 3, *size), np.uint8)
     for frame, content in zip(planes, contents, strict=True):
         frame[:] = np.frombuffer(codec.decompress(content, frame.size), np.uint8).reshape(frame.shape)
     for row in range(1, size[0]):  # Several times faster than cumsum.
@@ -47,7 +49,9 @@ class PackWriter:
     """Takes frames in any order, from any thread. Not memory-mapped: on a full disk, that would crash."""
 
     def __init__(self, file: IO[bytes], is_compressed: bool) -> None:
-        self.file, self.is_compressed, self.n_bytes = file, is_compressed, 0
+        self.file = file
+        self.is_compressed = is_compressed
+        self.n_bytes = 0
         self._entries: list[tuple[int, ...]] = []
         self._lock = threading.Lock()
 

@@ -19,13 +19,15 @@ from vqtrain.data.frames.thinning import shown_rows
 
 class _CachedCamera:
     def __init__(self, camera: Camera, keys: list[int], packs: dict[int, Pack]) -> None:
-        self.size, self.packs = camera.resized, list(dict.fromkeys(packs[key] for key in keys))
+        self.size = camera.resized
+        self.packs = list(dict.fromkeys(packs[key] for key in keys))
         entries = [packs[key].episodes[key] for key in keys]
         self.entries = np.concatenate(entries)
         self.owners = np.repeat([self.packs.index(packs[key]) for key in keys], list(map(len, entries)))
 
     def take(self, rows: NDArray[np.int64]) -> Frames:
-        entries, owners = self.entries[rows.ravel()], self.owners[rows.ravel()]
+        entries = self.entries[rows.ravel()]
+        owners = self.owners[rows.ravel()]
         if len(self.packs) == 1:
             frames = self.packs[0].take(entries, self.size)
         else:
@@ -41,7 +43,9 @@ class FrameStore:
     def __init__(
         self, cameras: list[Camera], files: list[list[FrameFile]], episodes: dict[int, range], stride: int = 1
     ) -> None:
-        self._episodes, self._files, self.stride = episodes, files, stride
+        self._episodes = episodes
+        self._files = files
+        self.stride = stride
         shown = {episode: shown_rows(len(rows), stride) for episode, rows in episodes.items()}
         self.is_kept = np.concatenate([own == np.arange(len(own)) for own in shown.values()])  # by row
 
@@ -87,6 +91,7 @@ class FrameStore:
 
     def summary(self, camera: int, episode: int, topic: str, sum_up: Callable[..., memo.Facts]) -> memo.Facts:
         """`sum_up(read, rows, is_kept)` of one episode, worked out once. `read` gives its frames at some rows."""
-        rows, read = np.array(self._episodes[episode]), self._cached[camera].take
+        rows = np.array(self._episodes[episode])
+        read = self._cached[camera].take
         key = f"{topic} {self._footage[camera].keys[episode]}"
         return memo.remembered(key, [], lambda: sum_up(read, rows, self.is_kept[rows]))

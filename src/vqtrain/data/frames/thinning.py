@@ -4,7 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 # At least this many are kept: in a second, in an episode, and in all.
-_LOWEST_RATE, _FEWEST_IN_AN_EPISODE, _FEWEST_IN_ALL = 7.4, 50, 4000
+_LOWEST_RATE = 7.4
+_FEWEST_IN_AN_EPISODE = 50
+_FEWEST_IN_ALL = 4000
 
 
 def frame_stride(fps: float, lengths: list[int]) -> int:

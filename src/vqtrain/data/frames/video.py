@@ -67,7 +67,8 @@ def read_index(path: Path) -> Index:
     def work_out() -> memo.Facts:
         with _opened(path) as container:
             stream = container.streams.video[0]
-            codec, form = stream.codec_context, stream.codec_context.format
+            codec = stream.codec_context
+            form = stream.codec_context.format
             size = check_size(codec.height, codec.width)
             settings = codec.name, codec.extradata, size, form and form.name, codec.colorspace, codec.color_range
             seed = xxh3_64_intdigest(repr(settings).encode())
@@ -97,7 +98,8 @@ def read_index(path: Path) -> Index:
     turns = int(memo.remembered("rotation", [path], lambda: {"turns": np.array([_turns(path)])})["turns"][0])
     memo.digest([path])  # Remembered for later: here the file is in the page cache, and we run in parallel.
     height, width = facts["size"].tolist()[:: -1 if turns % 2 else 1]
-    per_frame, is_cut = (facts["times"], facts["packets"], facts["is_key"]), bool(facts["is_cut"][0])
+    per_frame = (facts["times"], facts["packets"], facts["is_key"])
+    is_cut = bool(facts["is_cut"][0])
     return Index((height, width), *per_frame, is_cut, turns, facts["digests"], bool(facts["is_deep"][0]))
 
 
@@ -141,7 +143,8 @@ class VideoFile(FrameFile):
     depth_codes: DepthCodes | None = None
 
     def content(self, episode: int) -> str:
-        frames, packets = self.frames[episode], self._packets_for(self.frames[episode])
+        frames = self.frames[episode]
+        packets = self._packets_for(self.frames[episode])
         stored = self.index.digests[packets].tobytes() + (self.index.packets[frames] - packets.start).tobytes()
         return f"{xxh3_128_hexdigest(stored)} {self.index.turns} {self.depth_codes}"
 
@@ -157,7 +160,8 @@ class VideoFile(FrameFile):
                     yield number, functools.partial(self._upright, frame, size)
 
     def _upright(self, frame: av.VideoFrame, size: Size | None) -> Pixels:
-        scaler, order = _scaler(threading.get_ident()), -1 if self.index.turns % 2 else 1
+        scaler = _scaler(threading.get_ident())
+        order = -1 if self.index.turns % 2 else 1
         if self.is_depth:
             pixels = self._depths(frame)
         elif size and size != self.size and (frame.height, frame.width)[::order] == self.size:
@@ -181,7 +185,8 @@ class VideoFile(FrameFile):
 
     def _needed_packets(self, wanted: NDArray[np.int64]) -> NDArray[np.bool_]:
         """Those of the episodes, but of a group of pictures whose key frame is all that is wanted, that alone."""
-        index, needed = self.index, np.zeros(self.index.packets.max() + 1, bool)
+        index = self.index
+        needed = np.zeros(self.index.packets.max() + 1, bool)
         for frames in self.frames.values():
             needed[self._packets_for(frames)] = True
         groups = index.is_key.cumsum()
@@ -197,7 +202,8 @@ class VideoFile(FrameFile):
         with _opened(self.path) as container:
             stream = container.streams.video[0]
             decoder = stream.codec_context
-            decoder.thread_type, decoder.thread_count = "AUTO", n_threads
+            decoder.thread_type = "AUTO"
+            decoder.thread_count = n_threads
             decoder.options = {"err_detect": "crccheck+explode"}
             # Some containers store no display times. With B-frames, the decoder's output order then numbers the frames.
             in_file_order = bool((np.diff(self.index.packets) > 0).all())

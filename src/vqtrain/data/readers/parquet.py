@@ -57,7 +57,8 @@ def nesting(kind: pa.DataType) -> int | None:
     """How many levels of lists hold a column's numbers. None if it holds something else."""
     depth = 0
     while is_list(kind):
-        kind, depth = _storage(kind).value_type, depth + 1
+        kind = _storage(kind).value_type
+        depth = depth + 1
     numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
     return depth if numeric and depth <= MOST_NESTING else None
 

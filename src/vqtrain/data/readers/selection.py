@@ -9,7 +9,7 @@ from vqtrain.config.commands import DatasetConfig
 from vqtrain.data.findings import Findings, as_flag
 from vqtrain.data.readers import parquet
 from vqtrain.errors import UsageError, did_you_mean
-from vqtrain.portable.sentences import words_of
+from vqtrain.runtime.sentences import words_of
 
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 USUAL_STATES = ("observation.state", "observation.environment_state")
@@ -18,7 +18,8 @@ USUAL_STATES = ("observation.state", "observation.environment_state")
 class MissingFeature(UsageError):
     def __init__(self, text: str, key: str, known: list[str]) -> None:
         super().__init__(text)
-        self.key, self.known = key, known
+        self.key = key
+        self.known = known
 
 
 class EpisodeChoice:
@@ -60,7 +61,8 @@ def choose_columns(
     def candidates(word: str) -> list[str]:
         return [key for key in numeric if word in key.lower()] or numeric
 
-    actions, states = config.action_keys, config.state_keys
+    actions = config.action_keys
+    states = config.state_keys
     if not actions and "action" not in numeric:
         example = as_flag("dataset.action_keys", candidates("action")[:1] or ["NAME"])
         raise UsageError(

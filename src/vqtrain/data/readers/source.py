@@ -114,7 +114,8 @@ def _open_repository(repo_id: str, revision: str | None) -> Source:
                 return _open_path(lerobot_home / repo_id)
             raise
         listing = read_json(kept)
-        commit, files = listing["commit"], listing["files"]
+        commit = listing["commit"]
+        files = listing["files"]
     if not files:
         raise UsageError(f"{repo_id} is empty. Check the name and --dataset.revision.")
     lerobots = _snapshot(repo_id, commit, [lerobot_home / "hub"])

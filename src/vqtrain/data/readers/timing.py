@@ -11,14 +11,17 @@ from vqtrain.errors import UsageError
 
 STEPS = ("frame_index", "frame_idx", "step_index", "step_idx", "step_id", "step", "timestep", "frame_id", "t", "index")
 # A recorder's loop often runs a little slower than it was told to.
-_USUAL_DRIFT, _OTHER_RATE = 0.25, 1.6
+_USUAL_DRIFT = 0.25
+_OTHER_RATE = 1.6
 # In rows a second. Less is a period in seconds, and more a period in nanoseconds or the rate of a clock.
-_SLOWEST, _FASTEST = 0.2, 100_000
+_SLOWEST = 0.2
+_FASTEST = 100_000
 
 
 def frame_rate(archive: Archive, episodes: list[Episode], given: float | None, findings: Findings) -> float:
     """The declared one if there is one, since timestamps come in many units."""
-    name, declared = archive.name, archive.fps
+    name = archive.name
+    declared = archive.fps
     if declared and not _SLOWEST <= declared <= _FASTEST:
         raise UsageError(
             f"{name} declares {declared:g} fps, which no robot is controlled at. Correct fps in its metadata: it is "
@@ -54,7 +57,7 @@ def frame_rate(archive: Archive, episodes: list[Episode], given: float | None, f
     return measured
 
 
-def mark_lost_ticks(episodes: dict[int, Episode], marks: dict[int, Marks], findings: Findings) -> None:
+def mark_lost_timesteps(episodes: dict[int, Episode], marks: dict[int, Marks], findings: Findings) -> None:
     """Note the rows before which some are missing, and the episodes that ran at another rate than the rest."""
     for names, what in ((STEPS, "step numbers"), (("timestamp",), "timestamps")):
         clocks = {n: clock for n, episode in episodes.items() if (clock := episode.clock(*names)) is not None}

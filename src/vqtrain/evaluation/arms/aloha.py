@@ -38,8 +38,10 @@ class Aloha(Arm):
             raise UsageError(f"--env.type=aloha needs --env.task={' or '.join(_TASKS)}.")
         super().__init__(task, **options)
         scene, rules, self._place_objects = _TASKS[task]
-        self.physics, self.rules = _scene(scene).copy(), rules()
-        self.model, self.data = self.physics.model.ptr, self.physics.data.ptr
+        self.physics = _scene(scene).copy()
+        self.rules = rules()
+        self.model = self.physics.model.ptr
+        self.data = self.physics.data.ptr
 
     def numbers(self) -> dict[str, NDArray[Any]]:
         poses = self.rules.get_env_state(self.physics)

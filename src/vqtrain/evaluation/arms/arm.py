@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from vqtrain.config.features import Size
 from vqtrain.evaluation.arms import MAIN_CAMERA, WRIST_CAMERA, no_opengl
-from vqtrain.evaluation.arms.rooms import ROOMS, Day, Frame
+from vqtrain.evaluation.arms.variations import ROOMS, Day, Frame
 
 # Making one uploads every mesh, which takes as long as an episode. So episodes of one task share it.
 _renderers: dict[tuple[str, Size, bool], mujoco.Renderer] = {}
@@ -38,7 +38,10 @@ class Arm(gymnasium.Env[Any, Any]):
         room: str | None = None,
         render_mode: str | None = None,
     ) -> None:
-        self.task, self.effects, self.room, self.render_mode = task, effects, room, render_mode
+        self.task = task
+        self.effects = effects
+        self.room = room
+        self.render_mode = render_mode
         sizes = {MAIN_CAMERA: size, WRIST_CAMERA: wrist_size}
         self._sizes = {name: (own[0], own[1]) for name, own in sizes.items() if own}
         # Drawing is most of a step's time. While this is false, observations repeat the last frames.
@@ -70,8 +73,10 @@ class Arm(gymnasium.Env[Any, Any]):
         return self.draw(MAIN_CAMERA, (240, 320))
 
     def draw(self, name: str, size: Size) -> Frame:
-        renderer, camera = self._renderer(size), mujoco.MjvCamera()
-        camera.type, camera.fixedcamid = mujoco.mjtCamera.mjCAMERA_FIXED, self.model.camera(self.cameras[name]).id
+        renderer = self._renderer(size)
+        camera = mujoco.MjvCamera()
+        camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
+        camera.fixedcamid = self.model.camera(self.cameras[name]).id
         everything = mujoco.mjtCatBit.mjCAT_ALL
         mujoco.mjv_updateScene(self.model, self.data, mujoco.MjvOption(), None, camera, everything, renderer.scene)
         for flag in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
@@ -81,7 +86,8 @@ class Arm(gymnasium.Env[Any, Any]):
         return np.asarray(renderer.render())
 
     def _renderer(self, size: Size) -> mujoco.Renderer:
-        key, visual = (f"{type(self).__name__} {self.task}", size, self.effects), self.model.vis
+        key = (f"{type(self).__name__} {self.task}", size, self.effects)
+        visual = self.model.vis
         if key not in _renderers:
             visual.global_.offheight, visual.global_.offwidth = size
             if not self.effects:

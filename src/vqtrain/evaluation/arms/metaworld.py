@@ -14,7 +14,7 @@ from vqtrain.config.features import Size
 from vqtrain.errors import UsageError, did_you_mean
 from vqtrain.evaluation.arms import MAIN_CAMERA, WRIST_CAMERA
 from vqtrain.evaluation.arms.arm import Arm
-from vqtrain.evaluation.arms.rooms import Frame
+from vqtrain.evaluation.arms.variations import Frame
 
 # Where LeRobot moves the camera to.
 _CAMERA_POSITION = (0.75, 0.075, 0.7)
@@ -47,7 +47,8 @@ class MetaWorld(Arm):
         self._env._set_task_called = self._env.seeded_rand_vec = True
         self._env._freeze_rand_vec = self._env._partially_observable = False
         vars(self._env).pop("sawyer_observation_space", None)  # Cached with bounds that hide the goal.
-        self.model, self.data = self._env.model, self._env.data
+        self.model = self._env.model
+        self.data = self._env.data
         self.model.camera(self.cameras[MAIN_CAMERA]).pos = _CAMERA_POSITION
 
     def numbers(self) -> dict[str, NDArray[Any]]:

@@ -17,7 +17,8 @@ from vqtrain.evaluation.arms.arm import Arm
 
 JOINTS = ["shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll", "gripper"]
 FPS = 30
-BOX, CYLINDER = mujoco.mjtGeom.mjGEOM_BOX, mujoco.mjtGeom.mjGEOM_CYLINDER
+BOX = mujoco.mjtGeom.mjGEOM_BOX
+CYLINDER = mujoco.mjtGeom.mjGEOM_CYLINDER
 COLOURS = {
     "red": (0.8, 0.1, 0.1, 1),
     "blue": (0.1, 0.2, 0.8, 1),
@@ -51,12 +52,16 @@ def _coarsen(mesh: Any, file: Path, grid: float) -> None:
     centres = np.stack([np.bincount(cells, axis) for axis in corners.T], axis=1) / np.bincount(cells)[:, None]
     faces = cells.reshape(-1, 3)
     faces = np.unique(faces[(faces != np.roll(faces, 1, axis=1)).all(axis=1)], axis=0)
-    mesh.name, mesh.file, mesh.uservert, mesh.userface = file.stem, "", centres[faces].ravel(), np.arange(faces.size)
+    mesh.name = file.stem
+    mesh.file = ""
+    mesh.uservert = centres[faces].ravel()
+    mesh.userface = np.arange(faces.size)
     mesh.inertia = mujoco.mjtMeshInertia.mjMESH_INERTIA_SHELL
 
 
 def _facing(right: list[float], up: list[float]) -> NDArray[np.float64]:
-    axes, quaternion = np.array([right, up, np.cross(right, up)], float), np.zeros(4)
+    axes = np.array([right, up, np.cross(right, up)], float)
+    quaternion = np.zeros(4)
     mujoco.mju_mat2Quat(quaternion, (axes.T / np.linalg.norm(axes, axis=1)).ravel())
     return quaternion
 
@@ -71,9 +76,12 @@ def empty_table(grip_torque: float, mesh_grid: float) -> mujoco.MjSpec:
         if geom.type == mujoco.mjtGeom.mjGEOM_MESH:
             geom.contype = geom.conaffinity = 0
     spec.actuators[-1].forcerange = [-grip_torque, grip_torque]
-    spec.option.timestep, spec.option.impratio = 1 / (FPS * _SUBSTEPS), 10
-    spec.option.cone, spec.option.integrator = mujoco.mjtCone.mjCONE_ELLIPTIC, mujoco.mjtIntegrator.mjINT_IMPLICITFAST
-    spec.visual.headlight.ambient, spec.visual.map.znear = [0.3] * 3, 0.002
+    spec.option.timestep = 1 / (FPS * _SUBSTEPS)
+    spec.option.impratio = 10
+    spec.option.cone = mujoco.mjtCone.mjCONE_ELLIPTIC
+    spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
+    spec.visual.headlight.ambient = [0.3] * 3
+    spec.visual.map.znear = 0.002
 
     world = spec.worldbody
     world.add_light(pos=[0.5, 0.3, 1], dir=[-0.3, -0.3, -1], diffuse=[0.45] * 3, directional=True)

@@ -19,7 +19,7 @@ from vqtrain import console
 from vqtrain.control.policy import Policy
 from vqtrain.export.lerobot_plugin.real_time import RealTimeQueue
 from vqtrain.export.lerobot_plugin.remote import RemoteQueue
-from vqtrain.formats.lerobot_export import PLUGIN_TYPE
+from vqtrain.policy_io.lerobot_export import PLUGIN_TYPE
 
 
 def _only_runs(*arguments: Any, **options: Any) -> NoReturn:
@@ -63,11 +63,9 @@ class VQTrainPolicy(PreTrainedPolicy):  # type: ignore[misc]
         self._remote = RemoteQueue(self._policy, self._queue.fps)
         self._is_served = False
         # The policy keeps its own history, so LeRobot need hand it none.
-        config.chunk_size, config.n_action_steps, config.n_obs_steps = (
-            self._queue.size,
-            self._policy.spec["n_action_steps"],
-            1,
-        )
+        config.chunk_size = self._queue.size
+        config.n_action_steps = self._policy.spec["n_action_steps"]
+        config.n_obs_steps = 1
         self.reset()
 
     @classmethod

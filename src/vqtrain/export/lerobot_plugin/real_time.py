@@ -17,23 +17,27 @@ _LEROBOTS_FPS = 30
 
 class RealTimeQueue:
     def __init__(self, policy: Policy) -> None:
-        self.policy, self.fps, self.size = policy, policy.fps or _LEROBOTS_FPS, policy.spec["output"]["shape"][0]
+        self.policy = policy
+        self.fps = policy.fps or _LEROBOTS_FPS
+        self.size = policy.spec["output"]["shape"][0]
         self.reset()
 
     def reset(self) -> None:
         self._chunk = torch.zeros(0, len(self.policy.action_names))
         self._asked_at = time.perf_counter()
-        self._most_ticks = 1  # that a prediction has taken, but for the first
+        self._most_steps = 1  # that a prediction has taken, but for the first
 
     def refill(self, batch: dict[str, Tensor], left_over: Tensor | None) -> Tensor:
         """The queue's next content (1, size, A). `left_over` is the start of what it still holds."""
-        began, n_sent, is_running = time.perf_counter(), self._count_sent(left_over), bool(len(self._chunk))
+        began = time.perf_counter()
+        n_sent = self._count_sent(left_over)
+        is_running = bool(len(self._chunk))
         if (n_early := min(self.policy.spec["n_action_steps"], len(self._chunk) // 2) - n_sent) > 0:
             time.sleep(n_early / self.fps)
             return self._from(n_sent, self.size)[None]
-        self._chunk = self.policy.predict_action_chunk(batch, n_executed=n_sent, n_committed=self._most_ticks)[0]
+        self._chunk = self.policy.predict_action_chunk(batch, n_executed=n_sent, n_committed=self._most_steps)[0]
         if is_running:
-            self._most_ticks = max(self._most_ticks, math.ceil((time.perf_counter() - began) * self.fps))
+            self._most_steps = max(self._most_steps, math.ceil((time.perf_counter() - began) * self.fps))
         self._asked_at = began if is_running else time.perf_counter()
         return self._from(0, self.size)[None]
 

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from vqtrain.control.policy import Policy, our_errors
-from vqtrain.portable.guards import Actions, States
+from vqtrain.runtime.guards import Actions, States
 
 
 class RemoteQueue:
     def __init__(self, policy: Policy, fps: float) -> None:
-        self.policy, self.fps, self.runner = policy, fps, policy._runner
+        self.policy = policy
+        self.fps = fps
+        self.runner = policy._runner
         self.reset()
 
     def reset(self) -> None:
@@ -28,9 +30,12 @@ class RemoteQueue:
 
     def refill(self, batch: dict[str, Tensor]) -> Tensor:
         """The chunk (1, size, A) from this observation on."""
-        space, follower, spec = self.runner.space, self.runner.follower, self.policy.spec
+        space = self.runner.space
+        follower = self.runner.follower
+        spec = self.policy.spec
         with our_errors():
-            now, state = time.perf_counter(), space.encode_state(self.policy._read(batch).state)
+            now = time.perf_counter()
+            state = space.encode_state(self.policy._read(batch).state)
         offered: Actions | None = None
         if self._last:
             began_at, before, sent, reply = self._last
@@ -43,7 +48,9 @@ class RemoteQueue:
         is_late = self._last and now - self._last[0] > spec["n_action_steps"] / self.fps
         if self._plan is None or offered is None or is_due or is_late or batch.get("task") != self._task:
             plan = self.policy.predict_action_chunk(batch, n_executed=self._n_done)
-            self._plan, self._n_done, self._task = space.encode(plan.numpy(force=True)), 0, batch.get("task")
+            self._plan = space.encode(plan.numpy(force=True))
+            self._n_done = 0
+            self._task = batch.get("task")
         if offered is None:
             offered = follower.pose(state, self._plan[:, 0])[:, None]
         chunk = self._joinable(self._plan, offered)
@@ -57,7 +64,8 @@ class RemoteQueue:
         guards = self.runner.guards
         reach = guards.largest_step / 2
         rest = guards.holding(plan[:, -1:]).repeat(self._n_done, axis=1)
-        chunk, previous = np.concatenate([plan, rest], axis=1)[:, self._n_done :], offered[:, 0]
+        chunk = np.concatenate([plan, rest], axis=1)[:, self._n_done :]
+        previous = offered[:, 0]
         for place, action in enumerate(chunk.swapaxes(0, 1)):
             wanted = self.runner.space.short_way(action, previous)
             if place < offered.shape[1]:

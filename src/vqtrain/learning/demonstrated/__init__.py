@@ -14,7 +14,8 @@ _GRIP_MARGIN = 0.15
 
 def demonstrated(split: Split, known: Demonstrated | None) -> Demonstrated:
     """Its ranges cover all that was `known` before."""
-    dataset, state = split.dataset, split.dataset.state[split.training_rows]
+    dataset = split.dataset
+    state = split.dataset.state[split.training_timesteps]
     whole = list(filter(dataset.is_whole, split.training))
     starts = np.array([dataset.episodes[episode].start for episode in whole or split.training])
     vectors = np.split(state, np.cumsum([vector.width for vector in dataset.state_vectors], dtype=int), axis=1)[:-1]

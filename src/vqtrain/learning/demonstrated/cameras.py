@@ -8,38 +8,46 @@ from numpy.typing import NDArray
 from vqtrain.config.features import CameraRecord
 from vqtrain.config.parsing import to_plain
 from vqtrain.data.dataset import Split
-from vqtrain.portable.cameras import CameraChecks, Image, contrast, is_black
-from vqtrain.portable.monitor import travel
-from vqtrain.portable.packing import pack
-from vqtrain.portable.scene import Scene, edges_of, lines_of
-from vqtrain.portable.sight import thumbnail
+from vqtrain.runtime.cameras import CameraChecks, Image, contrast, is_black
+from vqtrain.runtime.monitor import travel
+from vqtrain.runtime.packing import pack
+from vqtrain.runtime.scene import Scene, edges_of, lines_of
+from vqtrain.runtime.thumbnails import thumbnail
 
-Rows = NDArray[np.int64]
+Timesteps = NDArray[np.int64]
 
-_MOST_STARTS, _MOST_OTHER_ROWS, _LEAST_SPACING = 64, 128, 5
+_MOST_STARTS = 64
+_MOST_OTHER_TIMESTEPS = 128
+_LEAST_SPACING = 5
 # A camera's exposure may take this long to settle after a recording begins.
 _SETTLING_SECONDS = 0.5
 # Fewer black images than this share are a fault in the recording, and not part of the task.
 _USUAL_SHARE_OF_BLACK = 0.05
-_EPISODES_WATCHED, _LOOKS_A_SECOND, _MOST_LOOKS = 10, 4, 100
+_EPISODES_WATCHED = 10
+_LOOKS_A_SECOND = 4
+_MOST_LOOKS = 100
 # In levels of 255: a codec's noise stays below this.
 _SAME_BELOW = 6
 # As a share of a joint's range. It may cross this much unseen, or this many times what it did in the demonstrations.
-_LEAST_STILL_TRAVEL, _STILL_MARGIN = 0.1, 1.5
+_LEAST_STILL_TRAVEL = 0.1
+_STILL_MARGIN = 1.5
 
 
 def describe_cameras(
-    split: Split, starts: Rows, ranges: NDArray[np.floating]
+    split: Split, starts: Timesteps, ranges: NDArray[np.floating]
 ) -> tuple[list[list[int]], list[CameraRecord]]:
     """Each camera's thumbnail of how episodes begin, and its record. `ranges` are the state's."""
-    dataset, rows = split.dataset, split.training_rows
+    dataset = split.dataset
+    timesteps = split.training_timesteps
     if not dataset.cameras:
         return [], []
     starts = starts[:: len(starts) // _MOST_STARTS + 1]
     settled = np.minimum(starts + round(_SETTLING_SECONDS * dataset.fps), dataset.stretch_bounds(starts)[1])
-    stacks = dataset.frames_at(np.append(starts, rows[:: max(_LEAST_SPACING, len(rows) // _MOST_OTHER_ROWS + 1)]))
+    stacks = dataset.images_at(
+        np.append(starts, timesteps[:: max(_LEAST_SPACING, len(timesteps) // _MOST_OTHER_TIMESTEPS + 1)])
+    )
     views = [
-        _first_view(own[: len(starts)], later) for own, later in zip(stacks, dataset.frames_at(settled), strict=True)
+        _first_view(own[: len(starts)], later) for own, later in zip(stacks, dataset.images_at(settled), strict=True)
     ]
     records = list(map(_record, stacks, _still_travels(split, ranges)))
 
@@ -77,18 +85,22 @@ def _record(images: Image, still_travel: float) -> CameraRecord:
 
 def _still_travels(split: Split, ranges: NDArray[np.floating]) -> list[float]:
     """Per camera, how far a joint may move while its image stays the same. The arm may be out of its view."""
-    dataset, by_episode = split.dataset, []
+    dataset = split.dataset
+    by_episode = []
     for episode in split.training[:: len(split.training) // _EPISODES_WATCHED + 1]:
         own = dataset.episodes[episode]
-        rows = np.array(own[:: max(round(dataset.fps / _LOOKS_A_SECOND), len(own) // _MOST_LOOKS + 1)])
-        moves = [dataset.state[rows] - dataset.state[rows[_last_change(images)]] for images in dataset.frames_at(rows)]
+        timesteps = np.array(own[:: max(round(dataset.fps / _LOOKS_A_SECOND), len(own) // _MOST_LOOKS + 1)])
+        moves = [
+            dataset.state[timesteps] - dataset.state[timesteps[_last_change(images)]]
+            for images in dataset.images_at(timesteps)
+        ]
         by_episode.append([travel(dataset.space, ranges, own).max() for own in moves])
     # Not the largest, or one episode with a frozen camera would lift the limit.
     usual = np.quantile(by_episode, 0.8, axis=0)
     return list((_LEAST_STILL_TRAVEL + _STILL_MARGIN * usual).round(3).tolist())
 
 
-def _last_change(images: Image) -> Rows:
+def _last_change(images: Image) -> Timesteps:
     """For each image, the place of the first one since which nothing has changed."""
     levels = images[:, ::2, ::2].astype(np.int16)
     is_new = np.append(True, np.abs(np.diff(levels, axis=0)).max(axis=(1, 2, 3)) >= _SAME_BELOW)

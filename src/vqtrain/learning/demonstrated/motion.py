@@ -1,19 +1,21 @@
-"""Samples of how fast the demonstrations moved, and where, for the speed limit in `portable/local_speed.py`."""
+"""Samples of how fast the demonstrations moved, and where, for the speed limit in `runtime/local_speed.py`."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vqtrain.config.features import Motion
 from vqtrain.data.dataset import Split
-from vqtrain.portable.local_speed import N_WITNESSES
-from vqtrain.portable.packing import pack
+from vqtrain.runtime.local_speed import N_WITNESSES
+from vqtrain.runtime.packing import pack
 
 _SAMPLES_OF_AN_EPISODE = 64
-_MOST_EPISODES, _MOST_TASKS = 32, 20
+_MOST_EPISODES = 32
+_MOST_TASKS = 20
 # Speeds are taken over this long, which evens out a tremor.
 _STRIDE_SECONDS = 0.1
 # A sample speaks for this many strides before and after it, so that the policy may set off as soon as a person did.
-_STRIDES_BEFORE, _STRIDES_AFTER = 2, 4
+_STRIDES_BEFORE = 2
+_STRIDES_AFTER = 4
 # Only deliberate motion sets a limit: its distance is at least this share of its path.
 _LEAST_STRAIGHTNESS = 0.8
 # A joint that barely moves is measured in this share of the usual joint's largest step.
@@ -44,15 +46,15 @@ def sample_motion(split: Split) -> Motion | None:
 
 def _samples(path: NDArray[np.float64], stride: int) -> NDArray[np.float64]:
     """Each is a pose, its direction or else zeros, and the highest speed in that direction around it."""
-    rows = np.linspace(0, len(path) - 1, _SAMPLES_OF_AN_EPISODE).round().astype(int)
+    timesteps = np.linspace(0, len(path) - 1, _SAMPLES_OF_AN_EPISODE).round().astype(int)
     # The samples of a long episode lie far apart, and each must speak for the way to the next.
     n_between = len(path) // (_SAMPLES_OF_AN_EPISODE * stride)
     strides = np.arange(-_STRIDES_BEFORE - n_between, _STRIDES_AFTER + n_between + 1)
-    moves = np.diff(path[(rows[:, None] + stride * strides).clip(0, len(path) - 1)], axis=1)
+    moves = np.diff(path[(timesteps[:, None] + stride * strides).clip(0, len(path) - 1)], axis=1)
     near = moves[:, n_between : n_between + 2 * _STRIDES_BEFORE]
     distances = np.linalg.norm(near.sum(axis=1), axis=1, keepdims=True)
     is_deliberate = distances > _LEAST_STRAIGHTNESS * np.linalg.norm(near, axis=2).sum(axis=1, keepdims=True)
     directions = is_deliberate * near.sum(axis=1) / (distances + 1e-12)
     is_onward = (moves @ directions[..., None])[..., 0] > 0
     speeds = (np.linalg.norm(moves, axis=2) * is_onward).max(axis=1, keepdims=True) / stride
-    return np.hstack([path[rows], directions, speeds])
+    return np.hstack([path[timesteps], directions, speeds])

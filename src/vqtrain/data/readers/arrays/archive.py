@@ -16,7 +16,7 @@ from vqtrain.config.features import Size
 from vqtrain.data.frames import memo
 from vqtrain.data.frames.frame_file import Decoded, FrameFile, Pixels, check_size
 from vqtrain.data.frames.images import arrange_image, cell_digest, decode_image, holds_depths
-from vqtrain.portable.inputs import CHANNEL_COUNTS
+from vqtrain.runtime.inputs import CHANNEL_COUNTS
 
 Kind = Literal["numbers", "frames", "other"]
 
@@ -94,7 +94,8 @@ class ColumnFrames(FrameFile):
         topic = f"cells of {column.address} {column.shape}"
         facts = memo.remembered(topic, column.files(), opened._survey) if column.files else opened._survey()
         opened.digests, first = facts["digests"], opened.first_frame()
-        opened.size, opened.is_depth = check_size(*first.shape[:2]), is_depth and holds_depths(first)
+        opened.size = check_size(*first.shape[:2])
+        opened.is_depth = is_depth and holds_depths(first)
         return opened
 
     def _survey(self) -> memo.Facts:

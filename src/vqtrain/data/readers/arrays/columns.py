@@ -18,7 +18,7 @@ from vqtrain.data.readers import parquet
 from vqtrain.data.readers.arrays.archive import Column, kind_of
 from vqtrain.errors import first_line
 
-Rows = NDArray[np.int64]
+Timesteps = NDArray[np.int64]
 
 
 class Table(ABC):
@@ -51,12 +51,14 @@ class Columns:
     def __init__(self, table: Table) -> None:
         if repeated := [name for name in table.schema.names if table.schema.names.count(name) > 1]:
             raise ValueError(f"it has the column {repeated[0]} twice")
-        self.table, leaves = table, _leaves(table.schema)
+        self.table = table
+        leaves = _leaves(table.schema)
         self.paths = {".".join(path): path for path in leaves}
         self.types = {".".join(path): kind for path, kind in leaves.items()}
         # Episodes' rows may lie anywhere, so numbers are read once and whole.
         self.whole = functools.cache(lambda name: self._take(name, slice(None)).combine_chunks())
-        self._row_shape, self._frames = functools.cache(self._usual_shape), functools.cache(self._of_frames)
+        self._row_shape = functools.cache(self._usual_shape)
+        self._frames = functools.cache(self._of_frames)
 
     def _take(self, name: str, part: slice) -> pa.ChunkedArray:
         top, *members = self.paths[name]
@@ -90,9 +92,10 @@ class Columns:
                 shapes[place] = parquet.to_array(self._take(name, slice(row, row + 1))).shape[1:]
         return max(shapes, key=shapes.count)
 
-    def column(self, name: str, rows: Rows, frame_shape: tuple[int, ...] | None = None) -> Column:
+    def column(self, name: str, rows: Timesteps, frame_shape: tuple[int, ...] | None = None) -> Column:
         """`frame_shape` is that which a camera declares, for a column that is known to be one."""
-        kind, is_numeric = self.types[name], parquet.nesting(self.types[name]) is not None
+        kind = self.types[name]
+        is_numeric = parquet.nesting(self.types[name]) is not None
         shape = self._row_shape(name) if is_numeric else ()
         is_image = parquet.is_image_struct(kind) and self.feature(name).get("_type", "Image") == "Image"
         is_image |= (parquet.is_binary(kind) or self._names_images(name)) and bool(

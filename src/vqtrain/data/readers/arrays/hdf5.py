@@ -66,7 +66,8 @@ def _read(path: Path, name: str, is_encoded: bool, rows: slice) -> Any:
 
 
 def _columns(group: Any, path: Path) -> dict[str, Column]:
-    columns, names = {}, list[str]()
+    columns = {}
+    names = list[str]()
     group.visit_links(names.append)
     # ALOHA and RoboTwin hand RGB frames to OpenCV's encoder, which takes them for BGR.
     swaps_colours = "compress_len" in group or "joint_action" in group or bool(number(_stated(group.attrs, "compress")))

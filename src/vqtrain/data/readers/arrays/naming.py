@@ -41,7 +41,8 @@ class _Columns:
     """Those of one kind."""
 
     def __init__(self, kinds: dict[str, Kind], kind: Kind, name: str) -> None:
-        self.own, self.name = [own for own in kinds if kinds[own] == kind], name
+        self.own = [own for own in kinds if kinds[own] == kind]
+        self.name = name
         usual = [_lerobot_name(own, kind) for own in self.own]
         self.names = {own: key if usual.count(key) == 1 else own for own, key in zip(self.own, usual, strict=True)}
 
@@ -65,7 +66,8 @@ def choose(
     kinds: dict[str, Kind], grids: set[str], unfit: set[str], config: DatasetConfig, name: str, findings: Findings
 ) -> Choice:
     """The `unfit` columns are used only if the user names them. So are `grids` of numbers, as a state."""
-    numbers, frames = _Columns(kinds, "numbers", name), _Columns(kinds, "frames", name)
+    numbers = _Columns(kinds, "numbers", name)
+    frames = _Columns(kinds, "frames", name)
 
     def refusal(what: str, flag: str, likely: list[str]) -> UsageError:
         return UsageError(
@@ -127,6 +129,6 @@ def _usual_states(numbers: _Columns, candidates: list[str], has_cameras: bool) -
         # ManiSkill keeps the hand's pose, the goal and the objects apart from the joints.
         return named + [own for own in candidates if re.match("obs/extra/" + "(tcp_pose|goal)" * has_cameras, own)]
     if known := [own for own in candidates if _PROPRIOCEPTION.fullmatch(own)]:
-        things = [own for own in candidates if _OBSERVED.match(own) and _PRIVILEGED.search(own)]
-        return known + (["obs/object"] if "obs/object" in things else things)
+        objects = [own for own in candidates if _OBSERVED.match(own) and _PRIVILEGED.search(own)]
+        return known + (["obs/object"] if "obs/object" in objects else objects)
     return [own for own in candidates if _OBSERVED.match(own)]

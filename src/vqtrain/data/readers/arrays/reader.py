@@ -17,7 +17,7 @@ from vqtrain.data.readers.marks import INTERVENTION, SUCCESS, mark_unwritten, re
 from vqtrain.data.readers.numbers import as_vectors, check_width
 from vqtrain.data.readers.parquet import MOST_ROWS, MOST_VALUES
 from vqtrain.data.readers.selection import Choice, EpisodeChoice, is_named_depth
-from vqtrain.data.readers.timing import STEPS, frame_rate, mark_lost_ticks
+from vqtrain.data.readers.timing import STEPS, frame_rate, mark_lost_timesteps
 from vqtrain.data.recording import Marks, Recording
 from vqtrain.errors import UsageError, first_line
 
@@ -39,7 +39,8 @@ def _unfit(kinds: dict[str, Kind], episodes: list[Episode], findings: Findings) 
     """The columns that most episodes lack or have malformed, and a base that never moves."""
 
     def is_sound(name: str, episode: Episode) -> bool:
-        own, actions = episode.columns.get(name), episode.columns.get("actions") or episode.columns.get("action")
+        own = episode.columns.get(name)
+        actions = episode.columns.get("actions") or episode.columns.get("action")
         return own is not None and own.kind == kinds[name] and own.shape[0] == (actions or own).shape[0]
 
     unfit = {name for name in kinds if 2 * sum(is_sound(name, episode) for episode in episodes) < len(episodes)}
@@ -70,7 +71,8 @@ def read_episodes(
     choice: EpisodeChoice,
     findings: Findings,
 ) -> Recording | None:
-    findings.cameras, vectors = list(keys.cameras), keys.states | keys.actions
+    findings.cameras = list(keys.cameras)
+    vectors = keys.states | keys.actions
     widths = {key: _usual_width(list(chosen.values()), own) for key, own in vectors.items()}
     states, actions = ([Vector.unnamed(key, widths[key]) for key in group] for group in (keys.states, keys.actions))
     fps = frame_rate(archive, list(chosen.values()), config.fps, findings)
@@ -91,7 +93,7 @@ def read_episodes(
     for number, roles in read_roles(archive.name, sound, lengths, findings).items():
         recording.marks[number] = Marks(roles, np.zeros(len(roles), bool))
     mark_unwritten(recording, findings)
-    mark_lost_ticks(sound, recording.marks, findings)
+    mark_lost_timesteps(sound, recording.marks, findings)
     recording.cameras = {
         key: [*frame_files(sound, key, own, is_named_depth(own), findings)] for key, own in keys.cameras.items()
     }
@@ -145,7 +147,8 @@ def frame_files(
     episodes: dict[int, Episode], key: str, name: str, is_depth: bool, findings: Findings
 ) -> list[ColumnFrames]:
     """One for each column that holds the camera `key`, whose own name is `name`."""
-    holders, files = defaultdict[Column, dict[int, Any]](dict), []
+    holders = defaultdict[Column, dict[int, Any]](dict)
+    files = []
     for number, episode in episodes.items():
         if column := episode.columns.get(name):
             whole, rows = column.part_of or (column, np.arange(column.shape[0]))

@@ -31,7 +31,9 @@ def buffers_among(files: list[str]) -> list[str]:
 class _Buffer:
     def __init__(self, source: Source) -> None:
         is_zipped = isinstance(source, FileSource)
-        self.zarr, self.source, self.is_zipped = import_extra("zarr", "zarr"), source, is_zipped
+        self.zarr = import_extra("zarr", "zarr")
+        self.source = source
+        self.is_zipped = is_zipped
         self.location = source.path(source.files[0]) if is_zipped else source.root
         if is_zipped:
             with zipfile.ZipFile(self.location) as zipped:
@@ -139,13 +141,12 @@ def open_replay_buffer(source: Source, findings: Findings) -> Archive:
 
     def column(name: str, rows: range) -> Column:
         dtype = str(described[f"data/{name}"].get("dtype", described[f"data/{name}"].get("data_type")))
-        shape, is_numeric = columns[name], re.match(r"[<>|][biuf]|bool|u?int|float", dtype)
+        shape = columns[name]
+        is_numeric = re.match(r"[<>|][biuf]|bool|u?int|float", dtype)
         n_rows = len(range(shape[0])[rows.start : rows.stop])
         read = functools.partial(buffer.read, f"data/{name}", rows)
-        kind, files = (
-            kind_of(shape[1:]) if is_numeric else "other",
-            functools.partial(buffer.files_of, f"data/{name}", rows),
-        )
+        kind = kind_of(shape[1:]) if is_numeric else "other"
+        files = functools.partial(buffer.files_of, f"data/{name}", rows)
         return Column(kind, (n_rows, *shape[1:]), read, f"{name} {rows}", files)
 
     episodes = {

@@ -15,7 +15,8 @@ from vqtrain.data.readers.source import Source
 from vqtrain.errors import UsageError, first_line
 from vqtrain.files import read_json
 
-SAVED, SAVED_SPLITS = "state.json", "dataset_dict.json"
+SAVED = "state.json"
+SAVED_SPLITS = "dataset_dict.json"
 
 
 class HuggingFaceTable(Table):
@@ -33,8 +34,10 @@ class HuggingFaceTable(Table):
             raise UsageError(
                 "The dataset's transform would not be applied. Use Dataset.map in place of with_transform."
             )
-        self.source, self.name = source, source.name if source else "the Dataset in memory"
-        self.schema, self.n_rows = dataset.features.arrow_schema, len(dataset)
+        self.source = source
+        self.name = source.name if source else "the Dataset in memory"
+        self.schema = dataset.features.arrow_schema
+        self.n_rows = len(dataset)
         self.files = [Path(file["filename"]) for file in dataset.cache_files] if source else None
         self._columns = {name: dataset.select_columns(name).with_format("arrow") for name in dataset.column_names}
 
@@ -97,8 +100,12 @@ class ParquetTable(Table):
     """Files of one schema, end to end, read a row group at a time."""
 
     def __init__(self, source: Source, names: list[str]) -> None:
-        self.source, self.name, self.files = source, source.name, [source.path(name) for name in names]
-        self.groups, sizes, schemas = list[tuple[Path, int]](), [0], {}
+        self.source = source
+        self.name = source.name
+        self.files = [source.path(name) for name in names]
+        self.groups = list[tuple[Path, int]]()
+        sizes = [0]
+        schemas = {}
         for path in self.files:
             try:
                 with parquet.opened(path) as file:
@@ -108,7 +115,8 @@ class ParquetTable(Table):
             except parquet.READ_ERRORS as error:
                 # An episode may run on into the next file, so the others are not known to be whole.
                 raise UsageError(f"Cannot read {path}: {first_line(error)}. Restore it, or move it away.") from error
-        self.schema, self._edges = schemas[self.files[0]], np.cumsum(sizes)
+        self.schema = schemas[self.files[0]]
+        self._edges = np.cumsum(sizes)
         self.n_rows = int(self._edges[-1])
         for path, schema in schemas.items():
             if {field.name: field.type for field in schema} != {field.name: field.type for field in self.schema}:

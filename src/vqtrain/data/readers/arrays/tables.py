@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from vqtrain.data.findings import Findings
 from vqtrain.data.readers import parquet
 from vqtrain.data.readers.arrays.archive import Archive, Episode
-from vqtrain.data.readers.arrays.columns import Columns, Rows, Table
+from vqtrain.data.readers.arrays.columns import Columns, Table, Timesteps
 from vqtrain.data.readers.numbers import LARGEST_EPISODE_NUMBER
 from vqtrain.data.readers.timing import STEPS
 from vqtrain.errors import UsageError
@@ -38,14 +38,16 @@ def _as_archive(table: Table, columns: Columns, findings: Findings) -> Archive:
             f"{table.name} has no column that tells its episodes apart. It has: {', '.join(columns.types)}. "
             "Name that column episode_index, as with Dataset.rename_column."
         )
-    clock, sentences = columns.clock(*STEPS, "timestamp"), _sentences(columns)
+    clock = columns.clock(*STEPS, "timestamp")
+    sentences = _sentences(columns)
     names = [name for name in columns.types if name not in (owner, "task_index", *_SENTENCES)]
     if films := [name for name in names if columns.feature(name).get("_type") == "Video"]:
         findings.warn(f"Videos in a table are not read: {', '.join(films)}. Store each row's frame as an Image.")
 
     episodes = {}
     for index, rows in _rows_by_episode(columns, owner, findings).items():
-        order, damage = rows if clock is None else clock[rows], ""
+        order = rows if clock is None else clock[rows]
+        damage = ""
         if clock is None and rows[-1] - rows[0] >= len(rows):
             damage = "its rows lie apart, and no frame_index or timestamp tells their order"
         elif len(np.unique(order[np.isfinite(order)])) < len(rows):
@@ -61,7 +63,7 @@ def _as_archive(table: Table, columns: Columns, findings: Findings) -> Archive:
     return Archive(table.name, episodes)
 
 
-def _rows_by_episode(columns: Columns, name: str, findings: Findings) -> dict[int, Rows]:
+def _rows_by_episode(columns: Columns, name: str, findings: Findings) -> dict[int, Timesteps]:
     column = columns.whole(name)
     column = pc.list_flatten(column) if parquet.is_list(column.type) else column
     if len(column) != columns.table.n_rows or column.null_count or pa.types.is_nested(column.type):

@@ -20,8 +20,12 @@ _SMALLEST_SIDE = 8
 
 class CameraFinder:
     def __init__(self, tables: TableReader, fps: float, n_workers: int) -> None:
-        self.tables, self.fps, self.n_workers = tables, fps, n_workers
-        self.source, self.metadata, self.findings = tables.source, tables.metadata, tables.findings
+        self.tables = tables
+        self.fps = fps
+        self.n_workers = n_workers
+        self.source = tables.source
+        self.metadata = tables.metadata
+        self.findings = tables.findings
         self.all_videos = [file for file in self.source.files if file.lower().endswith(video.SUFFIXES)]
         self.columns = {name: kind for name, kind in tables.column_types.items() if parquet.nesting(kind) != 0}
         self.keys = [key for key in self.metadata.features if self._is_declared_camera(key)]
@@ -106,7 +110,8 @@ class CameraFinder:
                 {self.tables.choice.offset + e: rows for e, rows in own.items()} for own in (file.frames, file.missing)
             )
             if self._is_depth(key) and file.index.is_deep:
-                file.is_depth, file.depth_codes = True, self._depth_codes(key)
+                file.is_depth = True
+                file.depth_codes = self._depth_codes(key)
         return list(files)
 
     def find(self, keys: list[str]) -> dict[str, list[FrameFile]]:

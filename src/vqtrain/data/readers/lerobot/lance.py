@@ -15,7 +15,9 @@ from vqtrain.errors import UsageError, first_line, import_extra
 from vqtrain.files import PARTIAL, cache_folder, flush, inside, json_bytes, read_json, rename
 from vqtrain.locks import lock_at
 
-_FRAMES, _VIDEOS, _BLOBS = "frames", "videos", "video_bytes"
+_FRAMES = "frames"
+_VIDEOS = "videos"
+_BLOBS = "video_bytes"
 _DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 _VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 _ROWS_IN_A_GROUP = 1024

@@ -69,12 +69,14 @@ class Metadata:
         template = self.info.get(name)
         if not isinstance(template, str) or len(template) > 1000 or len(_VARIABLE.findall(template)) > 8:
             return None
-        pattern, has_episode = "", False
+        pattern = ""
+        has_episode = False
         for index, piece in enumerate(_VARIABLE.split(template.replace("\\", "/").removeprefix("./"))):
             if index % 2 == 0:
                 pattern += re.escape(piece)
             elif re.fullmatch(r"ep(isode)?(_?(index|idx|id|num|number))?", piece) and not has_episode:
-                pattern, has_episode = pattern + r"(?P<episode>\d++)", True
+                pattern = pattern + r"(?P<episode>\d++)"
+                has_episode = True
             else:
                 pattern += r".+?" if re.search("key|cam", piece) and ".+?" not in pattern else r"[^\W_]++"
         return re.compile(pattern)

@@ -44,7 +44,7 @@ def read_lerobot(
     recording.cameras = finder.find(finder.choose(config.camera_keys))
     for files in recording.cameras.values():
         for own, rows in (pair for file in files for pair in file.missing.items()):
-            recording.marks[own].roles[rows] = Role.NO_FRAME
+            recording.marks[own].roles[rows] = Role.NO_IMAGE
     if not (recording.cameras or keys.states or findings.problems):
         raise UsageError(
             f"{source.name} would give the policy no input. Set --dataset.state_keys or --dataset.camera_keys."

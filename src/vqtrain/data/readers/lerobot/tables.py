@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.data.readers.arrays.archive import Episode
-from vqtrain.data.readers.arrays.columns import Columns, Rows
+from vqtrain.data.readers.arrays.columns import Columns, Timesteps
 from vqtrain.data.readers.arrays.table_sources import ParquetTable
 from vqtrain.data.readers.lerobot.metadata import Metadata, numbers_in_name, table_files
 from vqtrain.data.readers.numbers import LARGEST_EPISODE_NUMBER
@@ -21,10 +21,13 @@ class TableReader:
     """Finds the chosen episodes' rows, and opens no table that is known to hold none of them."""
 
     def __init__(self, source: Source, metadata: Metadata, choice: EpisodeChoice, findings: Findings) -> None:
-        self.source, self.metadata, self.choice, self.findings = source, metadata, choice, findings
+        self.source = source
+        self.metadata = metadata
+        self.choice = choice
+        self.findings = findings
         self.files = table_files(source, metadata, findings)
         self.episodes: dict[int, Episode] = {}
-        self.places: dict[int, tuple[Columns, Rows]] = {}
+        self.places: dict[int, tuple[Columns, Timesteps]] = {}
         # The length of every episode that is known of, chosen or not; 0 where it is unknown.
         self.lengths = {episode: int(metadata.about(episode, "length") or 0) for episode in metadata.episodes}
         self._rows_seen: Counter[int] = Counter()
@@ -97,7 +100,8 @@ class TableReader:
                 if not expected:
                     return
                 raise ValueError("it is empty")
-            owners, clock = self._owners(columns, named, sorted(expected)), columns.clock("frame_index", "index")
+            owners = self._owners(columns, named, sorted(expected))
+            clock = columns.clock("frame_index", "index")
         except ValueError as error:
             reason = first_line(error.__cause__ or error)
             if wanted := [episode for episode in expected if episode in self.choice]:
@@ -116,9 +120,10 @@ class TableReader:
                 self.episodes[index] = Episode(path, damage="a frame_index occurs twice" * is_repeated)
                 self.places[index] = columns, rows
 
-    def _owners(self, columns: Columns, named: int | None, expected: list[int]) -> Rows:
+    def _owners(self, columns: Columns, named: int | None, expected: list[int]) -> Timesteps:
         """The episode of each row."""
-        column, n_rows = columns.clock("episode_index"), columns.table.n_rows
+        column = columns.clock("episode_index")
+        n_rows = columns.table.n_rows
         stated = set() if column is None else set(np.unique(column).tolist())
         lengths = [self.lengths[episode] for episode in expected]
         if named is not None and len(stated) <= 1:
@@ -137,7 +142,7 @@ class TableReader:
         self.findings.note("There is no usable episode_index, so episodes are told apart by their clocks or lengths.")
         clock = columns.clock("frame_index", "timestamp")
         if clock is not None:
-            restarts: Rows = np.concatenate([[0], np.cumsum(np.diff(clock) < 0)])
+            restarts: Timesteps = np.concatenate([[0], np.cumsum(np.diff(clock) < 0)])
             if restarts[-1] + 1 == len(expected):
                 return np.array(expected)[restarts]
             if not expected:

@@ -6,15 +6,17 @@ from vqtrain.data.findings import name_episodes
 from vqtrain.data.readers.lerobot.metadata import RECORD_ERRORS, records, whole
 from vqtrain.data.readers.lerobot.tables import TableReader
 from vqtrain.errors import UsageError, first_line
-from vqtrain.portable.sentences import words_of
+from vqtrain.runtime.sentences import words_of
 
 _TABLES = ("meta/tasks.jsonl", "meta/tasks.parquet")
 
 
 def add_sentences(tables: TableReader) -> None:
-    by_index, doubted = _table_of_tasks(tables), []
+    by_index = _table_of_tasks(tables)
+    doubted = []
     for episode, rows in tables.episodes.items():
-        listed, indexes = tables.metadata.listed_tasks.get(episode, []), rows.clock("task_index")
+        listed = tables.metadata.listed_tasks.get(episode, [])
+        indexes = rows.clock("task_index")
         indexes = np.full(len(tables.places[episode][1]), np.nan) if indexes is None else indexes
         distinct, places = np.unique(indexes, return_inverse=True)
         sentences = [by_index.get(whole(index)) or _stand_in(whole(index), listed) for index in distinct]

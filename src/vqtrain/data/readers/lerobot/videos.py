@@ -20,8 +20,13 @@ Spans = dict[int, range]
 
 class VideoMatcher:
     def __init__(self, tables: TableReader, key: str, files: list[str], fps: float) -> None:
-        self.tables, self.key, self.fps, self.lengths = tables, key, fps, tables.lengths
-        self.source, self.metadata, self.findings = tables.source, tables.metadata, tables.findings
+        self.tables = tables
+        self.key = key
+        self.fps = fps
+        self.lengths = tables.lengths
+        self.source = tables.source
+        self.metadata = tables.metadata
+        self.findings = tables.findings
         self.files = dict(
             sorted(((file, numbers_in_name(file.replace(key, ""))) for file in files), key=lambda p: p[1])
         )
@@ -82,7 +87,8 @@ class VideoMatcher:
         return {file: {e: range(n)} for file, (e, n) in counts.items() if not (is_renumbered and file in off)}
 
     def _declared_holders(self) -> dict[str, list[int]]:
-        by_numbers, holders = {numbers: file for file, numbers in self.files.items()}, defaultdict(list)
+        by_numbers = {numbers: file for file, numbers in self.files.items()}
+        holders = defaultdict(list)
         for episode in sorted(self.lengths):
             if file := by_numbers.get(self.metadata.file_numbers(episode, f"videos/{self.key}") or ()):
                 holders[file].append(episode)
@@ -123,7 +129,8 @@ class VideoMatcher:
         edges = np.array(times, np.float64)
         if isinstance(index := self.indexes[file], str) or np.isnan(edges).any():
             return {}
-        period, in_order = index.period or 1 / self.fps, edges[edges[:, 0].argsort()].ravel()
+        period = index.period or 1 / self.fps
+        in_order = edges[edges[:, 0].argsort()].ravel()
         overruns = not index.is_cut and in_order[-1] > index.times[-1] + 2.5 * period
         has_gaps = (np.diff(in_order, prepend=0)[::2] > 1.5 * period).any()
         misfits = np.abs(np.diff(edges).ravel() / period - [self.lengths[e] for e in episodes]) > 0.5
@@ -140,7 +147,8 @@ class VideoMatcher:
 
     def _counted(self) -> dict[str, Spans]:
         """The episodes end to end, if their rows fill each video exactly."""
-        remaining, spans = sorted(self.lengths), {}
+        remaining = sorted(self.lengths)
+        spans = {}
         for file in self.files:
             ends = np.cumsum([self.lengths[episode] for episode in remaining]).tolist()
             if self._n_frames(file) not in ends:
@@ -151,7 +159,10 @@ class VideoMatcher:
         return {} if remaining else spans
 
     def _frame_file(self, file: str, spans: Spans) -> video.VideoFile:
-        path, index, frames, missing = self.source.root / file, self.indexes[file], {}, {}
+        path = self.source.root / file
+        index = self.indexes[file]
+        frames = {}
+        missing = {}
         assert not isinstance(index, str)
         for episode in spans.keys() & self.tables.episodes:
             try:

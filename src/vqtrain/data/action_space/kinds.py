@@ -1,0 +1,185 @@
+"""Telling positions from velocities and switches, and finding the state column that each one drives."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vqtrain.data.action_space.columns import Signals
+from vqtrain.runtime.action_space import Joint
+
+_VELOCITY = r"q?vel|velocity|velocities|speed|deltas?|twist|d[xyz]"
+# Records of what the robot was told or felt, and not of where it is.
+_NO_POSE = _VELOCITY + r"|actions?|prev|previous|last|command|cmd|target|effort|torque|current"
+_TIMESTEPS_COMPARED = 20_000
+_LONGEST_DELAY = 5
+# A position is this much closer to its state column than to its own median.
+_LARGEST_GAP = 0.7
+# Two joints can move alike, so the column in the action's own place may be this much further.
+_ALLOWANCE = 3
+# How well a movement must follow a velocity: that of the action's own column, and of any other.
+_OWN_CORRELATION = 0.5
+_OTHER_CORRELATION = 0.75
+_UNIT_FACTORS = (1.0, np.pi / 180, 180 / np.pi, 1e-3, 1e3)
+
+
+def _correlations(first: NDArray[np.float64], second: NDArray[np.float64]) -> NDArray[np.float64]:
+    first, second = ((own - own.mean(axis=0)) / (own.std(axis=0) + 1e-30) for own in (first, second))
+    return np.asarray(first.T @ second / len(first))
+
+
+class JointFinder:
+    def __init__(self, actions: Signals, state: Signals) -> None:
+        self.actions = actions
+        self.state = state
+        self.joints = dict[int, Joint]()
+        self.n_delays = max(
+            n for n in range(_LONGEST_DELAY + 1) if not n or len(actions.timesteps_with(n)) > len(actions.values) / 2
+        )
+        timesteps = actions.timesteps_with(self.n_delays)
+        self.timesteps = timesteps[:: len(timesteps) // _TIMESTEPS_COMPARED + 1]
+        self.commands = actions.values[self.timesteps]
+        self.readings = state.values[self.timesteps]
+        self.poses = [column for column in range(len(state.names)) if not state.is_named(column, _NO_POSE)]
+        # By delay: how each action correlates with each state column's step (delays, A, S).
+        self.follows = np.array([_correlations(self.commands, self._moves(n)) for n in range(self.n_delays)])
+
+    def _moves(self, delay: int) -> NDArray[np.float64]:
+        return np.asarray(self.state.values[self.timesteps + delay + 1] - self.state.values[self.timesteps + delay])
+
+    def _namesake(self, action: int) -> int | None:
+        name = self.actions.names[action]
+        return self.state.names.index(name) if name in self.state.names else None
+
+    def _own(self, action: int) -> int:
+        """The state column of the same name, or else in the same place, where there may be none."""
+        return action if (namesake := self._namesake(action)) is None else namesake
+
+    def _may_be(self, kind: str) -> list[int]:
+        def allows(action: int) -> bool:
+            if (given := self.actions.forced.get(action)) in ("position", "velocity", "switch", "plain"):
+                return given == kind
+            levels = self.actions.levels(action)
+            if kind == "velocity":  # A key or a pad gives few values too, with a rest between the two directions.
+                return not levels or (0 in levels and levels[0] < 0 < levels[-1])
+            return not levels and not self.actions.is_named(action, _VELOCITY)
+
+        return [action for action in range(len(self.actions.names)) if action not in self.joints and allows(action)]
+
+    def _undriven(self) -> list[int]:
+        return [column for column in self.poses if all(joint.state != column for joint in self.joints.values())]
+
+    def find(self) -> list[Joint]:
+        if self.n_delays and self.poses:
+            self._pair_positions()
+            self._pair_velocities(is_own=True)
+            self._pair_recalibrated()
+            self._pair_velocities(is_own=False)
+            self._pair_idle()
+        return [self.joints.get(action) or self._unpaired(action) for action in range(len(self.actions.names))]
+
+    def _pair_positions(self) -> None:
+        for action in self._may_be("position"):
+            values = self.commands[:, action]
+            own = self._own(action)
+            gaps = np.abs(self.readings - values[:, None]).mean(axis=0)
+            gaps[gaps >= _LARGEST_GAP * np.abs(values - np.median(values)).mean()] = np.inf
+            gaps[own : own + 1] /= _ALLOWANCE
+            column = own if self._namesake(action) is not None else min(self.poses, key=gaps.__getitem__)
+            if np.isfinite(gaps[column]):
+                self.joints[action] = self._position(action, column, is_alike=True)
+        # A record of the last action resembles it as a joint would. But then the action moves other columns.
+        unnamed = [a for a in self.joints if self._namesake(a) is None and a not in self.actions.forced]
+        moves_others = self.follows.max(axis=0)[unnamed][:, self._undriven()].max(axis=1, initial=0) > 0.9
+        if 2 * moves_others.sum() > len(unnamed):
+            self.poses = self._undriven()
+            self.joints = {action: joint for action, joint in self.joints.items() if action not in unnamed}
+
+    def _fit(self, action: int, column: int) -> tuple[float, float, float, float]:
+        """The correlation, scale, offset and scatter of the action against the reading, at the joint's delay."""
+        values = self.commands[:, action]
+        later = self.state.values[self.timesteps[:, None] + np.arange(self.n_delays + 1), column]
+        correlations = _correlations(values[:, None], later)[0]
+        delay = int(np.abs(correlations).argmax())
+        reading = later[:, delay]
+        correlation = float(correlations[delay])
+        ratio = float((values.std() + 1e-30) / (reading.std() + 1e-30))
+        factor = min(_UNIT_FACTORS, key=lambda usual: float(abs(np.log(ratio / usual))))
+        scale = np.sign(correlation) * (factor if 0.7 < ratio / factor < 1.4 else ratio)
+        offset = np.median(values - scale * reading)
+        return abs(correlation), float(scale), float(offset), float(np.abs(values - scale * reading - offset).mean())
+
+    def _position(self, action: int, column: int, is_alike: bool) -> Joint:
+        values = self.commands[:, action]
+        (_, scale, offset, scatter) = self._fit(action, column)
+        if is_alike and scale != 1:  # As with a gripper that a thing holds open.
+            scale = 1.0
+            offset = 0.0
+        if abs(offset) < max(0.03 * np.ptp(values), 3 * scatter if is_alike else 0):
+            offset = 0.0
+        gap = values - scale * self.readings[:, column] - offset
+        gap -= gap.mean()
+        slope = float(scale * gap @ self._moves(0)[:, column] / (gap @ gap + 1e-30))
+        # An action that equals the state was copied from it, and tells nothing of the lag.
+        return Joint("position", column, float(min(slope, 1)) if slope > 0.02 else 1.0, scale=scale, offset=offset)
+
+    def _pair_velocities(self, is_own: bool) -> None:
+        strengths = np.abs(self.follows).max(axis=0)
+        pairs = [(a, s) for a in self._may_be("velocity") for s in self.poses if (s == self._own(a)) == is_own]
+        for action, column in sorted(pairs, key=lambda pair: -strengths[pair]):
+            is_strong = strengths[action, column] > (_OWN_CORRELATION if is_own else _OTHER_CORRELATION)
+            is_pose = is_own and action not in self.actions.forced and self._is_a_target(action, column)
+            if is_strong and not is_pose and action not in self.joints and column in self._undriven():
+                values = self.commands[:, action]
+                moves = self._moves(np.abs(self.follows[:, action, column]).argmax())
+                gain = np.cov(values, moves[:, column], bias=True)[0, 1] / values.var()
+                self.joints[action] = Joint("velocity", column, float(gain), self.actions.levels(action))
+
+    def _is_a_target(self, action: int, column: int) -> bool:
+        """Whether an action that correlates with its joint's movement is a position all the same."""
+        # A joint that moves steadily away from home speeds up as it goes.
+        if self._fit(action, column)[0] > 0.97:
+            return True
+        # An idle joint follows the hand's tremor. Its gap to the target then explains its movement much better.
+        gaps = self.commands[:, [action]] - self.readings[:, [column]]
+        by_gap = max(_correlations(gaps, self._moves(n)[:, [column]]).item() for n in range(self.n_delays))
+        by_action = np.abs(self.follows[:, action, column]).max()
+        return bool(by_gap > 0 and 1 - by_gap**2 + 0.05 < (1 - by_action**2) / 2)
+
+    def _pair_recalibrated(self) -> None:
+        """Joints that follow their actions with another offset, sign or unit."""
+        for action in self._may_be("position"):
+            least = 0.97 if self._namesake(action) is None else 0.9
+            if (own := self._own(action)) in self._undriven() and self._fit(action, own)[0] > least:
+                self.joints[action] = self._position(action, own, is_alike=False)
+
+    def _pair_idle(self) -> None:
+        """A joint that hardly moves cannot be seen to follow. It is taken to, if it sits by its target as others do."""
+        if moving := [
+            a for a, joint in self.joints.items() if joint.kind == "position" and joint.state == self._own(a)
+        ]:
+            near = 0.1 * np.median(np.ptp(self.commands[:, moving], axis=0))
+            for action in (a for a in self._may_be("position") if self._own(a) in self._undriven()):
+                if np.abs(self.commands[:, action] - self.readings[:, self._own(action)]).max() < near:
+                    self.joints[action] = Joint("position", self._own(action))
+
+    def _unpaired(self, action: int) -> Joint:
+        levels = self.actions.levels(action)
+        given = self.actions.forced.get(action)
+        values = self.actions.values[:, action]
+        if given in ("position", "velocity", "plain"):
+            return Joint(given)  # type: ignore[arg-type]
+        if self.actions.is_named(action, _VELOCITY) and not given and (not levels or 0 in levels):
+            return Joint("velocity", levels=levels)
+        if levels:
+            return Joint("switch", levels=levels)
+        timesteps = self.actions.timesteps_with(1)
+        span = np.ptp(values)
+        is_smooth = (
+            len(timesteps) and span and np.quantile(np.abs(values[timesteps + 1] - values[timesteps]), 0.99) < span / 4
+        )
+        # A velocity returns to zero whenever the robot rests.
+        rests_at_zero = values.min() < 0 < values.max() and np.mean(np.abs(values) < 0.02 * span) > 0.25
+        among_velocities = any(joint.kind == "velocity" for joint in self.joints.values())
+        is_position = self.actions.is_named(action, "q?pos|position") or not (rests_at_zero or among_velocities)
+        # A target that leaps is a position too if its name says so, and must not go without a speed limit.
+        is_named = self.actions.is_named(action, "q?pos|position") and not among_velocities
+        return Joint("position" if given or is_named or (is_smooth and is_position) else "plain")

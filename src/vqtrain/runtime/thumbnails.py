@@ -1,0 +1,77 @@
+"""Telling from a thumbnail that a frame is surely not as the dataset's were, whatever the light and the cloth."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+View = NDArray[np.float64]
+"""The mean colours of a coarse grid, (side, side, 3)."""
+
+# In levels of 255.
+BLACK_BELOW = 10
+_FAINTEST_PATTERN = 6
+_FAINTEST_HUE = 0.06
+_SIDE = 12
+_SAMPLES = 4
+# A wrong frame matches the usual view this well once put right, and misses it this many times as widely as it is.
+_LEAST_MATCH = 0.8
+_CLEARER = 3
+_TURNS: dict[str, slice | tuple[slice, slice]] = {
+    "is turned by 180 degrees": np.s_[::-1, ::-1],
+    "is upside down": np.s_[::-1],
+    "is mirrored": np.s_[:, ::-1],
+}
+
+
+def thumbnail(image: NDArray[np.uint8], side: int = _SIDE) -> View:
+    """Of a frame (H, W, 3) of any resolution."""
+    n_samples = side * _SAMPLES
+    rows, columns = (((np.arange(n_samples) + 0.5) * length / n_samples).astype(int) for length in image.shape[:2])
+    return np.asarray(image[rows[:, None], columns].reshape(side, _SAMPLES, side, _SAMPLES, 3).mean(axis=(1, 3)))
+
+
+def as_view(stored: Sequence[int]) -> View:
+    side = round((len(stored) / 3) ** 0.5)
+    return np.reshape(stored, (side, side, 3)).astype(np.float64)
+
+
+def _mismatch(first: View, second: View) -> float:
+    """From 0 for the same pattern, in any light, to 1 for an unrelated one."""
+    first, second = (view - view.mean(axis=(0, 1)) for view in (first, second))
+    if min(first.std(), second.std()) < _FAINTEST_PATTERN:
+        return 1.0
+    return float(1 - (first * second).mean() / (first.std() * second.std()))
+
+
+def _hues(view: View) -> View:
+    return np.asarray(view / (view.sum(axis=-1, keepdims=True) + 3 * BLACK_BELOW))
+
+
+def colours_say(view: View, usual: View) -> bool | None:
+    """Whether red and blue are swapped; None if the scene cannot tell. A cloth changes some colours, and never all."""
+    found = _hues(view)
+    known = _hues(usual)
+    is_telling = np.abs(known[..., 0] - known[..., 2]) > _FAINTEST_HUE
+    right, swapped = (np.abs(own - known).max(axis=-1)[is_telling] for own in (found, found[..., ::-1]))
+    if is_telling.sum() < 3:
+        return None
+    if (swapped < right / _CLEARER).mean() > 0.75 and (right < swapped / 2).mean() < 0.03:
+        return True
+    return False if (right < swapped / 2).mean() > 0.1 else None
+
+
+def other_cause(view: View, usual: View, others: dict[str, View]) -> str | None:
+    """How the frame is turned, or which of the `others` cameras took it, if that explains it far better."""
+    matches = {f"{how}. Give it as the dataset has it": _mismatch(view[turn], usual) for how, turn in _TURNS.items()}
+    matches |= {
+        f"{how}. Give it as the dataset has it": _mismatch(np.rot90(view, n), usual)
+        for how, n in (("is turned to the right", 1), ("is turned to the left", 3))
+    }
+    matches |= {
+        f"shows what {key} showed in training: the cameras are swapped. Exchange them": _mismatch(view, other)
+        for key, other in others.items()
+    }
+    cause = min(matches, key=matches.__getitem__)
+    is_clear = matches[cause] < 1 - _LEAST_MATCH and _mismatch(view, usual) > _CLEARER * matches[cause] + 0.05
+    return cause if is_clear else None

@@ -1,0 +1,173 @@
+"""The default encoder, through the command: what it bears, what its verdict says, and how its views are drawn."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from vqtrain import Policy
+from vqtrain.cli.main import main
+from vqtrain.evaluation import held_out, saliency, verdict
+from vqtrain.learning.feature_cache import schedule
+from vqtrain.learning.feature_cache.features import CachedFeatures
+from vqtrain.policy.weights import load_model
+
+from support import arm, assert_same_weights, load, metrics, name_tasks, split_of, table, tiny, weights
+
+FLAGS = [*arm.QUICK, "--steps=700", "--batch_size=32", "--dataset.eval_split=0.2"]
+
+
+@pytest.fixture(scope="module")
+def blocks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("blocks")
+    root, run = table.write_table(folder / "data", n_episodes=60), folder / "run"
+    assert main([f"--dataset.root={root}", f"--output_dir={run}", *FLAGS]) == 0
+    return root, run
+
+
+def with_a_mug(frame):
+    frame[30:38, 10:17] = (40, 180, 60)
+    return frame
+
+
+def warnings_of(errors):
+    return " ".join(remark.text for remark in verdict.judge(errors) if remark.is_warning)
+
+
+def test_it_goes_to_the_named_block_in_rooms_that_it_never_saw(blocks):
+    rooms = {
+        "home": {},
+        "light": {"change": lambda frame: (frame * [0.75, 0.7, 0.65]).astype(np.uint8)},
+        "bump": {"shift": (2, -1)},
+        "clutter": {"change": with_a_mug},
+        "cloth": {"cloth": (60, 130, 110)},
+    }
+    policy = Policy.from_pretrained(blocks[1], "cpu")
+    rates = {name: table.arrivals(policy, **room) for name, room in rooms.items()}
+    assert min(rates.values()) >= 0.8, rates
+
+
+def test_its_verdict_says_that_it_heeds_its_task_and_knows_the_way(blocks):
+    errors = metrics(blocks[1], evaluations=True)[-1]
+    assert errors["heading"] > max(0.9, errors["lookup_heading"])
+    assert verdict.describe(errors, per_joint=False).startswith("heading")
+    page = (blocks[1] / "report.html").read_text()
+    assert "It heeds its task" in page
+    assert re.search("It bears[^<]*other light", page)
+    assert {"Where it looks", "Where things lay"} <= set(re.findall("<h2>(.*?)</h2>", page))
+
+
+def test_the_verdict_warns_of_a_policy_that_ignores_its_task(blocks):
+    model = load_model(blocks[1])
+    model.task.vectors.data.zero_()
+    model.cameras[0].task_gains.data.zero_()
+    assert "hardly heeds its task" in warnings_of(held_out.measure(model, split_of(load(blocks[0]), 0.2, True)))
+
+
+def test_the_verdict_warns_of_a_policy_that_needs_the_scene_as_it_was(cli, blocks):
+    data = [f"--dataset.root={blocks[0]}", f"--dataset.tasks=[{table.SENTENCES[0]}]"]
+    Path("stored.yaml").write_text("policy: {vision_backbone: foreground}")  # It subtracts the usual scene.
+    cli(*data, "--output_dir=run", *FLAGS, "--steps=400", "--config_path=stored.yaml")
+    assert re.search("cannot bear.*other light.*another tablecloth", warnings_of(metrics("run", evaluations=True)[-1]))
+
+
+def test_the_report_shows_it_looking_at_the_blocks(blocks):
+    split = split_of(load(blocks[0]), 0.2, True)
+    starts = np.array([split.dataset.episodes[episode].start for episode in split.held_out])
+    sways = saliency.influence(load_model(blocks[1]), split, starts)[0]
+    peaks = np.array([np.unravel_index(int(saliency.argmax()), saliency.shape)[::-1] for saliency in sways])
+    places = np.array([table.blocks(episode) for episode in split.held_out])
+    # A ninth of the frame is this near to a block.
+    assert (np.abs(peaks[:, None] - places).max(axis=2).min(axis=1) < 7).mean() > 0.5
+
+
+def test_the_report_shows_every_place_where_a_block_lay(blocks):
+    split = load(blocks[0], episodes=[0, 1, 2, 3, 4, 5]).holding_out([5])
+    overlay = saliency.where_objects_lay(split)[0][0].astype(int)
+    for episode in split.training:
+        for x, y in table.blocks(episode).round().astype(int):
+            assert np.abs(overlay[y, x] - [table.RED, table.BLUE]).max(axis=1).min() < 10
+    assert np.abs(overlay[36, 32] - (150, 130, 100)).max() < 10
+
+
+def test_a_fine_tune_keeps_the_frozen_parts_and_learns_a_new_task(cli, blocks, tmp_path):
+    root = name_tasks(table.write_table(tmp_path / "data", n_episodes=6), [table.SENTENCES[0], "Go to the other."] * 3)
+    cli(f"--policy.path={blocks[1]}", f"--dataset.root={root}", "--output_dir=tuned", "--steps=5", "--batch_size=8")
+    before, after = weights(blocks[1]), weights("tuned")
+    frozen = [name for name in before if re.search(r"model:cameras\.0\.(trunk|aligner|feature)", name)]
+    assert len(frozen) > 20
+    assert [name for name in frozen if not torch.equal(before[name], after[name])] == []
+    assert after["model:cameras.0.task_gains"][3].ne(after["model:cameras.0.task_gains"][0]).any()
+
+
+@pytest.fixture
+def encoded_keys(monkeypatch):
+    keys, encode = [], CachedFeatures._encode
+    monkeypatch.setattr(CachedFeatures, "_encode", lambda own, group: keys.extend(group) or encode(own, group))
+    return keys
+
+
+def test_samples_with_a_history_of_frames_share_their_encoding_and_resume_exactly(cli, toy, encoded_keys):
+    flags = [*tiny(toy, "straight", steps=10), "--policy.token_layout=per_input", "--policy.n_obs_steps=3"]
+    cli(*flags, "--save_freq=5")
+    n_samples = 8 * 4
+    assert len(set(encoded_keys)) == len(encoded_keys) <= 1.5 * n_samples
+    cli(*flags, "--output_dir=branch", "--resume=true", "--checkpoint_path=straight/checkpoints/000005")
+    assert_same_weights("straight", "branch")
+
+
+def test_a_run_of_many_rounds_resumes_exactly_and_encodes_each_sample_once(cli, toy, monkeypatch, encoded_keys):
+    monkeypatch.setattr(schedule, "_FEWEST_SAMPLES", 60)
+    monkeypatch.setattr(schedule, "_MOST_BYTES", 70_000)
+    flags = [*tiny(toy, "straight", steps=30), "--batch_size=5", "--save_freq=17"]
+    assert "Of every 8 steps, the first 4 also encode" in cli(*flags)
+    assert sorted(key.augmentation for key in encoded_keys) == list(range(60))
+    cli(*flags, "--output_dir=branch", "--resume=true", "--checkpoint_path=straight/checkpoints/000017")
+    assert_same_weights("straight", "branch")
+
+
+def test_the_eta_counts_each_view_that_is_still_to_be_encoded(cli, toy, monkeypatch):
+    monkeypatch.setattr(schedule, "_FEWEST_SAMPLES", 60)
+    monkeypatch.setattr(schedule, "_MOST_BYTES", 70_000)
+    n_left, seconds = [], CachedFeatures.encoding_seconds
+
+    def an_hour_a_view(own):
+        spent, to_come = seconds(own)
+        n_left.append(round(60 * to_come / (spent + to_come)))
+        return 3600 * (60 - n_left[-1]), 3600 * n_left[-1]
+
+    monkeypatch.setattr(CachedFeatures, "encoding_seconds", an_hour_a_view)
+    printed = cli(*tiny(toy, "run", steps=30), "--batch_size=5", "--log_freq=1")
+    assert n_left == [40] * 8 + [20] * 8 + [0] * 7
+    assert re.search(r"transformer 16/30  ETA 20:00:00", printed)
+
+
+def test_a_resume_with_a_larger_batch_goes_on_through_the_views(cli, toy, monkeypatch):
+    cli(*tiny(toy, "run", steps=12), "--policy.n_vqvae_training_steps=6", "--save_freq=7")
+    shown, take = [], CachedFeatures.take
+    monkeypatch.setattr(CachedFeatures, "take", lambda own, numbers: shown.extend(numbers) or take(own, numbers))
+    cli("--resume=true", "--checkpoint_path=run/checkpoints/000007", "--output_dir=wider", "--batch_size=16")
+    assert len(set(shown[: 5 * 16])) == 5 * 16  # The rest are shown to the status.
+
+
+def test_data_of_one_task_is_not_asked_whether_it_is_heeded(blocks):
+    split = split_of(load(blocks[0], tasks=[table.SENTENCES[0]]), 0.2)
+    assert "start_error" not in held_out.measure(load_model(blocks[1]), split, in_changed_scenes=False)
+
+
+def test_without_the_weights_a_run_is_refused_with_the_flag_that_needs_none(cli, toy, hub):
+    remedy = "--policy.pretrained_backbone_weights=null"
+    assert remedy in cli(*tiny(toy, "run"), status=2)
+    assert "needs pretrained weights" in cli(*tiny(toy, "run"), remedy, "--policy.vision_backbone=frozen", status=2)
+    cli(*tiny(toy, "run"), remedy)
+    assert load_model("run").config.vision_backbone == "small"
+
+
+def test_a_policy_needs_no_download_to_act_or_resume(cli, toy, request):
+    cli(*tiny(toy, "run"))
+    server = request.getfixturevalue("hub")
+    cli(*tiny(toy, "run", steps=10), "--resume=true")
+    assert Policy.from_pretrained("run", "cpu").fps == 10
+    assert not Path("hub").exists(), server
