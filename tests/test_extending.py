@@ -1,4 +1,4 @@
-"""What a researcher builds on: an encoder of their own, and the tokenizer."""
+"""What a researcher builds on: parts of their own, and the tokenizer."""
 
 import json
 import re
@@ -12,7 +12,11 @@ import torch
 
 import vqtrain
 from vqtrain import Policy, Tokenizer
+from vqtrain.learning.loss_terms import LOSS_TERMS
+from vqtrain.learning.transforms import TRANSFORMS
 from vqtrain.policy import encoders
+from vqtrain.policy.heads import ACTION_HEADS
+from vqtrain.registry import discover
 from vqtrain.training.preflight import largest_difference
 
 from support import (
@@ -25,13 +29,16 @@ from support import (
     load,
     make_batch,
     make_model,
+    metrics,
     tiny,
     torchrun,
     weights,
 )
 from support.exports import onnx_policy
 
-EXAMPLE = re.search(r"```python\n(import vqtrain\n.*?)```", (PROJECT / "docs/python.md").read_text(), re.DOTALL)[1]
+MANUAL = (PROJECT / "docs/extending.md").read_text()
+EXAMPLES = dict(re.findall(r"^## (.*?)\n.*?```python\n(.*?)```", MANUAL, re.DOTALL | re.MULTILINE))
+EXAMPLE = EXAMPLES["A camera encoder"]
 FROZEN = """
 import torch, vqtrain
 
@@ -80,7 +87,9 @@ def forget(monkeypatch, tmp_path):
 
     def forget():
         sys.modules.pop("my_encoders", None)
-        encoders._ENCODERS.pop("pooled", None)
+        for registry in (encoders.ENCODERS, ACTION_HEADS, LOSS_TERMS, TRANSFORMS):
+            for name in [name for name, own in registry.classes.items() if own.__module__ == "my_encoders"]:
+                del registry.classes[name]
 
     yield forget
     forget()
@@ -108,6 +117,97 @@ def test_a_packages_encoder_trains_resumes_loads_and_exports(cli, toy, forget, m
     np.testing.assert_allclose(*(policy.predict_action_chunk(seen) for policy in policies), atol=1e-2)
 
 
+@pytest.mark.parametrize(
+    ("title", "flag", "own_weight", "robot_needs_it"),
+    [
+        ("A loss term", "--policy.loss_terms={time_left: 0.5}", "model:loss_terms.time_left.head.weight", False),
+        ("A data transform", "--policy.transforms=[calibration_error]", None, False),
+        ("An action head", "--policy.action_head=refiner", "model:offset_head.layers.0.weight", True),
+    ],
+)
+def test_the_manuals_parts_train_resume_and_export(cli, toy, forget, title, flag, own_weight, robot_needs_it):
+    assert len(EXAMPLES[title].splitlines()) < 30
+    Path("my_encoders.py").write_text(EXAMPLES[title])
+    assert "--discover_packages_path=MODULE" in cli(*tiny(toy, "run"), flag, status=2)
+    cli(*tiny(toy, "plain"))
+    cli(*tiny(toy, "run"), DISCOVER, flag, "--save_freq=5")
+    assert metrics("run")[-1]["offset_loss"] != metrics("plain")[-1]["offset_loss"]
+    if own_weight:
+        assert not weights("run")[own_weight].equal(weights("run", 5)[own_weight])
+
+    forget()
+    cli("--resume=true", "--checkpoint_path=run/checkpoints/000005", "--output_dir=branch", DISCOVER)
+    assert_same_weights("run", "branch")
+
+    forget()
+    cli("export", "--policy.path=run", "--format=onnx", "--output_dir=out", *[DISCOVER][:robot_needs_it])
+    dataset, policies = load(toy), [Policy.from_pretrained("run", "cpu"), onnx_policy("out")]
+    seen = {"observation.state": dataset.state[0], CAMERA: frames_of(dataset)[0][0]}
+    for policy in policies:
+        policy.reset(seed=0)
+    np.testing.assert_allclose(*(policy.predict_action_chunk(seen) for policy in policies), atol=1e-2)
+
+
+def test_a_fine_tune_adds_a_weighted_loss_term_and_a_built_in_name_is_refused(cli, toy, forget):
+    Path("my_encoders.py").write_text(EXAMPLES["A loss term"])
+    cli(*tiny(toy, "run"))
+    cli(*tiny(toy, "tuned"), "--policy.path=run", DISCOVER, "--policy.loss_terms={time_left: 7}")
+    line = metrics("tuned")[-1]
+    built_in = line["code_loss"] + 50 * line["offset_loss"] + 30 * line["outline_loss"]
+    assert line["loss"] == pytest.approx(built_in + 7 * line["time_left_loss"], rel=1e-5)
+    assert "is built in" in cli(*tiny(toy, "other"), "--policy.loss_terms={waypoint: 1}", status=2)
+
+
+def test_the_manuals_callback_runs_through_training_and_resume(toy, capsys):
+    example = EXAMPLES["A callback"].replace('"my_dataset"}', f"{str(toy)!r}}}, steps=STEPS, batch_size=4")
+    assert len(example.splitlines()) < 30
+    for steps in (8, 10):
+        exec(example, {"STEPS": steps})
+    assert re.findall(r"Saved step (\d+)", capsys.readouterr().out) == ["2", "8", "10"]
+    assert vqtrain.export_policy("outputs/my_run", format="lerobot", output_dir="out").exists()
+
+
+def test_callbacks_hear_every_event_in_order_and_cannot_change_the_metrics(toy):
+    events = []
+
+    class Listener(vqtrain.Callback):
+        def __getattribute__(self, name):
+            def hear(run, *more):
+                events.append(f"{name.removeprefix('on_')} {run.step}")
+                if name == "on_log":
+                    more[0].clear()
+                if name == "on_step" and run.step == fails_at:
+                    raise KeyError("the user's bug")
+                if name == "on_end":
+                    events.append(more[0])
+
+            return hear if name.startswith("on_") else super().__getattribute__(name)
+
+    config = vqtrain.TrainConfig.load(dataset={"root": toy}, steps=4, batch_size=4, output_dir="run", resume=True)
+    fails_at = 3
+    with pytest.raises(KeyError):
+        vqtrain.train(config, callbacks=[Listener()])
+    assert events == ["start 0", "log 1", "step 1", "save 1", "log 2", "step 2", "step 3", "end 3", True]
+    events.clear()
+    fails_at = None
+    vqtrain.train(config, callbacks=[Listener()])
+    assert events == [
+        "start 1",
+        "log 2",
+        "step 2",
+        "step 3",
+        "log 4",
+        "step 4",
+        "save 4",
+        "evaluation 4",
+        "end 4",
+        False,
+    ]
+    assert [line["step"] for line in metrics("run")] == [1, 2, 4]
+    with pytest.raises(ValueError, match="instances of"):
+        vqtrain.train(config, callbacks=[Listener])
+
+
 def test_an_encoder_may_load_a_file_and_leave_a_layer_unused(cli, toy, forget):
     Path("my_encoders.py").write_text(UNTIDY)
     torch.save(unused := torch.nn.Conv2d(8, 8, 3).state_dict(), "mine.pt")
@@ -117,7 +217,7 @@ def test_an_encoder_may_load_a_file_and_leave_a_layer_unused(cli, toy, forget):
 
 def test_an_encoders_own_dropout_is_not_taken_for_a_faulty_device(forget):
     Path("my_encoders.py").write_text(UNTIDY)
-    encoders.discover("my_encoders")
+    discover("my_encoders")
     model, setup = (
         make_model(vision_backbone="pooled"),
         SimpleNamespace(transformer_steps=range(1, 2), optimizer="muon"),
@@ -161,7 +261,7 @@ def test_nothing_that_is_saved_imports_a_module(cli, toy, forget):
 def test_mistakes_with_encoders_are_named(cli, toy):
     assert "cannot be imported" in cli(*tiny(toy, "run"), "--discover_packages_path=no_such_module", status=2)
     assert "Did you mean resnet18?" in cli(*tiny(toy, "run"), "--policy.vision_backbone=resnet_18", status=2)
-    with pytest.raises(ValueError, match="already has an encoder named 'small'"):
+    with pytest.raises(ValueError, match="already registered the encoder 'small'"):
         vqtrain.register_encoder("small")(type("Other", (vqtrain.Encoder,), {}))
 
 
@@ -186,6 +286,27 @@ def test_the_tokenizer_takes_chunks_to_codes_and_back_from_the_end_of_phase_1(re
     ):
         with pytest.raises(ValueError, match=message):
             wrong()
+
+
+def test_a_datasets_chunks_the_codebook_and_each_plan_can_be_studied(reaching):
+    root, run = reaching
+    tokenizer, dataset = Tokenizer.from_pretrained(run), load(root)
+    chunks = vqtrain.load_chunks(run, dataset={"root": root})
+    assert len(chunks.actions) == 30 * (38 - tokenizer.chunk_size + 1)
+    start = dataset.episodes[chunks.episodes[100]][chunks.timesteps[100]]
+    np.testing.assert_array_equal(chunks.actions[100], dataset.actions[start : start + tokenizer.chunk_size])
+    np.testing.assert_array_equal(chunks.states[100], dataset.state[start])
+    assert tokenizer.codebook.shape == (tokenizer.n_layers, tokenizer.n_codes, 32)
+
+    policy = Policy.from_pretrained(run, "cpu", temperature=0)
+    assert policy.plan is None
+    state = chunks.states[0]
+    policy.select_action({arm.STATE: state[:3], arm.GOAL: state[3:]})
+    plan = policy.plan
+    assert plan.codes.tolist() == plan.probabilities.argmax(axis=-1).tolist()
+    np.testing.assert_allclose(plan.probabilities.sum(axis=-1), 1, rtol=1e-5)
+    np.testing.assert_allclose(tokenizer.decode(plan.codes, state) + plan.offsets, plan.chunk, atol=1e-4)
+    assert np.abs(plan.offsets).max() > 1e-2
 
 
 DECLARING = """

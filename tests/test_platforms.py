@@ -21,8 +21,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from vqtrain import locks, shell
 from vqtrain.device import Choice
+from vqtrain.learning.losses import TransformerLoss
 from vqtrain.policy.frozen_backbone import FrozenBackbone
-from vqtrain.policy.losses import TransformerLoss
 from vqtrain.training import preflight
 
 from support import finish, make_batch, make_model, metrics, saved, tiny, write_dataset

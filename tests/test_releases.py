@@ -75,6 +75,7 @@ def test_it_resumes(expected, cli):
 
 def test_a_resume_starts_from_every_stored_weight_and_optimizer_state(expected, cli, monkeypatch):
     stored, held, run = weights("run"), {}, Loop.run
+    stored = {name.replace(":outline_head.", ":loss_terms.outline."): value for name, value in stored.items()}
 
     def watched(loop):
         phase = loop.phase

@@ -56,6 +56,6 @@ def test_the_weight_comparison_tells_a_changed_result_from_a_same_one(toy):
         finish([*git, *command])
     compare = [sys.executable, "scripts/same_weights.py", "HEAD", *tiny(toy, "unused", 3), "--dataset.camera_keys=[]"]
     assert "tensors equal" in finish(compare)
-    losses = Path("src/vqtrain/policy/losses.py")
-    losses.write_text(losses.read_text().replace("_COMMITMENT_WEIGHT = 5.0", "_COMMITMENT_WEIGHT = 0.0"))
+    losses = Path("src/vqtrain/learning/settings.py")
+    losses.write_text(losses.read_text().replace("COMMITMENT_WEIGHT = 5.0", "COMMITMENT_WEIGHT = 0.0"))
     assert "tensors differ" in finish(compare, status=1)

@@ -65,15 +65,15 @@ def vqtrain_cache(root: Path, device: str) -> float:
 def vqtrain_samples(root: Path, device: str) -> float:
     from vqtrain.cli.main import keep_freed_memory
     from vqtrain.learning.batches import Batches
+    from vqtrain.policy.model import VQBeT
     from vqtrain.training.launch import launched
     from vqtrain.training.plan import resolve
 
     config, dataset, _ = _our_data(root)
     keep_freed_memory()
     with launched(config) as launch:
-        batches = Batches(
-            resolve(config, None, None, dataset.holding_out([]), launch).setup, torch.device("cpu"), rank=0, n_ranks=1
-        )
+        setup = resolve(config, None, None, dataset.holding_out([]), launch).setup
+        batches = Batches(setup, VQBeT(setup.policy, setup.features), rank=0, n_ranks=1)
         return samples_a_second(batches.stream(range(1, 10**9), 0, observes=True))
 
 

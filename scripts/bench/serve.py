@@ -30,7 +30,7 @@ def write_untrained(folder: Path, size: tuple[int, int]) -> dict[str, np.ndarray
     cameras = [replace(Camera.sized_for(key, size, config), mount=mount) for key, mount in mounts.items()]
     features = Features([Vector.unnamed("state", 6)], cameras, [Vector.unnamed("action", 6)], list(range(6)), 30)
     model = VQBeT(config, features)
-    model.memory = StatusTable(2048, 6 + 3 * config.spatial_softmax_num_keypoints * len(cameras))
+    model.status_table = StatusTable(2048, 6 + 3 * config.spatial_softmax_num_keypoints * len(cameras))
     write_policy(folder, SavedPolicy(config, features, model.state_dict()))
     frames = np.random.default_rng(0).integers(256, size=(2, *size, 3), dtype=np.uint8)
     return {"state": np.zeros(6, np.float32), "front": frames[0], "wrist": frames[1]}

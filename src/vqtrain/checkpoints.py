@@ -85,6 +85,12 @@ def weights_digest(policy: Path) -> str:
     return sha256(policy / WEIGHTS)[:16] if (policy / WEIGHTS).is_file() else ""
 
 
+def step_of(policy: Path) -> int | None:
+    """The training step of a policy folder. None for one that was copied out of its checkpoint."""
+    position = policy.parent / POSITION
+    return read_json(position).get("step") if position.is_file() else None
+
+
 def newest_whole(run: Path, part: str = "") -> Path | None:
     """The newest checkpoint without damage. Damaged ones on the way are named."""
     for step in reversed(saved_steps(run)):

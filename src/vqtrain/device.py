@@ -124,6 +124,11 @@ def device_for_a_robot(request: str | None) -> torch.device:
     return device
 
 
+def as_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """A new thread starts on the first GPU, where pinning memory would make every rank open a context."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
 _mps_lock = threading.RLock()
 
 

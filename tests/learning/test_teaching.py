@@ -35,7 +35,7 @@ def outlines_of(dataset):
 
 
 def test_an_outline_tells_where_the_thing_lay_and_not_the_pace(fetches):
-    at_first = outlines_of(fetches).at(np.array([rows.start for rows in fetches.episodes.values()]))
+    at_first = outlines_of(fetches)[np.array([rows.start for rows in fetches.episodes.values()])]
     assert np.corrcoef(at_first[:, 3, 0], PLACES)[0, 1] > 0.99
     # Every episode has the same heights, though at other times.
     assert np.nan_to_num(at_first[..., 1]).std() < 0.5 * np.nan_to_num(at_first[..., 0]).std()
@@ -43,7 +43,7 @@ def test_an_outline_tells_where_the_thing_lay_and_not_the_pace(fetches):
 
 def test_an_outline_leaves_out_what_is_past(fetches):
     rows = fetches.episodes[0]
-    known = np.isfinite(outlines_of(fetches).at(np.array(rows))[..., 0]).sum(axis=1)
+    known = np.isfinite(outlines_of(fetches)[np.array(rows)][..., 0]).sum(axis=1)
     assert (np.diff(known) <= 0).all()
     assert known[0] > 5
     assert known[-1] in (1, 2)
@@ -60,14 +60,14 @@ def test_the_persons_own_actions_have_a_perfect_heading(fetches):
 @pytest.fixture
 def shown(monkeypatch):
     """The batches of a run's second phase."""
-    seen, on_host = [], Batches.on_host
+    seen, on_host = [], Batches.gather
 
     def spy(own, step, n_samples_before, observes):
         batches = on_host(own, step, n_samples_before, observes)
         seen.extend(batches if observes else [])
         return batches
 
-    monkeypatch.setattr(Batches, "on_host", spy)
+    monkeypatch.setattr(Batches, "gather", spy)
     return seen
 
 

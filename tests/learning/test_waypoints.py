@@ -9,7 +9,8 @@ import pytest
 
 from vqtrain import Policy
 from vqtrain.learning.grasps import find_grippers, grasps_and_releases, successful_grasps
-from vqtrain.learning.waypoints import Waypoints
+from vqtrain.learning.loss_terms import WaypointLoss
+from vqtrain.learning.waypoints import waypoint_targets
 from vqtrain.policy.weights import load_model
 
 from support import (
@@ -78,14 +79,13 @@ def test_a_last_column_that_moves_with_the_arm_or_never_moves_is_no_gripper(cli,
 @pytest.fixture
 def targets(monkeypatch):
     """The waypoints of the latest run, for every row that it imitates."""
-    found, draw = {}, Waypoints.draw
+    found = {}
 
-    def watched(own, rows, generators):
-        every_row = np.arange(len(own.dataset.actions))
-        found.update(dataset=own.dataset, waypoints=draw(own, every_row, generators)[:, 0])
-        return draw(own, rows, generators)
+    def watched(setup):
+        found.update(dataset=setup.dataset, waypoints=waypoint_targets(setup)[:, 0])
+        return waypoint_targets(setup)
 
-    monkeypatch.setattr(Waypoints, "draw", watched)
+    monkeypatch.setattr(WaypointLoss, "targets", watched)
     return found
 
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from vqtrain.learning.losses import TokenizerLoss, TransformerLoss
 from vqtrain.policy.encoder import Draws, crop_each
 from vqtrain.policy.heads import drawn_codes
-from vqtrain.policy.losses import TokenizerLoss, TransformerLoss
 from vqtrain.policy.normalization import Scaler
 from vqtrain.policy.tokenizer import ResidualQuantizer
 from vqtrain.policy.vision import places_on_a_map, spatial_softmax

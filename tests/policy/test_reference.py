@@ -5,10 +5,11 @@ import torch
 from safetensors.torch import load_file
 
 from vqtrain import Policy
+from vqtrain.learning.batch import Batch
+from vqtrain.learning.losses import TokenizerLoss, TransformerLoss
+from vqtrain.learning.method import add_loss_terms
 from vqtrain.observation import Observation
-from vqtrain.policy.batch import Batch
 from vqtrain.policy.heads import drawn_codes
-from vqtrain.policy.losses import TokenizerLoss, TransformerLoss
 from vqtrain.policy.weights import load_model
 
 from support import load
@@ -52,7 +53,7 @@ def test_forward_pass(model, expected, batch):
     cameras = model.encode_images(batch.observation.images)
     assert_near(cameras[0], expected["camera_features"], 2e-4)
     tokens = model.tokens(model.state(batch.observation.state), cameras)
-    logits, codes, chunks = model.predict(
+    logits, codes, chunks, *_ = model.predict(
         tokens, model.tokens.query_positions, drawn_codes(batch.draws["code_noise"], 0.1)
     )
     assert_near(logits, expected["code_logits"], 2e-4)
@@ -65,6 +66,7 @@ def test_forward_pass(model, expected, batch):
 
 
 def test_transformer_loss_and_gradients(model, expected, batch):
+    add_loss_terms(model)
     loss, terms, _ = TransformerLoss(model)(batch)
     assert_near(loss, expected["loss"], relative=1e-5)
     assert_near(5 * terms["code_loss_1"] + 0.5 * terms["code_loss_2"], expected["code_loss"], relative=1e-5)

@@ -6,10 +6,11 @@ import torch
 
 from vqtrain.config.features import Camera, Features, Vector
 from vqtrain.config.policy import PolicyConfig
+from vqtrain.learning.batch import Batch
+from vqtrain.learning.future_states import N_FUTURE_STATES
+from vqtrain.learning.method import add_loss_terms
 from vqtrain.observation import Observation
-from vqtrain.policy.batch import Batch
 from vqtrain.policy.encoders import encoder_named
-from vqtrain.policy.heads import N_FUTURE_STATES
 from vqtrain.policy.model import VQBeT
 
 from support.runs import SMALL_MODEL
@@ -30,6 +31,7 @@ def make_model(
         cameras[-1] = replace(cameras[-1], mount="moving")
         features = replace(features, grippers=[1], waypoint_joints={0: 5, 2: 0})
     model = VQBeT(config, features)
+    add_loss_terms(model)
     model.tokenizer.quantizer.revive(torch.randn_like(model.tokenizer.quantizer.codebooks))
     return model
 

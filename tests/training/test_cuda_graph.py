@@ -1,4 +1,4 @@
-"""CUDA graphs and the frames on the device. On the CPU, a recording of torch's operations stands in for the graph."""
+"""CUDA graphs. On the CPU, a recording of torch's operations stands in for the graph."""
 
 import contextlib
 from types import SimpleNamespace
@@ -13,8 +13,6 @@ from support import DEVICE, assert_same_weights, metrics, tiny
 
 class Recording(TorchDispatchMode):
     """As a graph does, it replays the same tensors and the same Python numbers, and lets nothing reach the host."""
-
-    n_replays = 0
 
     def __init__(self):
         super().__init__()
@@ -35,7 +33,6 @@ class Recording(TorchDispatchMode):
                     if old is not None and old.data_ptr() != new.data_ptr():
                         old.data.copy_(new)
         self.has_run = True
-        Recording.n_replays += 1
 
 
 @pytest.fixture
@@ -52,18 +49,19 @@ def gpu(monkeypatch):
     }
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
-    monkeypatch.setattr(Recording, "n_replays", 0)
     monkeypatch.setattr("vqtrain.training.launch._can_record_graphs", lambda launch: True)
 
 
 @pytest.mark.usefixtures("gpu")
 @pytest.mark.skipif(not DEVICE.startswith(("cpu", "cuda")), reason="graphs are CUDA's")
 @pytest.mark.parametrize("more", [[], ["--gradient_accumulation_steps=2", "--optimizer.type=adamw"]])
-def test_a_replayed_update_is_the_same_update_and_resumes_exactly(cli, toy, more):
+def test_a_replayed_update_is_the_same_update_and_resumes_exactly(cli, toy, more, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
     flags = ["--policy.n_vqvae_training_steps=22", "--save_freq=28", *more]
     cli(*tiny(toy, "plain", steps=34), *flags)
     assert "as CUDA graphs" in cli(*tiny(toy, "graph", steps=34), *flags, "--cuda_graph=true")
-    assert Recording.n_replays == (34 - 2 * 3) * (DEVICE == "cpu")
+    assert len(replays) == 34 - 2 * 3
     for name in ("loss", "grad_norm"):
         expected = [line[name] for line in metrics("plain")]
         assert [line[name] for line in metrics("graph")] == pytest.approx(

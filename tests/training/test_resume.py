@@ -8,6 +8,7 @@ import torch
 
 from vqtrain import Policy, checkpoints
 from vqtrain.cli.main import main
+from vqtrain.training.update import Updater
 
 from support import DEVICE, assert_same_weights, edit_json, metrics, saved, tiny, weights, write_dataset
 
@@ -151,6 +152,24 @@ def test_harmless_changes_are_said(cli, toy, cut):
         assert said in printed
     assert metrics("run")[-1]["samples"] == 9 * 4 + 3 * 6
     assert torch.equal(*(weights("run", step)["model:state.scaler.origin"] for step in (9, 12)))
+
+
+def test_a_resume_with_another_batch_size_goes_on_in_the_same_order_of_samples(cli, toy, monkeypatch):
+    seen, update = [], Updater.update
+
+    def watched(updater, step, batches):
+        seen.extend(batches[0].observation.state[:, -1].tolist())
+        update(updater, step, batches)
+
+    monkeypatch.setattr(Updater, "update", watched)
+    no_cameras = ["--dataset.camera_keys=[]", "--policy.n_vqvae_training_steps=2"]
+    cli(*tiny(toy, "unbroken", steps=9), *no_cameras)
+    unbroken = seen.copy()
+    seen.clear()
+    cli(*tiny(toy, "run", steps=3), *no_cameras)
+    cli(*RESUME, "--steps=7", "--batch_size=6")
+    assert len(seen) == 3 * 4 + 4 * 6
+    assert seen == unbroken
 
 
 def test_another_architecture_or_other_data_is_refused_with_both_values(cli, cut, tmp_path):

@@ -26,7 +26,8 @@ Train VQ-BeT robot policies from demonstrations: LeRobot datasets, HDF5, zarr or
   vqtrain export --policy.path=P --format=lerobot|onnx --output_dir=OUT
   vqtrain serve --policy.path=P [--host=127.0.0.1 --port=8000]
   vqtrain trials RUN [RUN...]                 tally trials on a robot
-  vqtrain compare RUN RUN...                  the settings that differ, and the scores
+  vqtrain compare RUN RUN... [--csv=FILE]     the settings that differ, and the scores
+  vqtrain cache [clear]                       show or clear the caches
 """
 _EXECUTION = "policy.n_action_steps policy.n_skipped_actions policy.bet_softmax_temperature"
 _DATA = (

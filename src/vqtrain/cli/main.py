@@ -72,23 +72,48 @@ def _export(arguments: list[str]) -> None:
     run_export(config)
 
 
-def _runs(command: str, arguments: list[str]) -> list[Path]:
-    if flags := [argument for argument in arguments if argument.startswith("--")]:
-        raise UsageError(f"vqtrain {command} takes the folders of runs, and no flag such as {flags[0]}.")
-    return [Path(argument).expanduser() for argument in arguments]
+def _paths_and_options(command: str, arguments: list[str], *names: str) -> tuple[list[Path], dict[str, Path]]:
+    """For a command that takes folders, and at most the flags `names`, each with a path."""
+    paths = []
+    options = {}
+    words = iter(arguments)
+    for word in words:
+        name, has_value, value = word.removeprefix("--").partition("=")
+        if not word.startswith("--"):
+            paths.append(Path(word).expanduser())
+        elif name not in names:
+            raise UsageError(f"vqtrain {command} takes the folders of runs, and no flag such as {word}.")
+        elif value := value if has_value else next(words, ""):
+            options[name] = Path(value).expanduser()
+        else:
+            raise UsageError(f"--{name} needs a path, as in --{name}=PATH.")
+    return paths, options
 
 
 def _compare(arguments: list[str]) -> None:
-    runs = _runs("compare", arguments)
+    runs, options = _paths_and_options("compare", arguments, "csv")
     from vqtrain.training.compare import as_text, compare
 
-    console.say(as_text(compare(runs)))
+    console.say(as_text(compare(runs, **options)))
+    if options:
+        console.say(f"Wrote {options['csv']}")
+
+
+def _cache(arguments: list[str]) -> None:
+    if arguments not in ([], ["clear"]):
+        raise UsageError("Use `vqtrain cache` to show the caches' size, or `vqtrain cache clear` to empty them.")
+    from vqtrain.data import caches
+
+    if arguments:
+        caches.clear()
+    else:
+        caches.show()
 
 
 def _trials(arguments: list[str]) -> None:
     from vqtrain.evaluation.trials import run_trials
 
-    run_trials(_runs("trials", arguments))
+    run_trials(_paths_and_options("trials", arguments)[0])
 
 
 def _serve(arguments: list[str]) -> None:
@@ -108,6 +133,7 @@ _COMMANDS = {
     "compare": _compare,
     "trials": _trials,
     "serve": _serve,
+    "cache": _cache,
 }
 
 

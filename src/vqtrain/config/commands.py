@@ -12,7 +12,7 @@ from vqtrain.errors import UsageError
 
 DEMO = "demo"
 """The name of the built-in recipe, dataset and environment."""
-_DISCOVERS = "A module to import, which registers a camera encoder. It is never saved."
+_DISCOVERS = "A module to import, which registers encoders, heads, loss terms or transforms. It is never saved."
 
 
 @dataclass
@@ -139,6 +139,7 @@ class TrainConfig(Group):
     checkpoint_path: Path | None = flag(None, "With resume and a new output_dir: the checkpoint to branch from.")
     seed: int = flag(1000, "Decides the weights, the samples, augmentation and rollouts.", at_least=0)
     steps: int = flag(10_000, "Updates, of both phases. Unset: up to 30,000, by the data.", is_derived=True, at_least=1)
+    tokenizer_only: bool = flag(False, "Stop once the tokenizer is trained. A resume goes on with the transformer.")
     global_batch_size: int | None = flag(
         None, "Samples in an update, over all processes. Unset: 32 to 256, by the data.", at_least=1
     )
@@ -157,8 +158,7 @@ class TrainConfig(Group):
     save_checkpoint: bool = flag(True, "Write checkpoints.")
     save_freq: int | None = flag(
         None,
-        "Save every this many steps; 0: only at each phase's end. Unset: a fifth of the run, 1000 or more; "
-        "all of one under 2000.",
+        "Save every this many steps; 0: only at each phase's end. Unset: a fifth of the run, 3000 or more.",
         at_least=0,
     )
     save_minutes: float = flag(10.0, "Also save when this many minutes have passed; 0: never.", at_least=0)
@@ -185,6 +185,8 @@ class TrainConfig(Group):
             )
         if self.batch_size and self.global_batch_size:
             raise UsageError("--batch_size and --global_batch_size both set the size of a batch. Drop one of them.")
+        if self.tokenizer_only and not self.save_checkpoint:
+            raise UsageError("--tokenizer_only=true would save nothing with --save_checkpoint=false. Drop one of them.")
         if self.checkpoint_path and not self.resume:
             raise UsageError("--checkpoint_path needs --resume=true. To fine-tune, use --policy.path instead.")
         if self.policy.push_to_hub and not self.save_checkpoint:

@@ -88,15 +88,16 @@ def _for_a_new_run(reader: SettingsReader, saved: Settings, flags: Settings) -> 
     return kept
 
 
-def over_saved_policy(config: Config, saved: PolicyConfig) -> Config:
+def over_saved_policy(config: Config, saved: PolicyConfig, not_kept: Iterable[str] = ()) -> Config:
     """By default a fine-tune is guarded, takes tasks and spares its backbone, even if its policy's run did not."""
     switched_off = [name for name in ("use_tasks", "optimizer_lr_backbone") if not getattr(saved, name)]
     # The rate is derived from the saved one, once the data is known.
-    dropped = (*LAUNCH_FIELDS, *_OF_ONE_SCHEDULE, *GUARDS, *switched_off, "optimizer_lr")
+    dropped = (*LAUNCH_FIELDS, *_OF_ONE_SCHEDULE, *GUARDS, *switched_off, *not_kept, "optimizer_lr")
     kept = {name: value for name, value in settings_of(saved).items() if name not in dropped}
     config = under(config, {f"policy.{name}": value for name, value in kept.items()})
     # Where the weights came from is no choice any more, and decides how gently they are trained.
-    origin = {"policy.pretrained_backbone_weights": saved.pretrained_backbone_weights}
+    has_same_encoder = _given(config)["policy.vision_backbone"] == saved.vision_backbone
+    origin = {"policy.pretrained_backbone_weights": saved.pretrained_backbone_weights} if has_same_encoder else {}
     return build(type(config), _given(config) | origin)
 
 

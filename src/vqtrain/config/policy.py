@@ -15,6 +15,7 @@ UPLOADS = ("policy.push_to_hub", "wandb.enable", "trackio.space_id")
 LAUNCH_FIELDS = (
     "device",
     "path",
+    "strict",
     "push_to_hub",
     "repo_id",
     "private",
@@ -37,6 +38,9 @@ class NormalizationConfig(Group):
 class PolicyConfig(Group):
     device: str | None = flag("auto", "auto (CUDA, else MPS, else XPU, else the CPU), cpu, cuda, cuda:1, mps or xpu.")
     path: str | None = flag(None, "Fine-tune this policy: a run, a checkpoint, a policy folder or a Hub id.")
+    strict: bool = flag(
+        True, "Refuse data that is not of the fine-tuned policy's robot. false: load the parts that fit."
+    )
     push_to_hub: bool = flag(False, "Upload the finished policy to --policy.repo_id.")
     repo_id: str | None = flag(None, "The Hub repository to upload to.")
     private: bool | None = flag(None, "Whether the Hub repository must be private. Unset: it must.")
@@ -195,6 +199,26 @@ class PolicyConfig(Group):
     memory_stride: int = architecture(
         1, "Timesteps from one remembered state to the next. Unset: half a chunk.", is_derived=True, at_least=1
     )
+    stage_loss_weight: float = flag(
+        10.0, "With a memory: weight of predicting the task's stage from the history.", at_least=0
+    )
+    missed_grasp_share: float = flag(
+        0.3,
+        "With waypoints: share of the approaches that are shown as after a missed grasp, which teaches a retry.",
+        at_least=0,
+        at_most=1,
+    )
+    camera_dropout: float = flag(
+        0.5, "With waypoints: share of the samples in which the transformer sees no camera.", at_least=0, at_most=1
+    )
+    joint_blur: float = flag(
+        0.2,
+        "With waypoints: noise on the joints that a wrist camera's estimator reads, as a share of their deviation.",
+        at_least=0,
+    )
+    action_head: str | None = architecture(None, "An action head that a package registers. Unset: the built-in one.")
+    loss_terms: dict[str, float] = flag({}, "Loss terms that a package registers, as '{NAME: WEIGHT}'.")
+    transforms: list[str] = flag([], "Data transforms that a package registers. They follow the built-in ones.")
     use_tasks: bool = architecture(
         True,
         "Take observation['task'] if the data has several tasks. Unset: unless there are goal_keys.",

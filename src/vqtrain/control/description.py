@@ -66,8 +66,8 @@ def describe(model: VQBeT) -> Spec:
             "n_blended": n_blended if config.blend_chunks else 0,
         },
         "demonstrated": to_plain(shown) if shown else None,
-        "longest_stall": float(model.memory.longest_stall) if model.memory else None,
-        "end_error": round(model.memory.overestimate_near(NEAR_THE_END), 3)
-        if model.memory and has_looked_up_progress
+        "longest_stall": float(model.status_table.longest_stall) if model.status_table else None,
+        "end_error": round(model.status_table.overestimate_near(NEAR_THE_END), 3)
+        if model.status_table and has_looked_up_progress
         else 0.0,
     }

@@ -31,5 +31,5 @@ class TorchNetwork:
         state, task, past, drawn = map(torch.from_numpy, (states, tasks, history, noise))
         with one_at_a_time(self.model.tokens.query):
             encoded = [torch.cat(camera, dim=1) for camera in zip(*steps, strict=True)]
-            parts = self.model.predict_with_status(state, encoded, task, past, drawn)
+            parts = self.model.plan(state, encoded, task, past, drawn)
             return Prediction(*(part.cpu().numpy() for part in parts))

@@ -3,9 +3,11 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from vqtrain import console
@@ -37,6 +39,15 @@ def _as_array(value: Any) -> Any:
         return value
     with one_at_a_time(value):
         return (value.float() if value.is_floating_point() else value).numpy(force=True)
+
+
+class Plan(NamedTuple):
+    """What the network predicted, before the guards. Chunks are in the dataset's units."""
+
+    chunk: NDArray[np.float32]  # (steps, A)
+    codes: NDArray[np.int64]  # (n_layers,)
+    probabilities: NDArray[np.float32]  # (n_layers, n_codes), before the temperature
+    offsets: NDArray[np.float32]  # (steps, A): the chunk, less what its codes decode to
 
 
 class Policy(Controller):
@@ -87,6 +98,21 @@ class Policy(Controller):
             blend_chunks=blend_chunks,
         ).to(chosen)
         return cls(model, Options(background=background, force=force, hold_still=hold_still), limit_rate)
+
+    @property
+    def plans(self) -> list[Plan]:
+        """The plan that each robot of a batch is executing. Empty before an episode's first action."""
+        prediction = self._runner.prediction
+        if prediction is None:
+            return []
+        assert prediction.codes is not None and prediction.probabilities is not None and prediction.offsets is not None
+        chunks = self._runner.space.decode(prediction.chunk)
+        return list(map(Plan, chunks, prediction.codes, prediction.probabilities, prediction.offsets))
+
+    @property
+    def plan(self) -> Plan | None:
+        """The first robot's."""
+        return next(iter(self.plans), None)
 
     select_action = our_errors()(Controller.select_action)
     predict_action_chunk = our_errors()(Controller.predict_action_chunk)

@@ -18,9 +18,9 @@ from vqtrain.control.description import describe
 from vqtrain.control.session import Session
 from vqtrain.device import device_for_a_robot
 from vqtrain.errors import UsageError, VQTrainError
-from vqtrain.policy.encoders import discover
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model
+from vqtrain.registry import discover
 from vqtrain.runtime.runner import Options
 from vqtrain.runtime.spec import Spec
 

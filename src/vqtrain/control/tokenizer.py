@@ -43,6 +43,11 @@ class Tokenizer:
         """Load whatever `Policy.from_pretrained` does, or a run that has only finished phase 1."""
         return cls(load_policy(path_or_hub_id))
 
+    @property
+    def codebook(self) -> NDArray[np.float32]:
+        """Each code's vector in the latent space, as (n_layers, n_codes, width)."""
+        return self._network.quantizer.codebooks.numpy().copy()
+
     def encode(self, chunks: ArrayLike, state: ArrayLike | None = None) -> NDArray[np.int64]:
         """Chunks (..., chunk_size, A) to codes (..., n_layers)."""
         actions = self._space.encode(_checked(chunks, "chunks", (self.chunk_size, len(self.action_names))))

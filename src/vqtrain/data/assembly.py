@@ -166,10 +166,10 @@ def _renaming(request: Request, missing: MissingFeature) -> str:
     needed = [*request.required.input_keys, *(vector.key for vector in request.required.actions)]
     spare = [key for key in missing.known if key not in needed and key not in request.rename_map]
     if missing.key not in needed or not spare:
-        return "Record that too, or drop --policy.path to train a new policy."
+        return "Record that too. To train without it, pass --policy.strict=false, which loads the parts that fit."
     own = max(spare, key=lambda key: difflib.SequenceMatcher(None, key, missing.key).ratio())
     flag = "--rename_map=" + shell.quoted(shell.mapping(request.rename_map | {own: missing.key}))
-    return f"If {own} is what it knows as {missing.key}, pass {flag}"
+    return f"For another robot, pass --policy.strict=false. If {own} is what it knows as {missing.key}, pass {flag}"
 
 
 def _describe(features: Features | Dataset) -> str:
@@ -331,8 +331,7 @@ def _check_fit(dataset: Dataset, request: Request, findings: Findings) -> None:
         findings.raise_problems()
         raise UsageError(
             f"The data does not fit the policy. The data has {_describe(dataset)}.\n{_needs(request)} "
-            "Drop any --dataset.*_keys flags, so that those are chosen. If their sizes differ, train a new policy: "
-            "drop --policy.path."
+            "For another robot or other cameras, pass --policy.strict=false, which loads the parts that fit."
         )
     pairs = zip(required.cameras, dataset.cameras, strict=True)
     dataset.cameras = [dataclasses.replace(needed, recorded=found.recorded) for needed, found in pairs]

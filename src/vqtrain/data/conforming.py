@@ -14,7 +14,7 @@ from vqtrain.runtime.units import misfit
 # What each unit is, in radians or in metres.
 _UNITS = {"rad": 1, "radians": 1, "deg": np.pi / 180, "degrees": np.pi / 180, "m": 1, "cm": 0.01, "mm": 0.001}
 _TIMESTEPS_COMPARED = 50
-_AFRESH = "Convert the data, or drop --policy.path to train afresh."
+_AFRESH = "Convert the data. For another robot, pass --policy.strict=false, which loads the parts that fit."
 
 
 def _joint_and_unit(name: str) -> tuple[str, float | None]:
@@ -35,7 +35,8 @@ def conform(recording: Recording, wanted: dict[str, Vector], findings: Findings)
             if ours.keys() != theirs.keys() or len(ours) < own.width:
                 raise UsageError(
                     f"The joint names of {own.key} are {own.names} in {recording.name}, where {like.names} are needed. "
-                    "If they are the same joints, give them those names in meta/info.json."
+                    "If they are the same joints, give them those names in meta/info.json. For a policy of "
+                    "another robot, pass --policy.strict=false."
                 )
             order = [list(ours).index(joint) for joint in theirs]
             factors = [(ours[joint] or unit) / unit if unit else 1 for joint, unit in theirs.items()]
@@ -49,8 +50,8 @@ def check_terms(dataset: Dataset, policy: Features) -> None:
     """Refuse data whose rate, units or order of joints are surely not the policy's."""
     if policy.fps and abs(dataset.fps / policy.fps - 1) > 0.1:
         raise UsageError(
-            f"The data has {dataset.fps:g} fps, but the policy moves at {policy.fps:g}. Record at that rate, or drop "
-            "--policy.path to train afresh."
+            f"The data has {dataset.fps:g} fps, but the policy moves at {policy.fps:g}. Record at that rate, or "
+            "pass --policy.strict=false, which loads the parts that fit."
         )
     if not (known := policy.demonstrated):
         return

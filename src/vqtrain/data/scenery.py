@@ -37,8 +37,8 @@ class Scene(NamedTuple):
     tolerance: Tensor  # (1, H, W): how far from `picture` a pixel strays while nothing is in front of it
 
 
-def as_pictures(frames: NDArray[np.uint8]) -> Tensor:
-    return torch.from_numpy(frames).movedim(-1, -3).contiguous().float()
+def as_pictures(frames: NDArray[np.uint8], device: torch.device | str = "cpu") -> Tensor:
+    return torch.from_numpy(frames).to(device, non_blocking=True).movedim(-1, -3).contiguous().float()
 
 
 def difference(first: Tensor, second: Tensor) -> Tensor:
@@ -50,7 +50,8 @@ def relit(picture: Tensor, like: Tensor) -> Tensor:
     """`picture` in the exposure and tint of `like`."""
     floor = 8  # Keeps the noise of black pixels out of the ratios.
     ratios = (like[:, ::4, ::4] + floor) / (picture[:, ::4, ::4] + floor)
-    gains = ratios.flatten(1).median(dim=1).values.clamp(0.6, 1.6)
+    # Each channel's median. Along an axis, CUDA has no deterministic one.
+    gains = torch.stack([channel.median() for channel in ratios]).clamp(0.6, 1.6)
     return (picture + floor) * gains[:, None, None] - floor
 
 

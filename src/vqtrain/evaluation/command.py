@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from vqtrain import console
-from vqtrain.checkpoints import POSITION, TRAIN_CONFIG, weights_digest
+from vqtrain.checkpoints import POSITION, TRAIN_CONFIG, step_of, weights_digest
 from vqtrain.config import layers
 from vqtrain.config.commands import EvalConfig
+from vqtrain.config.parsing import to_plain
 from vqtrain.config.schema import given_settings
 from vqtrain.data.assembly import Request, load_dataset
 from vqtrain.data.dataset import Dataset, Split
@@ -16,15 +17,15 @@ from vqtrain.data.holding_out import split_episodes
 from vqtrain.demo.dataset import with_demo_written
 from vqtrain.device import choose_device, world_size
 from vqtrain.errors import UsageError
-from vqtrain.evaluation import held_out, rollouts, verdict
+from vqtrain.evaluation import held_out, provenance, rollouts, verdict
 from vqtrain.evaluation.environments import Environment
 from vqtrain.files import dated_folder, read_json, writing_to
 from vqtrain.learning.curriculum import imitated
 from vqtrain.learning.feature_cache.features import needs_few_images
-from vqtrain.policy.encoders import discover
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model
 from vqtrain.policy_io.lookup import find_policy
+from vqtrain.registry import discover
 from vqtrain.runtime.runner import Options
 
 
@@ -54,7 +55,11 @@ def run_evaluation(config: EvalConfig) -> dict[str, Any]:
         output.mkdir(parents=True, exist_ok=True)
     console.say(console.table([["policy", str(folder)], ["device", f"{device} ({reason})"]]))
 
-    results = {"weights": weights_digest(folder)} | (_on_recordings(model, split) if split else {})
+    origin = provenance.of_an_evaluation(device, config.policy.required_path, step_of(folder), config.env)
+    origin["settings"] = to_plain(config)
+    results = {"weights": weights_digest(folder), "provenance": origin}
+    if split:
+        results |= _on_recordings(model, split)
     episodes = []
     policy = config.policy
     options = Options(delay=config.eval.planning_delay, force=policy.force, hold_still=policy.hold_still)

@@ -64,7 +64,7 @@ class DirectionScorer:
     def scores(
         self, timesteps: Timesteps, chunks: NDArray[np.float32], recorded: NDArray[np.float32]
     ) -> dict[str, float]:
-        """The mean cosine of the policy's chunks (B, C, A) at `timesteps`, and of a lookup that sees only the joints."""
+        """The mean cosine of the policy's chunks (B, C, A) at `timesteps`, and of a lookup by the joints alone."""
         ways = self._ways(timesteps)
 
         def cosines(moves: Ways) -> Ways:

@@ -1,10 +1,13 @@
 """Episodes in a simulator, and their scores."""
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import gymnasium
@@ -37,8 +40,15 @@ class Rollout:
     success: bool | None = None  # None where the environment does not say
     rewards: list[float] = field(default_factory=list)
     outcome: str | None = None  # the environment's own word for how it ended
+    info: dict[str, float] = field(default_factory=dict)  # the last value of each number that the environment gave
     video: bytes | None = None
     status_times: status_scores.StatusTimes | None = None  # None for a policy without a status
+
+
+def _numbers_in(info: dict[str, Any]) -> dict[str, float]:
+    """A flag counts as 0 or 1."""
+    numbers = {str(name): value for name, value in info.items() if isinstance(value, Real | np.bool_)}
+    return {name: float(value) for name, value in numbers.items() if math.isfinite(value)}
 
 
 def seed_groups(first_seed: int, n_episodes: int) -> list[range]:
@@ -89,6 +99,7 @@ class _Episode:
             self.is_over = not self._n_after or bool(status.is_finished)
             return
         episode.rewards.append(float(reward))
+        episode.info |= _numbers_in(info)
         if (success := info.get("is_success", info.get("success"))) is not None:
             episode.success = bool(episode.success or success)
         self._record_frame()
@@ -157,6 +168,7 @@ def score(episodes: list[Rollout]) -> dict[str, Any]:
     successes = sum(bool(episode.success) for episode in episodes)
     n = len(episodes)
     is_told = any(episode.success is not None for episode in episodes)
+    info_names = sorted({name for episode in episodes for name in episode.info})
     rows = [
         {
             "seed": e.seed,
@@ -164,6 +176,7 @@ def score(episodes: list[Rollout]) -> dict[str, Any]:
             "max_reward": max(e.rewards),
             "final_reward": e.rewards[-1],
             "steps": len(e.rewards),
+            "info": e.info,
         }
         | ({"outcome": e.outcome} if e.outcome else {})
         for e in episodes
@@ -174,6 +187,7 @@ def score(episodes: list[Rollout]) -> dict[str, Any]:
         "success_interval": wilson_interval(successes, n) if is_told else None,
         "mean_max_reward": sum(max(episode.rewards) for episode in episodes) / n,
         "mean_final_reward": sum(episode.rewards[-1] for episode in episodes) / n,
+        "mean_info": {name: mean(e.info[name] for e in episodes if name in e.info) for name in info_names},
         "episodes": rows,
     } | status_scores.score(
         [(e.success, len(e.rewards), e.status_times) for e in episodes if e.status_times and is_told]

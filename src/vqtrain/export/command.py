@@ -14,12 +14,12 @@ from vqtrain.errors import UsageError
 from vqtrain.evaluation import verdict
 from vqtrain.export import onnx
 from vqtrain.files import PARTIAL, json_bytes, read_json, rename, replace_file, writing_to
-from vqtrain.policy.encoders import discover
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model
 from vqtrain.policy_io import lerobot_export
 from vqtrain.policy_io.lookup import find_policy
 from vqtrain.policy_io.native import SavedPolicy
+from vqtrain.registry import discover
 
 _PLUGIN_FLAG = "--discover_packages_path=vqtrain.export.lerobot_plugin"
 # Lists the files of an export while they are moved into place.

@@ -52,7 +52,7 @@ class _Graph(nn.Module):
             [resampled(stack[newest], size)[None] for stack, size in zip(stacks, sizes, strict=True)]
         )
         chunk, progress, novelty = (
-            part[0] for part in model.predict_with_status(state[None], encoded, task, history, noise[None])
+            part[0] for part in model.plan(state[None], encoded, task, history, noise[None])[:3]
         )
         return torch.minimum(torch.maximum(chunk, self.lowest), self.highest), progress, novelty
 

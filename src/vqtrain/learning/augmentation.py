@@ -1,6 +1,7 @@
-"""Changes to a frame that would not trouble a person: to train under, and to test a policy by.
+"""Image augmentation: another light, a camera shift, added objects and repainted surfaces.
 
-Only the scene is repainted or covered. Whatever moves in it keeps its colour, which may be what a task names.
+Only the background is repainted or covered. Whatever moves in it keeps its colour, which may be what a task names.
+Random numbers are drawn on the host, so they are the same everywhere. The pixels are changed on the image's device.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,13 +17,9 @@ from torch import Tensor
 
 from vqtrain.config.features import Camera
 from vqtrain.data.scenery import Scene, as_pictures, difference, find_scenes, relit
+from vqtrain.learning import settings
 from vqtrain.learning.order import generator
 from vqtrain.learning.setup import Setup
-
-# The deviation of a shift, as a share of the width. A moving camera is shifted only to test a policy.
-_SHIFTS = {"fixed": 0.012, "moving": 0.006}
-# Of a fixed camera's images, these keep their scene and their place. They teach precision, and the others robustness.
-_SHARE_ONLY_RELIT = 0.5
 
 
 @dataclass(frozen=True)
@@ -37,11 +34,15 @@ class Augmentation:
     @classmethod
     def for_training(cls, random: Generator, camera: Camera, shift: bool) -> "Augmentation":
         """A camera on the arm is seldom bumped and sees little of the table, and the policy's precision rests on it."""
-        if camera.mount == "moving":
-            return cls(light=True, objects=random.random() < 0.3, paint=random.random() < 0.3)
-        if random.random() < _SHARE_ONLY_RELIT:
+        mount = camera.mount or "fixed"
+        if mount == "fixed" and random.random() < settings.SHARE_ONLY_RELIT:
             return cls(light=True)
-        return cls(light=True, shift=shift, objects=random.random() < 0.7, paint=random.random() < 0.5)
+        return cls(
+            light=True,
+            shift=shift and mount == "fixed",
+            objects=random.random() < settings.OBJECT_PROBABILITY[mount],
+            paint=random.random() < settings.PAINT_PROBABILITY[mount],
+        )
 
     def change_stack(self, images: Tensor, camera: Camera, scene: Scene, source: Callable[[], Generator]) -> None:
         """Change one sample's frames (F, H, W, 3) in place, all alike: `source` makes the same generator each time."""
@@ -50,12 +51,12 @@ class Augmentation:
 
     def __call__(self, image: NDArray[np.uint8], camera: Camera, scene: Scene, random: Generator) -> Tensor:
         """A resized frame (H, W, 3), changed. Light and paint mean nothing to a depth camera, which is only shifted."""
-        picture = as_pictures(image)
+        picture = as_pictures(image, scene.picture.device)
         is_depth = bool(camera.depth_range)
         if (self.objects or self.paint) and not is_depth:
             picture = self._in_another_scene(picture, scene, camera.mount != "moving", random)
         if self.shift:
-            picture = _shifted(picture, _SHIFTS[camera.mount or "fixed"], random)
+            picture = _shifted(picture, settings.CAMERA_SHIFT[camera.mount or "fixed"], random)
         if self.light and not is_depth:
             picture = _lit(picture, random)
         return picture.clamp_(0, 255).round_().byte().permute(1, 2, 0)
@@ -74,12 +75,12 @@ class Augmentation:
 class ImageAugmenter:
     """A run's training frames. An augmentation is a number, which changes every frame in the same way."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, device: torch.device) -> None:
         self.seed = setup.seed
         self.cameras = setup.features.cameras
         self.shifts = setup.policy.crop_is_random
         self.dataset = setup.curriculum.split.dataset
-        self.scenes = find_scenes(setup.curriculum.split)
+        self.scenes = [Scene(*(part.to(device) for part in scene)) for scene in find_scenes(setup.curriculum.split)]
 
     def images(self, timesteps: list[int], augmentations: list[int]) -> list[Tensor]:
         """Each camera's resized frames (B, H, W, 3)."""
@@ -96,8 +97,8 @@ class ImageAugmenter:
         return kinds(image, camera, scene, generator(self.seed, camera.key, augmentation))
 
 
-def _floats(values: ArrayLike) -> Tensor:
-    return torch.from_numpy(np.asarray(values, np.float32))
+def _floats(values: ArrayLike, like: Tensor) -> Tensor:
+    return torch.from_numpy(np.asarray(values, np.float32)).to(like.device, non_blocking=True)
 
 
 def _is_like(first: Tensor, second: Tensor, tolerance: Tensor | float) -> Tensor:
@@ -106,7 +107,7 @@ def _is_like(first: Tensor, second: Tensor, tolerance: Tensor | float) -> Tensor
 
 
 def _smooth_noise(n_channels: int, cells: Sequence[int], like: Tensor, random: Generator) -> Tensor:
-    coarse = _floats(random.uniform(-1, 1, (1, n_channels, *cells)))
+    coarse = _floats(random.uniform(-1, 1, (1, n_channels, *cells)), like)
     return F.interpolate(coarse, like.shape[1:], mode="bilinear", align_corners=True)[0]
 
 
@@ -118,7 +119,7 @@ def _repainted(scene: Tensor, random: Generator) -> Tensor:
         surface = _is_like(scene, scene[:, y, x, None, None], random.uniform(20, 50))
         colour = random.uniform(0, 255, 3)
         colour += random.random() ** 2 * (colour.mean() - colour)  # Real surfaces are often greyish.
-        paint = _floats(colour)[:, None, None] * (1 + 0.25 * _smooth_noise(1, (3, 3), scene, random))
+        paint = _floats(colour, scene)[:, None, None] * (1 + 0.25 * _smooth_noise(1, (3, 3), scene, random))
         if random.random() < 0.4:
             cells = np.geomspace(3, 64, 20, dtype=int)[random.integers(20, size=2)].tolist()
             paint += random.uniform(0, 60) * _smooth_noise(random.choice([1, 3]), cells, scene, random)
@@ -139,7 +140,7 @@ def _with_objects(scene: Tensor, scale: float, random: Generator) -> Tensor:
         colour = random.uniform(0, 255, 3)
         for offset, shade in ((random.normal(0, 0.3, 2) * radii, random.uniform(0.4, 0.9)), (0, 1)):
             pen.polygon((corners + offset).ravel().tolist(), fill=(*(shade * colour).astype(int).tolist(), 255))
-    shapes = as_pictures(np.array(layer.reduce(2)))
+    shapes = as_pictures(np.array(layer.reduce(2)), scene.device)
     return torch.lerp(scene, shapes[:3], shapes[3:] / 255)
 
 
@@ -147,16 +148,20 @@ def _shifted(picture: Tensor, deviation: float, random: Generator) -> Tensor:
     aspect = picture.shape[2] / picture.shape[1]
     # The grid runs from -1 to 1 on both axes.
     right, down, turn, zoom = deviation * random.normal(size=4) * [2, 2 * aspect, 1, 0.5]
-    matrix = _floats([[[1 + zoom, turn / aspect, right], [-turn * aspect, 1 + zoom, down]]])
+    matrix = _floats([[[1 + zoom, turn / aspect, right], [-turn * aspect, 1 + zoom, down]]], picture)
     grid = F.affine_grid(matrix, [1, *picture.shape], align_corners=False)
     return F.grid_sample(picture[None], grid, padding_mode="border", align_corners=False)[0]
 
 
 def _lit(picture: Tensor, random: Generator) -> Tensor:
     """With another exposure, tint, shading, saturation, contrast and noise. The hues stay."""
-    gains = _floats(np.exp(random.uniform(-0.45, 0.35) + random.uniform(-0.11, 0.11, 3)))
+    gains = _floats(np.exp(random.uniform(-0.45, 0.35) + random.uniform(-0.11, 0.11, 3)), picture)
     shading = 1 + random.uniform(0, 0.25) * _smooth_noise(1, random.integers(2, 6, 2).tolist(), picture, random)
     picture = picture * gains[:, None, None] * shading
     picture = torch.lerp(picture.mean(dim=0), picture, random.uniform(0.8, 1.2))
-    picture = torch.lerp(_floats(picture.numpy().mean()), picture, random.uniform(0.85, 1.1))
-    return picture.add_(_floats(random.standard_normal(picture.shape[1:], np.float32)), alpha=random.uniform(0, 3))
+    # NumPy sums in one order, whatever the number of threads.
+    mean = _floats(picture.numpy().mean(), picture) if picture.is_cpu else picture.mean()
+    picture = torch.lerp(mean, picture, random.uniform(0.85, 1.1))
+    return picture.add_(
+        _floats(random.standard_normal(picture.shape[1:], np.float32), picture), alpha=random.uniform(0, 3)
+    )

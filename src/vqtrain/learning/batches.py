@@ -1,6 +1,6 @@
 """Each update's micro-batches, as a function of the seed and the position in the run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,37 +11,38 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from vqtrain import console
+from vqtrain.device import as_current
+from vqtrain.learning.batch import Batch
 from vqtrain.learning.feature_cache.features import CachedFeatures
+from vqtrain.learning.loss_terms import LOSS_TERMS
 from vqtrain.learning.method import transforms_for
 from vqtrain.learning.order import SampleOrder, generator
 from vqtrain.learning.setup import Setup
 from vqtrain.learning.transforms import Transform
-from vqtrain.policy.batch import Batch
-from vqtrain.policy.encoders import encoder_named
 from vqtrain.policy.model import VQBeT
 
 
 class Batches:
     """Draws for the global batch and then takes this rank's slices, so that the number of ranks changes nothing."""
 
-    def __init__(self, setup: Setup, device: torch.device, rank: int, n_ranks: int) -> None:
-        policy = setup.policy
+    def __init__(self, setup: Setup, model: VQBeT, rank: int, n_ranks: int) -> None:
         split = setup.curriculum.split
         self.setup = setup
         self.dataset = split.dataset
         self.timesteps = split.training_timesteps
-        self.device = device
+        self.device = model.device
         self.order = SampleOrder(setup.curriculum.epoch(), setup.seed)
         self.global_size = setup.global_batch_size
-        self.is_frozen = encoder_named(policy.vision_backbone).is_frozen
         micro_batches = np.array_split(np.arange(self.global_size), setup.n_micro_batches)
         self.parts = [np.array_split(places, n_ranks)[rank] for places in micro_batches]  # this rank's, of each
         self.transforms = transforms_for(setup)
+        by_term = {name: LOSS_TERMS[name].targets(setup) for name in model.loss_terms}
+        self.targets = {name: targets for name, targets in by_term.items() if targets is not None}
         self._features: CachedFeatures | None = None
 
     def prepare_features(self, model: VQBeT) -> None:
         """For phase 2. Under a frozen encoder, batches then hold the features of augmented frames, and no frames."""
-        if self.is_frozen and model.cameras:
+        if self.setup.has_frozen_encoder and model.cameras:
             self._features = CachedFeatures(self.setup, model, sum(map(len, self.parts)))
             schedule = self._features.schedule
             if (n_slow := schedule.batches_in_a_round) < (n_steps := schedule.steps_in_a_round):
@@ -60,13 +61,14 @@ class Batches:
 
     def _batch(self, timesteps: NDArray[np.int64], with_frames: bool, draws: dict[Transform, NDArray[Any]]) -> Batch:
         windows = self.dataset.windows(timesteps, self.setup.policy, with_frames)
-        batch = Batch(*windows, draws={}, targets={}, cached_features=[])
+        targets = {name: torch.from_numpy(own[timesteps]) for name, own in self.targets.items()}
+        batch = Batch(*windows, draws={}, targets=targets, cached_features=[])
         for transform, drawn in draws.items():
             batch = transform.apply(batch, torch.from_numpy(drawn))
         return batch
 
-    def on_host(self, step: int, n_samples_before: int, observes: bool) -> list[Batch]:
-        """Without `observes`, no frame is read and no transform is applied."""
+    def gather(self, step: int, n_samples_before: int, observes: bool) -> list[Batch]:
+        """On the host, except for cached features. Without `observes`, no image is read and no transform applied."""
         if features := self._features:
             samples = features.schedule.samples_at(step)
             timesteps = features.schedule.timesteps[samples]
@@ -81,10 +83,12 @@ class Batches:
         return batches
 
     def to_device(self, batch: Batch) -> Batch:
-        is_cuda = self.device.type == "cuda"
-        moved: Batch = tree_map_only(
-            Tensor, lambda t: (t.pin_memory() if is_cuda else t).to(self.device, non_blocking=is_cuda), batch
-        )
+        def move(tensor: Tensor) -> Tensor:
+            if self.device.type == "cuda" and tensor.is_cpu:
+                return tensor.pin_memory().to(self.device, non_blocking=True)
+            return tensor.to(self.device)
+
+        moved: Batch = tree_map_only(Tensor, move, batch)
         return moved
 
     def latest(self, most: int) -> Iterator[tuple[int, NDArray[np.int64], list[Tensor] | None]]:
@@ -106,38 +110,20 @@ class Batches:
     def stream(self, steps: range, n_samples_before: int, observes: bool) -> Iterator[list[Batch]]:
         """The micro-batches of each step, on the device. For a GPU, the next step's are gathered meanwhile."""
 
-        def gather(step: int) -> list[Batch]:
-            return self.on_host(step, n_samples_before + (step - steps.start) * self.global_size, observes)
+        def prepare(step: int) -> list[Batch]:
+            with as_current(self.device):
+                batches = self.gather(step, n_samples_before + (step - steps.start) * self.global_size, observes)
+                return list(map(self.to_device, batches))
 
-        # Gathering may encode frames on the device, and MPS cannot do that beside an update.
+        # A CPU has no core to spare, and MPS cannot encode images beside an update.
         if self.device.type in ("cpu", "mps") or not steps:
-            yield from (list(map(self.to_device, gather(step))) for step in steps)
-        elif self.device.type == "cuda":
-            yield from self._copied_aside(gather, steps)
-        else:
-            yield from (list(map(self.to_device, batches)) for batches in one_ahead(gather, steps))
-
-    def _copied_aside(self, gather: Callable[[int], list[Batch]], steps: range) -> Iterator[list[Batch]]:
-        """Copies on a stream of their own, so that they overlap the previous step's kernels."""
-        copying = torch.cuda.Stream(self.device)
-
-        def copy(step: int) -> tuple[list[Batch], Any]:
-            with torch.cuda.device(self.device), torch.cuda.stream(copying):
-                return list(map(self.to_device, gather(step))), copying.record_event()
-
-        for batches, copied in one_ahead(copy, steps):
-            computing = torch.cuda.current_stream(self.device)
-            computing.wait_event(copied)
-            for batch in batches:
-                tree_map_only(Tensor, lambda tensor: tensor.record_stream(computing), batch)  # noqa: B023
-            yield batches
-
-
-def one_ahead(make: Callable[[int], Any], steps: range) -> Iterator[Any]:
-    with ThreadPoolExecutor(1) as worker:
-        upcoming = worker.submit(make, steps.start)
-        for step in steps:
-            current = upcoming.result()
-            if step + 1 in steps:
-                upcoming = worker.submit(make, step + 1)
-            yield current
+            yield from map(prepare, steps)
+            return
+        # Both threads use the device's default stream, which keeps their work in order.
+        with ThreadPoolExecutor(1) as worker:
+            upcoming = worker.submit(prepare, steps.start)
+            for step in steps:
+                current = upcoming.result()
+                if step + 1 in steps:
+                    upcoming = worker.submit(prepare, step + 1)
+                yield current

@@ -11,13 +11,10 @@ from vqtrain.console import count
 from vqtrain.data.dataset import Dataset, Split
 from vqtrain.data.recording import Role
 from vqtrain.errors import UsageError
+from vqtrain.learning import settings
 from vqtrain.learning.pauses import active_stretches
 from vqtrain.learning.waits import without_waits
 
-# A fine-tune on new demonstrations is short. So they make up this share of an epoch, unless each row would then be
-# shown more often than this.
-_NEW_SHARE = 0.5
-_MOST_REPEATS = 2
 _LEFT_OUT = {
     Role.POLICY: "driven by a policy",
     Role.FAILURE: "marked as failed",
@@ -83,7 +80,10 @@ class Curriculum:
         old_timesteps, new_timesteps = (
             self._once([e for e in self.split.training if (e in new) == own]) for own in (False, True)
         )
-        wanted = min(len(old_timesteps) * _NEW_SHARE / (1 - _NEW_SHARE), _MOST_REPEATS * len(new_timesteps))
+        wanted = min(
+            len(old_timesteps) * settings.NEW_SHARE / (1 - settings.NEW_SHARE),
+            settings.MOST_REPEATS * len(new_timesteps),
+        )
         n_shown = max(len(new_timesteps), round(wanted))
         return old_timesteps, new_timesteps[np.arange(n_shown) * len(new_timesteps) // max(1, n_shown)]
 

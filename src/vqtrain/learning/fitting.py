@@ -95,7 +95,7 @@ def fitted(
         )
     if "steps" not in given:
         why = f"{count(len(split.training_timesteps), 'frame')} of demonstrations"
-        if policy.path and split.new and not policy.n_vqvae_training_steps:
+        if start and split.new and not policy.n_vqvae_training_steps:
             n_new = len(dataset.timesteps_of([episode for episode in split.new if episode in split.training]))
             steps = min(steps, 100 * round((_FEWEST_TUNING_STEPS + n_new / _IMAGES_A_STEP) / 100))
             why = f"a fine-tune on {count(n_new, 'new frame')}"

@@ -1,4 +1,4 @@
-"""The side task that teaches a camera where to look: to tell from a frame how the rest of its episode will go."""
+"""The targets of the outline loss: the states that an episode passes through later."""
 
 from itertools import pairwise
 
@@ -6,9 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vqtrain.learning.curriculum import Curriculum
-from vqtrain.learning.transforms import Generators, Target, Timesteps
-from vqtrain.policy.heads import N_FUTURE_STATES
 
+N_FUTURE_STATES = 8
 _STAGES_IN_A_STEP = 8
 _TIMESTEPS_IN_A_STAGE = 2
 _REFINEMENTS = 3
@@ -17,13 +16,11 @@ _N_STAGES = N_FUTURE_STATES * _STAGES_IN_A_STEP
 _GRACE = 0.05
 
 
-class FutureStates(Target):
+class FutureStates:
     """Each episode's states at the same few stages of its task, as they differ from the other episodes'.
 
     At the same stage and not the same time, they differ by where things lie, which a frame shows, and not by pace.
     """
-
-    name = "outline"
 
     def __init__(self, curriculum: Curriculum, by_task: bool) -> None:
         self.dataset = dataset = curriculum.split.dataset
@@ -43,10 +40,7 @@ class FutureStates(Target):
                 self.states[at] = _differences(dataset.state[steps].astype(np.float64))
                 self.last_timesteps[at] = steps + _GRACE * (timesteps[:, -1:] - timesteps[:, :1])
 
-    def draw(self, timesteps: Timesteps, generators: Generators) -> NDArray[np.float32]:
-        return self.at(timesteps)
-
-    def at(self, timesteps: NDArray[np.int64]) -> NDArray[np.float32]:
+    def __getitem__(self, timesteps: NDArray[np.int64]) -> NDArray[np.float32]:
         """(B, N_OUTLINE_STEPS, S). NaN for the past too: no frame shows where a thing lay before it was moved."""
         places = self.dataset.episode_places(timesteps)
         return np.where(
@@ -78,11 +72,11 @@ def _cheapest_path(costs: NDArray[np.float64]) -> list[int]:
     return path[::-1]
 
 
-def _differences(outlines: NDArray[np.float64]) -> NDArray[np.float64]:
+def _differences(states: NDArray[np.float64]) -> NDArray[np.float64]:
     # The second term keeps a step at which episodes nearly agree from magnifying noise.
-    spread = outlines.std(axis=0) + 0.3 * outlines.std(axis=(0, 1)) + _rounding(outlines)
+    spread = states.std(axis=0) + 0.3 * states.std(axis=(0, 1)) + _rounding(states)
     # Where they all agree there is nothing to see, and asking for a constant teaches the cameras to go blind.
-    return np.where(outlines.std(axis=0) > 0.1 * spread, (outlines - outlines.mean(axis=0)) / spread, np.nan)
+    return np.where(states.std(axis=0) > 0.1 * spread, (states - states.mean(axis=0)) / spread, np.nan)
 
 
 def _rounding(values: NDArray[np.float64]) -> NDArray[np.float64]:

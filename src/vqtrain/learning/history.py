@@ -6,47 +6,35 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vqtrain.learning import settings
 from vqtrain.learning.alignment import aligned_progress
+from vqtrain.learning.batch import Batch
 from vqtrain.learning.perturbation import StatePerturbation
 from vqtrain.learning.retries import MissedGrasp
 from vqtrain.learning.setup import Setup
-from vqtrain.learning.transforms import Generators, Timesteps, Transform
-from vqtrain.policy.batch import Batch
+from vqtrain.learning.transforms import Generators, Timesteps, Transform, register_transform
 from vqtrain.runtime.status import NEAR_THE_END
 
-# The deviations of the logarithm of the pace: for a whole history, and from one of its steps to the next.
-_PACE_SPREAD = 0.15
-_STEP_SPREAD = 0.3
-# This share of the histories begins in mid-task.
-_LATE_START = 0.15
-# In this share, the robot has just stood still, as it does after its task or while a person hesitates.
-_STANDSTILL = 0.1
-# As a share of the state perturbation.
-_NOISE = 0.5
-# The share of the newest state's perturbation that the state one step earlier also has.
-_PERSISTENCE = 0.7
-# After a missed grasp, the robot goes on for up to this long before it tries again.
-_EMPTY_HANDED_SECONDS = 1.0
 
-
+@register_transform("history")
 class HistoryAugmentation(Transform):
     """The history (B, H, S) at another pace, with noise, and sometimes without its start.
 
     It also adds the target `progress` (B, H), which is NaN where it is unknown.
     """
 
-    name = "history"
-
-    def __init__(self, setup: Setup, perturbation: StatePerturbation, misses: MissedGrasp) -> None:
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        perturbation = StatePerturbation(setup)
         self.policy = setup.policy
-        self.misses = misses
+        self.misses = MissedGrasp(setup)
         self.dataset = setup.curriculum.split.dataset
         self.timeline = self.dataset.timeline
         self.progress = np.full(len(self.timeline.states), np.nan, np.float32)
         self.progress[self.timeline.places] = aligned_progress(setup.curriculum)
-        self.noise_scale = np.hypot(perturbation.noise_scale, _NOISE * perturbation.perturbation_scale).astype(
-            np.float32
-        )
+        self.noise_scale = np.hypot(
+            perturbation.noise_scale, settings.HISTORY_NOISE * perturbation.perturbation_scale
+        ).astype(np.float32)
         self.steps = np.arange(self.policy.memory_steps)
 
     def draw(self, timesteps: Timesteps, generators: Generators) -> NDArray[Any]:
@@ -55,7 +43,9 @@ class HistoryAugmentation(Transform):
         # After a missed grasp, the history has gone through that grasp, and then comes back to its approach.
         is_missed = self.misses.is_missed(timesteps, generators)
         grasps = np.where(is_missed, self.misses.grasp_timesteps[timesteps], timesteps)
-        carried = (is_missed * random.random(len(timesteps)) * _EMPTY_HANDED_SECONDS * self.dataset.fps).astype(int)
+        carried = (is_missed * random.random(len(timesteps)) * settings.EMPTY_HANDED_SECONDS * self.dataset.fps).astype(
+            int
+        )
         ends = np.minimum(
             grasps + carried + is_missed * self.policy.memory_stride, self.dataset.stretch_bounds(timesteps)[1]
         )
@@ -75,23 +65,27 @@ class HistoryAugmentation(Transform):
         noise[:, -1] = 0
         states += noise[np.arange(len(timesteps))[:, None], originals]
         progress[originals > self.steps] = np.nan
-        return np.dstack([states, _PERSISTENCE ** (self.steps[-1] - originals), progress]).astype(np.float32)
+        return np.dstack([states, settings.HISTORY_PERSISTENCE ** (self.steps[-1] - originals), progress]).astype(
+            np.float32
+        )
 
     def _ages(self, timesteps: Timesteps, random: np.random.Generator) -> NDArray[np.int64]:
         """(B, H): how many timesteps before `timesteps` each remembered state lies."""
-        paces = random.lognormal(0, _PACE_SPREAD, (len(timesteps), 1))
+        paces = random.lognormal(0, settings.HISTORY_PACE_SPREAD, (len(timesteps), 1))
         strides = (
-            self.policy.memory_stride * paces * random.lognormal(0, _STEP_SPREAD, (len(timesteps), len(self.steps)))
+            self.policy.memory_stride
+            * paces
+            * random.lognormal(0, settings.HISTORY_STEP_SPREAD, (len(timesteps), len(self.steps)))
         )
         # Not during a demonstrated wait, whose length the memory must learn.
         earlier = self.timeline.before(timesteps, np.array([0, self.policy.memory_stride]))
         is_moving = (np.abs(earlier[:, 0] - earlier[:, 1]) > self.noise_scale).any(axis=1)
         may_stand = is_moving | (self.progress[self.timeline.places[timesteps]] > NEAR_THE_END)
-        stands = may_stand & (random.random(len(timesteps)) < _STANDSTILL)
+        stands = may_stand & (random.random(len(timesteps)) < settings.HISTORY_STANDSTILL)
         n_still = stands * random.integers(len(self.steps) // 3 + 1, size=len(timesteps))
         strides[self.steps < n_still[:, None]] = 0
         ages = strides.cumsum(axis=1)[:, ::-1] - strides[:, :1]
-        starts_late = random.random(len(timesteps)) < _LATE_START
+        starts_late = random.random(len(timesteps)) < settings.HISTORY_LATE_START
         shares_known = np.where(starts_late, random.random(len(timesteps)) ** 2, 1)
         return np.asarray(np.minimum(ages, (shares_known * self.timeline.ages[timesteps])[:, None]).round(), np.int64)
 

@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from vqtrain.policy.precision import without_tf32
-
 _MOMENTUM = 0.95
 # The quintic Newton-Schulz iteration of Jordan et al. (2024).
 _LINEAR = 3.4445
@@ -59,10 +57,13 @@ def _joined(blocks: Tensor, like: Tensor) -> Tensor:
 
 def _updates(stacks: list[Tensor]) -> list[Tensor]:
     """Stacks of wide matrices with equally many rows, orthogonalized and brought to the size of AdamW's updates."""
-    factors = _orthogonalizers(torch.cat([x.bmm(x.mT) for x in stacks])).split([len(x) for x in stacks])
+    # The iteration magnifies an error in X Xᵀ up to 200,000 times, so CUDA must not round it to TF32. Double precision
+    # avoids that without switching TF32 off, which would reach the threads that encode images.
+    precise = [x.double() if x.is_cuda else x for x in stacks]
+    factors = _orthogonalizers(torch.cat([x.bmm(x.mT) for x in precise])).split([len(x) for x in stacks])
     return [
-        x.baddbmm(factor, x, beta=0, alpha=_ADAMW_RMS * math.sqrt(x.shape[2]))
-        for x, factor in zip(stacks, factors, strict=True)
+        x.baddbmm(factor, x, beta=0, alpha=_ADAMW_RMS * math.sqrt(x.shape[2])).to(stacks[0].dtype)
+        for x, factor in zip(precise, factors, strict=True)
     ]
 
 
@@ -82,7 +83,6 @@ class Muon(Optimizer):
         return torch._foreach_lerp(gradients, momenta, _MOMENTUM)
 
     @torch.no_grad()
-    @without_tf32()  # The iteration magnifies an error in X Xᵀ up to 200,000 times.
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             if not (used := [weight for weight in group["params"] if weight.grad is not None]):

@@ -7,13 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer
 
+from vqtrain.learning import settings
 from vqtrain.learning.muon import Muon
 from vqtrain.policy.model import VQBeT
-
-# The outline head is one linear layer, so all of the growth falls on its weights.
-_OUTLINE_RATE_FACTOR = 10.0
-# An episode has only a few waypoints, so they are easy to memorize.
-_WAYPOINT_DECAY_FACTOR = 6.0
 
 
 def warmup_then_cosine(done: int, warmup: int, total: int) -> float:
@@ -61,7 +57,7 @@ def _rate_factors(model: VQBeT) -> dict[str, float]:
         if _is_in_an_estimator(name) and name.endswith(".input.weight") and not _is_in_a_block(name):
             factors[name] = encoder.reader_rate_factor
     if encoder.reader_rate_factor > 1:
-        factors["outline_head.linear.weight"] = _OUTLINE_RATE_FACTOR
+        factors["loss_terms.outline.linear.weight"] = settings.OUTLINE_RATE_FACTOR
     return factors
 
 
@@ -84,7 +80,7 @@ def for_transformer(model: VQBeT, kind: str) -> list[Optimizer]:
             parameter.ndim == 1 and (kind != "adam" or name.startswith("transformer."))
         )
         share = next((share for start, share in quicker.items() if name.startswith(start)), 1.0)
-        own_decay = 0.0 if is_spared else decay * (_WAYPOINT_DECAY_FACTOR if _is_in_an_estimator(name) else 1)
+        own_decay = 0.0 if is_spared else decay * (settings.WAYPOINT_DECAY_FACTOR if _is_in_an_estimator(name) else 1)
         groups[kind == "muon" and _is_hidden_weight(name, parameter), share, own_decay].append(parameter)
     for_adam, for_muon = (
         [{"params": own, "lr_share": key[1], "weight_decay": key[2]} for key, own in groups.items() if key[0] == muon]
@@ -116,7 +112,7 @@ def load_state(optimizers: list[Optimizer], model: nn.Module, saved: dict[str, T
     owners = {p: optimizer for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
     for key, value in saved.items():
         name, quantity = key.split("/")
-        if (parameter := parameters[name]) in owners:
+        if (parameter := parameters.get(name)) is not None and parameter in owners:
             # Fused kernels walk a parameter and its moments together, so the layouts in memory must match.
             placed = torch.empty_like(parameter if value.ndim else value, device=parameter.device).copy_(value)
             owners[parameter].state[parameter][quantity] = placed

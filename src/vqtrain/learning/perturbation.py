@@ -8,23 +8,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vqtrain.config.features import Features
+from vqtrain.learning import settings
+from vqtrain.learning.batch import Batch
 from vqtrain.learning.objects import OBJECT_NOISE_FACTOR, object_scale_factors
 from vqtrain.learning.setup import Setup
-from vqtrain.learning.transforms import Generators, Timesteps, Transform
-from vqtrain.policy.batch import Batch
+from vqtrain.learning.transforms import Generators, Timesteps, Transform, register_transform
 
-# Of a perturbation, the share that a robot under velocity control should undo within one chunk.
-_UNDONE_SHARE = 0.7
 # Avoids dividing by zero when the arm is nearly still.
 _STILL = 0.1
 
 
+@register_transform("state_perturbation")
 class StatePerturbation(Transform):
     """Small noise on every state column, and a larger push of the robot's own joints: (B, N, S)."""
 
-    name = "state_noise"
+    draw_name = "state_noise"
 
     def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
         self.policy = setup.policy
         split = setup.curriculum.split
         self.dataset = split.dataset
@@ -73,5 +74,5 @@ def _recovery_gains(features: Features, chunk_size: int) -> NDArray[np.float32]:
     gains = np.zeros((len(features.state_names), len(features.action_names)), np.float32)
     for action, joint in enumerate(features.space.joints):
         if joint.kind == "velocity" and joint.state is not None and not joint.levels:
-            gains[joint.state, action] = -_UNDONE_SHARE / (joint.gain * chunk_size)
+            gains[joint.state, action] = -settings.UNDONE_SHARE / (joint.gain * chunk_size)
     return gains

@@ -9,15 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from vqtrain.learning import optimizers
+from vqtrain.learning import optimizers, settings
 from vqtrain.learning.batches import Batches
+from vqtrain.learning.losses import TokenizerLoss, TransformerLoss
 from vqtrain.learning.setup import Setup
-from vqtrain.policy.losses import TokenizerLoss, TransformerLoss
 from vqtrain.policy.model import VQBeT
-
-_STEPS_BETWEEN_REVIVALS = 20
-# No code is revived late in the phase, when the decoder would have no time to learn it.
-_REVIVAL_SHARE = 0.8
 
 
 class Pace(NamedTuple):
@@ -53,7 +49,9 @@ def tokenizer_phase(model: VQBeT, setup: Setup, batches: Batches) -> Phase:
 
     @torch.no_grad()
     def revive_codes(step: int) -> None:
-        if (step - 1) % _STEPS_BETWEEN_REVIVALS == 0 and step - 1 <= _REVIVAL_SHARE * len(setup.tokenizer_steps):
+        if (step - 1) % settings.STEPS_BETWEEN_REVIVALS == 0 and step - 1 <= settings.REVIVAL_SHARE * len(
+            setup.tokenizer_steps
+        ):
             shape = (policy.vqvae_n_layers, policy.vqvae_n_embed)
             batch = batches.same_on_every_rank(step, shape[0] * shape[1])
             chunks = model.targets(batch.actions, batch.observation.state)[:, policy.n_frames - 1]

@@ -6,18 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vqtrain.learning import settings
+from vqtrain.learning.batch import Batch
 from vqtrain.learning.grasps import successful_grasps
 from vqtrain.learning.setup import Setup
-from vqtrain.learning.transforms import Generators, Timesteps, Transform
-from vqtrain.policy.batch import Batch
-
-# In seconds before a grasp: the arm is then near the object, but clear of it.
-_EARLIEST = 1.5
-_LATEST = 0.5
-# Of the samples in that time.
-_SHARE = 0.3
+from vqtrain.learning.transforms import Generators, Timesteps, Transform, register_transform
 
 
+@register_transform("missed_grasp")
 class MissedGrasp(Transform):
     """Some approaches are shown with the gripper's reading as it is when it has closed on nothing.
 
@@ -25,9 +21,8 @@ class MissedGrasp(Transform):
     and not for carrying on with an empty hand.
     """
 
-    name = "missed_grasp"
-
     def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
         dataset = setup.curriculum.split.dataset
         # By row: the grasp that it approaches, or -1, with that gripper's state column and its reading when empty.
         self.grasp_timesteps = np.full(len(dataset.actions), -1)
@@ -35,14 +30,16 @@ class MissedGrasp(Transform):
         self.readings = np.zeros(len(dataset.actions), np.float32)
         self.state = dataset.state
         for grasp in successful_grasps(dataset, setup.features.grippers):
-            first = max(grasp.timestep - round(_EARLIEST * dataset.fps), grasp.approach_start)
-            approach = slice(first, max(first, grasp.timestep - round(_LATEST * dataset.fps)))
+            first = max(grasp.timestep - round(settings.RETRY_SECONDS[0] * dataset.fps), grasp.approach_start)
+            approach = slice(first, max(first, grasp.timestep - round(settings.RETRY_SECONDS[1] * dataset.fps)))
             self.grasp_timesteps[approach] = grasp.timestep
             self.columns[approach] = grasp.state_column
             self.readings[approach] = grasp.empty_reading
 
     def is_missed(self, timesteps: Timesteps, generators: Generators) -> NDArray[np.bool_]:
-        return (generators("missed grasp").random(len(timesteps)) < _SHARE) & (self.grasp_timesteps[timesteps] >= 0)
+        return (generators("missed grasp").random(len(timesteps)) < self.setup.policy.missed_grasp_share) & (
+            self.grasp_timesteps[timesteps] >= 0
+        )
 
     def draw(self, timesteps: Timesteps, generators: Generators) -> NDArray[Any]:
         """The change (B, 1, S) of the state."""

@@ -80,22 +80,22 @@ def build_status_table(model: VQBeT, batches: Batches, gather: Callable[[Any], l
     timesteps = np.concatenate(groups_timesteps)
     parts = list(map(torch.cat, zip(*groups_parts, strict=True)))
     described = torch.cat(parts, dim=1)
-    memory = StatusTable(*described.shape)
+    table = StatusTable(*described.shape)
     episodes = torch.from_numpy(dataset.episode_places(timesteps))
     # A force sensor's zero drifts, which makes no scene unfamiliar.
     forces = [is_force(vector.key, name) for vector in model.features.states for name in vector.names]
-    memory.origin = described.mean(dim=0)
-    memory.metric = _metric(parts, episodes, np.flatnonzero(forces).tolist())
-    memory.keys = (described - memory.origin) @ memory.metric
-    memory.progress = torch.from_numpy(labels[timesteps])
-    spacings = _nearest_others(memory.keys, episodes)[0].mean(dim=1)
-    memory.spacings = spacings.clamp(min=_LEAST_SPACING * float(spacings.mean()) + 1e-3)
-    memory.tasks = torch.from_numpy(dataset.task_numbers[timesteps]).float()
-    if (is_unknown := memory.progress.isnan()).all():
+    table.origin = described.mean(dim=0)
+    table.metric = _metric(parts, episodes, np.flatnonzero(forces).tolist())
+    table.keys = (described - table.origin) @ table.metric
+    table.progress = torch.from_numpy(labels[timesteps])
+    spacings = _nearest_others(table.keys, episodes)[0].mean(dim=1)
+    table.spacings = spacings.clamp(min=_LEAST_SPACING * float(spacings.mean()) + 1e-3)
+    table.tasks = torch.from_numpy(dataset.task_numbers[timesteps]).float()
+    if (is_unknown := table.progress.isnan()).all():
         return None
     # A correction's row is as far on as the demonstrations' rows nearest to it.
-    distances = memory.distances(described[is_unknown], None).masked_fill(is_unknown, torch.inf)
-    memory.progress[is_unknown] = memory.recall(distances)[0].nan_to_num(0.5)
+    distances = table.distances(described[is_unknown], None).masked_fill(is_unknown, torch.inf)
+    table.progress[is_unknown] = table.recall(distances)[0].nan_to_num(0.5)
 
     deviations = dataset.state[split.training_timesteps].std(axis=0) * model.features.is_robot_state
 
@@ -113,15 +113,15 @@ def build_status_table(model: VQBeT, batches: Batches, gather: Callable[[Any], l
         groups = np.array_split(trial_timesteps, len(trial_timesteps) // _TIMESTEPS_AT_ONCE + 1)
         trials = torch.cat([torch.cat(_described(model, batches, own, noise=noise_for(own)), dim=1) for own in groups])
         tasks = torch.from_numpy(dataset.task_numbers[trial_timesteps]) if model.task else None
-        distances = memory.distances(trials, tasks)
+        distances = table.distances(trials, tasks)
         is_own = torch.from_numpy(dataset.episode_places(trial_timesteps)[:, None] == dataset.episode_places(timesteps))
-        return memory.recall(distances.masked_fill(is_own & ~is_own.all(), distances.max()))[1].quantile(_QUANTILE)
+        return table.recall(distances.masked_fill(is_own & ~is_own.all(), distances.max()))[1].quantile(_QUANTILE)
 
     # A few held-out episodes seldom show how far apart ordinary ones can lie, so the training episodes count too.
     quantiles = [usual_novelty(own) for own in (split.held_out, split.training) if own]
-    memory.threshold = _MARGIN * torch.stack(quantiles).max().clamp(min=1e-3)
+    table.threshold = _MARGIN * torch.stack(quantiles).max().clamp(min=1e-3)
     longest = max(
         len(timesteps) for episode, timesteps in dataset.as_recorded.episodes.items() if dataset.is_whole(episode)
     )
-    memory.longest_stall = torch.tensor(max(2 * PROGRESS_STEP * longest, model.config.n_executed_actions))
-    return memory.to(model.device)
+    table.longest_stall = torch.tensor(max(2 * PROGRESS_STEP * longest, model.config.n_executed_actions))
+    return table.to(model.device)

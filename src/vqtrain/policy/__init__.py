@@ -1,4 +1,4 @@
-"""The network and its losses.
+"""The network.
 
 Shapes, here and in the rest of the package, use these letters:
 

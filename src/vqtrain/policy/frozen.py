@@ -59,7 +59,7 @@ class FrozenEncoder(Encoder):
         n_keypoints = config.spatial_softmax_num_keypoints
         n_hidden = hidden_width(config)
         self.width = 2 * n_keypoints
-        self.trunk = FrozenBackbone()
+        self.trunk = FrozenBackbone()  # Stored weights have this name.
         self.aligner = ShiftFinder(camera.resized)
         self.register_buffer("feature_mean", torch.zeros(FrozenBackbone.n_channels))
         self.register_buffer("feature_std", torch.ones(()))

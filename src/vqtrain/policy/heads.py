@@ -8,8 +8,8 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from vqtrain.config.policy import PolicyConfig
+from vqtrain.registry import Registry
 
-N_FUTURE_STATES = 8
 _MOST_KNOTS = 9
 _OWN_SHARE = 0.2
 
@@ -49,51 +49,57 @@ class CodeHead(nn.Module):
         return torch.stack(logits, dim=-2), torch.stack(codes, dim=-1)
 
 
-class OffsetHead(nn.Module):
+class ActionHead(nn.Module):
+    """Refines the chunk that the codes decode to. Chunks are scaled to about -1 to 1."""
+
     def __init__(self, config: PolicyConfig, action_width: int) -> None:
         super().__init__()
+
+    def forward(self, hidden: Tensor, codes: Tensor, decoded: Tensor) -> Tensor:
+        """The transformer's outputs (B, Q, D), the codes (B, Q, G) and their chunks (B, Q, C, A), to offsets."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward")
+
+
+ACTION_HEADS = Registry(ActionHead, "action head", "policy.action_head")
+register_action_head = ACTION_HEADS.register
+
+
+@register_action_head("offsets")
+class OffsetHead(ActionHead):
+    """The paper's head. Each code has offsets of its own, and those of the chosen codes are added up."""
+
+    def __init__(self, config: PolicyConfig, action_width: int) -> None:
+        super().__init__(config, action_width)
         self.shape = (config.vqvae_n_layers, config.vqvae_n_embed, config.action_chunk_size * action_width)
         self.action_width = action_width
         self.linear = nn.Linear(config.gpt_output_dim, self.shape[0] * self.shape[1] * self.shape[2])
 
-    def forward(self, features: Tensor, codes: Tensor) -> Tensor:
-        """(B, Q, D) and codes (B, Q, G) to the sum of those codes' offsets (B, Q, C, A)."""
-        offsets: Tensor = self.linear(features).unflatten(-1, self.shape)
+    def forward(self, hidden: Tensor, codes: Tensor, decoded: Tensor) -> Tensor:
+        offsets: Tensor = self.linear(hidden).unflatten(-1, self.shape)
         chosen = offsets.gather(3, codes[..., None, None].expand(-1, -1, -1, 1, self.shape[2]))
         return rearrange(chosen.float().sum(dim=2), "b q 1 (c a) -> b q c a", a=self.action_width)
 
 
-class SmoothOffsetHead(nn.Module):
+@register_action_head("smooth_offsets")
+class SmoothOffsetHead(ActionHead):
     """Offsets at a few knots, joined by straight lines. Codes share most of them, so a rare code's are good too."""
 
     curves: Tensor
 
     def __init__(self, config: PolicyConfig, action_width: int) -> None:
-        super().__init__()
+        super().__init__(config, action_width)
         n_knots = min(_MOST_KNOTS, config.action_chunk_size)
         self.shared = nn.Linear(config.gpt_output_dim, n_knots * action_width)
         self.own = OffsetHead(replace(config, action_chunk_size=n_knots), action_width)
         distances = torch.linspace(0, n_knots - 1, config.action_chunk_size)[:, None] - torch.arange(n_knots)
         self.register_buffer("curves", (1 - distances.abs()).clamp(min=0), persistent=False)
 
-    def forward(self, features: Tensor, codes: Tensor) -> Tensor:
-        own: Tensor = self.own(features, codes)
-        offsets: Tensor = self.curves @ (self.shared(features).reshape_as(own) + _OWN_SHARE * own)
+    def forward(self, hidden: Tensor, codes: Tensor, decoded: Tensor) -> Tensor:
+        own: Tensor = self.own(hidden, codes, decoded)
+        offsets: Tensor = self.curves @ (self.shared(hidden).reshape_as(own) + _OWN_SHARE * own)
         return offsets
 
 
-class OutlineHead(nn.Module):
-    """For training alone: from one frame's keypoints, to the states that its episode passes through.
-
-    The next actions can mostly be predicted from the state, so their loss teaches the encoder little. An episode's
-    whole course depends on where the objects lie, so this loss makes the encoder find them.
-    """
-
-    def __init__(self, camera_width: int, state_width: int) -> None:
-        super().__init__()
-        self.linear = nn.Linear(camera_width, N_FUTURE_STATES * state_width)
-
-    def forward(self, cameras: list[Tensor]) -> Tensor:
-        """Each camera's features (B, F, D) to (B, N_OUTLINE_STEPS, S)."""
-        flat: Tensor = self.linear(torch.cat([features[:, -1] for features in cameras], dim=-1))
-        return flat.reshape(len(flat), N_FUTURE_STATES, -1)
+def action_head_for(config: PolicyConfig, action_width: int) -> ActionHead:
+    built_in = "smooth_offsets" if config.smooth_offsets else "offsets"
+    return ACTION_HEADS[config.action_head or built_in](config, action_width)

@@ -1,6 +1,16 @@
-"""VQ-BeT, put together from its parts."""
+"""VQ-BeT (Lee et al., 2024), put together from its parts.
 
-from typing import cast
+By default it departs from the paper in these ways. `docs/method.md` gives what each one gains.
+
+- One codebook, and one token for the newest timestep (`tokens.py`). The `paper` recipe has two, and a window.
+- Actions are predicted relative to the joints that they command (`normalization.py`).
+- It first predicts the pose of the next grasp or release, and steers to that (`waypoints.py`).
+- Where the task needs it, an LSTM summarizes the episode's earlier states (`history.py`).
+- The offsets form a smooth curve that the codes largely share (`heads.py`).
+- The camera encoder learns keypoints on a frozen backbone (`frozen.py`).
+"""
+
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +21,7 @@ from vqtrain.observation import Observation
 from vqtrain.pixels import resize
 from vqtrain.policy.encoder import Encoder
 from vqtrain.policy.encoders import encoder_named
-from vqtrain.policy.heads import Chooser, CodeHead, OffsetHead, OutlineHead, SmoothOffsetHead, drawn_codes
+from vqtrain.policy.heads import Chooser, CodeHead, action_head_for, drawn_codes
 from vqtrain.policy.history import HistoryEncoder, Summary
 from vqtrain.policy.normalization import ActionTargets, StateInput
 from vqtrain.policy.precision import in_float32
@@ -20,6 +30,25 @@ from vqtrain.policy.tokenizer import Tokenizer
 from vqtrain.policy.tokens import LAYOUTS, TaskInput
 from vqtrain.policy.transformer import Transformer
 from vqtrain.policy.waypoints import Estimates, WaypointPredictor
+
+
+class HeadOutputs(NamedTuple):
+    logits: Tensor  # (B, Q, G, K)
+    codes: Tensor  # (B, Q, G)
+    chunks: Tensor  # (B, Q, C, A), scaled
+    decoded: Tensor  # the same, without the offsets
+    hidden: Tensor  # (B, Q, D): what the heads read
+
+
+class ModelPlan(NamedTuple):
+    """In the order of `runtime.runner.Prediction`, which describes the fields."""
+
+    chunk: Tensor
+    progress: Tensor
+    novelty: Tensor
+    codes: Tensor
+    probabilities: Tensor
+    offsets: Tensor
 
 
 class VQBeT(nn.Module):
@@ -39,9 +68,7 @@ class VQBeT(nn.Module):
         self.task = TaskInput(config, len(features.tasks), self.state.width) if features.takes_task else None
         self.transformer = Transformer(config)
         self.code_head = CodeHead(config)
-        self.offset_head = (SmoothOffsetHead if config.smooth_offsets else OffsetHead)(config, action_width)
-        sizes = sum(encoder.width for encoder in encoders), len(features.state_names)
-        self.outline_head = OutlineHead(*sizes) if config.outline_loss_weight and all(sizes) else None
+        self.offset_head = action_head_for(config, action_width)
         self.history = HistoryEncoder(len(self.state.scaler.spread)) if config.memory_steps else None
         history_width = self.history.width if self.history else 0
         self.history_embedding = (
@@ -52,7 +79,9 @@ class VQBeT(nn.Module):
             self.waypoints = WaypointPredictor(
                 features, self.state.width, encoders, config.gpt_input_dim, history_width
             )
-        self.memory: StatusTable | None = None
+        self.status_table: StatusTable | None = None
+        # Only training fills this, so a robot needs no package that registered a term.
+        self.loss_terms = nn.ModuleDict()
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @property
@@ -126,27 +155,32 @@ class VQBeT(nn.Module):
         tokens: Tensor = self.tokens(scaled * gains, cameras, context)
         return tokens + vector[:, None]
 
-    def predict(self, tokens: Tensor, queries: Tensor, choose: Chooser) -> tuple[Tensor, Tensor, Tensor]:
-        """Logits (B, Q, G, K), codes (B, Q, G) and scaled chunks (B, Q, C, A) at the `queries` positions."""
-        outputs = self.transformer(tokens, queries)
-        with in_float32(outputs):
-            logits, codes = self.code_head(outputs, choose)
-            return logits, codes, self.tokenizer.decode(codes).detach() + self.offset_head(outputs, codes)
+    def predict(self, tokens: Tensor, queries: Tensor, choose: Chooser) -> HeadOutputs:
+        """At the `queries` positions."""
+        hidden = self.transformer(tokens, queries)
+        with in_float32(hidden):
+            logits, codes = self.code_head(hidden, choose)
+            decoded = self.tokenizer.decode(codes).detach()
+            return HeadOutputs(logits, codes, decoded + self.offset_head(hidden, codes, decoded), decoded, hidden)
 
-    def predict_chunk(self, observation: Observation, noise: Tensor) -> Tensor:
-        """The chunk (B, C, A) from the newest step on, in the dataset's units. Uniform noise (B, G, K) draws codes."""
+    def _predict_newest(self, observation: Observation, noise: Tensor) -> HeadOutputs:
+        """At the newest timestep's query alone. Uniform noise (B, G, K) draws the codes."""
         state = observation.state.to(self.device)
-        noise = noise.to(self.device)
         cameras = observation.encoded or self.camera_features(self.encode_images(observation.images), observation.task)
         past = self.summarize(observation.history)
         waypoint = self.estimate_waypoint(state, cameras, observation.task, past).combined() if self.waypoints else None
         tokens = self.embed(state, cameras, observation.task, past, waypoint)
         newest = self.tokens.query_positions[self.config.n_frames - 1, None]
-        _, _, chunks = self.predict(tokens, newest, drawn_codes(noise[:, None], self.config.bet_softmax_temperature))
-        return self.targets.to_actions(chunks[:, 0], state[:, -1])
+        choose = drawn_codes(noise.to(self.device)[:, None], self.config.bet_softmax_temperature)
+        return self.predict(tokens, newest, choose)
+
+    def predict_chunk(self, observation: Observation, noise: Tensor) -> Tensor:
+        """The chunk (B, C, A) from the newest timestep on, in the dataset's units."""
+        chunks = self._predict_newest(observation, noise).chunks
+        return self.targets.to_actions(chunks[:, 0], observation.state[:, -1].to(self.device))
 
     def describe(self, state: Tensor, encoded: list[Tensor], task: Tensor | None) -> tuple[list[Tensor], list[Tensor]]:
-        """Each camera's features (B, F, D), and the parts (B, D) by which the memory knows the newest step."""
+        """Each camera's features (B, F, D), and the parts (B, D) by which the status table knows the newest step."""
         task = None if task is None else task.to(self.device)
         cameras = []
         parts = [self.state(state.to(self.device))]
@@ -156,17 +190,20 @@ class VQBeT(nn.Module):
             parts += seen
         return cameras, [part[:, -1].float() for part in parts]
 
-    def predict_with_status(
+    def plan(
         self, state: Tensor, encoded: list[Tensor], task: Tensor | None, history: Tensor | None, noise: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The chunk (B, C, A) less its skipped actions; the progress and the strangeness (B,), or 0 if unknown."""
+    ) -> ModelPlan:
+        """All that a robot gets from one plan. Without a status table, the progress and the novelty are 0."""
         cameras, parts = self.describe(state, encoded, task)
-        chunk = self.predict_chunk(Observation(state, [], cameras, task, history), noise)[
-            :, self.config.n_skipped_actions :
-        ]
-        if self.memory is None:
-            return chunk, 0 * chunk[:, 0, 0], 0 * chunk[:, 0, 0]
-        own_task = task.to(self.device) if self.task and task is not None else None
-        past = self.summarize(history)
-        progress, novelty = self.memory(torch.cat(parts, dim=1), own_task, past.progress if past else None)
-        return chunk, progress, novelty
+        outputs = self._predict_newest(Observation(state, [], cameras, task, history), noise)
+        chunk, decoded = (
+            self.targets.to_actions(scaled[:, 0], state[:, -1].to(self.device))[:, self.config.n_skipped_actions :]
+            for scaled in (outputs.chunks, outputs.decoded)
+        )
+        progress = novelty = 0 * chunk[:, 0, 0]
+        if self.status_table:
+            own_task = task.to(self.device) if self.task and task is not None else None
+            past = self.summarize(history)
+            progress, novelty = self.status_table(torch.cat(parts, dim=1), own_task, past.progress if past else None)
+        probabilities = outputs.logits[:, 0].softmax(dim=-1)
+        return ModelPlan(chunk, progress, novelty, outputs.codes[:, 0], probabilities, chunk - decoded)

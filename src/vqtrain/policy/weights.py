@@ -20,8 +20,8 @@ def restore(saved: SavedPolicy) -> VQBeT:
     # Initial weights are drawn and thrown away; the caller's random numbers should not notice.
     with torch.random.fork_rng(devices=[]):
         model = VQBeT(saved.config, saved.features)
-    if "memory.keys" in saved.weights:
-        model.memory = StatusTable(*saved.weights["memory.keys"].shape)
+    if "status_table.keys" in saved.weights:
+        model.status_table = StatusTable(*saved.weights["status_table.keys"].shape)
     # Before format 4 a task had no gains on the state, which is the same as gains of zero.
     neutral = {"task.state_gains": model.task.state_gains.detach()} if model.task else {}
     load_weights(model, neutral | saved.weights, "The saved weights")

@@ -18,6 +18,9 @@ from vqtrain.files import inside, json_bytes, read_json, refuse_lfs_pointer, sha
 from vqtrain.policy_io.migrations import migrated_features
 
 Trained = Literal["nothing", "tokenizer", "policy"]
+# Files keep the names that their first release gave these parts.
+_STORED_NAMES = {"status_table.": "memory.", "loss_terms.outline.": "outline_head."}
+_MODEL_NAMES = {stored: own for own, stored in _STORED_NAMES.items()}
 
 
 @dataclass
@@ -28,11 +31,15 @@ class SavedPolicy:
     trained: Trained = "policy"
 
 
+def _renamed(name: str, starts: dict[str, str]) -> str:
+    return next((new + name.removeprefix(old) for old, new in starts.items() if name.startswith(old)), name)
+
+
 def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
         refuse_lfs_pointer(path)
         # Not mapped: safetensors would refuse a path that is not UTF-8, and Windows could not remove the file.
-        return load(path.read_bytes())
+        return {_renamed(name, _MODEL_NAMES): tensor for name, tensor in load(path.read_bytes()).items()}
     except (OSError, ValueError, SafetensorError) as error:
         raise UsageError(
             f"Cannot read {path} as safetensors: {first_line(error)}. Restore it from a good copy."
@@ -43,7 +50,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     path.touch()
     mode = path.stat().st_mode
     try:
-        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path)
+        save_file({_renamed(name, _STORED_NAMES): t.detach().cpu().contiguous() for name, t in tensors.items()}, path)
     except SafetensorError as error:
         raise OSError(str(error)) from error
     # safetensors ignores the umask, and would leave the file unreadable to the robot's user.

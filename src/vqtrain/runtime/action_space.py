@@ -77,6 +77,12 @@ class ActionSpace:
             actions[..., rotation.columns] = rotation.as_recorded(actions[..., rotation.columns])
         return actions
 
+    def decode_state(self, state: Values) -> Values:
+        state = state.copy()
+        for rotation in self.state_rotations:
+            state[..., rotation.columns] = rotation.as_recorded(state[..., rotation.columns])
+        return state
+
     def snapped(self, actions: Values) -> Values:
         actions = actions.copy()
         for column, joint in enumerate(self.joints):

@@ -32,6 +32,10 @@ class Prediction(NamedTuple):
     chunk: Actions  # (B, C, A), without the skipped actions
     progress: NDArray[np.float32]  # (B,), from 0 to 1
     novelty: NDArray[np.float32]  # (B,); over 1, the observation is unlike the demonstrations
+    # An ONNX graph gives none of these:
+    codes: NDArray[np.int64] | None = None  # (B, G)
+    probabilities: NDArray[np.float32] | None = None  # (B, G, K), before the temperature
+    offsets: Actions | None = None  # (B, C, A): the chunk, less what its codes decode to
 
 
 class Network(Protocol):
@@ -86,6 +90,7 @@ class Runner:
         self._sent: Actions | None = None  # the latest action
         self._queue: Actions = np.zeros((1, 0, 1), np.float32)  # those to come
         self._pending: Future[Prediction] | None = None
+        self.prediction: Prediction | None = None  # the one that the queue comes from
         self._step = 0
         self._asked_at = -self._interval
         self._expected_by = 0.0  # by the clock
@@ -134,7 +139,7 @@ class Runner:
     def chunk(
         self, recent_inputs: Sequence[Inputs], n_executed: int | None, n_committed: int = 0, from_pose: bool = False
     ) -> Actions:
-        """The chunk (B, C, A) from the last of `recent_inputs` on, for a caller that has sent `n_executed` of the last one.
+        """The chunk (B, C, A) from the newest inputs on, for a caller that has sent `n_executed` of the last chunk.
 
         Its first `n_committed` actions stay the last chunk's: the caller will have sent those before it has this one.
         If `n_executed` is None, the robot's pose tells it. Then, and with `from_pose`, the chunk starts within the
@@ -353,6 +358,7 @@ class Runner:
     def _join(self, prediction: Prediction, n_past: int) -> None:
         chunk = prediction.chunk[:, n_past:]
         state = self._states[-1]
+        self.prediction = prediction
         self._update_statuses(prediction, state)
         previous = (
             self.guards.at_rest(state, chunk[:, 0].clip(self.guards.lowest, self.guards.highest))

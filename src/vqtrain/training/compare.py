@@ -1,20 +1,19 @@
 """`vqtrain compare`: the settings in which runs differ, and their scores side by side."""
 
+import io
 import json
 import statistics
-import sys
 from collections.abc import Sequence
+from csv import QUOTE_NONNUMERIC
+from csv import writer as csv_writer
 from pathlib import Path
 from typing import Any
 
 from vqtrain import console
-from vqtrain.checkpoints import POLICY, TRAIN_CONFIG, checkpoint_folder, read_metrics, saved_steps, weights_digest
-from vqtrain.config.commands import TrainConfig
-from vqtrain.config.parsing import SettingsReader, build
-from vqtrain.config.schema import settings_of
 from vqtrain.errors import UsageError
-from vqtrain.evaluation import chance, rollouts, trials, verdict
-from vqtrain.files import read_json
+from vqtrain.evaluation import chance, verdict
+from vqtrain.files import replace_file
+from vqtrain.training.compared import read_compared
 from vqtrain.training.run_folder import Line
 
 _SCORES = {"success_rate": "success rate", "mean_max_reward": "mean max reward"} | verdict.LABELS
@@ -31,8 +30,8 @@ _BOOKKEEPING = (
 )
 
 
-def compare(runs: Sequence[str | Path]) -> dict[str, Any]:
-    """What `vqtrain compare` prints.
+def compare(runs: Sequence[str | Path], csv: str | Path | None = None) -> dict[str, Any]:
+    """What `vqtrain compare` prints. Each of `runs` may also be a checkpoint or an evaluation.
 
     `settings` that differ and `scores` have a value for each of the `runs`. `differences` say which success is beyond
     chance, on the robot and in simulation. `seeds` has the means of runs that differ in their seed alone and
@@ -41,28 +40,37 @@ def compare(runs: Sequence[str | Path]) -> dict[str, Any]:
     if len(folders := [Path(run).expanduser() for run in runs]) < 2:
         raise UsageError("Name two runs or more: vqtrain compare RUN RUN...")
     names = list(map(str, folders))
-    settings = list(map(_settings, folders))
-    scores = list(map(_scores, folders))
+    entries = list(map(read_compared, folders))
+    shared = [name for name in entries[0].settings if all(name in entry.settings for entry in entries)]
+    settings = [{name: entry.settings[name] for name in shared} for entry in entries]
+    scores = [entry.scores for entry in entries]
     outcomes = {
-        "robot": dict(zip(names, map(trials.read_trials, folders), strict=True)),
+        "robot": {name: entry.trials for name, entry in zip(names, entries, strict=True)},
         "simulation": {
             name: [bool(e["success"]) for e in own.get("episodes", []) if e["success"] is not None]
             for name, own in zip(names, scores, strict=True)
         },
     }
     figures = {key: [own.get(key) for own in scores] for key in ("step", *_SCORES, "success_interval")}
-    return {
+    found = {
         "runs": names,
         "settings": {
             n: [own[n] for own in settings]
             for n, value in settings[0].items()
             if any(own[n] != value for own in settings)
         },
-        "scores": {key: values for key, values in figures.items() if any(value is not None for value in values)},
-        "trials": list(outcomes["robot"].values()),
+        "scores": {
+            key: values
+            for key, values in figures.items()
+            if key == "step" or any(value is not None for value in values)
+        },
+        "trials": [entry.trials for entry in entries],
         "differences": [{"where": where} | one for where, own in outcomes.items() for one in chance.differences(own)],
         "seeds": _by_seed(names, settings, scores),
     }
+    if csv:
+        _write_csv(found, Path(csv).expanduser())
+    return found
 
 
 def _by_seed(names: list[str], settings: list[dict[str, Any]], scores: list[Line]) -> list[dict[str, Any]]:
@@ -82,7 +90,7 @@ def _by_seed(names: list[str], settings: list[dict[str, Any]], scores: list[Line
             if all(scores[p].get(key) is not None for p in places)
         }
         for places in groups.values()
-        if len({settings[place]["seed"] for place in places}) > 1
+        if len({settings[place].get("seed") for place in places}) > 1
     ]
 
 
@@ -91,7 +99,11 @@ def as_text(found: dict[str, Any]) -> str:
     scores = found["scores"]
     differing = [[f"--{name}", *map(_show, values)] for name, values in found["settings"].items()]
     rows = [["setting", *names], *(differing or [["(all are the same)", *[""] * len(names)]])]
-    rows += [[""] * len(rows[0]), ["score", *names], ["step", *(f"{step:,}" for step in scores["step"])]]
+    rows += [
+        [""] * len(rows[0]),
+        ["score", *names],
+        ["step", *("-" if step is None else f"{step:,}" for step in scores["step"])],
+    ]
     if any(found["trials"]):
         rows.append(["trials on the robot", *(chance.rate_in_words(own) if own else "-" for own in found["trials"])])
     by_run = [{key: values[place] for key, values in scores.items()} for place in range(len(names))]
@@ -113,26 +125,30 @@ def as_text(found: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _settings(run: Path) -> dict[str, Any]:
-    if not (run / TRAIN_CONFIG).is_file():
-        raise UsageError(f"{run} is not a run: it has no {TRAIN_CONFIG}. Name the folder that was its --output_dir.")
-    settings = settings_of(build(TrainConfig, SettingsReader(TrainConfig).read_file(run / TRAIN_CONFIG)))
-    return {name: value for name, value in settings.items() if name != "derived"}
+def _write_csv(found: dict[str, Any], path: Path) -> None:
+    """A row for each run. With a byte order mark, without which Excel misreads all but ASCII."""
+    columns = {"run": found["runs"]}
+    columns |= {
+        name: [value if type(value) in (int, float) else _show(value) for value in values]
+        for name, values in found["settings"].items()
+    }
+    columns |= {key: values for key, values in found["scores"].items() if key != "success_interval"}
+    columns["trials"] = list(map(len, found["trials"]))
+    columns["successful_trials"] = list(map(sum, found["trials"]))
+    text = io.StringIO()
+    writer = csv_writer(text, quoting=QUOTE_NONNUMERIC)
+    writer.writerow(columns)
+    writer.writerows(map(_cell, row) for row in zip(*columns.values(), strict=True))
+    try:
+        replace_file(path, text.getvalue().encode("utf-8-sig", "backslashreplace"))
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror or error}. Choose another --csv.") from error
 
 
-def _scores(run: Path) -> Line:
-    """Those of its latest evaluated step, with those that `vqtrain eval` wrote into the run for those weights."""
-    lines = read_metrics(run, sys.maxsize)
-    evaluations = [line for line in lines if line["step"] and "loss" not in line]
-    results = read_json(run / rollouts.RESULTS) if (run / rollouts.RESULTS).is_file() else {}
-    newest = max(saved_steps(run), default=0)
-    if "weights" in results:
-        results["step"] = newest if results["weights"] == weights_digest(checkpoint_folder(run, newest) / POLICY) else 0
-    elif results and not any("success_rate" in line for line in evaluations if line["step"] == results.get("step")):
-        results = {}  # It is left from an earlier run in this folder.
-    scored = [line for line in (*evaluations, results) if line.get("step")]
-    step = max((line["step"] for line in scored), default=lines[-1]["step"] if lines else 0)
-    return {key: value for line in scored if line["step"] == step for key, value in line.items()} | {"step": step}
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula. An apostrophe keeps it as text."""
+    is_like_a_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_like_a_formula else value
 
 
 def _show(value: Any) -> str:

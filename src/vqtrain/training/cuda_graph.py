@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from vqtrain.learning.batch import Batch
 from vqtrain.learning.phases import Pace, Phase
-from vqtrain.policy.batch import Batch
 from vqtrain.training.launch import Launch
 from vqtrain.training.plan import RunPlan
 from vqtrain.training.update import Updater

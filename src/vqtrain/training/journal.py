@@ -1,18 +1,20 @@
 """All that a run writes: metrics, checkpoints, trackers, the report. Every rank calls it, and the first writes."""
 
 import contextlib
+import copy
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 from vqtrain import console
-from vqtrain.checkpoints import POLICY
+from vqtrain.checkpoints import POLICY, checkpoint_folder
+from vqtrain.config.parsing import to_plain
 from vqtrain.data.findings import name_episodes
 from vqtrain.data.unusual.ranking import add_policy_errors
 from vqtrain.errors import RunError, first_line
-from vqtrain.evaluation import held_out, rollouts, verdict
+from vqtrain.evaluation import held_out, provenance, rollouts, verdict
 from vqtrain.evaluation.check_page import CHECK_PAGE, write_check
 from vqtrain.evaluation.report import Report
 from vqtrain.export import upload
@@ -20,21 +22,22 @@ from vqtrain.learning import optimizers
 from vqtrain.learning.phases import Phase
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy_io.native import SavedPolicy, Trained
+from vqtrain.training.callbacks import Callback, RunInfo
 from vqtrain.training.evaluator import Evaluation
 from vqtrain.training.launch import Launch
 from vqtrain.training.plan import RunPlan
 from vqtrain.training.run_folder import Line, Position, RunFolder, Snapshot
-from vqtrain.training.trackers import Trackers
+from vqtrain.training.trackers import trackers_for
 
 P = ParamSpec("P")
 
 
 def _on_first_rank(method: Callable[Concatenate["Journal", P], None]) -> Callable[Concatenate["Journal", P], None]:
-    """The other ranks wait, and fail if the first does."""
+    """The other ranks wait, and fail if the first does, or if it is stuck."""
 
     @functools.wraps(method)
     def guarded(journal: "Journal", /, *arguments: P.args, **options: P.kwargs) -> None:
-        with journal.launch.together():
+        with journal.launch.together(is_quick=True):
             if journal.launch.is_main:
                 method(journal, *arguments, **options)
 
@@ -42,21 +45,64 @@ def _on_first_rank(method: Callable[Concatenate["Journal", P], None]) -> Callabl
 
 
 class Journal:
-    def __init__(self, plan: RunPlan, launch: Launch, folder: RunFolder, position: Position) -> None:
+    def __init__(
+        self,
+        plan: RunPlan,
+        launch: Launch,
+        folder: RunFolder,
+        position: Position,
+        model: VQBeT,
+        callbacks: Sequence[Callback],
+    ) -> None:
         self.plan = plan
         self.launch = launch
         self.folder = folder
         self.position = position
-        self._trackers = Trackers(plan)
-        self._report = Report(folder.path, plan.repeatable, plan.split)
+        self._model = model
+        self._saved_config = plan.repeatable
+        self._callbacks = [*trackers_for(plan.config), *callbacks] if launch.is_main else []
+        self._report = Report(folder.path, self._saved_config, plan.split)
         self._began_at = self._saved_at = time.monotonic()
+
+    @property
+    def _info(self) -> RunInfo:
+        position = self.position
+        return RunInfo(
+            self.plan.config, self._saved_config, self.folder.path, position.run_id, position.step, self._model
+        )
 
     @_on_first_rank
     def begin(self, checkpoint: Path | None, held: contextlib.ExitStack) -> None:
-        self.folder.begin(self.plan.repeatable, self.position.step, checkpoint)
-        held.enter_context(self._trackers.opened(self.folder.path, self.position))
+        self.folder.begin(self._saved_config, self.position.step, checkpoint)
+        self.folder.record_launch(self._provenance())
+        for callback in self._callbacks:
+            held.enter_context(self._running(callback))
         # Pruning waits for a good save.
         self.folder.mark_and_prune(0, self.position.run_id, self.plan.saves_at)
+
+    def _provenance(self) -> dict[str, Any]:
+        return provenance.of_this_process(self.launch.device) | {
+            "ranks": self.launch.n_ranks,
+            "first_step": self.position.step + 1,
+            "policy": self.plan.config.policy.path,
+            "data_fingerprint": self.plan.data_identity["fingerprint"],
+            "env": to_plain(self.plan.config.env) if self.plan.config.env.type else None,
+        }
+
+    @contextlib.contextmanager
+    def _running(self, callback: Callback) -> Iterator[None]:
+        callback.on_start(self._info)
+        has_failed = True
+        try:
+            yield
+            has_failed = False
+        finally:
+            callback.on_end(self._info, has_failed)
+
+    def after_step(self) -> None:
+        """No rank waits here."""
+        for callback in self._callbacks:
+            callback.on_step(self._info)
 
     def is_save_overdue(self) -> bool:
         return self.launch.is_main and 0 < 60 * self.plan.config.save_minutes < time.monotonic() - self._saved_at
@@ -73,7 +119,8 @@ class Journal:
     def _record(self, model: VQBeT, phase: str, figures: Line) -> None:
         line = {"step": self.position.step, "phase": phase} | figures
         self.folder.log(line)
-        self._trackers.log(line)
+        for callback in self._callbacks:
+            (callback.on_log if "loss" in line else callback.on_evaluation)(self._info, copy.deepcopy(line))
         if self.position.step < self.plan.config.steps:
             self._report.refresh(model, self.folder.lines, self.position.step, is_urgent=False)
 
@@ -85,8 +132,10 @@ class Journal:
             console.say(f"Step {step}: {verdict.describe(figures, per_joint=step == self.plan.config.steps)}")
         if evaluation.rollouts:
             scores = rollouts.score(evaluation.rollouts)
+            origin = provenance.of_an_evaluation(model.device, self.folder.path, step, self.plan.config.env)
+            results = {"step": step, "provenance": origin} | scores
             with self.folder.writing():
-                rollouts.write_results(self.folder.path, {"step": step} | scores, evaluation.rollouts)
+                rollouts.write_results(self.folder.path, results, evaluation.rollouts)
             console.say(f"Step {step}: {rollouts.describe(scores)}")
             figures = figures | {name: value for name, value in scores.items() if name != "episodes"}
         self._record(model, "transformer", figures)
@@ -100,7 +149,9 @@ class Journal:
             policy = SavedPolicy(phase.model.config, self.plan.features, phase.policy_model.state_dict(), trained)
             raw = None if phase.policy_model is phase.model else phase.model.state_dict()
             state = optimizers.state_of(phase.optimizers, phase.model)
-            self.folder.save(Snapshot(self.position, policy, raw, state), self.plan.repeatable)
+            self.folder.save(Snapshot(self.position, policy, raw, state), self._saved_config)
+            for callback in self._callbacks:
+                callback.on_save(self._info, checkpoint_folder(self.folder.path, self.position.step))
         self.folder.mark_and_prune(self.plan.config.keep_checkpoints, self.position.run_id, self.plan.saves_at)
         self._saved_at = time.monotonic()
 
@@ -112,8 +163,13 @@ class Journal:
         except (OSError, RunError) as error:
             console.warn(f"{CHECK_PAGE} could not be written ({first_line(error)}). The policy is not affected.")
 
-    @_on_first_rank
     def finish(self, model: VQBeT) -> None:
+        # An upload may take long.
+        with self.launch.together():
+            if self.launch.is_main:
+                self._finish(model)
+
+    def _finish(self, model: VQBeT) -> None:
         config = self.plan.config
         folder = self.folder
         step = self.position.step

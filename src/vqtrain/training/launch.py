@@ -28,7 +28,9 @@ from vqtrain.policy.precision import tf32
 T = TypeVar("T")
 
 # Ranks wait for each other's downloads, caches and evaluations on the host. A dead rank closes its connection.
-_HOST_TIMEOUT = timedelta(days=7)
+_LONG_WAIT = timedelta(days=7)
+# Anything else, such as saving a checkpoint, takes seconds. A rank that takes this long is stuck.
+_SHORT_WAIT = timedelta(minutes=15)
 _UNSUPPORTED = ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG", "SAGEMAKER")
 _TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 
@@ -40,6 +42,7 @@ class Launch:
     device_reason: str
     is_compiled: bool
     host_group: Any  # a gloo group, or None for a single process
+    impatient_group: Any = None  # the same, for waits that should be short
     records_graphs: bool = False
 
     @property
@@ -81,21 +84,24 @@ class Launch:
             store.set("stopping", "1")
         return bool(store.check(["stopping"]))
 
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: T, is_quick: bool = False) -> list[T]:
         values = [value] * self.n_ranks
         if self.host_group:
-            dist.all_gather_object(values, value, group=self.host_group)
+            dist.all_gather_object(values, value, group=self.impatient_group if is_quick else self.host_group)
         return values
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """All ranks leave this block at once, and if one failed, all fail. It must hold no collective."""
+    def together(self, is_quick: bool = False) -> Iterator[None]:
+        """All ranks leave this block at once, and if one failed, all fail. It must hold no collective.
+
+        With `is_quick`, the others give up on a rank that stays in it for many minutes.
+        """
         own = None
         try:
             yield
         except VQTrainError as error:
             own = error
-        for rank, failure in enumerate(self.gather(own and (own.exit_status, str(own)))):
+        for rank, failure in enumerate(self.gather(own and (own.exit_status, str(own)), is_quick)):
             if failure:
                 shared = own if own and rank == self.rank else VQTrainError(f"On rank {rank}: {failure[1]}")
                 shared.exit_status = failure[0]
@@ -181,7 +187,6 @@ def _tuned(device: torch.device, deterministic: bool) -> Iterator[None]:
         if device.type == "cuda":
             restored.callback(setattr, torch.backends.cudnn, "benchmark", benchmark)
             torch.backends.cudnn.benchmark = not deterministic
-            # Muon turns TF32 off for a moment, which would reach the threads that encode frames at random.
             restored.enter_context(tf32(not deterministic))
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -233,7 +238,8 @@ def _joined(device: torch.device, reason: str, precision: str, dynamo_backend: s
         if launch.n_ranks != world_size():
             raise UsageError(f"The {world_size()} processes could not be joined on {device}. Pass --policy.device=cpu.")
         if launch.n_ranks > 1:
-            launch.host_group = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+            launch.host_group = dist.new_group(backend="gloo", timeout=_LONG_WAIT)
+            launch.impatient_group = dist.new_group(backend="gloo", timeout=_SHORT_WAIT)
         yield launch
     finally:
         if _has_group():
@@ -255,7 +261,8 @@ def _leave(launch: Launch, owns_world: bool) -> None:
     launch.accelerator.free_memory()
     if launch.host_group:
         dist.destroy_process_group(launch.host_group)
-        launch.host_group = None
+        dist.destroy_process_group(launch.impatient_group)
+        launch.host_group = launch.impatient_group = None
     if ends_world:
         dist.destroy_process_group()
 
@@ -266,8 +273,9 @@ def _accelerator(device: torch.device, precision: str, dynamo_backend: str) -> A
             cpu=device.type == "cpu",
             mixed_precision=precision,
             dynamo_backend=dynamo_backend,
-            # Otherwise DDP regroups its sums after the first step, and a resumed run rounds differently.
-            kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)],
+            # Without the first, DDP regroups its sums after one step, and a resumed run rounds differently.
+            # Buffers need no broadcast, since every rank changes them alike.
+            kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)],
         )
     except (ValueError, NotImplementedError) as error:
         raise UsageError(f"Accelerate cannot start on {device} with --mixed_precision={precision}: {error}") from error

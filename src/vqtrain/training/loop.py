@@ -12,6 +12,10 @@ from vqtrain.training.evaluator import Evaluator
 from vqtrain.training.journal import Journal
 from vqtrain.training.signals import StopRequest, stopped
 
+# Ranks ask each other about signals and saves this often. Asking at every step would make each wait for the others.
+_SECONDS_BETWEEN_POLLS = 0.5
+_MOST_STEPS_BETWEEN_POLLS = 25
+
 
 class Loop:
     """Takes the steps of one phase that are left."""
@@ -30,6 +34,8 @@ class Loop:
         self.updater = updater_for(phase, self.launch, self.plan)
         self._saved_step = self.position.step
         self._logged = (self.position.step, time.perf_counter())
+        self._polled = self._logged
+        self._next_poll = 0
 
     def run(self) -> None:
         phase = self.phase
@@ -49,7 +55,9 @@ class Loop:
                 show(step, self._log() if plan.logs_at(step) else "")
                 if step == plan.config.steps:
                     self._learn_status()
-                self._save_or_stop()
+                self.journal.after_step()
+                if step >= self._next_poll or plan.saves_at(step):
+                    self._save_or_stop()
                 if plan.evaluates_at(step):
                     self._evaluate()
 
@@ -67,18 +75,32 @@ class Loop:
 
     def _learn_status(self) -> None:
         model = self.phase.policy_model
-        model.memory = build_status_table(model.eval(), self.batches, self.launch.gather)
+        model.status_table = build_status_table(model.eval(), self.batches, self.launch.gather)
 
     def _save_or_stop(self) -> None:
         """Save if the plan, the clock or a signal says so. After a signal to any rank, stop too."""
         step = self.position.step
-        signal, is_overdue = self.launch.max_over_ranks(self.stop.number, self.journal.is_save_overdue())
+        signal, is_overdue = self._poll()
         if (signal or is_overdue or self.plan.saves_at(step)) and step != self._saved_step:
             self._refuse_divergence()
             self.journal.save(self.phase)
             self._saved_step = step
         if signal:
             raise stopped(signal, step, self.journal.folder.path, self.plan, self.launch)
+
+    def _poll(self) -> tuple[int, int]:
+        """Any rank's signal, and whether a save is overdue. The ranks also agree on when to ask next."""
+        step = self.position.step
+        now = time.perf_counter()
+        step_microseconds = round(1e6 * (now - self._polled[1]) / max(1, step - self._polled[0]))
+        signal, is_overdue, slowest = self.launch.max_over_ranks(
+            self.stop.number, self.journal.is_save_overdue(), step_microseconds
+        )
+        self._polled = (step, now)
+        if self.launch.n_ranks > 1:
+            n_steps = int(1e6 * _SECONDS_BETWEEN_POLLS / max(1, slowest))
+            self._next_poll = step + min(n_steps, _MOST_STEPS_BETWEEN_POLLS)
+        return signal, is_overdue
 
     def _evaluate(self) -> None:
         self._refuse_divergence()

@@ -11,7 +11,7 @@ from vqtrain.checkpoints import TRAIN_CONFIG
 from vqtrain.config import layers
 from vqtrain.config.commands import DatasetConfig, TrainConfig
 from vqtrain.config.features import Features
-from vqtrain.config.schema import flags_of, given_settings
+from vqtrain.config.schema import flags_of, given_settings, under
 from vqtrain.data.assembly import Request, with_required_keys
 from vqtrain.data.dataset import Split
 from vqtrain.data.findings import Findings, as_flag, name_episodes
@@ -55,6 +55,11 @@ def with_settings_kept(config: TrainConfig) -> TrainConfig:
     if kept:
         console.say(f"Note: Kept from the policy's run: {', '.join(f'--{name}={own}' for name, own in kept.items())}.")
     return layers.under(config, kept)
+
+
+def derived_by_its_run(config: TrainConfig) -> list[str]:
+    """The settings under `--policy.` that the policy's run derived from its data."""
+    return list(under("policy", _saved_config(config).get("derived", {})))
 
 
 def _digests(request: Request) -> tuple[dict[int, str], list[int]]:

@@ -16,13 +16,16 @@ from vqtrain.learning.curriculum import Curriculum, imitated, with_new_episodes
 from vqtrain.learning.demonstrated import demonstrated
 from vqtrain.learning.fitting import fitted, tokenizer_length
 from vqtrain.learning.grasps import find_grippers
+from vqtrain.learning.method import check_names
 from vqtrain.learning.setup import Setup
 from vqtrain.learning.taps import velocity_columns
-from vqtrain.policy.encoders import discover, encoder_named
+from vqtrain.policy.encoders import encoder_named
 from vqtrain.policy_io.lookup import find_policy, read_folder
 from vqtrain.policy_io.native import SavedPolicy
+from vqtrain.registry import discover
 from vqtrain.training.launch import Launch
-from vqtrain.training.own_data import with_settings_kept
+from vqtrain.training.own_data import derived_by_its_run, with_settings_kept
+from vqtrain.training.reuse import tokenizer_fits
 
 _DERIVABLE = (
     *(name for name, flag in flags_of(TrainConfig).items() if flag.is_derived),
@@ -68,7 +71,7 @@ class RunPlan:
     @property
     def repeatable(self) -> dict[str, Any]:
         """The config as it is saved: without what belongs to one launch."""
-        plain: dict[str, Any] = to_plain(self.config) | {"resume": False}
+        plain: dict[str, Any] = to_plain(self.config) | {"resume": False, "tokenizer_only": False}
         plain |= dict.fromkeys(["checkpoint_path", "output_dir", "discover_packages_path"])
         plain["policy"]["device"] = "auto"
         return plain
@@ -108,7 +111,9 @@ def layered(config: TrainConfig, is_handed_data: bool = False) -> TrainConfig:
             "to start there if need be, name the data or the recipe too."
         )
     elif config.policy.path:
-        config = layers.over_saved_policy(config, read_folder(find_policy(config.policy.path)).config)
+        # For another robot, what followed from the policy's data is derived again.
+        dropped = [] if config.policy.strict else derived_by_its_run(config)
+        config = layers.over_saved_policy(config, read_folder(find_policy(config.policy.path)).config, dropped)
         config = with_settings_kept(config)
     if config.resume and not config.output_dir:
         raise UsageError("--resume=true needs the run's folder: pass --output_dir=RUN.")
@@ -117,6 +122,7 @@ def layered(config: TrainConfig, is_handed_data: bool = False) -> TrainConfig:
         config.policy.vision_backbone = "small"
     config.validate(needs_dataset=not is_handed_data)
     encoder_named(config.policy.vision_backbone)
+    check_names(config.policy)
     if is_handed_data:  # Or the saved config would name data that the run never saw.
         config.dataset.root = config.dataset.repo_id = None
     return config
@@ -129,8 +135,12 @@ def resolve(
     split: Split,
     launch: Launch,
     left_out: list[str] | None = None,
+    donor: SavedPolicy | None = None,
 ) -> RunPlan:
-    """`saved` is the config of the checkpoint to resume, and `start` the policy whose weights the run begins with."""
+    """`saved` is the config of the checkpoint to resume, and `start` the policy whose weights the run begins with.
+
+    `donor` is a policy of which the run takes only the parts that fit.
+    """
     required = start.features if start else None
     if config.eval_steps and not split.held_out:
         raise UsageError("--eval_steps needs held-out episodes. Raise --dataset.eval_split, or pass --eval_steps=0.")
@@ -147,16 +157,7 @@ def resolve(
     if (global_size := config.global_batch_size or (config.batch_size or 1) * n_parts) < n_parts:
         raise UsageError(f"--global_batch_size={global_size} is too few for {n_parts} micro-batches in all. Raise it.")
     curriculum = Curriculum.of(split, config.dataset, config.policy)
-    config = replace(
-        with_schedule(config, saved),
-        # These three are saved so that a resume works alike from any directory, and without the launcher.
-        dataset=config.dataset.anchored(),
-        mixed_precision=config.mixed_precision or ("bf16" if launch.is_bf16 else None),
-        compile=launch.is_compiled or config.compile,
-    )
-    values = settings_of(config)
-    config.derived = config.derived | {name: values[name] for name in _DERIVABLE if name not in given}
-    tasks = dataset.tasks * config.policy.use_tasks
+    tasks = dataset.tasks if config.policy.use_tasks else []
     features = Features(
         dataset.state_vectors,
         dataset.cameras,
@@ -172,9 +173,32 @@ def resolve(
         left_out=left_out,
     )
     features = _with_action_roles(features, required, config.policy, split)
+    if donor and not tokenizer_fits(donor, config.policy, features, split):
+        config = _with_a_new_tokenizer(config)
+    config = replace(
+        with_schedule(config, saved),
+        # These three are saved so that a resume works alike from any directory, and without the launcher.
+        dataset=config.dataset.anchored(),
+        mixed_precision=config.mixed_precision or ("bf16" if launch.is_bf16 else None),
+        compile=launch.is_compiled or config.compile,
+    )
+    values = settings_of(config)
+    config.derived = config.derived | {name: values[name] for name in _DERIVABLE if name not in given}
     change = (config.policy.n_vqvae_training_steps or 0) + 1
     steps = range(1, change), range(change, config.steps + 1)
     return RunPlan(config, features, curriculum, identity, *steps, global_size, derivations + curriculum.describe())
+
+
+def _with_a_new_tokenizer(config: TrainConfig) -> TrainConfig:
+    length = config.policy.n_vqvae_training_steps
+    if length == 0:
+        raise UsageError(
+            "--policy.n_vqvae_training_steps=0 keeps the policy's tokenizer, but that is for other actions or other "
+            "settings. Drop the flag to train a new one."
+        )
+    return replace(
+        config, policy=replace(config.policy, n_vqvae_training_steps=length or tokenizer_length(config.steps))
+    )
 
 
 def _never_trained_on(split: Split, policy: Features | None) -> list[str]:
@@ -228,12 +252,13 @@ def with_schedule(config: TrainConfig, saved: TrainConfig | None = None) -> Trai
     if length >= steps:
         raise UsageError(
             f"This run would never train the transformer: --steps={steps} counts both phases, and the tokenizer "
-            f"takes {length}. Raise --steps, or in a new run lower --policy.n_vqvae_training_steps."
+            f"takes {length}. Raise --steps, or in a new run lower --policy.n_vqvae_training_steps. For the tokenizer "
+            "alone, drop --steps and pass --tokenizer_only=true."
         )
     warmup = min(500, (steps - length) // 20) if warmup is None else warmup
     if save_freq is None:
         # Each save is scored, which in a short run would take a tenth of the time.
-        save_freq = max(1000, steps if steps < 2000 else steps // 5)
+        save_freq = max(3000, steps // 5)
     return replace(
         config,
         policy=replace(policy, n_vqvae_training_steps=length, scheduler_warmup_steps=warmup),

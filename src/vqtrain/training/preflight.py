@@ -8,12 +8,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
 from vqtrain.errors import UsageError, first_line
+from vqtrain.learning.batch import Batch
 from vqtrain.learning.batches import Batches
+from vqtrain.learning.losses import TokenizerLoss, TransformerLoss
 from vqtrain.learning.optimizers import for_tokenizer, take_step
 from vqtrain.learning.phases import Pace, transformer_phase
 from vqtrain.learning.setup import Setup
-from vqtrain.policy.batch import Batch
-from vqtrain.policy.losses import TokenizerLoss, TransformerLoss
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.precision import without_tf32
 

@@ -1,6 +1,8 @@
 """All that is read, built and checked before step 1."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +14,7 @@ from vqtrain.config.commands import TrainConfig
 from vqtrain.config.features import Features
 from vqtrain.config.schema import given_settings
 from vqtrain.data.action_space.space import describe_space
-from vqtrain.data.assembly import Request, survey_dataset
+from vqtrain.data.assembly import Request, survey_dataset, with_required_keys
 from vqtrain.data.dataset import Dataset, Split
 from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.data.holding_out import split_episodes
@@ -21,13 +23,15 @@ from vqtrain.errors import UsageError
 from vqtrain.export import upload
 from vqtrain.learning.batches import Batches
 from vqtrain.learning.feature_cache.features import needs_few_images
+from vqtrain.learning.method import add_loss_terms
 from vqtrain.learning.statistics import fit_statistics
 from vqtrain.policy.encoders import encoder_named
 from vqtrain.policy.model import VQBeT
+from vqtrain.policy.pretrained import load_weights
 from vqtrain.policy.weights import restore, with_tasks_added
 from vqtrain.policy_io.lookup import load_policy
 from vqtrain.policy_io.native import SavedPolicy
-from vqtrain.training import resume
+from vqtrain.training import resume, reuse
 from vqtrain.training.evaluator import Evaluator
 from vqtrain.training.failures import memory_explained
 from vqtrain.training.launch import Launch
@@ -40,7 +44,7 @@ from vqtrain.training.own_data import (
 from vqtrain.training.plan import RunPlan, resolve, with_schedule
 from vqtrain.training.preflight import preflight
 from vqtrain.training.run_folder import Snapshot
-from vqtrain.training.trackers import Trackers
+from vqtrain.training.trackers import trackers_for
 
 _TASKS_LISTED = 50
 
@@ -51,6 +55,8 @@ class Start(NamedTuple):
     policy: SavedPolicy | None = None
     snapshot: Snapshot | None = None
     config: TrainConfig | None = None  # the checkpoint's
+    # In place of `policy`, if the run asks for another model: the policy whose parts are loaded where they fit.
+    donor: SavedPolicy | None = None
 
     @classmethod
     def read(cls, config: TrainConfig, checkpoint: Path | None) -> "Start":
@@ -62,12 +68,7 @@ class Start(NamedTuple):
         if not config.policy.path:
             return cls()
         policy = load_policy(config.policy.path)
-        resume.check_architecture(
-            dataclasses.replace(policy.config, use_tasks=config.policy.use_tasks),
-            config.policy,
-            "Drop those flags, or drop --policy.path to train afresh.",
-        )
-        return cls(policy)
+        return cls(donor=policy) if reuse.takes_parts(config, policy) else cls(policy)
 
     @property
     def features(self) -> Features | None:
@@ -77,8 +78,8 @@ class Start(NamedTuple):
         """The saved weights, under the run's settings."""
         changes: dict[str, Any] = {"config": plan.config.policy, "features": plan.features}
         is_trained = self.snapshot and self.snapshot.position.step == plan.config.steps
-        if self.policy and not is_trained:  # The memory is of weights that are about to change.
-            changes["weights"] = {n: w for n, w in self.policy.weights.items() if not n.startswith("memory.")}
+        if self.policy and not is_trained:  # The status table is of weights that are about to change.
+            changes["weights"] = {n: w for n, w in self.policy.weights.items() if not n.startswith("status_table.")}
         return self.policy and with_tasks_added(dataclasses.replace(self.policy, **changes))
 
     def model_to_fine_tune(self, plan: RunPlan) -> VQBeT | None:
@@ -100,6 +101,11 @@ def survey(config: TrainConfig, start: Start, handed: object, findings: Findings
     """The data without its frames. Corrections alone would undo the rest of the task, so `config` gains their demos."""
     if start.policy and not start.snapshot:
         config.dataset = with_episodes_left_out(config, data_request(config, start, handed))
+    if start.donor and config.policy.strict:
+        # It is the same robot, so the run takes the policy's columns and leaves out what the policy's run did.
+        as_fine_tune = data_request(config, Start(start.donor), handed)
+        config.dataset = with_episodes_left_out(config, as_fine_tune)
+        config.dataset = with_required_keys(dataclasses.replace(as_fine_tune, dataset=config.dataset))
     dataset = survey_dataset(request := data_request(config, start, handed), findings)
     if config.policy.path and not any(map(dataset.is_whole, dataset.episodes)):
         config.dataset.root = roots_with_demonstrations(config, handed)
@@ -110,6 +116,8 @@ def survey(config: TrainConfig, start: Start, handed: object, findings: Findings
 
 def _split(config: TrainConfig, start: Start, dataset: Dataset) -> Split:
     split = split_episodes(dataset, config.dataset, config.policy.tells_tasks_apart)
+    if start.donor:
+        return without_trained_episodes(split, start.donor.features)
     if not (config.policy.path and start.features):
         return split
     if not start.snapshot:
@@ -140,7 +148,7 @@ def plan_run(config: TrainConfig, start: Start, request: Request, dataset: Datas
     left_out = start.features.left_out if start.features else None
     if not start.snapshot:
         left_out = left_out_digests(request, list(dataset.episodes), left_out)
-    return resolve(config, start.config, start.policy, split, launch, left_out)
+    return resolve(config, start.config, start.policy, split, launch, left_out, start.donor)
 
 
 class Parts(NamedTuple):
@@ -148,38 +156,80 @@ class Parts(NamedTuple):
     average: VQBeT | None  # of its weights, if the checkpoint has one
     evaluator: Evaluator
     batches: Batches
+    reuse: reuse.Reuse | None
 
 
 def build(plan: RunPlan, start: Start, launch: Launch) -> Parts:
     """On the device, and rehearsed."""
-    Trackers(plan)
+    trackers_for(plan.config)
     if plan.config.policy.push_to_hub and launch.is_main:
         upload.check_credentials(plan.config.policy)
     with memory_explained("building the model", plan.config):
-        model, average = (own and own.to(launch.device) for own in _models(plan, start))
-        assert model
+        average = None
+        reused = None
+        if start.snapshot:
+            model, average = _resumed_models(plan, start)
+            average = average and average.to(launch.device)
+        else:
+            model, reused = _first_model(plan, start)
+        model.to(launch.device)
         evaluator = Evaluator(plan, launch, model)
     with memory_explained("training", plan.config):
-        batches = Batches(plan.setup, launch.device, launch.rank, launch.n_ranks)
+        batches = Batches(plan.setup, model, launch.rank, launch.n_ranks)
         preflight(model, batches, launch.is_bf16, plan.config.device_tolerance)
-    return Parts(model, average, evaluator, batches)
+    return Parts(model, average, evaluator, batches, reused)
 
 
-def _models(plan: RunPlan, start: Start) -> tuple[VQBeT, VQBeT | None]:
-    policy = start.policy_for(plan)
-    if policy and start.snapshot:
-        raw = start.snapshot.raw_weights
-        return (restore(dataclasses.replace(policy, weights=raw)), restore(policy)) if raw else (restore(policy), None)
+@contextlib.contextmanager
+def _seeded(plan: RunPlan) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(plan.config.seed)
+        yield
+
+
+def _restored_for_training(plan: RunPlan, saved: SavedPolicy) -> VQBeT:
+    """A loss term that the saved policy lacks starts afresh."""
+    model = restore(saved)
+    with _seeded(plan):
+        add_loss_terms(model)
+    own = model.state_dict()
+    load_weights(model, own | saved.weights, "The saved weights")
+    return model
+
+
+def _resumed_models(plan: RunPlan, start: Start) -> tuple[VQBeT, VQBeT | None]:
+    """The model that is trained, and any average of its weights."""
+    policy = start.policy_for(plan)
+    assert policy and start.snapshot
+    saved = _restored_for_training(plan, policy)
+    if raw := start.snapshot.raw_weights:
+        return _restored_for_training(plan, dataclasses.replace(policy, weights=raw)), saved
+    return saved, None
+
+
+def _first_model(plan: RunPlan, start: Start) -> tuple[VQBeT, reuse.Reuse | None]:
+    """For step 1 of a new run or a fine-tune."""
+    has_new_tokenizer = bool(plan.tokenizer_steps)
+    with _seeded(plan):
         fresh = VQBeT(plan.config.policy, plan.features)
-    model = restore(policy) if policy else fresh
-    for encoder in [] if policy else model.encoders:
-        encoder.load_pretrained()
-    if plan.tokenizer_steps:
-        model.tokenizer.load_state_dict(fresh.tokenizer.state_dict())
-    fit_statistics(model, plan.split, is_new=not policy, has_new_tokenizer=bool(plan.tokenizer_steps))
-    return model, None
+        add_loss_terms(fresh)
+    if policy := start.policy_for(plan):
+        model = _restored_for_training(plan, policy)
+        if has_new_tokenizer:
+            model.tokenizer.load_state_dict(fresh.tokenizer.state_dict())
+        fit_statistics(model, plan.split, is_new=False, has_new_tokenizer=has_new_tokenizer)
+        return model, None
+
+    donor = start.donor
+    is_trained = donor is not None and donor.trained == "policy"
+    loaded_cameras = reuse.camera_sources(donor, fresh) if donor and is_trained else {}
+    for place, encoder in enumerate(fresh.encoders):
+        if place not in loaded_cameras:
+            encoder.load_pretrained()
+    keeps_scales = bool(donor and is_trained and reuse.state_scales_fit(donor, fresh, plan.split))
+    reused = reuse.load_parts(fresh, donor, not has_new_tokenizer, keeps_scales) if donor else None
+    fit_statistics(fresh, plan.split, is_new=not keeps_scales, has_new_tokenizer=has_new_tokenizer)
+    return fresh, reused
 
 
 def describe(plan: RunPlan) -> list[list[str]]:
@@ -228,4 +278,6 @@ def _task_rows(dataset: Dataset) -> list[list[str]]:
     rows = [
         ["task", f"{task!r}: {console.count(n, 'episode')}"] for task, n in zip(dataset.tasks, counts, strict=False)
     ]
-    return rows + [["task", f"and {len(dataset.tasks) - len(rows):,} more"]] * (len(dataset.tasks) > len(rows))
+    if n_more := len(dataset.tasks) - len(rows):
+        rows.append(["task", f"and {n_more:,} more"])
+    return rows

@@ -16,7 +16,15 @@ from vqtrain.policy_io import native
 from vqtrain.policy_io.lookup import read_folder
 from vqtrain.training.run_folder import Position, Snapshot, holds_run
 
-_OF_ONE_LAUNCH = ("resume", "checkpoint_path", "output_dir", "policy.device", "discover_packages_path", "derived")
+_OF_ONE_LAUNCH = (
+    "resume",
+    "tokenizer_only",
+    "checkpoint_path",
+    "output_dir",
+    "policy.device",
+    "discover_packages_path",
+    "derived",
+)
 
 
 def find_checkpoint(run: Path, resume: bool, named: Path | None) -> Path | None:
@@ -87,15 +95,13 @@ def _show(value: Any) -> str:
     return json.dumps(value, default=str)
 
 
-def check_architecture(saved: PolicyConfig, asked: PolicyConfig, remedy: str) -> None:
+def architecture_changes(saved: PolicyConfig, asked: PolicyConfig) -> list[str]:
     before = settings_of(saved)
-    changes = [
+    return [
         f"--policy.{name} was {_show(before[name])} and is now {_show(value)}"
         for name, value in settings_of(asked).items()
         if flags_of(PolicyConfig)[name].is_architecture and value != before[name]
     ]
-    if changes:
-        raise UsageError(f"The saved weights have another architecture: {'; '.join(changes)}. {remedy}")
 
 
 def read_config(checkpoint: Path) -> TrainConfig:
@@ -104,7 +110,8 @@ def read_config(checkpoint: Path) -> TrainConfig:
 
 def check_resumable(saved: TrainConfig, asked: TrainConfig) -> None:
     remedy = "Drop those flags, or start a new run in another --output_dir."
-    check_architecture(saved.policy, asked.policy, remedy)
+    if changes := architecture_changes(saved.policy, asked.policy):
+        raise UsageError(f"The saved weights have another architecture: {'; '.join(changes)}. {remedy}")
     if saved.optimizer.type != asked.optimizer.type:
         raise UsageError(f"--optimizer.type was {saved.optimizer.type} and is now {asked.optimizer.type}. {remedy}")
     if (saved.policy.optimizer_lr_backbone is None) != (asked.policy.optimizer_lr_backbone is None):

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import secrets
+from collections.abc import Sequence
 from pathlib import Path
 
 from vqtrain import console
@@ -16,20 +17,24 @@ from vqtrain.learning import optimizers
 from vqtrain.learning.phases import tokenizer_phase, transformer_phase
 from vqtrain.policy.model import VQBeT
 from vqtrain.training import preparation, resume
+from vqtrain.training.callbacks import Callback
 from vqtrain.training.failures import lost_ranks_explained, memory_explained
 from vqtrain.training.journal import Journal
 from vqtrain.training.launch import Launch, launched
 from vqtrain.training.loop import Loop
 from vqtrain.training.plan import RunPlan, layered
+from vqtrain.training.reuse import Reuse
 from vqtrain.training.run_folder import Position, RunFolder
 from vqtrain.training.signals import StopRequest
 
 
-def train(config: TrainConfig, dataset: object = None) -> Path:
+def train(config: TrainConfig, dataset: object = None, *, callbacks: Sequence[Callback] = ()) -> Path:
     """Train, or resume, as `config` says, and return the run's folder. `config` is left as it is.
 
     `dataset` is a `datasets.Dataset` to use in place of the data that `config` names.
     """
+    if not (isinstance(callbacks, Sequence) and all(isinstance(one, Callback) for one in callbacks)):
+        raise UsageError("callbacks must be a list of instances of vqtrain.Callback.")
     config = layered(config, is_handed_data=dataset is not None)
     with lost_ranks_explained(), launched(config) as launch, contextlib.ExitStack() as held:
         held.enter_context(memory_explained("training", config))
@@ -41,7 +46,7 @@ def train(config: TrainConfig, dataset: object = None) -> Path:
                 checkpoint = resume.find_checkpoint(folder.path, config.resume, config.checkpoint_path)
         checkpoint = launch.gather(checkpoint)[0]
         if not _is_complete(config, launch, folder, checkpoint, dataset):
-            _run(config, launch, folder, checkpoint, dataset, held)
+            _run(config, launch, folder, checkpoint, dataset, callbacks, held)
         return folder.path
 
 
@@ -73,6 +78,7 @@ def _run(
     folder: RunFolder,
     checkpoint: Path | None,
     handed: object,
+    callbacks: Sequence[Callback],
     held: contextlib.ExitStack,
 ) -> None:
     with launch.together():
@@ -85,7 +91,7 @@ def _run(
             console.say(change)
         is_scored_first = start.policy and start.policy.trained == "policy" and plan.evaluates_at(plan.config.steps)
         original = start.model_to_fine_tune(plan) if is_scored_first else None
-        model, average, evaluator, batches = preparation.build(plan, start, launch)
+        model, average, evaluator, batches, reuse = preparation.build(plan, start, launch)
     position = _position(plan, launch, batches.global_size, start.snapshot.position if start.snapshot else None)
     if checkpoint and checkpoint != checkpoint_folder(folder.path, position.step):
         position.branched_from = position.name
@@ -93,11 +99,11 @@ def _run(
     optimizer_state = start.snapshot.optimizer_state if start.snapshot else {}
     del start  # It holds a second copy of the weights.
     with launch.together():
-        journal = Journal(plan, launch, folder, position)
+        journal = Journal(plan, launch, folder, position, model, callbacks)
 
     stop = StopRequest()
     held.enter_context(stop.listening())
-    _summarize(plan, launch, model, position, folder.path, checkpoint)
+    _summarize(plan, launch, model, position, folder.path, checkpoint, reuse)
     journal.begin(checkpoint, held)
     if original:
         scores = evaluator.evaluate(0, original.to(launch.device), lambda: launch.is_stopping(bool(stop.number)))
@@ -108,6 +114,11 @@ def _run(
         phase = tokenizer_phase(model, plan.setup, batches)
         optimizers.load_state(phase.optimizers, model, optimizer_state)
         Loop(phase, batches, evaluator, journal, stop).run()
+    if config.tokenizer_only:
+        console.say(
+            f"The tokenizer is trained. Use it with --policy.path={folder.path}, or go on here with --resume=true."
+        )
+        return
     phase = transformer_phase(model, plan.setup, average)
     optimizers.load_state(phase.optimizers, model, optimizer_state)
     del optimizer_state
@@ -139,15 +150,25 @@ def _position(plan: RunPlan, launch: Launch, global_batch_size: int, saved: Posi
 
 
 def _summarize(
-    plan: RunPlan, launch: Launch, model: VQBeT, position: Position, run: Path, checkpoint: Path | None
+    plan: RunPlan,
+    launch: Launch,
+    model: VQBeT,
+    position: Position,
+    run: Path,
+    checkpoint: Path | None,
+    reuse: Reuse | None,
 ) -> None:
     config = plan.config
     precision = "bf16" if launch.is_bf16 else "float32"
-    graphs = ", as CUDA graphs" * launch.records_graphs
+    device = [f"{launch.device} ({launch.device_reason})", precision]
+    if launch.is_compiled:
+        device.append("compiled")
+    if launch.records_graphs:
+        device.append("as CUDA graphs")
     each = plan.global_batch_size / launch.n_ranks / config.gradient_accumulation_steps
     factors = f"{each:.4g} x {launch.n_ranks} ranks x {config.gradient_accumulation_steps} accumulated"
     rows = [
-        ["device", f"{launch.device} ({launch.device_reason}), {precision}{', compiled' * launch.is_compiled}{graphs}"],
+        ["device", ", ".join(device)],
         *preparation.describe(plan),
         ["parameters", f"{sum(parameter.numel() for parameter in model.parameters()):,}"],
         ["global batch", f"{position.global_batch_size} = {factors}"],
@@ -163,4 +184,7 @@ def _summarize(
     elif config.policy.path:
         tokenizer = "with a new" if plan.tokenizer_steps else "keeping its"
         rows.append(["fine-tuning", f"{config.policy.path}, {tokenizer} tokenizer"])
+    if reuse:
+        rows.append(["loaded", ", ".join(reuse.loaded) or "nothing"])
+        rows.append(["new", ", ".join(reuse.new) or "nothing"])
     console.say(console.table(rows))

@@ -24,6 +24,7 @@ from vqtrain.policy_io.native import SavedPolicy
 
 _FINISHED = ".finished"
 _LOCK = ".lock"
+_PROVENANCE = "provenance.jsonl"
 # How long a virus scanner may keep a new checkpoint open.
 _PATIENCE_SECONDS = 30
 
@@ -118,6 +119,11 @@ class RunFolder:
                 rename(later, later.with_name(f"{later.name}.damaged{n_earlier or ''}"))
             replace_file(self.path / TRAIN_CONFIG, json_bytes(config))
             self._reset_metrics()
+
+    def record_launch(self, launch: dict[str, Any]) -> None:
+        """One line for each start or resume."""
+        with self.writing(), (self.path / _PROVENANCE).open("a", newline="\n") as file:
+            file.write(json.dumps(launch) + "\n")
 
     def _reset_metrics(self) -> None:
         """Where that is enough, the file is only shortened: Windows replaces no file that a viewer has open."""

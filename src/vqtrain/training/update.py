@@ -1,15 +1,16 @@
 """One update of a phase. It never waits for the device."""
 
 import contextlib
+import warnings
 
 import torch
 from torch import Tensor
 
+from vqtrain.learning.batch import Batch
+from vqtrain.learning.losses import Losses
 from vqtrain.learning.optimizers import take_step
 from vqtrain.learning.order import generator
 from vqtrain.learning.phases import Pace, Phase
-from vqtrain.policy.batch import Batch
-from vqtrain.policy.losses import Losses
 from vqtrain.training.launch import Launch
 from vqtrain.training.shared_norm import share_batch_norms
 
@@ -26,7 +27,9 @@ class Updater:
         if launch.n_ranks > 1:
             share_batch_norms(phase.loss)
         # `prepare` wraps a module's forward in autocast permanently, so it gets the loss module and never the model.
-        self.loss = launch.accelerator.prepare(phase.loss.train())
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate lacks the new name.
+            self.loss = launch.accelerator.prepare(phase.loss.train())
         self.parameters = [parameter for parameter in phase.loss.parameters() if parameter.requires_grad]
         self._first_bad_step = torch.full((), _NEVER, device=launch.device)
         self._latest: list[Losses] = []

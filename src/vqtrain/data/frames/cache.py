@@ -25,7 +25,7 @@ _DEFAULT_GIGABYTES = 20
 _RESERVE = 10**9
 _USUAL_COMPRESSION = 2
 # The folder may hold the user's files too, and only those with these names are ever removed.
-_PACK_NAME = rf"[0-9a-f]{{32}}(\{RAW}|\{COMPRESSED})"
+PACK_NAME = rf"[0-9a-f]{{32}}(\{RAW}|\{COMPRESSED})"
 _UNFINISHED_NAME = rf"\d+\{PARTIAL}"
 
 
@@ -70,7 +70,7 @@ class FrameCache:
     def _oldest_first(self) -> dict[Path, int]:
         """Each pack's size. Its time of modification is that of its last use."""
         found = []
-        for path in self._named(_PACK_NAME):
+        for path in self._named(PACK_NAME):
             with contextlib.suppress(FileNotFoundError):
                 found.append((path.stat().st_mtime_ns, path, path.stat().st_size))
         return {path: size for _, path, size in sorted(found)}

@@ -1,4 +1,4 @@
-"""Encoded frames in memory, by timestep, augmentation and camera."""
+"""Encoded images on the training device, by timestep, augmentation and camera."""
 
 from typing import NamedTuple
 
@@ -16,8 +16,8 @@ class FeatureCache:
 
     def __init__(self, capacity: int, examples: list[Tensor]) -> None:
         """`examples` has one encoded frame of each camera."""
-        self._levels = [torch.empty(capacity, *one.shape, dtype=torch.int8) for one in examples]
-        self._scales = [torch.empty(capacity, *[1] * (one.ndim - 1), one.shape[-1]) for one in examples]
+        self._levels = [one.new_empty(capacity, *one.shape, dtype=torch.int8) for one in examples]
+        self._scales = [one.new_empty(capacity, *[1] * (one.ndim - 1), one.shape[-1]) for one in examples]
         self._slots: dict[Key, int] = {}
 
     def __contains__(self, key: Key) -> bool:
@@ -26,8 +26,11 @@ class FeatureCache:
     def clear(self) -> None:
         self._slots.clear()
 
+    def _indices(self, slots: list[int]) -> Tensor:
+        return torch.tensor(slots).to(self._levels[0].device, non_blocking=True)
+
     def put(self, keys: list[Key], cameras: list[Tensor]) -> None:
-        slots = torch.tensor([self._slots.setdefault(key, len(self._slots)) for key in keys])
+        slots = self._indices([self._slots.setdefault(key, len(self._slots)) for key in keys])
         for levels, scales, features in zip(self._levels, self._scales, cameras, strict=True):
             sizes = features.abs()
             largest = sizes.amax(dim=tuple(range(1, sizes.ndim - 1)), keepdim=True) if sizes.ndim > 2 else sizes
@@ -35,7 +38,7 @@ class FeatureCache:
             levels[slots] = (features / scales[slots]).round_().char()
 
     def take(self, keys: list[Key]) -> list[Tensor]:
-        slots = torch.tensor([self._slots[key] for key in keys])
+        slots = self._indices([self._slots[key] for key in keys])
         return [
             levels.index_select(0, slots).float().mul_(scales[slots])
             for levels, scales in zip(self._levels, self._scales, strict=True)

@@ -17,6 +17,9 @@ from vqtrain.learning.setup import Setup
 from vqtrain.policy.encoders import encoder_named
 from vqtrain.policy.model import VQBeT
 
+# Threads that read images and launch a GPU's kernels. A launcher sets torch's own number to 1.
+_GPU_FEEDERS = 4
+
 
 def needs_few_images(policy: PolicyConfig) -> bool:
     """Only a sample of the timesteps is encoded, and a policy that sees one frame needs none of its neighbours."""
@@ -29,7 +32,8 @@ class CachedFeatures:
         self.model = copy.deepcopy(model).eval()
         self._uses_bf16 = has_fast_cpu_bf16(model.device)
         self.dataset = setup.curriculum.split.dataset
-        self.augmenter = ImageAugmenter(setup)
+        # Only one thread may use MPS at a time, so there the host's threads augment sooner.
+        self.augmenter = ImageAugmenter(setup, torch.device("cpu") if model.device.type == "mps" else model.device)
         examples = [own[0] for own in self._encoded(self.augmenter.images([0], [0]))]
         self.schedule = SampleSchedule(setup, bytes_per_timestep=sum(map(Tensor.numel, examples)))
         self._groups_in_a_round = n_own_places * self.schedule.batches_in_a_round // GROUP
@@ -38,10 +42,12 @@ class CachedFeatures:
         self._groups_held = self._groups_encoded = 0
         self._seconds_encoding = 0.0
         # Kept for the whole run, since cuDNN chooses its kernels anew in every new thread.
-        self._workers = ThreadPoolExecutor(torch.get_num_threads())
+        self._workers = ThreadPoolExecutor(
+            torch.get_num_threads() if model.device.type in ("cpu", "mps") else _GPU_FEEDERS
+        )
 
     def take(self, samples: Integers) -> list[Tensor]:
-        """Each camera's features (B, F, ...), on the host. The samples are all of one round."""
+        """Each camera's features (B, F, ...), on the model's device. The samples are all of one round."""
         if (round_ := int(samples[0]) // self.schedule.samples_in_a_round) != self._round:
             self._round = round_
             self._groups_held = 0
@@ -71,7 +77,8 @@ class CachedFeatures:
         # Augmenting a frame is many small operations, so a core for each group beats all cores on one.
         with one_thread_each():
             for own, features in zip(keys, self._workers.map(self._encode, keys), strict=True):
-                self.cache.put(own, features)
+                with one_at_a_time(self.model.tokens.query):
+                    self.cache.put(own, features)
         self._seconds_encoding += time.perf_counter() - began
         self._groups_held += len(groups)
         self._groups_encoded += len(groups)
@@ -84,4 +91,4 @@ class CachedFeatures:
         # The cache keeps only 8 bits of each number, so bf16 loses nothing that matters.
         with one_at_a_time(self.model.tokens.query), torch.autocast("cpu", torch.bfloat16, enabled=self._uses_bf16):
             encoded = self.model.encode_images([own[:, None] for own in images])
-            return [own[:, 0].float().cpu() for own in encoded]
+            return [own[:, 0].float() for own in encoded]

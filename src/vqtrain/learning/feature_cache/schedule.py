@@ -6,12 +6,12 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from vqtrain.learning import settings
 from vqtrain.learning.order import SampleOrder, generator
 from vqtrain.learning.setup import Setup
 
 Integers = NDArray[np.int64]
 
-_USES = 16
 # A short run has time to use its samples less often.
 _FEWEST_SAMPLES = 2000
 _MOST_BYTES = 6e8
@@ -31,7 +31,9 @@ class SampleSchedule:
         self.steps = setup.transformer_steps
         self.batch_size = setup.global_batch_size
         self.timesteps_in_a_group = GROUP + setup.policy.n_frames - 1
-        n_batches = max(len(self.steps) / _USES, min(len(self.steps), _FEWEST_SAMPLES / self.batch_size))
+        n_batches = max(
+            len(self.steps) / settings.USES_OF_AN_IMAGE, min(len(self.steps), _FEWEST_SAMPLES / self.batch_size)
+        )
         n_bytes = n_batches * self.batch_size * bytes_per_timestep * self.timesteps_in_a_group / GROUP
         self.n_rounds = math.ceil(n_bytes / _MOST_BYTES)
         self.batches_in_a_round = GROUP * math.ceil(n_batches / self.n_rounds / GROUP)

@@ -8,7 +8,7 @@ from vqtrain.observation import Observation
 
 
 class Batch(NamedTuple):
-    """Raw samples, and what the transforms of `learning/transforms.py` added to them."""
+    """Raw samples, and what the transforms and the loss terms added to them."""
 
     observation: Observation
     actions: Tensor  # (B, L, A)

@@ -1,19 +1,19 @@
 """The loss of each phase. Both only compute: they count no steps and change no codebook."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from vqtrain.policy.batch import Batch
+from vqtrain.learning import settings
+from vqtrain.learning.batch import Batch
+from vqtrain.learning.loss_terms import ForwardPass, LossTerm, WaypointPass
+from vqtrain.learning.method import loss_weights
 from vqtrain.policy.encoder import Draws
 from vqtrain.policy.heads import drawn_codes, given_codes
 from vqtrain.policy.history import Summary
-from vqtrain.policy.loss_terms import ForwardPass, WaypointPass, loss_terms
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.precision import in_float32
-
-_COMMITMENT_WEIGHT = 5.0
 
 
 class Losses(NamedTuple):
@@ -38,7 +38,7 @@ class TokenizerLoss(nn.Module):
             "commitment_loss": quantized.commitment.detach(),
             "reconstruction_error": (errors.detach() * self.targets.scaler.spread).mean(),
         }
-        loss = reconstruction + _COMMITMENT_WEIGHT * quantized.commitment
+        loss = reconstruction + settings.COMMITMENT_WEIGHT * quantized.commitment
         return Losses(loss, means, {"counts": quantized.counts, "sums": quantized.sums})
 
 
@@ -46,13 +46,20 @@ class TransformerLoss(nn.Module):
     def __init__(self, model: VQBeT) -> None:
         super().__init__()
         self.model = model
-        self.terms = loss_terms(model)
+        self.weights = loss_weights(model)
 
     def forward(self, batch: Batch) -> Losses:
-        forward = self._forward_pass(batch)
-        losses, logged = zip(*(term(forward, batch) for term in self.terms), strict=True)
-        means = {name: value.detach() for own in logged for name, value in own.items()}
-        return Losses(sum(losses[1:], losses[0]), means, {})
+        outputs = self._forward_pass(batch)
+        weighted = []
+        means = {}
+        for name, weight in self.weights.items():
+            term = cast(LossTerm, self.model.loss_terms[name])
+            loss = term(outputs, batch)
+            weighted.append(weight * loss)
+            means[f"{name}_loss"] = loss.detach()
+            with torch.no_grad():
+                means.update(term.metrics(outputs, batch))
+        return Losses(sum(weighted[1:], weighted[0]), means, {})
 
     def _cameras(self, batch: Batch) -> list[Tensor]:
         seen = batch.observation
@@ -92,8 +99,9 @@ class TransformerLoss(nn.Module):
             choose = drawn_codes(batch.draws["code_noise"], config.bet_softmax_temperature)
         else:
             choose = given_codes(true_codes)
-        logits, _, chunks = model.predict(tokens, model.tokens.query_positions, choose)
+        heads = model.predict(tokens, model.tokens.query_positions, choose)
         is_masked = batch.is_padding[:, model.targets.chunk_steps] & config.mask_padding
+        is_counted = (~is_masked).float()
         return ForwardPass(
-            cameras, past, waypoints, logits, true_codes, chunks, true_chunks, is_counted=(~is_masked).float()
+            cameras, past, waypoints, heads.hidden, heads.logits, true_codes, heads.chunks, true_chunks, is_counted
         )
