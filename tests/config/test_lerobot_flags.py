@@ -57,7 +57,7 @@ def test_a_config_that_lerobot_wrote_trains_lerobots_model(cli, real_data):
     assert metrics("run")[-1]["loss"] > 10_000 * metrics("run")[-1]["offset_loss"]
 
 
-def test_a_flag_without_its_switch_is_said_to_be_needless(capsys):
+def test_a_flag_without_its_switch_is_reported_as_ignored(capsys):
     config = train_config(
         ["--dataset.root=x", "--policy.repo_id=lab/x", "--policy.use_amp=true", "--policy.use_amp=false"]
     )
@@ -65,7 +65,7 @@ def test_a_flag_without_its_switch_is_said_to_be_needless(capsys):
     assert config.mixed_precision == "no"
 
 
-def test_an_overruled_or_misplaced_flag_is_named_as_it_was_typed(cli, capsys):
+def test_an_overridden_or_misplaced_flag_is_named_as_it_was_typed(cli, capsys):
     train_config(["--dataset.root=x", "--dataset.revision=v2.1"])
     assert "--dataset.root is set: --dataset.revision" in capsys.readouterr().out
     assert "--policy.use_amp applies to training only" in cli("eval", "--policy.use_amp=false", status=2)
@@ -78,7 +78,7 @@ def test_the_config_of_a_resumed_lerobot_run_is_no_fine_tune(tmp_path, was_resum
     assert SettingsReader(TrainConfig).read_file(file).get("policy.path") == path
 
 
-def test_keys_of_a_later_lerobot_are_named_and_passed_over(tmp_path, capsys):
+def test_keys_of_a_later_lerobot_are_named_and_ignored(tmp_path, capsys):
     content = {
         "use_policy_training_preset": True,
         "steps": 7,

@@ -1,4 +1,4 @@
-"""Each column's kind is found, undone after learning, and kept to by the guards."""
+"""Each column's kind is found, undone after learning, and enforced by the guards."""
 
 import numpy as np
 import pytest
@@ -57,9 +57,9 @@ def rolling(root, spell, reach=0.1):
     return write_episodes(root, [{"action": columns(path), STATE: columns(lagging(path))} for path in paths()])
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
-def test_a_rotation_is_smooth_once_encoded_and_decoding_undoes_that(tmp_path, spelling):
-    spell, kind = SPELLINGS[spelling]
+@pytest.mark.parametrize("representation", SPELLINGS)
+def test_a_rotation_is_smooth_once_encoded_and_decoding_undoes_that(tmp_path, representation):
+    spell, kind = SPELLINGS[representation]
     dataset = load(rolling(tmp_path, spell))
     recorded, space = np.concatenate([spell(np.pi + 0.1 * path[:, 2:]) for path in paths()]), dataset.space
     assert [(own.kind, own.columns[0]) for own in space.rotations + space.state_rotations] == [(kind, 2)] * 2
@@ -84,7 +84,7 @@ def test_a_joint_that_disagrees_with_its_action_is_named_and_allowed_for(tmp_pat
     np.testing.assert_allclose(dataset.space.pose(dataset.state, 0)[:60], lagging(paths()[0]), atol=0.03)
 
 
-def test_a_record_of_the_last_action_is_no_joint_and_a_flag_overrules(tmp_path):
+def test_a_record_of_the_last_action_is_no_joint_and_a_flag_overrides(tmp_path):
     steps = [np.diff(path, axis=0, append=path[-1:]) for path in paths()]
     episodes = [
         {"action": a, STATE: np.hstack([np.roll(a, 1, axis=0), p])} for a, p in zip(steps, paths(), strict=True)

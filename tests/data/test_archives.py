@@ -69,7 +69,7 @@ def refused(root, *told, **flags):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_every_format_gives_the_same_rows_and_frames(tmp_path, name):
+def test_every_format_gives_the_same_timesteps_and_images(tmp_path, name):
     root = FORMATS[name](tmp_path / "my [data] é")
     assert_whole(load(root, fps=10))
     assert_whole(load(root, fps=10, episodes=[2, 10]), [2, 10])
@@ -143,7 +143,7 @@ SPOILED = {
 
 
 @pytest.mark.parametrize("told", SPOILED)
-def test_a_spoiled_episode_is_named_and_the_advice_works(tmp_path, told):
+def test_a_damaged_episode_is_named_and_the_advice_works(tmp_path, told):
     SPOILED[told](write_act(tmp_path) / "episode_3.hdf5")
     assert refused(tmp_path, "episode_3.hdf5", told) == [3]
     assert_whole(load(tmp_path, fps=10, exclude_episodes=[3]), [0, 1, 2, *range(4, 11)])
@@ -209,7 +209,7 @@ def link_out(root):
         ("--dataset.state_keys='[pose]'", lambda root: (root / "data/state").rename(root / "data/pose")),
     ],
 )
-def test_a_spoiled_or_unclear_zarr_is_refused(tmp_path, told, spoil):
+def test_a_damaged_or_unclear_zarr_is_refused(tmp_path, told, spoil):
     spoil(root := write_zarr(tmp_path / "data.zarr"))
     refused(root, told)
 
@@ -244,14 +244,14 @@ def test_a_dataset_is_read_as_its_user_sees_it():
         ("It has: step, state, action, image", lambda table: table.remove_columns("episode")),
         ("has no rows", lambda table: table.select([])),
         ("occurs twice", lambda table: datasets.concatenate_datasets([table, table.select([0])])),
-        ("lie apart", lambda table: table.remove_columns("step").shuffle(seed=0)),
+        ("not adjacent", lambda table: table.remove_columns("step").shuffle(seed=0)),
         ("Use Dataset.map", lambda table: table.with_transform(lambda rows: rows)),
         ("pass one split", lambda table: datasets.DatasetDict(train=table)),
         ("not IterableDataset", lambda table: table.to_iterable_dataset()),
         ("row 1 has 1 values", lambda t: t.map(lambda r: {"action": r["action"][: 1 + (r["state"][0] != 6)]})),
     ],
 )
-def test_a_dataset_that_cannot_be_read_rightly_is_refused(told, change):
+def test_a_dataset_that_cannot_be_read_correctly_is_refused(told, change):
     with pytest.raises(UsageError, match=told):
         handed(change(hugging_face()))
 

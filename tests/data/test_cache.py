@@ -113,7 +113,7 @@ def test_added_episodes_alone_are_decoded_even_in_a_shared_file(tmp_path, capsys
     assert "Caching" not in capsys.readouterr().out
 
 
-def test_another_decoder_decodes_afresh(toy, monkeypatch, capsys):
+def test_another_decoder_decodes_again(toy, monkeypatch, capsys):
     load(toy)
     monkeypatch.setattr(av, "__version__", "14.0.0")
     load(toy)

@@ -269,7 +269,7 @@ def test_several_datasets_train_together_if_they_agree(tmp_path):
         ((480, 640), {"crop_shape": (84, 84)}, (480, 640), (84, 84)),
     ],
 )
-def test_the_policy_sees_the_whole_frame_or_is_warned(tmp_path, capsys, recorded, settings, resized, cropped):
+def test_the_policy_sees_the_whole_image_or_is_warned(tmp_path, capsys, recorded, settings, resized, cropped):
     camera = load(write_dataset(tmp_path, [2], cameras={CAMERA: recorded}), PolicyConfig(**settings)).cameras[0]
     assert (camera.resized, camera.cropped) == (resized, cropped)
     assert ("keeps only 2%" in capsys.readouterr().err) == (resized == (480, 640))

@@ -67,7 +67,7 @@ def test_maniskills_last_observation_is_left_out():
     )
 
 
-def test_robotwins_next_pose_is_its_action_and_its_colours_are_put_right():
+def test_robotwins_next_pose_is_its_action_and_its_colours_are_corrected():
     Image.new("RGB", (16, 16), (20, 20, 200)).save(jpeg := io.BytesIO(), "JPEG")
     parts = {
         f"{side}_{part}": STEPS[:, : 1 + (part == "arm")] for side in ("left", "right") for part in ("arm", "gripper")
@@ -91,7 +91,7 @@ def test_rows_that_were_never_written_are_not_imitated_and_lift_no_limit():
     assert dataset.space.joints[0].largest_step == 1
 
 
-def test_a_column_that_most_demos_lack_is_passed_over_and_masks_and_marks_are_heeded(capsys):
+def test_a_column_that_most_demos_lack_is_skipped_and_masks_and_marks_are_followed(capsys):
     arrays = {f"data/demo_{n}/{key}": STEPS + n for n in range(4) for key in ("actions", "obs/robot0_eef_pos")}
     arrays |= {
         "data/demo_0/obs/robot0_eef_quat": STEPS[:1],
@@ -184,7 +184,7 @@ WRITERS = {
 @settings(max_examples=4)
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("abc-+")), min_size=3, max_size=5))
 def test_however_files_come_and_go_each_row_keeps_its_frame(tmp_path_factory, form, changes):
-    """Each change writes a file anew (+), removes it (-), or exchanges its name with another's."""
+    """Each change writes a file again (+), removes it (-), or exchanges its name with another's."""
     folder, contents = tmp_path_factory.mktemp("changing"), {"b": 0}
     for turn, (name, change) in enumerate([("b", "+"), *changes], 1):
         before = dict(contents)

@@ -112,8 +112,8 @@ DAMAGE = {
 @example({"one in the other video": 0, "times are zero": 0}, (0,) * 5)
 @example({"places of other episodes": 2, "times run on": 0}, (0,) * 5)
 @example({}, (3, -3, -2, 0, 2))
-def test_every_row_is_paired_rightly_or_refused(tmp_path_factory, damages, surplus):
-    """Under any two faults, of which a surplus of frames is one. Three can look just like a sound dataset."""
+def test_every_row_is_paired_correctly_or_refused(tmp_path_factory, damages, surplus):
+    """Under any two faults, of which a surplus of frames is one. Three can look just like a valid dataset."""
     if not (original := tmp_path_factory.getbasetemp() / f"surplus {surplus}").exists():
         in_two_videos(numbered(original), surplus)
     root = shutil.copytree(original, tmp_path_factory.mktemp("merged") / "data")
@@ -131,7 +131,7 @@ def test_every_row_is_paired_rightly_or_refused(tmp_path_factory, damages, surpl
         assert usable == list(range(5))
 
 
-def test_videos_that_are_numbered_otherwise_than_their_tables_are_refused(tmp_path):
+def test_videos_that_are_numbered_differently_from_their_tables_are_refused(tmp_path):
     videos = sorted(numbered(tmp_path, "v2.1").glob("videos/*/*/*"))
     contents = [video.read_bytes() for video in videos]
     for video, content in zip(videos[2:], [*contents[3:], contents[2]], strict=True):
@@ -216,7 +216,7 @@ def originals(tmp_path_factory):
         ),
     ],
 )
-def test_a_mishap_to_one_file_costs_no_episode_of_another(tmp_path, originals, version, pattern, at_stake, mishap):
+def test_damage_to_one_file_costs_no_episode_of_another(tmp_path, originals, version, pattern, at_stake, mishap):
     [path] = shutil.copytree(originals[version], tmp_path / "data").glob(pattern)
     MISHAPS[mishap](path)
     assert set(following_the_advice(tmp_path / "data")) >= set(range(5)) - set(at_stake)

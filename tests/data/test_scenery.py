@@ -1,4 +1,4 @@
-"""Mounts, the usual scene, and the disturbances that rest on them."""
+"""Mounts, the usual scene, and the augmentations that depend on them."""
 
 import json
 from pathlib import Path
@@ -39,7 +39,7 @@ def test_each_mount_is_found_shown_and_stored(cli, table):
         ("false", ["moving"] * 2),
     ],
 )
-def test_a_flag_overrules_one_mount_or_all(cli, table, flag, expected):
+def test_a_flag_overrides_one_mount_or_all(cli, table, flag, expected):
     assert list(mounts(cli("check", f"--dataset.root={table}", f"--policy.fixed_cameras={flag}")).values()) == expected
 
 
@@ -84,7 +84,7 @@ def test_real_cameras(real_data, name, mount):
 
 
 @pytest.mark.parametrize("colour", [RED, BLUE])
-def test_things_keep_their_colour_while_the_table_changes(table, colour):
+def test_objects_keep_their_colour_while_the_table_changes(table, colour):
     dataset = load(table)
     scene, frame = find_scenes(split_of(dataset, 0))[0], dataset.images_at(np.array(0))[0]
     is_block = torch.from_numpy(np.abs(frame - np.array(colour)).max(axis=-1) < 20)

@@ -47,13 +47,13 @@ def test_a_policy_keeps_the_tasks_that_it_knows_however_they_are_spelled(known, 
     assert (tasks, found.tolist()) == (known, numbers)
 
 
-def test_each_frame_has_its_own_task(tmp_path):
+def test_each_timestep_has_its_own_task(tmp_path):
     root = dataset_of(tmp_path, [RED, BLUE])
     edit_table(root / "data/chunk-000/file-000.parquet", lambda columns: columns.update(task_index=[0, 1, 1, 1]))
     assert load(root).task_numbers.tolist() == [1, 2, 2, 2]
 
 
-def test_the_table_of_episodes_stands_in_and_is_heard_when_it_disagrees(tmp_path, capsys):
+def test_the_table_of_episodes_is_the_fallback_and_warns_when_it_disagrees(tmp_path, capsys):
     root = dataset_of(tmp_path, [RED, RED], "v2.1")
     lines = [json.dumps({"episode_index": n, "length": 2, "tasks": [task]}) for n, task in enumerate([RED, BLUE])]
     (root / "meta/episodes.jsonl").write_text("\ufeff" + "\r\n".join(lines))
@@ -63,7 +63,7 @@ def test_the_table_of_episodes_stands_in_and_is_heard_when_it_disagrees(tmp_path
     assert tasks_of(load(root)) == {RED: [0], BLUE: [1]}
 
 
-def test_chosen_tasks_keep_their_own_frames(tmp_path):
+def test_chosen_tasks_keep_their_own_images(tmp_path):
     root = name_tasks(write_dataset(tmp_path, [2, 3, 2]), [RED, BLUE, RED])
     assert frame_numbers(frames_of(load(root, tasks=["pick up the red block"]))[0]) == [0, 1, 5, 6]
     with pytest.raises(UsageError, match="nearest known: 'Pick up the blue"):
@@ -89,7 +89,7 @@ def test_every_task_with_an_episode_to_spare_is_held_out_and_none_wholly(tmp_pat
         ([RED, "Pick up the blue block", "open drawer 1", "open drawer 2", "lock it", "unlock it"] * 2, ""),
     ],
 )
-def test_sentences_that_cannot_serve_are_told(tmp_path, capsys, sentences, warning):
+def test_sentences_that_cannot_serve_as_tasks_get_a_warning(tmp_path, capsys, sentences, warning):
     load(dataset_of(tmp_path, sentences))
     printed = capsys.readouterr().err
     assert warning in printed if warning else not re.search("typo|sentence", printed)

@@ -47,7 +47,7 @@ def test_only_long_fast_recordings_are_thinned(fps, lengths, stride):
         {"cell": encoded},
     ],
 )
-def test_each_row_shows_the_nearest_frame_that_is_kept(tmp_path, version, stored):
+def test_each_timestep_uses_the_nearest_image_that_is_kept(tmp_path, version, stored):
     request = Request(
         DatasetConfig(write_dataset(tmp_path / "d", LENGTHS, version, fps=30, **stored)), PolicyConfig(), {}
     )
@@ -63,7 +63,7 @@ def test_each_row_shows_the_nearest_frame_that_is_kept(tmp_path, version, stored
 
 
 @pytest.mark.usefixtures("thins_short_data")
-def test_a_run_learns_only_from_rows_with_their_own_frames(cli, tmp_path, monkeypatch):
+def test_a_run_learns_only_from_timesteps_with_their_own_images(cli, tmp_path, monkeypatch):
     root, seen, encode = write_dataset(tmp_path / "data", LENGTHS, fps=30), [], CachedFeatures._encode
 
     def watched(features, keys):
@@ -82,7 +82,7 @@ def test_a_run_learns_only_from_rows_with_their_own_frames(cli, tmp_path, monkey
 
 @pytest.mark.parametrize("stored", [{}, {"codec": "mjpeg"}, {"colorspace": "bt709"}])
 def test_training_and_the_robot_see_the_same_pixels_to_a_few_levels(tmp_path, stored):
-    """The augmentation's faintest change, its noise, reaches three levels. Small things keep their colours."""
+    """The augmentation's faintest change, its noise, reaches three levels. Small objects keep their colours."""
     blobs = F.interpolate(
         torch.rand(6, 3, 24, 32, generator=torch.Generator().manual_seed(0)), (480, 640), mode="bilinear"
     )

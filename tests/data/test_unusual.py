@@ -45,9 +45,9 @@ FAULTS = {
     "arm hardly moves": lambda e, source: {key: held(values, 0) for key, values in e.items()},
     "does not follow": lambda e, source: {key: held(e[key], 30) for key in (STATE, CAMERA, SIDE)},
     "is frozen in": lambda e, source: {SIDE: held(e[SIDE], 0)},
-    "frozen from row": lambda e, source: {SIDE: held(e[SIDE], 30)},
+    "frozen from timestep": lambda e, source: {SIDE: held(e[SIDE], 30)},
     "black in episode": lambda e, source: {CAMERA: 0 * e[CAMERA]},
-    "% of the rows.": lambda e, source: {CAMERA: np.concatenate([e[CAMERA][:40], 0 * e[CAMERA][40:]])},
+    "% of the timesteps.": lambda e, source: {CAMERA: np.concatenate([e[CAMERA][:40], 0 * e[CAMERA][40:]])},
     "seem swapped": lambda e, source: {CAMERA: e[SIDE], SIDE: e[CAMERA]},
     "0.4 s late": lambda e, source: {CAMERA: e[CAMERA][(np.arange(len(e[CAMERA])) - 8).clip(min=0)]},
     "cut short": lambda e, source: {key: values[:35] for key, values in e.items()},
@@ -71,7 +71,7 @@ def suspects_of(root, **flags):
 
 
 @pytest.mark.parametrize("half", [0, 1])
-def test_each_fault_is_found_with_its_reason_and_no_sound_episode(tmp_path, half):
+def test_each_fault_is_found_with_its_reason_and_no_good_episode(tmp_path, half):
     source = np.random.default_rng(half)
     episodes, planted = (
         [demonstration(source) for _ in range(40)],
@@ -103,14 +103,14 @@ def test_check_advises_training_warns_and_a_finished_run_adds_its_errors(tmp_pat
     assert flag == "--dataset.exclude_episodes=[0,3,12]"
     assert "Suspect" not in cli("check", f"--dataset.root={root}", flag)
 
-    assert "Warning: The policy may be the worse for episodes 3, 12" in cli(*tiny(root, "run"))
+    assert "Warning: Unusual episodes may make the policy worse: episodes 3, 12" in cli(*tiny(root, "run"))
     cli("check", f"--dataset.root={root}", "--policy.path=run", "--output_dir=again")
     by_run, by_check = (json.loads(Path(name, "check.json").read_text())["episode_errors"] for name in ("run", "again"))
     assert [entry["episode"] for entry in by_run] == list(range(13))
     assert [entry["error"] for entry in by_run] == pytest.approx([entry["error"] for entry in by_check], rel=0.01)
 
 
-def test_an_episode_that_a_policy_cannot_predict_is_a_suspect(tmp_path, reaching):
+def test_an_episode_that_a_policy_cannot_predict_is_unusual(tmp_path, reaching):
     def go_elsewhere(columns):
         columns[arm.GOAL][38 * 4 : 38 * 5] = columns[arm.GOAL].mean(axis=0) * 2 - columns[arm.GOAL][38 * 4]
 

@@ -31,7 +31,7 @@ def test_ordinary_columns_get_no_warning(tmp_path, action):
     assert warnings_about(tmp_path / "sound", action) == ""
     dataset = load(tmp_path / "sound")
     np.testing.assert_array_equal(dataset.actions[:, 0], action.astype("f4"))
-    assert "wild values" in warnings_about(tmp_path / "spoiled", np.where(np.arange(300) == 250, 1e7, action))
+    assert "has outliers" in warnings_about(tmp_path / "spoiled", np.where(np.arange(300) == 250, 1e7, action))
 
 
 def test_training_warns_of_actions_that_never_change(cli, tmp_path):
@@ -39,12 +39,12 @@ def test_training_warns_of_actions_that_never_change(cli, tmp_path):
     assert "No action ever changes" in cli(*tiny(root, "run"))
 
 
-def test_a_wild_value_is_replaced_by_its_neighbour_unless_it_is_said_to_be_real(tmp_path):
+def test_an_outlier_is_replaced_by_its_neighbour_unless_it_is_said_to_be_real(tmp_path):
     action = np.stack([np.sin(9 * TIME), TIME], axis=1).astype("f4")
     spoiled = action.copy()
     spoiled[100, 0] = -900
     root = write_dataset(tmp_path, [100] * 3, cameras={}, numbers={"action": spoiled})
-    action[100, 0] = action[101, 0]  # Row 99 is of another episode.
+    action[100, 0] = action[101, 0]  # Timestep 99 is in another episode.
     np.testing.assert_array_equal(load(root).actions, action)
     np.testing.assert_array_equal(load(root, mend_wild_values=False).actions, spoiled)
 
@@ -100,11 +100,11 @@ def test_without_a_state_a_steady_velocity_is_no_pause_but_none_at_all_is(tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("rows", "value", "is_mended"), [([5], 9, True), ([5, 6], 3e4, True), ([5, 105, 205], 9, False)]
+    ("rows", "value", "is_replaced"), [([5], 9, True), ([5, 6], 3e4, True), ([5, 105, 205], 9, False)]
 )
-def test_glitches_are_mended_but_a_pulse_in_every_episode_is_meant(tmp_path, capsys, rows, value, is_mended):
+def test_glitches_are_replaced_but_a_pulse_in_every_episode_is_intended(tmp_path, capsys, rows, value, is_replaced):
     action = np.sin(9 * TIME)[:, None]
     action[rows] = value
     dataset = load(write_dataset(tmp_path, [100] * 3, cameras={}, numbers={"action": action}))
-    assert (dataset.actions.max() <= 1) == is_mended
-    assert "in row 5 of episode 0" in capsys.readouterr().err
+    assert (dataset.actions.max() <= 1) == is_replaced
+    assert "at timestep 5 of episode 0" in capsys.readouterr().err

@@ -67,7 +67,7 @@ def test_a_wait_stays_while_a_camera_sees_something_arrive(tmp_path, arrives):
 
     dataset, n_cut = cut(tmp_path, cameras={CAMERA: (48, 64)}, cell=encoded, draw=draw)
     assert (max(n_cut) == 0) if arrives else (min(n_cut) >= 20)
-    # Each row that is left still has its own frame.
+    # Each remaining timestep still has its own image.
     recorded_rows = dataset.images_at(np.arange(len(dataset.state)))[0][: LENGTH - n_cut[0], 0, 0, 0]
     np.testing.assert_array_equal(dataset.as_recorded.state[recorded_rows], dataset.state[: len(recorded_rows)])
 

@@ -17,12 +17,12 @@ _DISCOVERS = "A module to import, which registers encoders, heads, loss terms or
 
 @dataclass
 class ImageTransformsConfig(Group):
-    enable: bool = flag(False, "Vary the light in training. The frozen encoder always does.")
+    enable: bool = flag(False, "Vary the lighting in training. Always on with the frozen encoder.")
 
 
 @dataclass
 class DatasetConfig(Group):
-    root: list[Path] | Path | None = flag(None, "A dataset's folder or file, or a list of them. Wins over repo_id.")
+    root: list[Path] | Path | None = flag(None, "A dataset's folder or file, or a list of them. Overrides repo_id.")
     repo_id: list[str] | str | None = flag(None, "A dataset on the Hub, or a list of them.")
     revision: str | None = flag(None, "Its tag, branch or commit. Unset: the newest format's tag, else main.")
     episodes: list[int] | None = flag(None, "Use only these episodes.", at_least=0)
@@ -32,31 +32,31 @@ class DatasetConfig(Group):
     action_keys: list[str] | None = flag(None, "Action columns. Unset: action.")
     eval_split: float | None = flag(
         None,
-        "Share of episodes held out. Unset: the data's own, or a tenth from five episodes on.",
+        "Share of episodes held out. Unset: the dataset's own split, or 10% if there are five episodes or more.",
         at_least=0,
         below=1,
     )
-    eval_episodes: Literal["spread", "last"] = flag("spread", "Hold them out across the recording, or the last ones.")
-    keep_all_rows: bool = flag(False, "Imitate every row as it is: failures, a policy's own rows, waits and gaps too.")
+    eval_episodes: Literal["spread", "last"] = flag("spread", "Hold out evenly spaced episodes, or the last ones.")
+    keep_all_rows: bool = flag(False, "Imitate every timestep, including failures, policy rollouts, waits and gaps.")
     image_transforms: ImageTransformsConfig = field(default_factory=ImageTransformsConfig)
     skip_leading_pauses: bool = flag(True, "Leave out the wait before an episode's first movement.")
-    skip_waits: bool = flag(True, "Leave out waits in mid-task, unless the state or a camera shows something happen.")
+    skip_waits: bool = flag(True, "Leave out waits during a task, unless the state or an image changes meanwhile.")
     start_repeats: int = flag(
         3,
-        "How many times an epoch shows each episode's first fifth, where only the scene tells where to go.",
+        "Times that an epoch repeats each episode's first fifth, where only the scene shows where to go.",
         at_least=1,
         at_most=100,
     )
-    tasks: list[str] | None = flag(None, "Use only the episodes of these tasks, by their sentences. Unset: all.")
-    mend_wild_values: bool = flag(True, "Replace a value that cannot be real by the one beside it.")
-    fps: float | None = flag(None, "Rows a second, for data that does not say.", above=0, at_most=100_000)
+    tasks: list[str] | None = flag(None, "Use only the episodes of these tasks, given as sentences. Unset: all.")
+    mend_wild_values: bool = flag(True, "Replace each outlier with the nearest normal value.")
+    fps: float | None = flag(None, "Timesteps per second, for data that declares no rate.", above=0, at_most=100_000)
 
     @property
     def is_given(self) -> bool:
         return bool(self.root or self.repo_id)
 
     def anchored(self) -> Self:
-        """With absolute paths."""
+        """A copy with absolute paths."""
         root = self.root
         return replace(
             self, root=list(map(Path.absolute, root)) if isinstance(root, list) else root and root.absolute()
@@ -72,24 +72,26 @@ class EnvConfig(Group):
     type: str | None = flag(
         None, "Roll out in: pusht, aloha, metaworld, so101, demo, or a Gymnasium id (module:Id imports the module)."
     )
-    episode_length: int | None = flag(None, "The most steps in an episode. Unset: the environment's.", at_least=1)
-    features_map: dict[str, str] = flag({}, "From the environment's observation names to the policy's features.")
+    episode_length: int | None = flag(None, "Maximum steps per episode. Unset: the environment's.", at_least=1)
+    features_map: dict[str, str] = flag({}, "Maps the environment's observation names to the policy's features.")
     kwargs: dict[str, Any] = flag({}, "Arguments for gymnasium.make.")
     seconds_after_success: float = flag(
-        0.0, "How long the demonstrations go on after a success. The status should call the finish then.", at_least=0
+        0.0, "Seconds that the demonstrations continue after a success. The status should be finished then.", at_least=0
     )
     task: str | None = flag(None, "For a simulated arm, such as AlohaTransferCube-v0 or pick-place-v3.")
     room: Literal["home", "light", "bump", "clutter", "cloth", "tomorrow"] | None = flag(
-        None, "A simulated arm's room: home, light, bump, clutter, cloth or tomorrow. Unset: a studio."
+        None, "A simulated arm's scene variation: home, light, bump, clutter, cloth or tomorrow. Unset: a studio."
     )
 
 
 @dataclass
 class RolloutConfig(Group):
     n_episodes: int = flag(50, "Episodes to roll out.", at_least=1)
-    n_videos: int = flag(3, "How many of them to film.", at_least=0)
+    n_videos: int = flag(3, "How many of them to record as videos.", at_least=0)
     task: str | None = flag(None, "The sentence to give the policy, and the task whose episodes supply its goals.")
-    planning_delay: int = flag(0, "Ticks that each plan takes, while the robot moves on with the last one.", at_least=0)
+    planning_delay: int = flag(
+        0, "Control steps that each plan takes, while the robot follows the previous one.", at_least=0
+    )
 
 
 @dataclass
@@ -137,24 +139,31 @@ class TrainConfig(Group):
     job_name: str = flag("vqbet", "The run's name.")
     resume: bool = flag(False, "Continue the run in output_dir, or start it if it has no checkpoint.")
     checkpoint_path: Path | None = flag(None, "With resume and a new output_dir: the checkpoint to branch from.")
-    seed: int = flag(1000, "Decides the weights, the samples, augmentation and rollouts.", at_least=0)
-    steps: int = flag(10_000, "Updates, of both phases. Unset: up to 30,000, by the data.", is_derived=True, at_least=1)
-    tokenizer_only: bool = flag(False, "Stop once the tokenizer is trained. A resume goes on with the transformer.")
-    global_batch_size: int | None = flag(
-        None, "Samples in an update, over all processes. Unset: 32 to 256, by the data.", at_least=1
+    seed: int = flag(1000, "Seeds the weights, the samples, augmentation and rollouts.", at_least=0)
+    steps: int = flag(
+        10_000,
+        "Training steps of both phases. Unset: up to 30,000, depending on the data.",
+        is_derived=True,
+        at_least=1,
     )
-    batch_size: int | None = flag(None, "In place of that: samples for each process and micro-batch.", at_least=1)
-    gradient_accumulation_steps: int = flag(1, "Micro-batches in an update.", at_least=1)
+    tokenizer_only: bool = flag(False, "Stop once the tokenizer is trained. A resume then trains the transformer.")
+    global_batch_size: int | None = flag(
+        None, "Samples per training step, over all processes. Unset: 32 to 256, depending on the data.", at_least=1
+    )
+    batch_size: int | None = flag(
+        None, "Samples per process and micro-batch, instead of global_batch_size.", at_least=1
+    )
+    gradient_accumulation_steps: int = flag(1, "Micro-batches per training step.", at_least=1)
     mixed_precision: Literal["no", "bf16"] | None = flag(None, "Unset: the launcher's, else no.")
     compile: bool | None = flag(None, "Use torch.compile. Unset: the launcher's dynamo setting, else false.")
-    cuda_graph: bool = flag(False, "Replay each update as a CUDA graph, on one GPU. Has not been run on a GPU.")
+    cuda_graph: bool = flag(False, "Replay each training step as a CUDA graph, on one GPU. Has not been run on a GPU.")
     cudnn_deterministic: bool = flag(False, "Deterministic GPU kernels, for an exact resume there. Slower.")
     device_tolerance: float | None = flag(
         0.2, "Refuse a GPU whose results differ from the CPU's by this share. null: do not compare.", above=0
     )
     num_workers: int | None = flag(None, "Threads that build the frame cache. Unset: one per core.", at_least=0)
-    rename_map: dict[str, str] = flag({}, "From the dataset's feature names to the policy's.")
-    log_freq: int = flag(100, "Log every this many steps; 0: only at each phase's ends.", at_least=0)
+    rename_map: dict[str, str] = flag({}, "Maps the dataset's feature names to the policy's.")
+    log_freq: int = flag(100, "Log every this many steps; 0: only at each phase's start and end.", at_least=0)
     save_checkpoint: bool = flag(True, "Write checkpoints.")
     save_freq: int | None = flag(
         None,
@@ -162,7 +171,9 @@ class TrainConfig(Group):
         at_least=0,
     )
     save_minutes: float = flag(10.0, "Also save when this many minutes have passed; 0: never.", at_least=0)
-    keep_checkpoints: int = flag(10, "Keep the best, this many newest, and as many of save_freq's; 0: all.", at_least=0)
+    keep_checkpoints: int = flag(
+        10, "Keep the best, this many newest, and this many saved by save_freq; 0: all.", at_least=0
+    )
     eval_steps: int | None = flag(
         None, "Measure held-out error every this many steps and at the end; 0: never. Unset: as save_freq.", at_least=0
     )
@@ -198,13 +209,15 @@ class SavedPolicyConfig(Group):
     path: str | None = flag(None, "A run, a checkpoint, a policy folder or a Hub id.")
     device: str | None = flag("auto", "auto, cpu, cuda, cuda:1, mps or xpu. An export is made on the CPU.")
     n_action_steps: int | None = flag(None, "Actions executed from each chunk. Unset: as saved.", at_least=1)
-    n_skipped_actions: int | None = flag(None, "Actions passed over before those. Unset: as saved.", at_least=0)
+    n_skipped_actions: int | None = flag(
+        None, "Actions skipped at the start of each chunk. Unset: as saved.", at_least=0
+    )
     bet_softmax_temperature: float | None = flag(None, "0 is greedy. Unset: as saved.", at_least=0)
     limit_range: bool | None = flag(None, "Keep actions near the demonstrated range. Unset: as saved; on in an export.")
     limit_speed: bool | None = flag(
-        None, "Keep targets near the demonstrated speed. Unset: as saved; in an export, as the range."
+        None, "Keep targets near the demonstrated speed. Unset: as saved; in an export, same as limit_range."
     )
-    blend_chunks: bool | None = flag(None, "Glide from one chunk into the next. Unset: as saved.")
+    blend_chunks: bool | None = flag(None, "Blend smoothly from one chunk into the next. Unset: as saved.")
     force: bool = flag(False, "Act on input that would be refused, and load a policy that is untrained.")
     hold_still: bool | None = flag(
         None, "Unset: the robot stops once the task is finished. true: also once the policy is lost. false: neither."
@@ -231,7 +244,7 @@ class EvalConfig(Group):
 
     output_dir: Path | None = flag(None, "Where eval.json goes. Unset: outputs/eval/<date>/<time>.")
     seed: int = flag(1000, "The first episode's seed; each later one adds 1.", at_least=0)
-    rename_map: dict[str, str] = flag({}, "From the dataset's feature names to the policy's.")
+    rename_map: dict[str, str] = flag({}, "Maps the dataset's feature names to the policy's.")
     num_workers: int | None = flag(None, "Threads that build the frame cache. Unset: one per core.", at_least=0)
     discover_packages_path: str | None = flag(None, _DISCOVERS)
 

@@ -9,7 +9,7 @@ from vqtrain.runtime.action_space import ActionSpace, Joint
 from vqtrain.runtime.inputs import GOAL
 
 _DEFAULT_CROP_SHARE = 7 / 8
-_MOST_ENLARGEMENT = 2
+_MAX_ENLARGEMENT = 2
 
 Size = tuple[int, int]
 """Height, then width."""
@@ -36,13 +36,13 @@ class Vector:
 
 @dataclass(frozen=True)
 class InputSize:
-    """The longer side, in pixels, of the frames that an encoder wants unless the user gives a size."""
+    """The longer side, in pixels, of the images that an encoder wants unless the user gives a size."""
 
     largest: int = 128
-    smallest: int = 0  # A smaller frame is enlarged to this, if that at most doubles it.
+    smallest: int = 0  # A smaller image is enlarged to this, if that at most doubles it.
 
 
-# The default encoder's map has one cell for every eight pixels, which is too coarse for a small frame.
+# The default encoder's map has one cell for every eight pixels, which is too coarse for a small image.
 DEFAULT_INPUT_SIZE = InputSize(largest=192, smallest=144)
 
 
@@ -54,26 +54,26 @@ class Camera:
     cropped: Size
     # For a depth camera, the distances that become levels 1 and 255, in the dataset's units.
     depth_range: tuple[float, float] | None = None
-    # None until a run has looked at the frames, and in a policy of format 1 or 2.
+    # None until a run has inspected the images, and in a policy of format 1 or 2.
     mount: Mount | None = None
 
     @classmethod
     def sized_for(
         cls, key: str, recorded: Size, config: PolicyConfig, wanted: InputSize = DEFAULT_INPUT_SIZE
     ) -> "Camera":
-        """Work out the resize and the crop for a camera of the given size."""
+        """Compute the resize and the crop for a camera of the given size."""
         crop = config.crop_shape
         # A crop in pixels means the camera's own pixels, as in LeRobot, unless a size is asked for too.
         longest = config.image_size or (wanted.largest if crop in ("auto", None) else max(recorded))
         resized = _scaled(recorded, min(1, longest / max(recorded)))
         if crop is None or crop == "auto":
             factor = wanted.smallest / max(recorded)
-            if not config.image_size and 1 < factor <= _MOST_ENLARGEMENT:
+            if not config.image_size and 1 < factor <= _MAX_ENLARGEMENT:
                 resized = _scaled(recorded, factor)
             return cls(key, recorded, resized, _scaled(resized, _DEFAULT_CROP_SHARE if crop else 1))
         if crop[0] > resized[0] or crop[1] > resized[1]:
             raise UsageError(
-                f"--policy.crop_shape={list(crop)} does not fit in {key}'s {resized[0]}x{resized[1]} frames. "
+                f"--policy.crop_shape={list(crop)} does not fit in {key}'s {resized[0]}x{resized[1]} images. "
                 "Give a smaller crop, or --policy.crop_shape=auto."
             )
         return cls(key, recorded, resized, (crop[0], crop[1]))
@@ -113,7 +113,7 @@ class Motion:
 
 @dataclass(frozen=True)
 class Demonstrated:
-    """What the demonstrations were like, for telling strange input."""
+    """What the demonstrations were like, for detecting unfamiliar input."""
 
     # Per state column:
     lowest: list[float]
@@ -135,13 +135,13 @@ class Features:
     anchors: list[int | None]
     fps: float | None
     demonstrated: Demonstrated | None = None
-    # The sentences of the tasks. A lone one is kept for fine-tunes.
+    # The sentences of the tasks. Even a single one is kept, for fine-tunes.
     tasks: list[str] = field(default_factory=list)
     space: ActionSpace = field(default_factory=ActionSpace)
-    # A digest of each episode that it has learned from, and of those that its own run added.
+    # Digests of all episodes that the policy has learned from, and of those that its own run added.
     episodes: list[str] = field(default_factory=list)
     new_episodes: list[str] = field(default_factory=list)
-    # Of those, the ones that it was never trained on. None for a policy that does not say, as with `left_out`.
+    # Those of them that it was never trained on. None if the policy does not record this, as with `left_out`.
     held_out: list[str] | None = None
     # A digest of each episode that the flags of its runs left out.
     left_out: list[str] | None = None
@@ -153,7 +153,7 @@ class Features:
     waypoint_joints: dict[int, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if not self.space.joints:  # All that is known without the data.
+        if not self.space.joints:  # Without the data, only the anchors are known.
             joints = [Joint() if anchor is None else Joint("position", anchor) for anchor in self.anchors]
             object.__setattr__(self, "space", ActionSpace(joints))
 
@@ -163,7 +163,7 @@ class Features:
 
     @property
     def without_goals(self) -> "Features":
-        """A goal is a state or a camera like any other, after those that show the present."""
+        """Goals are ordinary states and cameras, listed after those that show the present."""
         goals = {GOAL + key for key in self.input_keys}
         states = [vector for vector in self.states if vector.key not in goals]
         return replace(self, states=states, cameras=[camera for camera in self.cameras if camera.key not in goals])
@@ -182,13 +182,13 @@ class Features:
 
     @property
     def is_robot_state(self) -> list[bool]:
-        """Per state column, whether it belongs to a vector that the actions move, and so not to an object."""
+        """Per state column, whether it belongs to a vector that the actions move, rather than to an object."""
         driven = set(self.space.drives.values())
         vectors = [self.state_columns(vector.key) for vector in self.states]
         return [not driven.isdisjoint(columns) for columns in vectors for _ in columns]
 
     def state_columns(self, key: str) -> range:
-        """Where one state vector lies in the joined state."""
+        """The columns of one state vector in the joined state."""
         start = 0
         for vector in self.states:
             if vector.key == key:

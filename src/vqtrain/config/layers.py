@@ -1,6 +1,6 @@
 """A config from its layers: defaults, a saved run or policy, a recipe or file, then flags.
 
-`load` reads the upper two, and `over_saved_run` or `over_saved_policy` then slides the saved layer underneath.
+`load` reads the top two layers. `over_saved_run` or `over_saved_policy` then adds the saved layer below them.
 """
 
 import os
@@ -31,9 +31,9 @@ _DEPENDENTS = {
     "trackio.enable": ("trackio.project", "trackio.run_name", "trackio.space_id", "trackio.private"),
 }
 # Flags that do nothing when another is set.
-_OVERRULED = {"dataset.root": "dataset.revision", "policy.path": "policy.pretrained_backbone_weights"}
+_OVERRIDDEN = {"dataset.root": "dataset.revision", "policy.path": "policy.pretrained_backbone_weights"}
 # These follow from a run's length, so a run of another length does not inherit them.
-_OF_ONE_SCHEDULE = ("n_vqvae_training_steps", "scheduler_warmup_steps")
+_SCHEDULE_FIELDS = ("n_vqvae_training_steps", "scheduler_warmup_steps")
 
 
 def load(config_class: type[Config], source: Source, pairs: Flags) -> Config:
@@ -57,9 +57,11 @@ def load_for_training(config_class: type[Config], source: Source, pairs: Flags) 
     if settings.get("resume") and file and file.name == TRAIN_CONFIG:
         settings = _where_to_resume(file, settings, flags)
     # On a resume, the saved run may have the switch on.
-    for switch, dependents in {} if settings.get("resume") else _DEPENDENTS.items():
-        if not settings.get(switch):
-            reader.needless[f"--{switch} is not set"] = [n for n in flags if n.startswith(dependents) and flags[n]]
+    if not settings.get("resume"):
+        for switch, dependents in _DEPENDENTS.items():
+            if not settings.get(switch):
+                unused = [name for name in flags if name.startswith(dependents) and flags[name]]
+                reader.needless[f"--{switch} is not set"] = unused
     return _build(config_class, reader, settings, flags)
 
 
@@ -71,7 +73,7 @@ def over_saved_run(config: Config) -> Config | None:
     if not file:
         return None
     saved = _still_valid(_read_file(reader, file, given), given)
-    if not (given.get("output_dir") and file.is_relative_to(given["output_dir"])):  # A branch is a run of its own.
+    if not (given.get("output_dir") and file.is_relative_to(given["output_dir"])):  # A branch is a separate run.
         saved = {name: value for name, value in saved.items() if name not in UPLOADS}
     return build(type(config), _override(saved, given))
 
@@ -79,7 +81,7 @@ def over_saved_run(config: Config) -> Config | None:
 def _for_a_new_run(reader: SettingsReader, saved: Settings, flags: Settings) -> Settings:
     """A saved run's settings, without those that it derived and without its uploads."""
     derived = saved.get("derived", {})
-    # A value that was edited in the file since is the user's own.
+    # A value that the user has since edited in the file no longer counts as derived.
     kept = {name: value for name, value in saved.items() if name not in derived or derived[name] != value}
     if not flags.get("resume"):
         uploads = [name for name in UPLOADS if kept.pop(name, None) and name not in flags]
@@ -89,20 +91,20 @@ def _for_a_new_run(reader: SettingsReader, saved: Settings, flags: Settings) -> 
 
 
 def over_saved_policy(config: Config, saved: PolicyConfig, not_kept: Iterable[str] = ()) -> Config:
-    """By default a fine-tune is guarded, takes tasks and spares its backbone, even if its policy's run did not."""
+    """By default a fine-tune turns on the guards, tasks and the backbone's lower rate, even if `saved` has them off."""
     switched_off = [name for name in ("use_tasks", "optimizer_lr_backbone") if not getattr(saved, name)]
-    # The rate is derived from the saved one, once the data is known.
-    dropped = (*LAUNCH_FIELDS, *_OF_ONE_SCHEDULE, *GUARDS, *switched_off, *not_kept, "optimizer_lr")
+    # The learning rate is derived from the saved one, once the data is known.
+    dropped = (*LAUNCH_FIELDS, *_SCHEDULE_FIELDS, *GUARDS, *switched_off, *not_kept, "optimizer_lr")
     kept = {name: value for name, value in settings_of(saved).items() if name not in dropped}
     config = under(config, {f"policy.{name}": value for name, value in kept.items()})
-    # Where the weights came from is no choice any more, and decides how gently they are trained.
+    # The source of the encoder's weights can no longer change, and it decides their learning rate.
     has_same_encoder = _given(config)["policy.vision_backbone"] == saved.vision_backbone
     origin = {"policy.pretrained_backbone_weights": saved.pretrained_backbone_weights} if has_same_encoder else {}
     return build(type(config), _given(config) | origin)
 
 
 def under(config: Config, settings: Settings) -> Config:
-    """`config`, with `settings` wherever it was given none."""
+    """`config`, with `settings` as the defaults for all that was not given."""
     return build(type(config), settings | _given(config))
 
 
@@ -125,7 +127,7 @@ def _read_source(reader: SettingsReader, source: Source, flags: Settings) -> tup
 
 
 def _build(config_class: type[Config], reader: SettingsReader, settings: Settings, flags: Settings) -> Config:
-    for winner, name in _OVERRULED.items():
+    for winner, name in _OVERRIDDEN.items():
         if settings.get(winner) and flags.get(name):
             reader.needless[f"--{winner} is set"] = [name]
     for note in reader.notes():
@@ -134,25 +136,25 @@ def _build(config_class: type[Config], reader: SettingsReader, settings: Setting
 
 
 def _still_valid(saved: Settings, given: Settings) -> Settings:
-    """The saved settings but for the device, and but for the schedule if the run starts over at another length."""
+    """The saved settings without the device, and without the schedule if the run restarts with another length."""
     run = given.get("output_dir")
     starts_over = run and not (given.get("checkpoint_path") or any(run.glob("checkpoints/[0-9]*")))
     if starts_over and given.get("steps") not in (None, saved.get("steps")):
-        saved = saved | dict.fromkeys([*(f"policy.{name}" for name in _OF_ONE_SCHEDULE), "save_freq"])
+        saved = saved | dict.fromkeys([*(f"policy.{name}" for name in _SCHEDULE_FIELDS), "save_freq"])
     return saved | {"policy.device": "auto"}
 
 
 def _override(lower: Settings, upper: Settings) -> Settings:
-    # dataset.root wins over dataset.repo_id, so a lower layer's root must go when an upper one names another id.
+    # dataset.root overrides dataset.repo_id, so drop a lower layer's root when an upper one names another id.
     names_other_data = upper.get("dataset.repo_id") not in (None, lower.get("dataset.repo_id"))
-    # Either size of a batch replaces the other.
+    # Each of the two batch size flags replaces the other.
     sizes = dict.fromkeys(_BATCH_SIZES) if any(map(upper.get, _BATCH_SIZES)) else {}
     return lower | ({"dataset.root": None} if names_other_data else {}) | sizes | upper
 
 
 def _read_file(reader: SettingsReader, file: Path, overrides: Settings) -> Settings:
     settings = reader.read_file(file)
-    # A saved config may be a stranger's, and reading it must run no code.
+    # A saved config may be untrusted, so reading it must run no code.
     imports = {"env.type": ":" in (settings.get("env.type") or ""), _DISCOVER: bool(settings.get(_DISCOVER))}
     for name, would_import in imports.items():
         if file.suffix == ".json" and would_import and name not in overrides:
@@ -164,7 +166,7 @@ def _read_file(reader: SettingsReader, file: Path, overrides: Settings) -> Setti
 
 
 def _where_to_resume(file: Path, settings: Settings, flags: Settings) -> Settings:
-    """As in LeRobot, `--resume=true --config_path=FILE` resumes the run that the saved FILE lies in."""
+    """As in LeRobot, `--resume=true --config_path=FILE` resumes the run that contains the saved FILE."""
     if file.parent.name == POLICY:
         checkpoint = file.absolute().parents[1]
         if checkpoint.parent.name == "checkpoints":
@@ -180,12 +182,12 @@ def _saved_config(reader: SettingsReader, settings: Settings) -> Path | None:
     run = settings.get("output_dir")
     checkpoint = settings.get("checkpoint_path")
     run = run if run and os.access(run, os.R_OK) else None
-    candidates: list[Path] = (
-        [run / TRAIN_CONFIG, *sorted(run.glob(f"checkpoints/[0-9]*/pretrained_model/{TRAIN_CONFIG}"))[::-1]]
-        if run
-        else []
-    )
-    candidates += [checkpoint / POLICY / TRAIN_CONFIG] if checkpoint else []
+    candidates: list[Path] = []
+    if run:
+        candidates.append(run / TRAIN_CONFIG)
+        candidates += sorted(run.glob(f"checkpoints/[0-9]*/pretrained_model/{TRAIN_CONFIG}"), reverse=True)
+    if checkpoint:
+        candidates.append(checkpoint / POLICY / TRAIN_CONFIG)
     present = [file for file in candidates if os.path.isfile(file)]
     for file in present:
         try:
@@ -194,6 +196,6 @@ def _saved_config(reader: SettingsReader, settings: Settings) -> Path | None:
         except UsageError:
             continue
     if present and run:
-        # Raises if a later vqtrain wrote the run, which tells the user more than an unknown flag would.
+        # Raises if a newer vqtrain wrote the run. That error is more useful than one about an unknown flag.
         checkpoints.newest_whole(run)
     return present[0] if present else None

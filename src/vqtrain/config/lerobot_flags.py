@@ -1,4 +1,4 @@
-"""What becomes of each LeRobot flag that vqtrain does not have under the same name. None is dropped silently."""
+"""How each LeRobot flag that vqtrain lacks under the same name is handled. None is dropped silently."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,14 +28,14 @@ LEROBOT_MODEL: Settings = {
     "policy.ema_decay": 0.0,
     "policy.optimizer_lr_backbone": None,
 }
-"""What LeRobot's model always is, so that its files do not say it."""
+"""The fixed properties of LeRobot's model, which its files therefore omit."""
 # LeRobot's groups of flags that vqtrain lacks. A file nests them.
 GROUPS = ("scheduler", "job", "accelerator", "ema", "parallelism")
 
 
 @dataclass(frozen=True)
 class Rule:
-    """With `becomes`, the flag takes effect. Otherwise it is needless, or refused unless its value is `harmless`."""
+    """With `becomes`, the flag takes effect. Otherwise it is ignored, or refused unless its value is `harmless`."""
 
     patterns: tuple[str, ...]
     advice: str
@@ -56,7 +56,7 @@ def _refused(patterns: str, instead: str, *harmless: str) -> Rule:
 
 
 def _unless_off(new: str) -> Callable[[Any], Settings]:
-    """LeRobot writes its default too, which must not undo another of its flags that means the same."""
+    """LeRobot also writes default values, which must not override another of its flags with the same meaning."""
     return lambda value: {} if str(value).lower() in ("no", "false", "none", "null") else {new: value}
 
 
@@ -116,7 +116,7 @@ RULES = [
     _needless("policy.mlp_hidden_dim", "LeRobot does not use it either"),
     _needless("policy.compile_mode", "choose a mode with accelerate launch --dynamo_mode"),
     _needless("eval.batch_size eval.use_async_envs", "rollouts are batched in one fixed way, so scores repeat"),
-    _needless("max_eval_samples", "held-out error uses at most 2,000 evenly spaced rows during training"),
+    _needless("max_eval_samples", "held-out error uses at most 2,000 evenly spaced timesteps during training"),
     _needless(
         "env.fps env.features env.obs_type env.render_mode env.visualization_* env.observation_* "
         "env.max_parallel_tasks env.disable_env_checker",
@@ -152,7 +152,7 @@ RULES = [
     _refused("reward_model reward_model.* sample_weighting sample_weighting.*", "choose with --dataset.episodes"),
     _refused("save_checkpoint_to_hub", "--policy.push_to_hub=true uploads the finished policy", "false"),
     _refused("job.target", "start vqtrain on the machine that should train", "local"),
-    _refused("eval.recording", "--eval.n_videos films rollouts", "false"),
+    _refused("eval.recording", "--eval.n_videos records videos of rollouts", "false"),
 ]
 
 
@@ -161,7 +161,7 @@ def rule_for(name: str) -> Rule | None:
 
 
 def translate(rule: Rule, name: str, value: Any) -> Settings:
-    """The settings that stand for a LeRobot flag. None at all if it is needless."""
+    """The settings that replace a LeRobot flag. Empty if the flag is ignored."""
     if rule.becomes:
         return rule.becomes(value)
     if rule.harmless is not None and str(value).lower() not in rule.harmless:

@@ -1,7 +1,7 @@
-"""What each format's configs lack, with the values that act as its release did. Applied once, at loading.
+"""The settings that each older format lacks, with values that reproduce its behaviour. Applied once, on loading.
 
 A saved config names every setting of its release, so a change of default needs no entry here. A new setting does,
-unless its default acts as before.
+unless its default keeps the old behaviour.
 """
 
 from vqtrain.config.schema import Settings, under
@@ -32,7 +32,7 @@ _LACKING = _FROM_FORMAT_1 | _FROM_FORMAT_2 | _FROM_FORMAT_3
 # Neither changed any weight.
 _REMOVED = {"frames_on_device", "policy.task_encoder"}
 _RENAMED = {"eval_freq": "env_eval_freq"}
-# No person writes all of these, so they tell a config that a run saved, under any name.
+# Nobody writes all of these by hand, so they identify a config that a run saved, whatever the file's name.
 _ONLY_IN_SAVED_RUNS = {"resume", "checkpoint_path", "output_dir", "job_name", "save_minutes", "cudnn_deterministic"}
 
 
@@ -41,7 +41,7 @@ def is_saved_run(tree: Settings) -> bool:
 
 
 def migrated_run(tree: Settings) -> tuple[Settings, Settings]:
-    """The settings that a config file lacks because of its age, and the file in today's words."""
+    """The settings that a config file lacks because of its age, and the file's settings under their current names."""
     tree = {_RENAMED.get(name, name): value for name, value in tree.items() if name not in _REMOVED}
     if isinstance(tree.get("policy"), dict):
         tree["policy"] = _without_removed(tree["policy"])

@@ -83,12 +83,12 @@ def split_flags(arguments: list[str]) -> list[tuple[str, str]]:
 
 
 class SettingsReader:
-    """Reads flags and files as typed settings of one config class, and keeps what it should tell the user."""
+    """Reads flags and files as typed settings of one config class, and collects notes for the user."""
 
     def __init__(self, config_class: type) -> None:
         self.flags = flags_of(config_class)
         self.needless: dict[str, list[str]] = {}
-        self._is_lerobots = False  # whether LeRobot wrote the file that is being read
+        self._is_lerobot_file = False  # whether LeRobot wrote the file that is being read
 
     def read(self, pairs: Any, origin: Path | None = None) -> Settings:
         try:
@@ -101,25 +101,26 @@ class SettingsReader:
         if "use_policy_training_preset" not in tree:
             lacking, tree = migrations.migrated_run(tree)
             return lacking | self.read(tree.items(), path)
-        self._is_lerobots = True
+        self._is_lerobot_file = True
         settings = self.read(tree.items(), path)
-        self._is_lerobots = False
+        self._is_lerobot_file = False
         if settings.get("mixed_precision") == "no":
             del settings["mixed_precision"]  # LeRobot writes use_amp: false even under a launcher's bf16.
-        # LeRobot wrote this file. Its device, folder and state belong to that run; its model is LeRobot's.
-        theirs: tuple[str, ...] = ("policy.device", "output_dir", "resume", "checkpoint_path", "wandb.run_id")
+        # LeRobot wrote this file. Its device, folder and state belong to that run, and its model is LeRobot's.
+        dropped: tuple[str, ...] = ("policy.device", "output_dir", "resume", "checkpoint_path", "wandb.run_id")
         # LeRobot uploads and tracks by default, and its repository holds the policy that the user's robot runs.
-        theirs += (*UPLOADS, "policy.repo_id", "trackio.enable", "trackio.run_name")
+        dropped += (*UPLOADS, "policy.repo_id", "trackio.enable", "trackio.run_name")
         # On a resume, it records its own checkpoint as the policy to start from.
-        theirs += ("policy.path",) * bool(settings.get("resume"))
+        if settings.get("resume"):
+            dropped += ("policy.path",)
         self.needless["they belong to the run that LeRobot made"] = [
-            name for name in theirs if settings.pop(name, None)
+            name for name in dropped if settings.pop(name, None)
         ]
         return lerobot_flags.LEROBOT_MODEL | settings
 
     def notes(self) -> list[str]:
         return [
-            f"Needless here, as {why}: {', '.join(f'--{name}' for name in dict.fromkeys(names))}."
+            f"Ignored, because {why}: {', '.join(f'--{name}' for name in dict.fromkeys(names))}."
             for why, names in self.needless.items()
             if names
         ]
@@ -130,8 +131,8 @@ class SettingsReader:
         try:
             if name in self.flags:
                 hint = self.flags[name].type
-                if self._is_lerobots and value is None and type(None) not in typing.get_args(hint):
-                    return  # Its word for unset.
+                if self._is_lerobot_file and value is None and type(None) not in typing.get_args(hint):
+                    return  # LeRobot writes null for unset.
                 if value is BARE and hint not in (bool, bool | None):
                     raise UsageError(f"--{name} needs a value, as in --{name}=VALUE.")
                 yield name, coerce(hint, True if value is BARE else value)
@@ -145,8 +146,10 @@ class SettingsReader:
                     raise UsageError(f"--{name} applies to training only. Drop it.")
                 for pair in translated.items():
                     yield from self._settings(*pair)
-            elif self._is_lerobots:  # Each of its releases adds some.
-                self.needless.setdefault("vqtrain has no such setting, and ignores it", []).extend([name] * bool(value))
+            elif self._is_lerobot_file:  # Each LeRobot release adds new flags.
+                ignored = self.needless.setdefault("vqtrain has no such setting, and ignores it", [])
+                if value:
+                    ignored.append(name)
             else:
                 raise UsageError(f"Unknown flag --{name}.{self._suggestion(name)} See --help.")
         except UsageError:

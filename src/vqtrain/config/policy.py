@@ -9,7 +9,7 @@ from vqtrain.errors import UsageError
 Scaling = Literal["MIN_MAX", "MEAN_STD", "IDENTITY"]
 
 GUARDS = ("limit_range", "limit_speed", "blend_chunks")
-# These send something off the machine, so no run takes them over from another.
+# These send something off the machine, so no run inherits them from another.
 UPLOADS = ("policy.push_to_hub", "wandb.enable", "trackio.space_id")
 # These describe a launch, so a saved policy leaves them out.
 LAUNCH_FIELDS = (
@@ -28,7 +28,7 @@ LAUNCH_FIELDS = (
 @dataclass
 class NormalizationConfig(Group):
     VISUAL: Literal["MEAN_STD", "IDENTITY"] = architecture(
-        "MEAN_STD", "Pixels: ImageNet's mean and deviation, or 0 to 1."
+        "MEAN_STD", "Pixels: ImageNet's mean and standard deviation, or 0 to 1."
     )
     STATE: Scaling = architecture("MEAN_STD", "How state columns are scaled.")
     ACTION: Scaling = architecture("MIN_MAX", "How action columns are scaled.")
@@ -39,7 +39,7 @@ class PolicyConfig(Group):
     device: str | None = flag("auto", "auto (CUDA, else MPS, else XPU, else the CPU), cpu, cuda, cuda:1, mps or xpu.")
     path: str | None = flag(None, "Fine-tune this policy: a run, a checkpoint, a policy folder or a Hub id.")
     strict: bool = flag(
-        True, "Refuse data that is not of the fine-tuned policy's robot. false: load the parts that fit."
+        True, "Refuse data from another robot than the fine-tuned policy's. false: load the parts that fit."
     )
     push_to_hub: bool = flag(False, "Upload the finished policy to --policy.repo_id.")
     repo_id: str | None = flag(None, "The Hub repository to upload to.")
@@ -49,17 +49,17 @@ class PolicyConfig(Group):
 
     n_obs_steps: int = architecture(
         2,
-        "Observed steps that the policy sees. Unset: 1, or 2 with state_movement.",
+        "Observed timesteps that the policy sees. Unset: 1, or 2 with state_movement.",
         is_derived=True,
         at_least=1,
         at_most=1000,
     )
     n_action_pred_token: int = architecture(
-        1, "Chunks predicted in training, from the newest step on.", at_least=1, at_most=1000
+        1, "Chunks predicted in training, from the newest timestep on.", at_least=1, at_most=1000
     )
     action_chunk_size: int = architecture(
         8,
-        "Actions in a chunk. Unset: 8 to 100, by the data's rate and episodes.",
+        "Actions in a chunk. Unset: 8 to 100, depending on the data's rate and episodes.",
         is_derived=True,
         at_least=1,
         at_most=1000,
@@ -68,10 +68,11 @@ class PolicyConfig(Group):
         None, "Actions executed from each chunk. Unset: all with per_input tokens, else half.", at_least=1
     )
     n_skipped_actions: int = flag(
-        0, "Actions passed over at the start of each chunk, so that the robot runs ahead.", at_least=0
+        0, "Actions skipped at the start of each chunk, so that the robot runs ahead.", at_least=0
     )
     token_layout: Literal["per_step", "per_input"] = architecture(
-        "per_step", "per_step: one token a step, with the newest frames only. per_input: LeRobot's token per input."
+        "per_step",
+        "per_step: one token per timestep, with the newest images only. per_input: one per input, as in LeRobot.",
     )
     relative_actions: list[int | None] | Literal["auto", "none"] = architecture(
         "auto",
@@ -87,13 +88,13 @@ class PolicyConfig(Group):
     )
     action_kinds: dict[str, Literal["position", "velocity", "switch", "plain", "angle", "quaternion", "rotvec"]] = flag(
         {},
-        "Overrule what a column or a key is found to be, as '{NAME: KIND}': position, velocity, switch, plain, or for "
+        "Override the detected kind of a column or a key, as '{NAME: KIND}': position, velocity, switch, plain, or for "
         "actions and states angle, quaternion or rotvec.",
     )
     relative_states: dict[str, str] = architecture(
-        {}, "Also give each state vector named as a key relative to its value's."
+        {}, "As '{KEY: OTHER}': also give the state vector KEY relative to OTHER."
     )
-    state_movement: bool = architecture(False, "Also give each state column's change since the step before.")
+    state_movement: bool = architecture(False, "Also give each state column's change since the previous timestep.")
     normalization_mapping: NormalizationConfig = field(default_factory=NormalizationConfig)
 
     vision_backbone: str = architecture(
@@ -104,30 +105,28 @@ class PolicyConfig(Group):
     pretrained_backbone_weights: str | None = flag(
         "auto", "A Hub id or a safetensors file. auto: ImageNet's. null: none, and by default the small encoder."
     )
-    use_hues: bool = architecture(
-        True, "Give the default encoder the hue of each part of the image, beside its features."
-    )
+    use_hues: bool = architecture(True, "Give the default encoder the hue of each part of the image as an extra input.")
     use_group_norm: bool = architecture(False, "GroupNorm in place of BatchNorm. Excludes pretrained weights.")
-    spatial_softmax_num_keypoints: int = architecture(32, "Keypoints found in each frame.", at_least=1)
+    spatial_softmax_num_keypoints: int = architecture(32, "Keypoints found in each image.", at_least=1)
     image_size: int | None = architecture(
         None,
-        "Shrink frames to this longer side. Unset: 192 (128 for other encoders), or none with crop_shape; and the "
+        "Shrink images to this longer side. Unset: 192 (128 for other encoders), or none with crop_shape; and the "
         "default encoder enlarges a side of 72 to 143 to 144.",
         at_least=8,
     )
     crop_shape: tuple[int, int] | Literal["auto"] | None = architecture(
-        "auto", "[height, width] cut from the resized frame. auto: 7/8 of each side. null: no crop.", at_least=1
+        "auto", "[height, width] cut from the resized image. auto: 7/8 of each side. null: no crop.", at_least=1
     )
     crop_is_random: bool = flag(
-        True, "Shift the frames at random in training. The default encoder shifts only fixed cameras."
+        True, "Shift the images at random in training. The default encoder shifts only fixed cameras."
     )
     fixed_cameras: dict[str, bool] | bool | None = flag(
-        None, "Whether a camera stands still, as '{KEY: false}', or true or false for all. Unset: as its frames show."
+        None, "Whether a camera is fixed, as '{KEY: false}', or true or false for all. Unset: detected from its images."
     )
 
     n_vqvae_training_steps: int | None = flag(
         None,
-        "Updates that train the tokenizer (phase 1), out of --steps. Unset: 8% to 25%, or 0 if it is kept.",
+        "Training steps of the tokenizer (phase 1), out of --steps. Unset: 8% to 25%, or 0 if it is kept.",
         at_least=0,
     )
     vqvae_n_layers: int = architecture(1, "Residual layers, so codes per chunk.", at_least=1, at_most=64)
@@ -135,19 +134,21 @@ class PolicyConfig(Group):
     vqvae_embedding_dim: int = architecture(32, "Width of a code's vector.", at_least=1)
     vqvae_enc_hidden_dim: int = architecture(128, "Width of the tokenizer's hidden layers.", at_least=1)
 
-    gpt_block_size: int = architecture(64, "The most tokens that the transformer takes.", at_least=1)
+    gpt_block_size: int = architecture(64, "Maximum number of tokens that the transformer takes.", at_least=1)
     gpt_input_dim: int = architecture(128, "Width of a token.", at_least=1)
     gpt_hidden_dim: int = architecture(128, "Width of the transformer.", at_least=1)
     gpt_output_dim: int = architecture(128, "Width of what the heads read.", at_least=1)
     gpt_n_layer: int = architecture(2, "Transformer blocks.", at_least=1, at_most=256)
     gpt_n_head: int = architecture(4, "Attention heads.", at_least=1)
-    sequentially_select: bool = architecture(True, "Choose each code knowing the earlier ones.")
-    bet_softmax_temperature: float = flag(0.5, "Temperature at which codes are drawn; 0 is greedy.", at_least=0)
+    sequentially_select: bool = architecture(True, "Condition each code on the earlier ones.")
+    bet_softmax_temperature: float = flag(0.5, "Temperature at which codes are sampled; 0 is greedy.", at_least=0)
 
     dropout: float = flag(0.0, "Dropout in the transformer.", at_least=0, below=1)
-    state_noise: float = flag(0.03, "Noise on states in training, as a share of each column's deviation.", at_least=0)
-    teacher_forcing: bool = flag(True, "Train offsets and later codes on the true codes, not on drawn ones.")
-    mask_padding: bool = flag(True, "Leave actions repeated past an episode's ends out of the transformer's loss.")
+    state_noise: float = flag(
+        0.03, "Noise on states in training, as a share of each column's standard deviation.", at_least=0
+    )
+    teacher_forcing: bool = flag(True, "Train offsets and later codes on the true codes, not on sampled ones.")
+    mask_padding: bool = flag(True, "Leave the padding beyond an episode's ends out of the transformer's loss.")
     primary_code_loss_weight: float = flag(5.0, "Weight of the first code's loss.", at_least=0)
     secondary_code_loss_weight: float = flag(0.5, "Weight of each later code's loss.", at_least=0)
     offset_loss_weight: float = flag(50.0, "Weight of the predicted chunk's absolute error.", at_least=0)
@@ -155,9 +156,11 @@ class PolicyConfig(Group):
         0.998, "Decay of the weight average that is saved as the policy; 0: none.", at_least=0, below=1
     )
 
-    optimizer_lr: float = flag(3e-3, "Peak rate of phase 2. Unset, with a kept tokenizer: 0.001 at most.", above=0)
+    optimizer_lr: float = flag(
+        3e-3, "Peak learning rate of phase 2. Unset, with a kept tokenizer: 0.001 at most.", above=0
+    )
     optimizer_lr_backbone: float | None = flag(
-        1e-4, "The most that a pretrained encoder's rate reaches, under Adam. null: train it like the rest.", above=0
+        1e-4, "Peak learning rate of a pretrained encoder, with Adam. null: train it like the rest.", above=0
     )
     optimizer_betas: tuple[float, float] = flag((0.9, 0.99), "Adam's betas.", at_least=0, below=1)
     optimizer_eps: float = flag(1e-8, "Adam's epsilon.", above=0)
@@ -170,8 +173,8 @@ class PolicyConfig(Group):
 
     state_push: float = flag(
         0.1,
-        "Push the robot's state off the demonstration in training, by about this share of each column's deviation, "
-        "so that it learns the way back.",
+        "Perturb the robot's state in training, by about this share of each column's standard deviation, so that the "
+        "policy learns to recover.",
         at_least=0,
     )
     smooth_offsets: bool = architecture(True, "Correct a chunk by a smooth curve that codes largely share.")
@@ -184,8 +187,8 @@ class PolicyConfig(Group):
     )
     outline_loss_weight: float = architecture(
         30.0,
-        "Weight of an auxiliary loss that teaches cameras where to look: to predict the rest of the episode from a "
-        "frame. Unset: 30, or 0 with waypoints.",
+        "Weight of the auxiliary loss that predicts the rest of the episode from one image, which teaches the encoder "
+        "where to look. Unset: 30, or 0 with waypoints.",
         is_derived=True,
         at_least=0,
     )
@@ -204,7 +207,7 @@ class PolicyConfig(Group):
     )
     missed_grasp_share: float = flag(
         0.3,
-        "With waypoints: share of the approaches that are shown as after a missed grasp, which teaches a retry.",
+        "With waypoints: share of the approaches that are shown as if a grasp had missed, to teach retrying.",
         at_least=0,
         at_most=1,
     )
@@ -213,7 +216,8 @@ class PolicyConfig(Group):
     )
     joint_blur: float = flag(
         0.2,
-        "With waypoints: noise on the joints that a wrist camera's estimator reads, as a share of their deviation.",
+        "With waypoints: noise on the joints that a wrist camera's estimator reads, as a share of their standard "
+        "deviation.",
         at_least=0,
     )
     action_head: str | None = architecture(None, "An action head that a package registers. Unset: the built-in one.")
@@ -227,22 +231,22 @@ class PolicyConfig(Group):
     goal_keys: list[str] = architecture([], "States or cameras whose value at the episode's end is given as goal.KEY.")
     goal_noise: float = flag(
         0.0,
-        "Noise on goal states in training, as a share of each column's deviation. For demonstrations that end near "
-        "their goal and not on it.",
+        "Noise on goal states in training, as a share of each column's standard deviation. For demonstrations that end "
+        "near their goal rather than on it.",
         at_least=0,
     )
-    limit_range: bool = flag(True, "Keep actions within the demonstrated range, and a twentieth of it on each side.")
-    limit_speed: bool = flag(True, "Move position targets at most a quarter faster than the demonstrations' fastest.")
-    blend_chunks: bool = flag(True, "Glide position targets from one chunk into the next.")
+    limit_range: bool = flag(True, "Keep actions within the demonstrated range, plus 5% on each side.")
+    limit_speed: bool = flag(True, "Move position targets at most 25% faster than the fastest demonstration.")
+    blend_chunks: bool = flag(True, "Blend position targets smoothly from one chunk into the next.")
 
     @property
     def n_frames(self) -> int:
-        """How many of the newest observed steps the cameras contribute to."""
+        """How many of the newest observed timesteps the cameras contribute to."""
         return self.n_obs_steps if self.token_layout == "per_input" else 1
 
     @property
     def query_steps(self) -> range:
-        """The step, counted from the oldest observed one, at which each query's chunk starts."""
+        """The timestep, counted from the oldest observed one, at which each query's chunk starts."""
         return range(self.n_obs_steps - self.n_frames, self.n_obs_steps + self.n_action_pred_token - 1)
 
     @property
@@ -292,7 +296,7 @@ class PolicyConfig(Group):
 
     @property
     def takes_pretrained_weights(self) -> bool:
-        """A package's encoder may take any."""
+        """An encoder from a package may accept any weights."""
         return not self.use_group_norm if self.has_resnet else self.vision_backbone not in ("small", "foreground")
 
     @property

@@ -1,4 +1,4 @@
-"""A config as it may leave this machine."""
+"""Removes private details from a config before it leaves this machine."""
 
 import os
 import re

@@ -36,7 +36,7 @@ class Group:
     Only those override a saved run or policy, so `steps=10_000` differs from leaving `steps` at that default.
     """
 
-    __slots__ = ("_given",)  # A slot, so that `vars` shows settings alone.
+    __slots__ = ("_given",)  # A slot, so that `vars` shows only settings.
     _given: frozenset[str]
 
     def __new__(cls, *values: Any, **named: Any) -> Self:

@@ -18,7 +18,7 @@ import yaml
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
-_DEEPEST = 20
+_MAX_DEPTH = 20
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -66,8 +66,9 @@ def describe(hint: Any) -> str:
     if origin in (list, tuple):
         return f"a {'list' if origin is list else 'pair'} like [a, b], each {describe(args[0])}"
     if origin is dict:
-        limits = f", of numbers, text, true, false and null in up to {_DEEPEST} levels (quote a date)"
-        return "a mapping like '{a: b}'" + limits * (args[1] is Any)
+        limits = f", of numbers, text, true, false and null in up to {_MAX_DEPTH} levels (quote a date)"
+        mapping = "a mapping like '{a: b}'"
+        return mapping + limits if args[1] is Any else mapping
     return _NAMES.get(hint, "null")
 
 
@@ -78,7 +79,7 @@ def coerce(hint: Any, value: Any) -> Any:
         if types.NoneType in options:
             return None
     else:
-        # Words first. Text without brackets is a list only if it can be nothing else.
+        # Try literals first. Text without brackets is a list only if it can be nothing else.
         plain = isinstance(value, str) and not value.startswith("[")
         for option in sorted(
             options, key=lambda o: (not str(o).startswith("typing.Literal"), plain and o not in _NAMES)
@@ -117,8 +118,8 @@ def _coerce_one(hint: Any, value: Any) -> Any:
 
 
 def _guess(value: Any, depth: int = 0) -> Any:
-    """With no type to go by, read numbers, true, false and null, and leave other text alone."""
-    if depth > _DEEPEST or isinstance(value, datetime.date | datetime.time):
+    """With no declared type, read numbers, true, false and null, and leave other text alone."""
+    if depth > _MAX_DEPTH or isinstance(value, datetime.date | datetime.time):
         raise ValueError("train_config.json could not hold it")
     if isinstance(value, dict):
         return {key: _guess(item, depth + 1) for key, item in value.items()}

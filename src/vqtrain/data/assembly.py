@@ -41,7 +41,7 @@ class Request:
     # A trained policy's features, which the data must then supply.
     required: Features | None = None
     handed: Any = None  # a datasets.Dataset, in place of what `dataset` names
-    thins_frames: bool = False  # whether a sample of a long recording's frames will do
+    thins_frames: bool = False  # whether a subset of a long recording's images is enough
     finds_unusual: bool = True
     input_size: InputSize = DEFAULT_INPUT_SIZE
 
@@ -51,36 +51,36 @@ class Request:
 
 
 def load_dataset(request: Request) -> Dataset:
-    """The data with its frames, or an error that lists its problems."""
+    """The data with its images, or an error that lists its problems."""
     return with_frames(survey_dataset(request, Findings()), request)
 
 
 def with_frames(dataset: Dataset, request: Request) -> Dataset:
-    """Says what its survey found, and decodes."""
+    """Print what `survey_dataset` found, then decode the images."""
     findings = dataset.findings
     findings.raise_problems()
     for note in findings.notes:
         console.say(f"Note: {console.one_line(note)}")
-    n_told = len(findings.warnings)
+    n_printed = len(findings.warnings)
     for warning in findings.warnings:  # Now, since decoding may take a while.
         console.warn(warning)
     dataset.frames.open(request.threads, findings)
     findings.raise_problems()
     look_at_frames(dataset, request, findings)
-    for warning in findings.warnings[n_told:]:
+    for warning in findings.warnings[n_printed:]:
         console.warn(warning)
     return dataset
 
 
 def look_at_frames(dataset: Dataset, request: Request, findings: Findings) -> None:
-    """What can be found out only once the frames are open."""
+    """The checks that need the decoded images."""
     dataset.cameras = with_mounts(dataset, request.policy.fixed_cameras)
     if request.finds_unusual:
         find_unusual(dataset, findings)
 
 
 def survey_dataset(request: Request, findings: Findings) -> Dataset:
-    """The sound episodes, not yet decoded; the rest goes in `findings`. Raises where nothing is left to go on with."""
+    """The usable episodes, not yet decoded. Problems go in `findings`. Raises if it cannot continue."""
     findings.already_excluded = request.dataset.exclude_episodes
     config = with_required_keys(request)
     recordings = []
@@ -88,26 +88,26 @@ def survey_dataset(request: Request, findings: Findings) -> Dataset:
     sentences = set[str]()
     try:
         for recording, numbers, seen in read_each(config, request.handed, request.threads, findings):
-            recordings += [recording] if recording else []
+            if recording:
+                recordings.append(recording)
             known |= numbers
             sentences |= seen
     except MissingFeature as error:
         raise UsageError(
             f"{error}\n{_needs(request)} {_renaming(request, error)}" if request.required else str(error)
         ) from error
-    # An episode in a table that cannot be read has no number here, and may well be excluded.
+    # An episode in a table that cannot be read has no number here, but the user may still exclude it.
     for flag in ("episodes",) if findings.has_lost_episodes else ("episodes", "exclude_episodes"):
         if known and (unknown := set(getattr(request.dataset, flag) or []) - known):
             findings.problem(
                 f"--dataset.{flag} names {name_episodes(unknown)}, but the data has {min(known)} to {max(known)}."
             )
     check_choice((config.tasks or []) if sentences else [], sentences)
-    own_name = {new: old for old, new in request.rename_map.items()}
-    wanted = (
-        {own_name.get(v.key, v.key): v for v in request.required.states + request.required.actions if v.is_named}
-        if request.required
-        else {}
-    )
+    name_in_data = {new: old for old, new in request.rename_map.items()}
+    wanted = {}
+    if request.required:
+        required_vectors = request.required.states + request.required.actions
+        wanted = {name_in_data.get(v.key, v.key): v for v in required_vectors if v.is_named}
     for recording in recordings:
         conform(recording, wanted, findings)
         wanted = {vector.key: vector for vector in recording.states + recording.actions if vector.is_named} | wanted
@@ -126,7 +126,7 @@ def survey_dataset(request: Request, findings: Findings) -> Dataset:
         raise UsageError("There is no episode to use: the dataset is empty, or the flags exclude all of it.")
     dataset = _joined(recordings, episodes, sizes, request, findings)
     _attach_frames(dataset, [frame_files[key] for key in sizes], request, findings)
-    _ = dataset.fingerprint, dataset.digests  # Taken now, so that they are of the data as recorded.
+    _ = dataset.fingerprint, dataset.digests  # Computed now, so that they describe the data as recorded.
     _interpret(dataset, request, findings)
     if request.policy.use_tasks:
         check_tasks(dataset, findings)
@@ -138,8 +138,8 @@ def _interpret(dataset: Dataset, request: Request, findings: Findings) -> None:
     """Find what the columns mean. Rotations come first, since a wrap looks like a glitch or a gap."""
     if not dataset.is_imitated.any():
         raise UsageError(
-            f"Every row of {dataset.name} is marked as failed, discarded or driven by a policy. Add demonstrations or "
-            "corrections, or pass --dataset.keep_all_rows=true to imitate these."
+            f"Every timestep of {dataset.name} is marked as failed, discarded or driven by a policy. Add "
+            "demonstrations or corrections, or pass --dataset.keep_all_rows=true to imitate these."
         )
     policy = request.required
     if request.dataset.mend_wild_values:
@@ -161,15 +161,15 @@ def _needs(request: Request) -> str:
 
 
 def _renaming(request: Request, missing: MissingFeature) -> str:
-    """A flag that can be pasted, if the data has a feature to spare."""
+    """Advice with a flag to paste, if the data has an unused feature that could be renamed."""
     assert request.required
     needed = [*request.required.input_keys, *(vector.key for vector in request.required.actions)]
     spare = [key for key in missing.known if key not in needed and key not in request.rename_map]
     if missing.key not in needed or not spare:
         return "Record that too. To train without it, pass --policy.strict=false, which loads the parts that fit."
-    own = max(spare, key=lambda key: difflib.SequenceMatcher(None, key, missing.key).ratio())
-    flag = "--rename_map=" + shell.quoted(shell.mapping(request.rename_map | {own: missing.key}))
-    return f"For another robot, pass --policy.strict=false. If {own} is what it knows as {missing.key}, pass {flag}"
+    closest = max(spare, key=lambda key: difflib.SequenceMatcher(None, key, missing.key).ratio())
+    flag = "--rename_map=" + shell.quoted(shell.mapping(request.rename_map | {closest: missing.key}))
+    return f"For another robot, pass --policy.strict=false. If {closest} is what it knows as {missing.key}, pass {flag}"
 
 
 def _describe(features: Features | Dataset) -> str:
@@ -186,10 +186,10 @@ def with_required_keys(request: Request) -> DatasetConfig:
     required = request.required and request.required.without_goals
     if not required:
         return config
-    own_name = {new: old for old, new in request.rename_map.items()}
+    name_in_data = {new: old for old, new in request.rename_map.items()}
 
     def keys(given: list[str] | None, features: list[Vector] | list[Camera]) -> list[str]:
-        needed = [own_name.get(feature.key, feature.key) for feature in features]
+        needed = [name_in_data.get(feature.key, feature.key) for feature in features]
         return needed if given is None or set(given) == set(needed) else given
 
     return dataclasses.replace(
@@ -215,7 +215,7 @@ def _check_agreement(recordings: list[Recording], findings: Findings) -> None:
                 findings.raise_problems()
                 raise UsageError(
                     f"The datasets disagree in {name}: {first.name} has {value}, and {second.name} has {other}. "
-                    "Train on them apart, or choose what they share with the --dataset.*_keys flags."
+                    "Train on them separately, or choose what they share with the --dataset.*_keys flags."
                 )
 
 
@@ -260,28 +260,32 @@ def _joined(
 
     lengths = {number: len(columns[first.actions[0].key]) for number, columns in episodes.items()}
     ends = np.cumsum(list(lengths.values())).tolist()
-    rows = {n: range(end - length, end) for (n, length), end in zip(lengths.items(), ends, strict=True)}
+    spans = {n: range(end - length, end) for (n, length), end in zip(lengths.items(), ends, strict=True)}
     cameras = [
         Camera.sized_for(rename.get(key, key), size, request.policy, request.input_size) for key, size in sizes.items()
     ]
-    sentences = [s for recording in recordings for n, own in recording.sentences.items() if n in rows for s in own]
+    sentences = []
+    for recording in recordings:
+        for number, episode_sentences in recording.sentences.items():
+            if number in spans:
+                sentences += episode_sentences
     tasks, task_numbers = number_tasks(sentences, request.required.tasks if request.required else [])
-    marks = [recording.marks[n] for recording in recordings for n in recording.episodes if n in rows]
-    roles = np.concatenate([own.roles for own in marks])
-    is_first = np.concatenate([own.follows_a_gap for own in marks])
+    marks = [recording.marks[n] for recording in recordings for n in recording.episodes if n in spans]
+    roles = np.concatenate([mark.roles for mark in marks])
+    is_first = np.concatenate([mark.follows_a_gap for mark in marks])
     if request.dataset.keep_all_rows:
         roles[:] = Role.DEMONSTRATION
         is_first[:] = False
     is_first[1:] |= roles[1:] != roles[:-1]
-    is_first[[own.start for own in rows.values()]] = True
+    is_first[[span.start for span in spans.values()]] = True
     return Dataset(
         name=" + ".join(recording.name for recording in recordings),
         fps=first.fps,
         state_vectors=renamed(first.states),
         action_vectors=renamed(first.actions),
         cameras=cameras,
-        episodes=rows,
-        sources=[[episode for episode in recording.episodes if episode in rows] for recording in recordings],
+        episodes=spans,
+        sources=[[episode for episode in recording.episodes if episode in spans] for recording in recordings],
         state=table(first.states),
         actions=table(first.actions),
         tasks=tasks,
@@ -289,8 +293,8 @@ def _joined(
         roles=roles,
         is_first=is_first,
         findings=findings,
-        frames=FrameStore([], [], rows),
-        own_held_out=[episode for recording in recordings for episode in recording.held_out if episode in rows],
+        frames=FrameStore([], [], spans),
+        own_held_out=[episode for recording in recordings for episode in recording.held_out if episode in spans],
     )
 
 
@@ -301,12 +305,14 @@ def _attach_frames(dataset: Dataset, frame_files: list[list[FrameFile]], request
     if request.required:
         _check_fit(dataset, request, findings)
     else:
-        dataset.cameras = [_with_range(camera, own) for camera, own in zip(dataset.cameras, frame_files, strict=True)]
+        dataset.cameras = [
+            _with_range(camera, files) for camera, files in zip(dataset.cameras, frame_files, strict=True)
+        ]
     for camera in dataset.cameras:
         if camera.visible_share < 0.5:
             findings.warn(
                 f"The crop of {camera.cropped[0]}x{camera.cropped[1]} keeps only {camera.visible_share:.0%} of "
-                f"{camera.key}'s frame. To see the whole scene, pass --policy.crop_shape=auto."
+                f"{camera.key}'s image. To see the whole scene, pass --policy.crop_shape=auto."
             )
     lengths = list(map(len, dataset.episodes.values()))
     stride = frame_stride(dataset.fps, lengths) if request.thins_frames and dataset.cameras else 1

@@ -1,4 +1,4 @@
-"""`vqtrain cache`: the size of what vqtrain keeps on disk, and clearing it. All of it can be made again."""
+"""`vqtrain cache`: the size of what vqtrain keeps on disk, and clearing it. All of it can be rebuilt."""
 
 import contextlib
 import re

@@ -36,21 +36,21 @@ class Dataset:
     state_vectors: list[Vector]
     action_vectors: list[Vector]
     cameras: list[Camera]
-    episodes: dict[int, range]  # each episode's rows
+    episodes: dict[int, range]  # each episode's timesteps
     sources: list[list[int]]  # the episodes of each dataset that was joined
-    state: NDArray[np.float32]  # (rows, S)
-    actions: NDArray[np.float32]  # (rows, A)
+    state: NDArray[np.float32]  # (timesteps, S)
+    actions: NDArray[np.float32]  # (timesteps, A)
     tasks: list[str]
-    task_numbers: NDArray[np.int64]  # (rows,): 0 for none, else the place among `tasks`, from 1
-    roles: NDArray[np.int8]  # (rows,): each a `Role`
-    # (rows,): whether a row begins a stretch, which is a run of rows with no gap, takeover or end of an episode in it.
+    task_numbers: NDArray[np.int64]  # (timesteps,): 0 for none, else the index in `tasks`, counted from 1
+    roles: NDArray[np.int8]  # (timesteps,): each a `Role`
+    # (timesteps,): whether each begins a stretch: a run of timesteps with no gap, takeover or episode end in it.
     is_first: NDArray[np.bool_]
-    findings: Findings  # what reading it turned up
+    findings: Findings  # what was found while reading it
     frames: FrameStore
-    own_held_out: list[int] = field(default_factory=list)  # those that the data itself keeps for validation
+    own_held_out: list[int] = field(default_factory=list)  # the dataset's own validation episodes
     space: ActionSpace = field(default_factory=ActionSpace)  # `state` and `actions` are encoded by it
     goal_keys: list[str] = field(default_factory=list)  # those of the states and cameras that are goals
-    # For a dataset that was cut from another: that one, and each row's place in it.
+    # For a dataset that was cut from another: that dataset, and each timestep's index in it.
     cut_from: tuple["Dataset", NDArray[np.int64]] | None = None
 
     @property
@@ -62,7 +62,7 @@ class Dataset:
         return self.roles <= Role.CORRECTION
 
     def keeping(self, is_kept: NDArray[np.bool_]) -> "Dataset":
-        """With only these rows, and the episodes that have any. A stretch that is kept must keep its first row."""
+        """Only these timesteps, and the episodes that have any. A stretch that is kept must keep its first one."""
         kept = np.flatnonzero(is_kept)
         edges = np.searchsorted(kept, self._edges).tolist()
         return replace(
@@ -84,7 +84,7 @@ class Dataset:
         return np.asarray(np.cumsum(self.is_first)[timesteps] - 1)
 
     def stretch_bounds(self, timesteps: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """The first and the last row of each row's stretch."""
+        """The first and the last timestep of each timestep's stretch."""
         places = np.searchsorted(self._stretch_edges, timesteps, side="right")
         return self._stretch_edges[places - 1], self._stretch_edges[places] - 1
 
@@ -98,23 +98,23 @@ class Dataset:
 
     @functools.cached_property
     def timeline(self) -> Timeline:
-        recorded, own_timesteps = self.cut_from or (self, np.arange(len(self.actions)))
-        timesteps = np.union1d(own_timesteps, np.flatnonzero(recorded.roles == Role.POLICY))
+        recorded, kept = self.cut_from or (self, np.arange(len(self.actions)))
+        timesteps = np.union1d(kept, np.flatnonzero(recorded.roles == Role.POLICY))
         keys = np.stack([recorded.episode_places(timesteps), recorded.task_numbers[timesteps]])
         starts = np.flatnonzero(np.diff(keys, prepend=-1).any(axis=0))
-        places = np.searchsorted(timesteps, own_timesteps)
+        places = np.searchsorted(timesteps, kept)
         return Timeline(
             recorded.state[timesteps], places, places - starts[np.searchsorted(starts, places, "right") - 1]
         )
 
     def is_whole(self, episode: int) -> bool:
-        """Whether a person showed the task in it from start to end, as in no correction."""
+        """Whether a person demonstrated the task from start to end, unlike in a correction."""
         recorded = self.as_recorded
         return bool((recorded.roles[recorded.episodes[episode]] == Role.DEMONSTRATION).mean() > 0.9)
 
     @functools.cached_property
     def digests(self) -> dict[int, str]:
-        """By episode, a name that does not depend on where it lies."""
+        """By episode, an identifier that does not depend on its position in the data."""
         return {e: xxh32_hexdigest(self.actions[timesteps].tobytes()) for e, timesteps in self.episodes.items()}
 
     @functools.cached_property
@@ -123,7 +123,7 @@ class Dataset:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """The same for the same data, wherever it lies."""
+        """The same for the same data, wherever it is stored."""
         digest = hashlib.sha256(self.frames.digest.encode())
         for array in (self._edges, self.state, self.actions):
             digest.update(np.ascontiguousarray(array).ravel().data)
@@ -131,14 +131,14 @@ class Dataset:
 
     @functools.cached_property
     def episodes_by_task(self) -> dict[int, list[int]]:
-        """By task number. An episode of several tasks counts for its longest."""
+        """By task number. An episode with several tasks counts for its longest one."""
         groups: dict[int, list[int]] = {}
         for episode, timesteps in self.episodes.items():
             groups.setdefault(int(np.bincount(self.task_numbers[timesteps]).argmax()), []).append(episode)
         return dict(sorted(groups.items()))
 
     def add_goals(self, keys: list[str]) -> None:
-        """Add a state or a camera `goal.KEY` for each key. In every row it shows the episode's last."""
+        """Add a state or a camera `goal.KEY` for each key. It always holds the episode's last value."""
         vectors = {v.key: v for v in self.state_vectors}
         cameras = {camera.key: camera for camera in self.cameras}
         if unknown := [key for key in keys if key not in vectors and key not in cameras]:
@@ -153,10 +153,10 @@ class Dataset:
         for key in keys:
             if key in vectors:
                 shift = sum(vector.width for vector in self.state_vectors) - int((owners == key).argmax())
-                own = [
+                rotations = [
                     r for r in self.space.state_rotations if r.columns[0] < len(owners) and owners[r.columns[0]] == key
                 ]
-                self.space.state_rotations.extend(replace(r, columns=[c + shift for c in r.columns]) for r in own)
+                self.space.state_rotations.extend(replace(r, columns=[c + shift for c in r.columns]) for r in rotations)
                 self.state_vectors.append(Vector(GOAL + key, [GOAL + name for name in vectors[key].names]))
             else:
                 self.cameras.append(replace(cameras[key], key=GOAL + key))
@@ -170,21 +170,21 @@ class Dataset:
         return self._edges[self.episode_places(timesteps) + 1] - 1
 
     def images_at(self, timesteps: NDArray[np.int64]) -> list[NDArray[np.uint8]]:
-        """Each camera's resized frames at `timesteps` (...), as (..., H, W, 3)."""
+        """Each camera's resized images at `timesteps` (...), as (..., H, W, 3)."""
         if self.cut_from:
             return self.as_recorded.images_at(self.cut_from[1][timesteps])
-        frames = self.frames.take(timesteps)
-        ends = self.frames.take(self._last_timesteps(timesteps)) if len(frames) < len(self.cameras) else []
-        return frames + [ends[source] for source in self.camera_sources[len(frames) :]]
+        images = self.frames.take(timesteps)
+        ends = self.frames.take(self._last_timesteps(timesteps)) if len(images) < len(self.cameras) else []
+        return images + [ends[source] for source in self.camera_sources[len(images) :]]
 
     def with_own_images(self, timesteps: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Those of `timesteps` whose very frames were kept, or all if none's were."""
+        """Those of `timesteps` whose own images are in the frame cache, or all of them if there are none."""
         is_kept = self.frames.is_kept[self.cut_from[1][timesteps] if self.cut_from else timesteps]
         return timesteps[is_kept] if is_kept.any() else timesteps
 
     @property
     def camera_sources(self) -> list[int]:
-        """For each camera, the place of the one that took its frames: its own, unless it is a goal."""
+        """For each camera, the index of the camera that took its images: itself, unless it is a goal."""
         keys = [camera.key for camera in self.cameras]
         return [keys.index(key.removeprefix(GOAL) if key in self.goal_keys else key) for key in keys]
 
@@ -206,18 +206,18 @@ class Dataset:
         )
 
     def episode_places(self, timesteps: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The place of each row's episode among `episodes`."""
+        """The index of each timestep's episode in `episodes`."""
         return np.searchsorted(self._edges, timesteps, side="right") - 1
 
     def windows(self, timesteps: NDArray[np.int64], config: PolicyConfig, with_frames: bool = True) -> Windows:
-        """The sample at each row. A step outside its stretch repeats the nearest row."""
+        """The sample at each timestep. Beyond the ends of its stretch, the nearest timestep is repeated."""
         wanted = timesteps[:, None] + np.arange(config.n_window_actions) - (config.n_obs_steps - 1)
         taken = wanted.clip(*self.stretch_bounds(timesteps[:, None]))
         observed = taken[:, : config.n_obs_steps]
-        frames = self.images_at(observed[:, -config.n_frames :]) if with_frames else []
+        images = self.images_at(observed[:, -config.n_frames :]) if with_frames else []
         state = torch.from_numpy(self.state.take(observed, axis=0))
         task = torch.from_numpy(self.task_numbers[timesteps])
-        observation = Observation(state, list(map(torch.from_numpy, frames)), task=task)
+        observation = Observation(state, list(map(torch.from_numpy, images)), task=task)
         if config.memory_steps:
             ages = config.memory_stride * np.arange(config.memory_steps)[::-1]
             observation = observation._replace(history=torch.from_numpy(self.timeline.before(timesteps, ages)))
@@ -239,13 +239,14 @@ class Split:
     dataset: Dataset
     training: list[int]
     held_out: list[int]
-    # Of both, those that teach what a policy does not know yet: corrections, and what a fine-tune adds.
+    # The episodes of either list that teach what a policy does not know yet: corrections, and what a fine-tune adds.
     new: list[int] = field(default_factory=list)
 
     def on(self, dataset: Dataset) -> "Split":
-        """The same choice, of a dataset that was cut from this one."""
+        """The same split, for a dataset that was cut from this one."""
         return Split(
-            dataset, *([e for e in own if e in dataset.episodes] for own in (self.training, self.held_out, self.new))
+            dataset,
+            *([e for e in episodes if e in dataset.episodes] for episodes in (self.training, self.held_out, self.new)),
         )
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""What reading a dataset turned up: assumptions to mention, and problems that stop training."""
+"""What was found while reading a dataset: assumptions to mention, and problems that stop training."""
 
 import math
 from collections import Counter
@@ -25,14 +25,14 @@ def name_episodes(numbers: Iterable[int]) -> str:
 
 @dataclass
 class Findings:
-    """Collects instead of raising, so that the user hears of everything at once."""
+    """Collects instead of raising, so that the user sees every problem at once."""
 
     already_excluded: list[int] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     bad_episodes: set[int] = field(default_factory=set)
-    # By episode, what speaks against it, each with its severity.
+    # By episode, the reasons why it is unusual, each with its severity.
     reasons: dict[int, dict[str, float]] = field(default_factory=dict)
     n_episodes: int = 0  # of those that could be read
     episode_errors: dict[int, float] = field(default_factory=dict)  # under a trained policy
@@ -62,11 +62,13 @@ class Findings:
         self.reasons.setdefault(int(episode), {})[reason] = severity
 
     def unusual_episodes(self) -> dict[int, list[str]]:
-        """Each one's reasons, worst first. A warning that names most episodes singles out none."""
+        """Each unusual episode's reasons, worst episode first. Warnings that name most episodes are ignored."""
         counts = Counter(reason for reasons in self.reasons.values() for reason in reasons)
         general = {text for text in self.warnings if counts[text] > max(1, self.n_episodes / 2)}
-        own = {e: {r: s for r, s in reasons.items() if r not in general} for e, reasons in sorted(self.reasons.items())}
-        return {e: list(own[e]) for e in sorted(own, key=lambda e: -sum(own[e].values())) if own[e]}
+        specific = {
+            e: {r: s for r, s in reasons.items() if r not in general} for e, reasons in sorted(self.reasons.items())
+        }
+        return {e: list(specific[e]) for e in sorted(specific, key=lambda e: -sum(specific[e].values())) if specific[e]}
 
     def flag_without_unusual(self) -> str:
         return as_flag("dataset.exclude_episodes", sorted({*self.already_excluded, *self.unusual_episodes()}))
@@ -89,12 +91,12 @@ class Findings:
             skipped = sorted({*self.already_excluded, *self.bad_episodes})
             ways.append(f"To go on without those episodes: {as_flag('dataset.exclude_episodes', skipped)}")
         if self.bad_cameras:
-            sound = [camera for camera in self.cameras if camera not in self.bad_cameras]
-            ways.append(f"To go on without those cameras: {as_flag('dataset.camera_keys', sound)}")
+            usable = [camera for camera in self.cameras if camera not in self.bad_cameras]
+            ways.append(f"To go on without those cameras: {as_flag('dataset.camera_keys', usable)}")
         if self.bad_episodes and not ways:
             ways.append(
-                "No episode is sound. If the fault lies in a column that you can do without, name the others with "
-                "--dataset.state_keys and --dataset.camera_keys. Otherwise fetch or mend the files."
+                "No episode is usable. If the problem is in a column that you do not need, name the others with "
+                "--dataset.state_keys and --dataset.camera_keys. Otherwise fetch or fix the files."
             )
         return ways
 

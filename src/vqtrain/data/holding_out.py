@@ -7,12 +7,12 @@ from vqtrain.data.dataset import Dataset, Split
 from vqtrain.errors import UsageError
 
 _FEWEST_EPISODES = 5
-# With a tenth held out, that makes it the third of each ten: never the first, which is often clumsy.
+# With 10% held out, this picks the third of every ten episodes. It avoids the first, which is often clumsy.
 _PHASE = 0.7
 
 
 def split_episodes(dataset: Dataset, config: DatasetConfig, by_task: bool) -> Split:
-    """Each dataset gives its share and, with `by_task`, each task that has two episodes or more."""
+    """Hold out a share of each dataset and, with `by_task`, of each task that has two episodes or more."""
     if (share := config.eval_split) is None:
         if 0 < len(dataset.own_held_out) < len(dataset.episodes):
             return dataset.holding_out(dataset.own_held_out)
@@ -28,7 +28,7 @@ def split_episodes(dataset: Dataset, config: DatasetConfig, by_task: bool) -> Sp
 
 
 def _spread(dataset: Dataset, tasks: list[list[int]], share: float) -> list[int]:
-    """An episode's fate depends only on how many of its kind came before, so adding data changes none."""
+    """The choice depends only on an episode's position in its task and dataset, so adding data never changes it."""
 
     def picks(episodes: list[int]) -> list[int]:
         counts = [math.floor(round(n * share + _PHASE, 6)) for n in range(len(episodes) + 1)]
@@ -42,13 +42,18 @@ def _spread(dataset: Dataset, tasks: list[list[int]], share: float) -> list[int]
     }
     held_out = []
     for task in tasks:
-        groups = [
-            [e for e in source if e in usable] for source in (sorted({*task} & {*own}) for own in dataset.sources)
-        ]
+        sources = [sorted({*task} & {*source}) for source in dataset.sources]
+        groups = [[e for e in source if e in usable] for source in sources]
         everyone = [episode for group in groups for episode in group]
-        chosen = [e for group in groups for e in picks(group)] or (everyone[1:][:2][-1:] if share else [])
-        held_out += chosen[len(tasks) > 1 and len(chosen) == len(everyone) :]
-    return held_out or (picks(sorted(usable)) or sorted(usable)[-1:] if share else [])
+        chosen = [e for group in groups for e in picks(group)]
+        if share and not chosen:
+            chosen = everyone[1:3][-1:]  # The third episode, or else the second.
+        if len(tasks) > 1 and len(chosen) == len(everyone):
+            chosen = chosen[1:]  # Every task keeps an episode to train on.
+        held_out += chosen
+    if share and not held_out:
+        return picks(sorted(usable)) or sorted(usable)[-1:]
+    return held_out
 
 
 def _last(dataset: Dataset, tasks: list[list[int]], share: float) -> list[int]:

@@ -1,4 +1,4 @@
-"""What a reader makes of one dataset, whatever its format."""
+"""What a reader returns for one dataset, whatever its format."""
 
 import enum
 from dataclasses import dataclass, field
@@ -10,11 +10,11 @@ from vqtrain.config.features import Vector
 from vqtrain.data.frames.frame_file import FrameFile
 
 Columns = dict[str, NDArray[np.float32]]
-"""One episode's numbers by feature key, each (rows, width)."""
+"""One episode's numbers by feature key, each (timesteps, width)."""
 
 
 class Role(enum.IntEnum):
-    """What the data says of a row. Only the first two kinds are imitated."""
+    """What the data says about a timestep. Only the first two kinds are imitated."""
 
     DEMONSTRATION = 0
     CORRECTION = enum.auto()
@@ -28,7 +28,7 @@ class Role(enum.IntEnum):
 
 @dataclass
 class Marks:
-    """One episode's, per row."""
+    """One episode's marks, per timestep."""
 
     roles: NDArray[np.int8]
     follows_a_gap: NDArray[np.bool_]
@@ -44,6 +44,6 @@ class Recording:
     actions: list[Vector]
     cameras: dict[str, list[FrameFile]]
     episodes: dict[int, Columns]
-    sentences: dict[int, list[str]]  # each row's task; empty text where the dataset does not say
-    held_out: list[int] = field(default_factory=list)  # the episodes that the dataset itself keeps for validation
+    sentences: dict[int, list[str]]  # each timestep's task; empty text where the dataset does not say
+    held_out: list[int] = field(default_factory=list)  # the dataset's own validation episodes
     marks: dict[int, Marks] = field(default_factory=dict)

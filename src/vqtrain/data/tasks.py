@@ -17,10 +17,12 @@ _MOST_COMPARED = 300
 
 
 def number_tasks(sentences: list[str], known: list[str]) -> tuple[list[str], NDArray[np.int64]]:
-    """The `known` tasks, then the new ones as first spelled; and each sentence's place among them, from 1."""
-    book = TaskNumbers(known)
-    numbers = {own: book.find(own) or book.add(own) for own in dict.fromkeys(sentences) if plain(own)}
-    return book.tasks, np.array([numbers.get(sentence, 0) for sentence in sentences], np.int64)
+    """The `known` tasks, then the new ones as first written; and each sentence's number among them, from 1."""
+    task_numbers = TaskNumbers(known)
+    numbers = {
+        text: task_numbers.find(text) or task_numbers.add(text) for text in dict.fromkeys(sentences) if plain(text)
+    }
+    return task_numbers.tasks, np.array([numbers.get(sentence, 0) for sentence in sentences], np.int64)
 
 
 def check_choice(chosen: list[str], seen: set[str]) -> None:
@@ -56,7 +58,7 @@ def check_tasks(dataset: Dataset, findings: Findings) -> None:
 
 
 def _is_typo(first: str, second: str) -> bool:
-    """A slip in spacing, in punctuation, or in one letter of a word. A number is never a slip."""
+    """Whether they differ only in spacing, punctuation or one letter of a word. A different number is never a typo."""
     if [*filter(str.isalnum, first)] == [*filter(str.isalnum, second)]:
         return True
     ours = first.split()

@@ -32,12 +32,12 @@ def with_demo_written(config: DatasetConfig) -> DatasetConfig:
         root.parent.mkdir(parents=True, exist_ok=True)
         with lock_at(root.parent / ".lock").acquire(timeout=-1):
             if not root.exists():
-                aside = root.with_suffix(PARTIAL)
-                shutil.rmtree(aside, ignore_errors=True)
-                _write(aside)
-                for path in aside.rglob("*"):
+                partial = root.with_suffix(PARTIAL)
+                shutil.rmtree(partial, ignore_errors=True)
+                _write(partial)
+                for path in partial.rglob("*"):
                     flush(path)
-                rename(aside, root)
+                rename(partial, root)
     except OSError as error:
         raise UsageError(
             f"Cannot write the demo's data in {root}: {error}. Set VQTRAIN_CACHE to another folder."

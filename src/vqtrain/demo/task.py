@@ -53,7 +53,12 @@ class Detour(gymnasium.Env[Any, Any]):
             self.side = "left" if self.position[0] < _OBSTACLE[0] else "right"
         crashed = bool(np.linalg.norm(self.position - _OBSTACLE) < _OBSTACLE_RADIUS)
         arrived = bool(np.linalg.norm(self.position - self.goal) < _GOAL_RADIUS)
-        outcome = "crashed" if crashed else f"arrived by the {self.side}" if arrived else "timed out"
+        if crashed:
+            outcome = "crashed"
+        elif arrived:
+            outcome = f"arrived by the {self.side}"
+        else:
+            outcome = "timed out"
         return self._observe(), float(arrived), crashed or arrived, False, {"is_success": arrived, "outcome": outcome}
 
     def _observe(self) -> Observation:

@@ -1,1 +1,1 @@
-"""What the columns mean, from their names first and then from their numbers. Start at `space.py`."""
+"""Infers what the columns mean, first from their names and then from their values. Start at `space.py`."""

@@ -1,4 +1,4 @@
-"""Telling positions from velocities and switches, and finding the state column that each one drives."""
+"""Classifies actions as positions, velocities or switches, and finds the state column that each one drives."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,22 +7,23 @@ from vqtrain.data.action_space.columns import Signals
 from vqtrain.runtime.action_space import Joint
 
 _VELOCITY = r"q?vel|velocity|velocities|speed|deltas?|twist|d[xyz]"
-# Records of what the robot was told or felt, and not of where it is.
+# Columns that record commands or forces, not where the robot is.
 _NO_POSE = _VELOCITY + r"|actions?|prev|previous|last|command|cmd|target|effort|torque|current"
 _TIMESTEPS_COMPARED = 20_000
 _LONGEST_DELAY = 5
 # A position is this much closer to its state column than to its own median.
 _LARGEST_GAP = 0.7
-# Two joints can move alike, so the column in the action's own place may be this much further.
+# Two joints can move alike, so the action's counterpart (see `_counterpart`) may be this much further away.
 _ALLOWANCE = 3
-# How well a movement must follow a velocity: that of the action's own column, and of any other.
-_OWN_CORRELATION = 0.5
+# Minimum correlation of a velocity with a column's movement: for the action's counterpart, and for any other column.
+_COUNTERPART_CORRELATION = 0.5
 _OTHER_CORRELATION = 0.75
 _UNIT_FACTORS = (1.0, np.pi / 180, 180 / np.pi, 1e-3, 1e3)
 
 
 def _correlations(first: NDArray[np.float64], second: NDArray[np.float64]) -> NDArray[np.float64]:
-    first, second = ((own - own.mean(axis=0)) / (own.std(axis=0) + 1e-30) for own in (first, second))
+    first = (first - first.mean(axis=0)) / (first.std(axis=0) + 1e-30)
+    second = (second - second.mean(axis=0)) / (second.std(axis=0) + 1e-30)
     return np.asarray(first.T @ second / len(first))
 
 
@@ -45,20 +46,21 @@ class JointFinder:
     def _moves(self, delay: int) -> NDArray[np.float64]:
         return np.asarray(self.state.values[self.timesteps + delay + 1] - self.state.values[self.timesteps + delay])
 
-    def _namesake(self, action: int) -> int | None:
+    def _same_name(self, action: int) -> int | None:
         name = self.actions.names[action]
         return self.state.names.index(name) if name in self.state.names else None
 
-    def _own(self, action: int) -> int:
-        """The state column of the same name, or else in the same place, where there may be none."""
-        return action if (namesake := self._namesake(action)) is None else namesake
+    def _counterpart(self, action: int) -> int:
+        """The state column with the same name, or else with the same index, which may be out of range."""
+        column = self._same_name(action)
+        return action if column is None else column
 
     def _may_be(self, kind: str) -> list[int]:
         def allows(action: int) -> bool:
             if (given := self.actions.forced.get(action)) in ("position", "velocity", "switch", "plain"):
                 return given == kind
             levels = self.actions.levels(action)
-            if kind == "velocity":  # A key or a pad gives few values too, with a rest between the two directions.
+            if kind == "velocity":  # A key or a gamepad gives few values too, with 0 between the two directions.
                 return not levels or (0 in levels and levels[0] < 0 < levels[-1])
             return not levels and not self.actions.is_named(action, _VELOCITY)
 
@@ -70,24 +72,24 @@ class JointFinder:
     def find(self) -> list[Joint]:
         if self.n_delays and self.poses:
             self._pair_positions()
-            self._pair_velocities(is_own=True)
+            self._pair_velocities(is_counterpart=True)
             self._pair_recalibrated()
-            self._pair_velocities(is_own=False)
+            self._pair_velocities(is_counterpart=False)
             self._pair_idle()
         return [self.joints.get(action) or self._unpaired(action) for action in range(len(self.actions.names))]
 
     def _pair_positions(self) -> None:
         for action in self._may_be("position"):
             values = self.commands[:, action]
-            own = self._own(action)
+            counterpart = self._counterpart(action)
             gaps = np.abs(self.readings - values[:, None]).mean(axis=0)
             gaps[gaps >= _LARGEST_GAP * np.abs(values - np.median(values)).mean()] = np.inf
-            gaps[own : own + 1] /= _ALLOWANCE
-            column = own if self._namesake(action) is not None else min(self.poses, key=gaps.__getitem__)
+            gaps[counterpart : counterpart + 1] /= _ALLOWANCE
+            column = counterpart if self._same_name(action) is not None else min(self.poses, key=gaps.__getitem__)
             if np.isfinite(gaps[column]):
                 self.joints[action] = self._position(action, column, is_alike=True)
-        # A record of the last action resembles it as a joint would. But then the action moves other columns.
-        unnamed = [a for a in self.joints if self._namesake(a) is None and a not in self.actions.forced]
+        # A column that stores the previous action looks like a joint. But then the action also moves other columns.
+        unnamed = [a for a in self.joints if self._same_name(a) is None and a not in self.actions.forced]
         moves_others = self.follows.max(axis=0)[unnamed][:, self._undriven()].max(axis=1, initial=0) > 0.9
         if 2 * moves_others.sum() > len(unnamed):
             self.poses = self._undriven()
@@ -110,7 +112,7 @@ class JointFinder:
     def _position(self, action: int, column: int, is_alike: bool) -> Joint:
         values = self.commands[:, action]
         (_, scale, offset, scatter) = self._fit(action, column)
-        if is_alike and scale != 1:  # As with a gripper that a thing holds open.
+        if is_alike and scale != 1:  # For example, a gripper that an object holds open.
             scale = 1.0
             offset = 0.0
         if abs(offset) < max(0.03 * np.ptp(values), 3 * scatter if is_alike else 0):
@@ -118,15 +120,20 @@ class JointFinder:
         gap = values - scale * self.readings[:, column] - offset
         gap -= gap.mean()
         slope = float(scale * gap @ self._moves(0)[:, column] / (gap @ gap + 1e-30))
-        # An action that equals the state was copied from it, and tells nothing of the lag.
+        # An action that equals the state was copied from it, and says nothing about the lag.
         return Joint("position", column, float(min(slope, 1)) if slope > 0.02 else 1.0, scale=scale, offset=offset)
 
-    def _pair_velocities(self, is_own: bool) -> None:
+    def _pair_velocities(self, is_counterpart: bool) -> None:
         strengths = np.abs(self.follows).max(axis=0)
-        pairs = [(a, s) for a in self._may_be("velocity") for s in self.poses if (s == self._own(a)) == is_own]
+        pairs = [
+            (a, s)
+            for a in self._may_be("velocity")
+            for s in self.poses
+            if (s == self._counterpart(a)) == is_counterpart
+        ]
         for action, column in sorted(pairs, key=lambda pair: -strengths[pair]):
-            is_strong = strengths[action, column] > (_OWN_CORRELATION if is_own else _OTHER_CORRELATION)
-            is_pose = is_own and action not in self.actions.forced and self._is_a_target(action, column)
+            is_strong = strengths[action, column] > (_COUNTERPART_CORRELATION if is_counterpart else _OTHER_CORRELATION)
+            is_pose = is_counterpart and action not in self.actions.forced and self._is_a_target(action, column)
             if is_strong and not is_pose and action not in self.joints and column in self._undriven():
                 values = self.commands[:, action]
                 moves = self._moves(np.abs(self.follows[:, action, column]).argmax())
@@ -134,7 +141,7 @@ class JointFinder:
                 self.joints[action] = Joint("velocity", column, float(gain), self.actions.levels(action))
 
     def _is_a_target(self, action: int, column: int) -> bool:
-        """Whether an action that correlates with its joint's movement is a position all the same."""
+        """Whether an action that correlates with its joint's movement is still a position."""
         # A joint that moves steadily away from home speeds up as it goes.
         if self._fit(action, column)[0] > 0.97:
             return True
@@ -147,19 +154,23 @@ class JointFinder:
     def _pair_recalibrated(self) -> None:
         """Joints that follow their actions with another offset, sign or unit."""
         for action in self._may_be("position"):
-            least = 0.97 if self._namesake(action) is None else 0.9
-            if (own := self._own(action)) in self._undriven() and self._fit(action, own)[0] > least:
-                self.joints[action] = self._position(action, own, is_alike=False)
+            min_correlation = 0.97 if self._same_name(action) is None else 0.9
+            column = self._counterpart(action)
+            if column in self._undriven() and self._fit(action, column)[0] > min_correlation:
+                self.joints[action] = self._position(action, column, is_alike=False)
 
     def _pair_idle(self) -> None:
-        """A joint that hardly moves cannot be seen to follow. It is taken to, if it sits by its target as others do."""
-        if moving := [
-            a for a, joint in self.joints.items() if joint.kind == "position" and joint.state == self._own(a)
-        ]:
-            near = 0.1 * np.median(np.ptp(self.commands[:, moving], axis=0))
-            for action in (a for a in self._may_be("position") if self._own(a) in self._undriven()):
-                if np.abs(self.commands[:, action] - self.readings[:, self._own(action)]).max() < near:
-                    self.joints[action] = Joint("position", self._own(action))
+        """Pair a joint that barely moves, and so shows no correlation, if it stays near its target like the others."""
+        moving = [
+            a for a, joint in self.joints.items() if joint.kind == "position" and joint.state == self._counterpart(a)
+        ]
+        if not moving:
+            return
+        near = 0.1 * np.median(np.ptp(self.commands[:, moving], axis=0))
+        for action in self._may_be("position"):
+            column = self._counterpart(action)
+            if column in self._undriven() and np.abs(self.commands[:, action] - self.readings[:, column]).max() < near:
+                self.joints[action] = Joint("position", column)
 
     def _unpaired(self, action: int) -> Joint:
         levels = self.actions.levels(action)
@@ -180,6 +191,6 @@ class JointFinder:
         rests_at_zero = values.min() < 0 < values.max() and np.mean(np.abs(values) < 0.02 * span) > 0.25
         among_velocities = any(joint.kind == "velocity" for joint in self.joints.values())
         is_position = self.actions.is_named(action, "q?pos|position") or not (rests_at_zero or among_velocities)
-        # A target that leaps is a position too if its name says so, and must not go without a speed limit.
+        # A target that jumps is still a position if its name says so, and it needs a speed limit.
         is_named = self.actions.is_named(action, "q?pos|position") and not among_velocities
         return Joint("position" if given or is_named or (is_smooth and is_position) else "plain")

@@ -7,7 +7,7 @@ import numpy as np
 from vqtrain.data.action_space.columns import Signals
 from vqtrain.runtime.action_space import ActionSpace, Joint
 
-# Not the very largest step, or one glitch would lift the limit.
+# Not the maximum, because one glitch would then raise the limit.
 _STEP_QUANTILE = 0.999
 
 
@@ -16,7 +16,7 @@ def with_limits(space: ActionSpace, actions: Signals, state: Signals, fps: float
     values = actions.values
     if not len(timesteps):
         return space
-    # The median of each three rows takes out a lone glitch, and leaves a movement as fast as it was.
+    # A median over three timesteps removes a single glitch without slowing real movements.
     smooth = values.copy()
     middles = actions.timesteps_with(2) + 1
     smooth[middles] = np.median([space.short_way(values[middles + n], values[middles]) for n in (-1, 0, 1)], axis=0)
@@ -32,20 +32,20 @@ def with_limits(space: ActionSpace, actions: Signals, state: Signals, fps: float
 
     def limited(action: int, joint: Joint) -> Joint:
         if joint.kind == "position":
-            # A joint that never moved may have to be brought to its place, as slowly as the slowest of the others.
+            # A joint that never moved may still have to reach its position. It gets the slowest joint's limit.
             step = largest.get(action, min(largest.values(), default=None))
             return replace(joint, largest_step=step, largest_lag=None if joint.state is None else float(lags[action]))
         if joint.kind != "velocity" or joint.state is None or joint.state in endless:
             return joint
         readings = state.values[:, joint.state]
-        ways = np.cumsum(np.append(0, joint.gain * values[:, action]))
+        travel = np.cumsum(np.append(0, joint.gain * values[:, action]))
         low = float(readings.min())
         high = float(readings.max())
         overrun = 0.0
         # Pressing on the table asks for a move that never happens, and must stay allowed.
         for n_steps in np.geomspace(1, max(1, fps), 6, dtype=int).tolist():
             starts = actions.timesteps_with(n_steps - 1)
-            ends = readings[starts] + ways[starts + n_steps] - ways[starts]
+            ends = readings[starts] + travel[starts + n_steps] - travel[starts]
             overrun = max(overrun, float(np.maximum(ends - high, low - ends).max(initial=0)))
         return replace(joint, poses=[low, high], overrun=overrun)
 
@@ -53,7 +53,7 @@ def with_limits(space: ActionSpace, actions: Signals, state: Signals, fps: float
 
 
 def widened(new: Joint, known: Joint) -> Joint:
-    """`new`, allowing all that a policy's earlier data did."""
+    """`new`, with limits that also cover a policy's earlier data."""
 
     def larger(first: float | None, second: float | None) -> float | None:
         return max((value for value in (first, second) if value is not None), default=None)

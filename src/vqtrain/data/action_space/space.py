@@ -1,4 +1,4 @@
-"""A dataset's `ActionSpace`: found once, said in words, and stored in the policy."""
+"""A dataset's `ActionSpace`: inferred once, described for the user, and stored in the policy."""
 
 from dataclasses import replace
 
@@ -39,35 +39,34 @@ def _signals(dataset: Dataset, kinds: dict[str, str]) -> tuple[Signals, Signals]
 
 
 def find_representation(dataset: Dataset, kinds: dict[str, str], policy: Features | None) -> ActionSpace:
-    """The rotations alone. Those of a trained `policy` stay, since it has learned in their spelling."""
+    """Only the rotations. Those of a trained `policy` are kept, because it has learned their representation."""
     (actions, state) = _signals(dataset, kinds)
     known = policy.space if policy else ActionSpace()
-    of_states = find_rotations(state, [own for own in known.state_rotations if max(own.columns) < len(state.names)])
+    kept = [rotation for rotation in known.state_rotations if max(rotation.columns) < len(state.names)]
+    state_rotations = find_rotations(state, kept)
     found = find_rotations(actions, known.rotations)
-    found[len(known.rotations) :] = [
-        _like_its_state(own, of_states, actions, state) for own in found[len(known.rotations) :]
-    ]
     n_known = len(known.rotations)
-    found[n_known:] = [own for own in found[n_known:] if not _is_refuted(own, of_states, actions, state)]
-    return ActionSpace([], found, of_states)
+    new = [_like_its_state(rotation, state_rotations, actions, state) for rotation in found[n_known:]]
+    new = [rotation for rotation in new if not _is_refuted(rotation, state_rotations, actions, state)]
+    return ActionSpace([], found[:n_known] + new, state_rotations)
 
 
-def _is_refuted(rotation: Rotation, of_states: list[Rotation], actions: Signals, state: Signals) -> bool:
-    """Whether the joint of the same name or place goes the long way, through values that the target skips."""
+def _is_refuted(rotation: Rotation, state_rotations: list[Rotation], actions: Signals, state: Signals) -> bool:
+    """Whether the joint with the same name or index goes the long way, through values that the target skips."""
     column = rotation.columns[0]
     if rotation.kind != "angle" or not rotation.wraps or column in actions.forced:
         return False
-    reading = _own_reading(column, actions, state)
-    if reading is None or any(reading in other.columns and other.wraps for other in of_states):
+    reading = _matching_column(column, actions, state)
+    if reading is None or any(reading in other.columns and other.wraps for other in state_rotations):
         return False
     gaps = np.abs(actions.values[:, column] - state.values[:, reading])
     return bool(np.median(gaps) < 0.05 * rotation.turn and np.ptp(state.values[:, reading]) > rotation.turn / 2)
 
 
-def _like_its_state(rotation: Rotation, of_states: list[Rotation], actions: Signals, state: Signals) -> Rotation:
-    """A target is learned as its distance from the state that follows it, so the two must be spelled alike."""
+def _like_its_state(rotation: Rotation, state_rotations: list[Rotation], actions: Signals, state: Signals) -> Rotation:
+    """A target is learned as its distance from the state that follows it, so both need the same representation."""
     targets = actions.values[:, rotation.columns]
-    for other in (other for other in of_states if (other.kind, other.turn) == (rotation.kind, rotation.turn)):
+    for other in (other for other in state_rotations if (other.kind, other.turn) == (rotation.kind, rotation.turn)):
         readings = state.values[:, other.columns]
         largest_lag = 0.1 if other.is_endless else 0.02  # A spindle turns fast, so it lags further.
         if np.abs(rotation.nearest(targets, readings) - readings).mean() < largest_lag * rotation.turn:
@@ -76,7 +75,7 @@ def _like_its_state(rotation: Rotation, of_states: list[Rotation], actions: Sign
 
 
 def find_space(dataset: Dataset, config: PolicyConfig, policy: Features | None, findings: Findings) -> ActionSpace:
-    """`dataset` is in the spelling of its `space`, which has no joints yet."""
+    """`dataset` is already in the representation of its `space`, which has no joints yet."""
     actions, state = _signals(dataset, dict(config.action_kinds))
     joints = JointFinder(*_unwound(dataset.space, actions, state)).find()
     if isinstance(config.relative_actions, list):
@@ -100,30 +99,32 @@ def find_space(dataset: Dataset, config: PolicyConfig, policy: Features | None, 
 
 
 def _unwound(space: ActionSpace, actions: Signals, state: Signals) -> tuple[Signals, Signals]:
-    """With endless angles counted on past their wrap, so that a joint can be seen to follow its target."""
+    """Unwrap the endless angles, so that a joint's values can be compared with its target's."""
 
     targets = actions.values.copy()
     readings = state.values.copy()
     stretches = np.split(np.arange(len(targets)), np.flatnonzero(np.diff(actions.stretches)) + 1)
     for values, rotations in ((readings, space.state_rotations), (targets, space.rotations)):
-        for angle in (own for own in rotations if own.kind == "angle" and own.is_endless):
+        for angle in (rotation for rotation in rotations if rotation.kind == "angle" and rotation.is_endless):
             column = angle.columns[0]
             for timesteps in stretches:
                 path = np.unwrap(values[timesteps, column], period=angle.turn)
-                if values is targets and (own := _own_reading(column, actions, state)) is not None:
-                    path += angle.turn * np.round((readings[timesteps[0], own] - path[0]) / angle.turn)
+                if values is targets and (reading := _matching_column(column, actions, state)) is not None:
+                    path += angle.turn * np.round((readings[timesteps[0], reading] - path[0]) / angle.turn)
                 values[timesteps, column] = path
     return replace(actions, values=targets), replace(state, values=readings)
 
 
-def _own_reading(action: int, actions: Signals, state: Signals) -> int | None:
-    """The state column of the same name, or else in the same place."""
+def _matching_column(action: int, actions: Signals, state: Signals) -> int | None:
+    """The state column with the same name, or else with the same index."""
     name = actions.names[action]
-    return state.names.index(name) if name in state.names else action if action < len(state.names) else None
+    if name in state.names:
+        return state.names.index(name)
+    return action if action < len(state.names) else None
 
 
 def _merged(new: Joint, known: Joint, values: np.ndarray) -> Joint:
-    """A few short episodes may not show what a policy's own data did."""
+    """A few short episodes may not show everything that the policy's earlier data did."""
     if known.levels:
         is_still_few = new.levels or not np.ptp(values)
         return replace(known, levels=sorted({*known.levels, *values.tolist()})) if is_still_few else new
@@ -143,13 +144,19 @@ def describe_space(features: Features) -> list[list[str]]:
         label = name if joint.state is None or states[joint.state] == name else f"{name} of {states[joint.state]}"
         levels = f" ({' or '.join(f'{level:g}' for level in joint.levels)})" if joint.levels else ""
         groups.setdefault(joint.kind, []).append(label + levels)
-    timesteps = [[kind, ", ".join(labels)] for kind, labels in groups.items()]
-    for title, own, rotations in (("action", names, space.rotations), ("state", states, space.state_rotations)):
-        timesteps += [
-            ["rotation", f"the {title} {', '.join(own[c] for c in rotation.columns)}: {_ROTATIONS[rotation.kind]}"]
+    rows = [[kind, ", ".join(labels)] for kind, labels in groups.items()]
+    for title, column_names, rotations in (
+        ("action", names, space.rotations),
+        ("state", states, space.state_rotations),
+    ):
+        rows += [
+            [
+                "rotation",
+                f"the {title} {', '.join(column_names[c] for c in rotation.columns)}: {_ROTATIONS[rotation.kind]}",
+            ]
             for rotation in rotations
         ]
-    return timesteps
+    return rows
 
 
 def choose_anchors(asked: list[int | None] | str, dataset: Dataset) -> list[int | None]:
@@ -157,12 +164,12 @@ def choose_anchors(asked: list[int | None] | str, dataset: Dataset) -> list[int 
     joints = dataset.space.joints
     n_states = dataset.state.shape[1]
     if isinstance(asked, str):
-        # An idle joint is best told its usual place: a distance would hold it wherever it happens to be.
+        # An idle joint gets an absolute target: a relative one would hold it wherever it happens to be.
         steps = np.abs(dataset.actions - np.median(dataset.actions, axis=0)).mean(axis=0)
         poses = dataset.space.short_way(dataset.space.pose(dataset.state, dataset.actions), dataset.actions)
         gaps = np.abs(poses - dataset.actions).mean(axis=0)
         is_relative = dataset.space.is_followed & (gaps < 0.7 * steps) & (asked == "auto")
-        return [joint.state if own else None for joint, own in zip(joints, is_relative, strict=True)]
+        return [joint.state if relative else None for joint, relative in zip(joints, is_relative, strict=True)]
     if len(asked) != dataset.actions.shape[1] or any(column is not None and column >= n_states for column in asked):
         raise UsageError(
             f"--policy.relative_actions needs {dataset.actions.shape[1]} entries, each null or a state column below "

@@ -1,1 +1,1 @@
-"""Decoding camera frames once, and keeping them behind one `FrameStore`."""
+"""Decodes camera images once, and keeps them behind one `FrameStore`."""

@@ -50,17 +50,17 @@ class FrameCache:
         self._wanted = {key for footage in cameras for key in footage.keys.values()}
 
     def fill(self) -> bool:
-        """Whether every episode is now there. A frame that cannot be decoded is a finding."""
+        """Whether every episode is now there. An image that cannot be decoded is added to the findings."""
         try:
-            self._look()
+            self._scan()
             if self._wanted - self.packs.keys():
                 with self._building():
-                    self._look()  # Another process may have built them meanwhile.
+                    self._scan()  # Another process may have built them meanwhile.
                     self._build()
         except OSError as error:
             raise UsageError(
                 f"Cannot write the frame cache in {cache_folder()}: {error.strerror or error}. "
-                "Make room there, or set VQTRAIN_CACHE to another folder."
+                "Free some space there, or set VQTRAIN_CACHE to another folder."
             ) from error
         return self._wanted <= self.packs.keys()
 
@@ -68,21 +68,21 @@ class FrameCache:
         return [path for path in self.folder.glob("*") if re.fullmatch(pattern, path.name)]
 
     def _oldest_first(self) -> dict[Path, int]:
-        """Each pack's size. Its time of modification is that of its last use."""
+        """Each pack's size. A pack's modification time is the time of its last use."""
         found = []
         for path in self._named(PACK_NAME):
             with contextlib.suppress(FileNotFoundError):
                 found.append((path.stat().st_mtime_ns, path, path.stat().st_size))
         return {path: size for _, path, size in sorted(found)}
 
-    def _look(self) -> None:
+    def _scan(self) -> None:
         for path in reversed(self._oldest_first()):
             if self._wanted - self.packs.keys() and not self._adopt(path):
                 with contextlib.suppress(OSError):
                     path.unlink()
 
     def _adopt(self, path: Path) -> bool:
-        """Use what the pack has of ours. False if it is damaged."""
+        """Use the pack's episodes that we need. False if it is damaged."""
         try:
             pack = Pack(path)
         except (FileNotFoundError, PermissionError):
@@ -101,7 +101,7 @@ class FrameCache:
         return True
 
     def _missing(self, footage: Footage) -> list[int]:
-        """One of each, where episodes have the same frames."""
+        """The episodes that are not cached. Of several with the same images, only one."""
         return list({key: episode for episode, key in footage.keys.items() if key not in self.packs}.values())
 
     def _build(self) -> None:
@@ -112,14 +112,14 @@ class FrameCache:
         self._evict(needed if total <= self.limit else needed / _USUAL_COMPRESSION)
         is_compressed = total > self.limit or needed + _RESERVE > shutil.disk_usage(self.folder).free
         if is_compressed:
-            bound = "its limit, VQTRAIN_CACHE_GB" if total > self.limit else "the room on its disk"
+            bound = "its limit, VQTRAIN_CACHE_GB" if total > self.limit else "the free space on its disk"
             console.say(
                 f"Note: The frames take {console.size_in_words(total)}, which exceeds {bound}, so the cache keeps them "
                 "compressed. The results are the same, and steps a little slower."
             )
         for footage in self.cameras:
             builder = PackBuilder(footage, self._missing(footage), self.n_workers)
-            if builder.n_rows and (path := builder.build(self.folder, is_compressed, self.findings)):
+            if builder.n_timesteps and (path := builder.build(self.folder, is_compressed, self.findings)):
                 self._adopt(path)
         self._evict(0)
 
@@ -134,7 +134,7 @@ class FrameCache:
 
     @contextlib.contextmanager
     def _building(self) -> Iterator[None]:
-        """Hold the cache's lock. Any half-written file is then a dead process's, and is removed."""
+        """Hold the cache's lock. Any half-written file then belongs to a dead process, and is removed."""
         self.folder.mkdir(parents=True, exist_ok=True)
         lock = lock_at(self.folder / ".lock")
         try:

@@ -5,7 +5,7 @@ import itertools
 import os
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -34,7 +34,7 @@ _FRAMES_FOR_AN_ESTIMATE = 64
 
 @dataclass
 class Footage:
-    """One camera's episodes, as they lie in the dataset."""
+    """One camera's episodes, as they are stored in the dataset."""
 
     camera: Camera
     frame_files: list[FrameFile]
@@ -45,7 +45,7 @@ class Footage:
 
     @functools.cached_property
     def keys(self) -> dict[int, int]:
-        """By episode, a digest of all that decides its pixels. Decoders' releases differ in their colours."""
+        """By episode, a digest of everything that affects its pixels. Colours differ between decoder versions."""
         decoders = av.__version__, sorted(av.library_versions.items()), PIL.__version__
         how = _LAYOUT_VERSION, decoders, self.camera.resized, self.camera.depth_range
         return {e: xxh3_64_intdigest(repr((how, held.content(e))).encode()) for e, held in self.holders.items()}
@@ -69,18 +69,18 @@ class PackBuilder:
         ]
         self.reasons: dict[tuple[int, int], str] = {}
         self.n_done = 0
-        self.n_rows = sum(map(len, self.written.values()))
+        self.n_timesteps = sum(map(len, self.written.values()))
         self.lock = threading.Lock()
         self.abandoned = threading.Event()
 
     def build(self, folder: Path, is_compressed: bool, findings: Findings) -> Path | None:
         """The pack of those episodes whose every frame could be decoded, if there are any."""
-        aside = folder / f"{os.getpid()}{PARTIAL}"
-        self.room = shutil.disk_usage(folder).free
+        partial = folder / f"{os.getpid()}{PARTIAL}"
+        self.free_bytes = shutil.disk_usage(folder).free
         try:
             with (
-                aside.open("wb") as file,
-                console.progress(f"Caching {self.footage.camera.key}", self.n_rows) as self.update,
+                partial.open("wb") as file,
+                console.progress(f"Caching {self.footage.camera.key}", self.n_timesteps) as self.update,
                 ThreadPoolExecutor(self.n_workers) as self.resizers,
                 ThreadPoolExecutor(self.n_workers) as readers,
             ):
@@ -90,20 +90,25 @@ class PackBuilder:
                 finally:
                     self.abandoned.set()
                 self._report_gaps(findings)
-                whole = {self.footage.keys[episode] for episode, written in self.written.items() if written.all()}
-                return self.writer.finish(whole) if whole else None
+                complete = {self.footage.keys[episode] for episode, written in self.written.items() if written.all()}
+                return self.writer.finish(complete) if complete else None
         finally:
-            aside.unlink(missing_ok=True)
+            partial.unlink(missing_ok=True)
 
     def _read(self, frame_file: FrameFile) -> None:
         places: dict[int, list[tuple[int, int]]] = {}
         for episode, numbers in frame_file.frames.items():
-            for row, number in enumerate(numbers.tolist()):
-                places.setdefault(number, []).append((episode, row))
+            for timestep, number in enumerate(numbers.tolist()):
+                places.setdefault(number, []).append((episode, timestep))
         n_threads = max(1, self.n_workers // len(self.frame_files))
         frames = frame_file.read(np.array(sorted(places)), n_threads, self.footage.camera.resized)
-        # With no core to spare, a frame is stored at once, while it is still in the processor's cache.
-        each, n_in_flight = (map, 1) if n_threads == 1 else (self.resizers.map, _FRAMES_IN_FLIGHT)
+        # With only one thread, store each image at once, while it is still in the processor's cache.
+        if n_threads == 1:
+            each: Callable[..., Iterator[None]] = map
+            n_in_flight = 1
+        else:
+            each = self.resizers.map
+            n_in_flight = _FRAMES_IN_FLIGHT
         while not self.abandoned.is_set() and (group := list(itertools.islice(frames, n_in_flight))):
             jobs = [(places[number], pixels, frame_file) for number, pixels in group]
             list(each(self._store, *zip(*jobs, strict=True)))
@@ -118,21 +123,22 @@ class PackBuilder:
             self.reasons[places[0]] = first_line(error)
             return
         resized = resize(frame[None], camera.resized)[0].contiguous().numpy()
-        self.writer.add(resized, [(self.footage.keys[episode], row) for episode, row in places])
+        self.writer.add(resized, [(self.footage.keys[episode], timestep) for episode, timestep in places])
         with self.lock:
-            for episode, row in places:
-                self.written[episode][row] = True
+            for episode, timestep in places:
+                self.written[episode][timestep] = True
             self.n_done += len(places)
             self._check_free_space()
             self.update(self.n_done)
 
     def _check_free_space(self) -> None:
-        """Early, from the frames so far: a disk that is filled would also fail other runs' checkpoints."""
-        expected = self.writer.n_bytes / self.n_done * self.n_rows
-        if self.n_done >= min(_FRAMES_FOR_AN_ESTIMATE, self.n_rows) and expected > self.room:
+        """Estimate the final size early, because a full disk would also break other runs' checkpoints."""
+        expected = self.writer.n_bytes / self.n_done * self.n_timesteps
+        if self.n_done >= min(_FRAMES_FOR_AN_ESTIMATE, self.n_timesteps) and expected > self.free_bytes:
             raise UsageError(
                 f"Even compressed, the frames of {self.footage.camera.key} need about "
-                f"{console.size_in_words(expected)}, and the cache's disk has {console.size_in_words(self.room)} free. "
+                f"{console.size_in_words(expected)}, and the cache's disk has "
+                f"{console.size_in_words(self.free_bytes)} free. "
                 "Lower --policy.image_size, choose fewer with --dataset.camera_keys or --dataset.episodes, or set "
                 "VQTRAIN_CACHE to a larger disk."
             )

@@ -1,4 +1,4 @@
-"""Depth maps: LeRobot's codes for them in videos, and the range that a camera's are scaled from."""
+"""Depth maps: how LeRobot encodes them in videos, and the range that each camera's depths are scaled from."""
 
 import contextlib
 import math
@@ -36,7 +36,7 @@ class DepthCodes:
 
 
 def depth_range(frame_files: list[FrameFile]) -> tuple[float, float]:
-    """What holds nearly all readings of a sample of frames. Rounded outwards, so that more episodes seldom move it."""
+    """The range of nearly all readings in a sample of images. Rounded outwards, so that new data rarely changes it."""
     episodes = [(file, episode) for file in frame_files for episode in file.frames]
     readings = [np.zeros(0)]
     for place in np.unique(np.linspace(0, len(episodes) - 1, _EPISODES_SAMPLED).astype(int)):

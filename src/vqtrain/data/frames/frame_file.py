@@ -1,4 +1,4 @@
-"""A file of frames, and which of them each episode's rows show."""
+"""A file of frames, and which frame belongs to each timestep of each episode."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -23,15 +23,15 @@ class FrameFile(ABC):
     path: Path
     size: Size
     digest: str
-    frames: dict[int, NDArray[np.int64]]  # per episode, the frame that each row shows
-    # Whether `read` gives distances, in the dataset's units, and not a picture.
+    frames: dict[int, NDArray[np.int64]]  # per episode, the frame that each timestep shows
+    # Whether `read` gives distances, in the dataset's units, rather than colours.
     is_depth: bool = field(default=False, kw_only=True)
-    # Per episode, the rows whose frames the recorder lost. They show the nearest one.
+    # Per episode, the timesteps whose frames the recorder lost. They use the nearest frame.
     missing: dict[int, NDArray[np.int64]] = field(default_factory=dict, kw_only=True)
 
     @abstractmethod
     def content(self, episode: int) -> str:
-        """A digest of what is stored of one episode's frames. It stays the same when others are added to the file."""
+        """A digest of one episode's stored frames. It stays the same when other episodes are added to the file."""
 
     @abstractmethod
     def read(self, wanted: NDArray[np.int64], n_threads: int, size: Size | None = None) -> Decoded:

@@ -1,4 +1,4 @@
-"""Single frames, as image files or as arrays of any layout."""
+"""Single images, as files or as arrays of any layout."""
 
 import io
 
@@ -14,7 +14,7 @@ _CODECS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 
 
 def decode_image(file: bytes, is_depth: bool) -> Pixels:
-    """Of a 16-bit picture that is no depth map, the top eight bits. Raises ValueError if it is damaged."""
+    """Keeps the top eight bits of a 16-bit image, unless it is a depth map. Raises ValueError if it is damaged."""
     try:
         with Image.open(io.BytesIO(file), formats=_CODECS) as image:
             check_size(image.height, image.width)
@@ -27,7 +27,7 @@ def decode_image(file: bytes, is_depth: bool) -> Pixels:
 
 
 def arrange_image(values: Pixels) -> Pixels:
-    """Channels first, last or absent, as (H, W, channels). Whole floats beyond 1 are levels of 255."""
+    """To (H, W, channels), from channels first, last or absent. Whole floats above 1 are read as 0 to 255."""
     if values.ndim == 2:
         values = values[..., None]
     if values.ndim != 3 or not (values.shape[0] in CHANNEL_COUNTS or values.shape[2] in CHANNEL_COUNTS):
@@ -40,12 +40,12 @@ def arrange_image(values: Pixels) -> Pixels:
 
 
 def cell_digest(cell: object) -> int:
-    """Of a frame as it is stored: bytes or an array. Anything else cannot be decoded, and so is never cached."""
+    """The digest of a stored image: bytes or an array. Anything else cannot be decoded, and so is never cached."""
     if isinstance(cell, np.ndarray):
         return xxh3_64_intdigest(cell.tobytes(), xxh3_64_intdigest(f"{cell.dtype} {cell.shape}".encode()))
     return xxh3_64_intdigest(cell) if isinstance(cell, bytes) else 0
 
 
 def holds_depths(pixels: Pixels) -> bool:
-    """Eight bits or three channels would be a picture of depths, which is used like any other."""
+    """With eight bits or three channels it is only a rendering of depths, and is used like any other image."""
     return pixels.shape[2] == 1 and pixels.dtype != np.uint8

@@ -1,4 +1,4 @@
-"""Facts about files, such as their digests, remembered for as long as the files stay untouched."""
+"""Facts about files, such as their digests, remembered for as long as the files do not change."""
 
 import contextlib
 import hashlib
@@ -17,26 +17,26 @@ from vqtrain.files import PARTIAL, cache_folder, sha256
 Facts = dict[str, NDArray[Any]]
 
 
-def remembered(topic: str, paths: list[Path], work_out: Callable[[], Facts]) -> Facts:
-    # The change time moves with every write, even one that puts the size and the modification time back.
+def remembered(topic: str, paths: list[Path], compute: Callable[[], Facts]) -> Facts:
+    # The change time is updated by every write, even one that restores the size and the modification time.
     identity = [(str(p.absolute()), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for p in paths for s in [p.stat()]]
     memo = cache_folder() / "facts" / hashlib.sha256(repr((topic, identity)).encode()).hexdigest()[:32]
     with contextlib.suppress(OSError, SafetensorError):
         return dict(load(memo.read_bytes()))
-    facts = work_out()
+    facts = compute()
     with contextlib.suppress(OSError):
         memo.parent.mkdir(parents=True, exist_ok=True)
-        aside = memo.with_suffix(f".{os.getpid()}{PARTIAL}")
-        aside.write_bytes(save(facts))
-        aside.replace(memo)
+        partial = memo.with_suffix(f".{os.getpid()}{PARTIAL}")
+        partial.write_bytes(save(facts))
+        partial.replace(memo)
     return facts
 
 
 def digest(paths: list[Path]) -> str:
     """A digest of the files' contents."""
 
-    def work_out() -> Facts:
+    def compute() -> Facts:
         joined = hashlib.sha256("".join(map(sha256, paths)).encode())
         return {"digest": np.frombuffer(joined.digest(), np.uint8)}
 
-    return remembered("digest", paths, work_out)["digest"].tobytes().hex()
+    return remembered("digest", paths, compute)["digest"].tobytes().hex()

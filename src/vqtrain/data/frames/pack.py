@@ -19,7 +19,7 @@ from vqtrain.files import rename
 
 RAW = ".rgb"
 COMPRESSED = ".zst"
-# One for each frame, by episode and then by row. `episode` is a digest of all that decides the episode's pixels.
+# One for each frame, by episode and then by timestep ("row"). `episode` is a digest of all that affects its pixels.
 _ENTRY = np.dtype([(name, "<u8") for name in ("episode", "row", "offset", "length", "checksum")])
 _COUNT_BYTES = 8
 
@@ -28,7 +28,7 @@ Entries = NDArray[np.void]
 
 
 def _compress(frame: Frames) -> bytes:
-    """Without loss, so that a run cannot tell how its frames are kept. Neighbouring colours and rows are much alike."""
+    """Lossless, so that compression never changes a run. Stores differences between channels and between rows."""
     planes = np.moveaxis(frame, 2, 0).copy()
     planes[::2] -= planes[1]
     return bytes(pa.Codec("zstd", 1).compress(np.diff(planes, axis=1, prepend=np.uint8(0)).tobytes()))
@@ -56,7 +56,7 @@ class PackWriter:
         self._lock = threading.Lock()
 
     def add(self, frame: Frames, places: list[tuple[int, int]]) -> None:
-        """`places` are the episodes and rows that show this frame."""
+        """`places` are the episodes and timesteps that use this frame."""
         content = _compress(frame) if self.is_compressed else frame.tobytes()
         checksum = xxh3_64_intdigest(content)
         with self._lock:
@@ -69,10 +69,11 @@ class PackWriter:
         entries = np.array(sorted(entry for entry in self._entries if entry[0] in whole_episodes), _ENTRY)
         self.file.write(entries.tobytes() + len(entries).to_bytes(_COUNT_BYTES, "little"))
         self.file.close()
-        aside = Path(self.file.name)  # Not flushed: what a power cut spoils fails its checksum, and is decoded again.
+        # Not flushed: data that a power cut damages fails its checksum, and is decoded again.
+        partial = Path(self.file.name)
         name = xxh3_128_hexdigest(entries.tobytes()) + (COMPRESSED if self.is_compressed else RAW)
-        rename(aside, aside.with_name(name), patience=30)
-        return aside.with_name(name)
+        rename(partial, partial.with_name(name), patience=30)
+        return partial.with_name(name)
 
 
 def _lock(descriptor: int, is_shared: bool) -> None:
@@ -130,16 +131,16 @@ class Pack:
         """The frames (B, H, W, 3) of these entries."""
         contents = [self._read(offset, length) for offset, length in entries[["offset", "length"]].tolist()]
         if sum(map(len, contents)) < entries["length"].sum():
-            raise self._spoiled("cut short")
+            raise self._damage_error("cut short")
         if self.path.suffix == RAW:
             return np.frombuffer(bytearray().join(contents), np.uint8).reshape(-1, *size, 3)
         try:
             return _expand(contents, size)
         except (OSError, pa.ArrowException) as error:
-            raise self._spoiled("damaged") from error
+            raise self._damage_error("damaged") from error
 
-    def _spoiled(self, how: str) -> RunError:
+    def _damage_error(self, how: str) -> RunError:
         return RunError(
             f"The frame cache's file {self.path} was {how} while in use. Run the command again, with --resume=true "
-            "if it was training: the frames are then decoded afresh."
+            "if it was training: the frames are then decoded again."
         )

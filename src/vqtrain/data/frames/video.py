@@ -1,4 +1,4 @@
-"""Video files: their frames' times, which frame each row shows, and decoding in order."""
+"""Video files: their frames' times, which frame belongs to each timestep, and decoding in order."""
 
 import contextlib
 import functools
@@ -51,7 +51,7 @@ class Index:
 
     size: Size
     times: NDArray[np.float64]  # per frame, in seconds from the first
-    packets: NDArray[np.int64]  # per frame, its packet's place in the file
+    packets: NDArray[np.int64]  # per frame, its packet's index in the file
     is_key: NDArray[np.bool_]  # per frame
     is_cut: bool  # whether the file ends before the frames that it announces
     turns: int  # the quarter turns to the left that its tag asks for; `size` is after them
@@ -64,7 +64,7 @@ class Index:
 
 
 def read_index(path: Path) -> Index:
-    def work_out() -> memo.Facts:
+    def compute() -> memo.Facts:
         with _opened(path) as container:
             stream = container.streams.video[0]
             codec = stream.codec_context
@@ -94,9 +94,9 @@ def read_index(path: Path) -> Index:
                 "is_deep": np.array([bool(form and not form.is_rgb and 8 < form.components[0].bits <= 16)]),
             }
 
-    facts = memo.remembered("video packets", [path], work_out)
+    facts = memo.remembered("video packets", [path], compute)
     turns = int(memo.remembered("rotation", [path], lambda: {"turns": np.array([_turns(path)])})["turns"][0])
-    memo.digest([path])  # Remembered for later: here the file is in the page cache, and we run in parallel.
+    memo.digest([path])  # Computed now for later use, while the file is in the page cache and we run in parallel.
     height, width = facts["size"].tolist()[:: -1 if turns % 2 else 1]
     per_frame = (facts["times"], facts["packets"], facts["is_key"])
     is_cut = bool(facts["is_cut"][0])
@@ -114,7 +114,7 @@ def _turns(path: Path) -> int:
 def match_by_time(
     frame_times: NDArray[np.float64], row_times: NDArray[np.float64], period: float
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The frame nearest to each row, and the few rows that have none near. Raises ValueError if there are more."""
+    """The frame nearest to each timestep, and the timesteps with no frame nearby. Raises ValueError if many are."""
     if not len(frame_times):
         raise ValueError("it has no frames for this episode")
     gaps = np.diff(row_times)
@@ -151,11 +151,11 @@ class VideoFile(FrameFile):
     def read(self, wanted: NDArray[np.int64], n_threads: int, size: Size | None = None) -> Decoded:
         is_wanted = np.zeros(len(self.index.times), bool)
         is_wanted[wanted] = True
-        last_sound = -1
+        last_intact = -1
         for number, frame in self._decode(self._needed_packets(wanted), n_threads):
             # After a damaged frame, all are damaged up to the next key frame, since each is predicted from the last.
-            if not frame.is_corrupt and (self.index.is_key[number] or number == last_sound + 1):
-                last_sound = number
+            if not frame.is_corrupt and (self.index.is_key[number] or number == last_intact + 1):
+                last_intact = number
                 if is_wanted[number]:
                     yield number, functools.partial(self._upright, frame, size)
 
@@ -178,13 +178,13 @@ class VideoFile(FrameFile):
         return self.depth_codes.depths(codes) if self.depth_codes else codes
 
     def _packets_for(self, frames: NDArray[np.int64]) -> slice:
-        """From the key frame before them to the last, so that damage elsewhere does no harm."""
+        """From the key frame before `frames` to the last of them, so that damage elsewhere does no harm."""
         keys = np.flatnonzero(self.index.is_key[: frames.min() + 1])
         packets = self.index.packets[keys[-1] if len(keys) else 0 : frames.max() + 1]
         return slice(packets.min() if len(keys) else 0, packets.max() + 1)
 
     def _needed_packets(self, wanted: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """Those of the episodes, but of a group of pictures whose key frame is all that is wanted, that alone."""
+        """The episodes' packets. Where only the key frame of a group of pictures is wanted, the rest is skipped."""
         index = self.index
         needed = np.zeros(self.index.packets.max() + 1, bool)
         for frames in self.frames.values():
@@ -215,7 +215,8 @@ class VideoFile(FrameFile):
                     continue
                 # The decoder copies pts to the frame, so it can carry the frame's number through.
                 packet.pts = int(number_of_packet[place])
-                pending += [packet.pts] if packet.pts >= 0 else []
+                if packet.pts >= 0:
+                    pending.append(packet.pts)
                 is_last = place + 1 == len(needed) or not needed[place + 1]
                 for sent in (packet, None) if is_last else (packet,):
                     try:

@@ -1,4 +1,4 @@
-"""Telling a source's format from what it holds, and handing it to that format's reader."""
+"""Detects a source's format from its files, and passes it to that format's reader."""
 
 import os
 import re
@@ -29,7 +29,7 @@ _FORMATS = (
 def read_each(
     config: DatasetConfig, handed: Any, n_threads: int, findings: Findings
 ) -> Iterator[tuple[Recording | None, set[int], set[str]]]:
-    """For each dataset: its chosen episodes, if any is sound; the numbers of all of them; and the sentences seen.
+    """For each dataset: its chosen episodes, if any is usable; the numbers of all of them; and the sentences seen.
 
     `handed` is a `datasets.Dataset`, or None for those that `config` names.
     """
@@ -64,8 +64,8 @@ def _open_archive(source: Source, findings: Findings) -> Archive:
     if len(found) > 1 or len({os.path.dirname(file) for file in kinds["HDF5"]}) > 1:
         examples = sorted({files[end] for files in found.values() for end in (0, -1)})
         raise UsageError(f"{source.name} holds several datasets, as {', '.join(examples)} show. Name one, or a list.")
-    if films := ending_in(*video.SUFFIXES) if found else []:
-        findings.warn(f"Videos beside the arrays, such as {films[0]}, are not read.")
+    if found and (videos := ending_in(*video.SUFFIXES)):
+        findings.warn(f"Videos next to the arrays, such as {videos[0]}, are not read.")
     if "zarr" in found:
         return open_replay_buffer(source, findings)
     if "HDF5" in found:
@@ -80,7 +80,7 @@ def _open_archive(source: Source, findings: Findings) -> Archive:
 
 
 def _refuse_part_of_lerobot(source: Source) -> None:
-    """Read as plain tables, it would lose its cameras without a word."""
+    """Read as plain tables, it would silently lose its cameras."""
     is_local = not isinstance(source, HubSource | FileSource)
     near = [parent for parent in source.root.absolute().parents if is_local and os.path.exists(parent / INFO)]
     near += [source.root / file.removesuffix(INFO) for file in source.files if file.endswith(f"/{INFO}")]

@@ -47,13 +47,13 @@ def mark(value: Any, where: str) -> bool | None:
 
 
 def rate(value: Any, where: str) -> float | None:
-    """Timesteps a second, also as "30 Hz", "29,97" or "30000/1001". None if it is unset or not above 0."""
+    """Timesteps per second, also as "30 Hz", "29,97" or "30000/1001". None if it is unset or not above 0."""
     found = number(value)
     if found is None and not _is_unset(value):
         written = re.fullmatch(r"(\d+(?:\.\d*|,\d\d?)?)(?:/([1-9]\d*))?\s*(fps|hz)?", _text(value))
         if not written:
             raise UsageError(
-                f"Cannot read {where}: {_text(value)[:40]!r} is no rate. Write it as a number, such as 30."
+                f"Cannot read {where}: {_text(value)[:40]!r} is not a rate. Write it as a number, such as 30."
             )
         found = float(written[1].replace(",", ".")) / int(written[2] or 1)
     return found if found and found > 0 else None
@@ -64,11 +64,10 @@ def episode_numbers(value: Any, where: str) -> set[int]:
     numbers = set[int]()
     text = "" if _is_unset(value) else re.sub(r"\s*-\s*", "-", _text(value))
     for part in re.findall(r"[^\s,;\[\]()'\"]+", text):
-        if not (found := re.fullmatch(r"(\d{1,9})(?:\.0*)?(?:-(\d{1,6}))?", part)) or int(found[2] or found[1]) < int(
-            found[1]
-        ):
+        found = re.fullmatch(r"(\d{1,9})(?:\.0*)?(?:-(\d{1,6}))?", part)
+        if not found or int(found[2] or found[1]) < int(found[1]):
             raise UsageError(
-                f"Cannot read {where}: {part[:40]!r} is no episode's number. Write a list, such as [3, 4]."
+                f"Cannot read {where}: {part[:40]!r} is not an episode number. Write a list, such as [3, 4]."
             )
         numbers.update(range(int(found[1]), int(found[2] or found[1]) + 1))
     return numbers

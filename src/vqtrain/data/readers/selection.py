@@ -23,7 +23,7 @@ class MissingFeature(UsageError):
 
 
 class EpisodeChoice:
-    """The user's choice, for one of several datasets, whose episodes are numbered on from `offset`."""
+    """The user's choice, for one of several datasets, whose episodes are numbered from `offset`."""
 
     def __init__(self, config: DatasetConfig, offset: int) -> None:
         self.offset = offset
@@ -33,7 +33,7 @@ class EpisodeChoice:
         self.sentences_seen: set[str] = set()
 
     def wants(self, sentences: list[str]) -> bool:
-        """Whether an episode whose rows have these tasks is of a chosen one."""
+        """Whether an episode with these task sentences belongs to a chosen task."""
         self.sentences_seen.update(sentences)
         return self._tasks is None or not self._tasks.isdisjoint(map(words_of, set(sentences)))
 
@@ -43,7 +43,7 @@ class EpisodeChoice:
 
 
 Keys = dict[str, str]
-"""From a policy's name for a feature to the dataset's own."""
+"""Maps the policy's name for a feature to the dataset's name."""
 
 
 @dataclass

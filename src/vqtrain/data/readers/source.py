@@ -93,13 +93,13 @@ def _open_repository(repo_id: str, revision: str | None) -> Source:
     if not hub.is_hub_id(repo_id) or "@" in repo_id:
         raise UsageError(f"--dataset.repo_id takes USER/NAME, not '{repo_id}'. For a folder, use --dataset.root.")
     lerobot_home = Path(os.environ.get("HF_LEROBOT_HOME") or Path(constants.HF_HOME, "lerobot")).expanduser()
-    # LeRobot also leaves copies of the metadata alone.
+    # LeRobot also leaves copies that contain only the metadata.
     has_copy = (lerobot_home / repo_id / INFO).exists() and any((lerobot_home / repo_id).glob("data/**/*.parquet"))
     if has_copy and revision is None:
         console.say(f"Using LeRobot's copy in {lerobot_home / repo_id}. For the Hub's, pass --dataset.revision.")
         return _open_path(lerobot_home / repo_id)
 
-    # The listing is kept, so that offline a file that was never fetched is not taken for one that does not exist.
+    # The listing is kept, so that offline a file that was never fetched is not mistaken for one that does not exist.
     kept = cache_folder() / "hub" / f"{hashlib.sha256(f'{repo_id}@{revision}'.encode()).hexdigest()[:32]}.json"
     try:
         commit, files = _list_repository(repo_id, revision)
@@ -118,9 +118,11 @@ def _open_repository(repo_id: str, revision: str | None) -> Source:
         files = listing["files"]
     if not files:
         raise UsageError(f"{repo_id} is empty. Check the name and --dataset.revision.")
-    lerobots = _snapshot(repo_id, commit, [lerobot_home / "hub"])
-    if lerobots and all((lerobots / file).exists() for file in files if file.startswith(("meta/", "data/", "videos/"))):
-        return _open_path(lerobots)
+    lerobot_copy = _snapshot(repo_id, commit, [lerobot_home / "hub"])
+    if lerobot_copy and all(
+        (lerobot_copy / file).exists() for file in files if file.startswith(("meta/", "data/", "videos/"))
+    ):
+        return _open_path(lerobot_copy)
     first = INFO if INFO in files else files[0]  # Where it is put shows where the others will be.
     return HubSource(repo_id, _download(repo_id, commit, first).parents[first.count("/")], files, commit)
 

@@ -1,4 +1,4 @@
-"""How far apart in time a dataset's rows lie."""
+"""A dataset's rate, and the gaps in its timesteps."""
 
 import math
 
@@ -13,19 +13,19 @@ STEPS = ("frame_index", "frame_idx", "step_index", "step_idx", "step_id", "step"
 # A recorder's loop often runs a little slower than it was told to.
 _USUAL_DRIFT = 0.25
 _OTHER_RATE = 1.6
-# In rows a second. Less is a period in seconds, and more a period in nanoseconds or the rate of a clock.
+# In timesteps per second. A lower value is really a period in seconds; a higher one is in nanoseconds or clock ticks.
 _SLOWEST = 0.2
 _FASTEST = 100_000
 
 
 def frame_rate(archive: Archive, episodes: list[Episode], given: float | None, findings: Findings) -> float:
-    """The declared one if there is one, since timestamps come in many units."""
+    """Prefers the declared rate, because timestamps come in many units."""
     name = archive.name
     declared = archive.fps
     if declared and not _SLOWEST <= declared <= _FASTEST:
         raise UsageError(
             f"{name} declares {declared:g} fps, which no robot is controlled at. Correct fps in its metadata: it is "
-            "the number of rows in a second."
+            "the number of timesteps per second."
         )
     gaps = [np.diff(times) for episode in episodes if (times := episode.clock("timestamp")) is not None]
     period = np.median(np.concatenate(gaps)) if sum(map(len, gaps)) else 0
@@ -50,7 +50,7 @@ def frame_rate(archive: Archive, episodes: list[Episode], given: float | None, f
         return fps
     if not measured:
         raise UsageError(
-            f"{name} does not say how many rows it has a second. Pass that rate, as in --dataset.fps=30. "
+            f"{name} does not say how many timesteps it has per second. Pass that rate, as in --dataset.fps=30. "
             "ACT and ALOHA record at 50, and PushT at 10."
         )
     findings.note(f"{name} declares no rate. Its timestamps say {measured:g} fps.")
@@ -58,7 +58,7 @@ def frame_rate(archive: Archive, episodes: list[Episode], given: float | None, f
 
 
 def mark_lost_timesteps(episodes: dict[int, Episode], marks: dict[int, Marks], findings: Findings) -> None:
-    """Note the rows before which some are missing, and the episodes that ran at another rate than the rest."""
+    """Mark the timesteps that follow a gap, and the episodes that ran at another rate than the rest."""
     for names, what in ((STEPS, "step numbers"), (("timestamp",), "timestamps")):
         clocks = {n: clock for n, episode in episodes.items() if (clock := episode.clock(*names)) is not None}
         gaps = {
@@ -68,19 +68,21 @@ def mark_lost_timesteps(episodes: dict[int, Episode], marks: dict[int, Marks], f
         }
         if not gaps or not (period := np.median(joined := np.concatenate(list(gaps.values())))) > 0:
             continue
-        # One late tick is no lost one, on a clock that wavers anyway.
+        # On a clock that jitters, a late timestep does not mean that one was lost.
         longest = period * (1.5 if np.median(np.abs(joined - period)) < 0.005 * period else 2.5)
-        if odd := [n for n, own in gaps.items() if not 1 / _OTHER_RATE < np.median(own) / period < _OTHER_RATE]:
+        if odd := [
+            n for n, intervals in gaps.items() if not 1 / _OTHER_RATE < np.median(intervals) / period < _OTHER_RATE
+        ]:
             text = (
                 f"The {what} of {name_episodes(odd)} show another rate than the other episodes', so they are left out."
             )
             findings.warn(text, odd)
-        for number, own in gaps.items():
+        for number, intervals in gaps.items():
             if number in odd:
                 marks[number].roles[:] = Role.OTHER_RATE
             else:
-                marks[number].follows_a_gap[1:] |= own > longest
-        if broken := [n for n, own in gaps.items() if n not in odd and (own > longest).any()]:
+                marks[number].follows_a_gap[1:] |= intervals > longest
+        if broken := [n for n, intervals in gaps.items() if n not in odd and (intervals > longest).any()]:
             findings.warn(
-                f"The {what} show that rows are missing from {name_episodes(broken)}. No chunk runs across a gap."
+                f"The {what} show that timesteps are missing from {name_episodes(broken)}. No chunk runs across a gap."
             )

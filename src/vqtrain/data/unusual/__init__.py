@@ -1,1 +1,1 @@
-"""Finding the episodes that spoil a dataset, by comparing each with its fellows. It only advises."""
+"""Finds unusual episodes that may harm training, by comparing each with the others. It only gives advice."""

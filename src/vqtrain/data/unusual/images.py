@@ -1,4 +1,4 @@
-"""What an episode's frames show: a camera that is black, frozen, swapped, or out of step with the joints."""
+"""Checks of an episode's images: a camera that is black, frozen, swapped, or out of sync with the joints."""
 
 from collections.abc import Callable, Iterator
 
@@ -11,28 +11,28 @@ from xxhash import xxh3_128_hexdigest
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.data.frames import memo
-from vqtrain.data.unusual.comparison import Numbers, Suspicion, excess, loneliness, scaled
+from vqtrain.data.unusual.comparison import Anomaly, Numbers, excess, isolation, scaled
 from vqtrain.data.unusual.lag import agreement_curves, moves, out_of_step
 from vqtrain.runtime.thumbnails import BLACK_BELOW
 
-# In levels of 255: what a codec's noise stays below.
+# The upper bound of a codec's noise, in levels from 0 to 255.
 _NOISE = 3
 _SAME_BELOW = 6
 _TIMESTEPS_IN_A_READ = 256
 _GRID = 8
 
 
-def _sum_up(
+def _summarize(
     read: Callable[[NDArray[np.int64]], NDArray[np.uint8]], timesteps: NDArray[np.int64], is_kept: NDArray[np.bool_]
 ) -> memo.Facts:
-    """Per row: whether its frame is black, whether it is new, how much it changes, and a coarse grid's colours."""
+    """Per timestep: whether its image is black, whether it is new, how much it changes, and a coarse colour grid."""
     is_black = []
     is_new = []
     change = []
     cells = []
     recent = list[NDArray[np.int16]]()
     anchor = None
-    # Over two rows or more, as with `moves`.
+    # Over two timesteps or more, as with `moves`.
     kept = timesteps[is_kept]
     n_back = 2 if is_kept.all() else 1
     for part in np.array_split(kept, len(kept) // _TIMESTEPS_IN_A_READ + 1):
@@ -40,13 +40,13 @@ def _sum_up(
         # Halved, which evens out much of a codec's noise.
         halved = F.interpolate(planes, [-(-side // 2) for side in planes.shape[2:]], mode="bilinear")
         cells.append(F.adaptive_avg_pool2d(halved.float(), _GRID).flatten(1).half().numpy())
-        for frame in halved.permute(0, 2, 3, 1).numpy().astype(np.int16):
-            is_black.append(np.count_nonzero(frame >= BLACK_BELOW) < frame.size / 1000)
-            is_new.append(anchor is None or np.abs(frame - anchor).max() >= _SAME_BELOW)
-            anchor = frame if is_new[-1] else anchor
-            recent = [*recent[-n_back:], frame]
-            change.append((np.abs(frame - recent[0]) - _NOISE).clip(min=0).mean())
-    # A row whose frame is not kept lies between two that are.
+        for image in halved.permute(0, 2, 3, 1).numpy().astype(np.int16):
+            is_black.append(np.count_nonzero(image >= BLACK_BELOW) < image.size / 1000)
+            is_new.append(anchor is None or np.abs(image - anchor).max() >= _SAME_BELOW)
+            anchor = image if is_new[-1] else anchor
+            recent = [*recent[-n_back:], image]
+            change.append((np.abs(image - recent[0]) - _NOISE).clip(min=0).mean())
+    # A timestep whose image is not kept is between two that are.
     places = np.interp(timesteps, kept, np.arange(len(kept)))
     before = np.floor(places).astype(int)
     after = np.ceil(places).astype(int)
@@ -66,7 +66,7 @@ class ImageCheck:
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
         self.places = {c.key: place for place, c in enumerate(dataset.cameras) if c.key not in dataset.goal_keys}
-        # The cells are most of it, and are read again where they are needed.
+        # The cells are large, so they are dropped here and read again where they are needed.
         self.facts = {
             key: {e: {n: v for n, v in self._summary(key, e).items() if n != "cells"} for e in dataset.episodes}
             for key in self.places
@@ -74,47 +74,52 @@ class ImageCheck:
         self.state = scaled(dataset.present_state)
 
     def _summary(self, key: str, episode: int) -> memo.Facts:
-        return self.dataset.frames.summary(self.places[key], episode, "sight", _sum_up)
+        return self.dataset.frames.summary(self.places[key], episode, "sight", _summarize)
 
     def warn_of_dead_cameras(self, findings: Findings) -> None:
-        """This needs no fellows."""
+        """This needs no comparison with other episodes."""
         for key, facts in self.facts.items():
             for fault in ("black", "frozen"):
-                if episodes := [episode for episode, own in facts.items() if _dead(own) == fault]:
+                if episodes := [episode for episode, summary in facts.items() if _dead(summary) == fault]:
                     findings.warn(f"{key} is {fault} in {name_episodes(episodes)}.", episodes, severity=5)
 
-    def suspicions(self, episodes: list[int]) -> Iterator[Suspicion]:
+    def anomalies(self, episodes: list[int]) -> Iterator[Anomaly]:
         for key, facts in self.facts.items():
             live = [episode for episode in episodes if not _dead(facts[episode])]
-            # What a camera on the robot sees at the end depends on where the thing lay.
-            endings = [self._endings] * (self.dataset.cameras[self.places[key]].mount != "moving")
-            checks = (self._blackouts, self._views, *endings, *[self._freezes, self._lags] * bool(self.state.size))
-            for check in checks if 2 * len(live) > len(episodes) else ():
+            if 2 * len(live) <= len(episodes):
+                continue
+            checks = [self._blackouts, self._views]
+            # What a camera on the robot sees at the end depends on where the object was.
+            if self.dataset.cameras[self.places[key]].mount != "moving":
+                checks.append(self._endings)
+            if self.state.size:
+                checks += [self._freezes, self._lags]
+            for check in checks:
                 for episode, (severity, reason) in zip(live, check(key, live), strict=True):
                     if severity > 1:
-                        yield Suspicion(episode, float(severity), f"{key} {reason}.")
+                        yield Anomaly(episode, float(severity), f"{key} {reason}.")
 
     def _blackouts(self, key: str, episodes: list[int]) -> Iterator[tuple[float, str]]:
         shares = np.array([self.facts[key][episode]["is_black"].mean() for episode in episodes])
         for share in shares:
-            yield min(5, share / (0.05 + 2 * np.median(shares))), f"is black in {share:.0%} of the rows"
+            yield min(5, share / (0.05 + 2 * np.median(shares))), f"is black in {share:.0%} of the timesteps"
 
     def _views(self, key: str, episodes: list[int]) -> Iterator[tuple[float, str]]:
         views = {other: np.array([facts[e]["view"] for e in episodes]) for other, facts in self.facts.items()}
         gaps = {other: np.abs(views[key] - np.median(views[other], axis=0)).mean(axis=1) for other in views}
-        for place, novelty in enumerate(excess(loneliness(views[key]) + 2 * _NOISE, 3)):
+        for place, novelty in enumerate(excess(isolation(views[key]) + 2 * _NOISE, 3)):
             nearest = min(gaps, key=lambda other: gaps[other][place])
             if gaps[key][place] > 1.5 * gaps[nearest][place] + 0.5:
                 yield 5, f"shows what {nearest} does in the other episodes: the cameras seem swapped"
             else:
                 yield (
                     novelty,
-                    "shows another scene than in the other episodes: it was moved, swapped or lit otherwise",
+                    "shows another scene than in the other episodes: it was moved, swapped or lit differently",
                 )
 
     def _endings(self, key: str, episodes: list[int]) -> Iterator[tuple[float, str]]:
         ends = np.array([self.facts[key][episode]["end"] for episode in episodes])
-        for severity in excess(loneliness(ends) + 1, 2.5):
+        for severity in excess(isolation(ends) + 1, 2.5):
             yield severity, "shows another ending than in the other episodes"
 
     def _state(self, episode: int) -> Numbers:
@@ -125,31 +130,31 @@ class ImageCheck:
         spans = []
         for episode in episodes:
             facts = self.facts[key][episode]
-            ways = np.abs(moves(self._state(episode))).sum(axis=1)
-            picture = np.cumsum(facts["is_new"])
-            unseen = np.bincount(picture, ways * ~(facts["is_new"] | facts["is_black"]))
-            spans.append(np.flatnonzero(picture == max(1, unseen.argmax())))
+            travel = np.abs(moves(self._state(episode))).sum(axis=1)
+            image_numbers = np.cumsum(facts["is_new"])
+            unseen = np.bincount(image_numbers, travel * ~(facts["is_new"] | facts["is_black"]))
+            spans.append(np.flatnonzero(image_numbers == max(1, unseen.argmax())))
             is_long = len(spans[-1]) >= max(4, self.dataset.fps / 2)
-            shares.append(is_long * unseen.max() / max(ways.sum(), 1e-12))
+            shares.append(is_long * unseen.max() / max(travel.sum(), 1e-12))
         # The arm may be out of sight for a while in every episode.
         for share, timesteps in zip(shares, spans, strict=True):
             severity = share / (0.08 + 2 * np.percentile(shares, 70))
-            yield min(5, severity), f"is frozen from row {timesteps[0]} to {timesteps[-1]}, while the arm moves"
+            yield min(5, severity), f"is frozen from timestep {timesteps[0]} to {timesteps[-1]}, while the arm moves"
 
     def _lags(self, key: str, episodes: list[int]) -> Iterator[tuple[float, str]]:
         changes = [self.facts[key][episode]["change"] for episode in episodes]
         states = list(map(self._state, episodes))
         fps = self.dataset.fps
 
-        def work_out() -> memo.Facts:
+        def compute() -> memo.Facts:
             return {
                 "curves": agreement_curves(changes, lambda n: self._summary(key, episodes[n])["cells"], states, fps)
             }
 
-        # The slowest of the checks, so a later start looks it up.
+        # The slowest of the checks, so its result is cached for later runs.
         views = [self.facts[key][episode]["view"] for episode in episodes]
         digests = [xxh3_128_hexdigest(values.tobytes()) for values in (*changes, *views, *states)]
-        return out_of_step(memo.remembered(f"lags {fps} {digests}", [], work_out)["curves"], fps)
+        return out_of_step(memo.remembered(f"lags {fps} {digests}", [], compute)["curves"], fps)
 
 
 def _dead(facts: memo.Facts) -> str | None:

@@ -1,4 +1,4 @@
-"""Finding videos that run early or late: each episode's frames are shifted in time until they best match its joints."""
+"""Finding videos that run early or late: each episode's images are shifted in time until they best match its joints."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,16 +12,16 @@ _LONGEST_SECONDS = 2.0
 _SHORTEST_SECONDS = 0.1
 
 Pair = tuple[Numbers, Numbers]
-"""What the frames say, and what the joints do, each (rows, columns)."""
+"""What the images show, and what the joints do, each (timesteps, columns)."""
 
 
 def moves(values: NDArray[Any]) -> Numbers:
-    """The change over two rows, which cancels the flicker of a key frame in every other one."""
+    """The change over two timesteps, which cancels the flicker of a key frame in every other one."""
     return np.asarray(values.astype(np.float64) - values[(np.arange(len(values)) - 2).clip(min=0)])
 
 
 def _by_speed(changes: list[Numbers], states: list[Numbers]) -> Iterator[Pair]:
-    """The frames change most when the joints move fastest. This holds for a camera on the wrist too."""
+    """The images change most when the joints move fastest. This holds for a camera on the wrist too."""
 
     def speeds(state: Numbers) -> Numbers:
         speed = np.sqrt(np.abs(moves(state)))
@@ -33,7 +33,7 @@ def _by_speed(changes: list[Numbers], states: list[Numbers]) -> Iterator[Pair]:
 
 
 def _by_direction(cells_of: Callable[[int], NDArray[Any]], states: list[Numbers]) -> Iterator[Pair]:
-    """Where the picture darkens and brightens tells which way the joints move, by the other episodes' rule."""
+    """Predicts the joints' direction from where the image darkens and brightens, fitted on the other episodes."""
 
     def products(place: int) -> tuple[Numbers, Numbers, Numbers]:
         seen = moves(cells_of(place))
@@ -50,7 +50,7 @@ def _by_direction(cells_of: Callable[[int], NDArray[Any]], states: list[Numbers]
 
 
 def _agreement(pair: Pair, lags: range) -> Numbers:
-    """At each lag, Fisher's transform of the correlation, under which a step from 0.9 to 0.99 counts for much."""
+    """At each lag, Fisher's transform of the correlation, which makes a rise from 0.9 to 0.99 large."""
     seen, done = (smoothed(values, 3)[2:] for values in pair)
     correlations = np.zeros(len(lags))
     for place, lag in enumerate(lags):
@@ -66,7 +66,7 @@ def _agreement(pair: Pair, lags: range) -> Numbers:
 def agreement_curves(
     changes: list[Numbers], cells_of: Callable[[int], NDArray[Any]], states: list[Numbers], fps: float
 ) -> Numbers:
-    """(episodes, lags). `cells_of` gives an episode's coarse frames (rows, cells) by its place."""
+    """(episodes, lags). `cells_of` gives an episode's coarse images (timesteps, cells) by its index."""
     longest = round(min(_LONGEST_SECONDS * fps, float(np.median(list(map(len, states)))) / 3))
     lags = range(-longest, longest + 1)
     rules = (_by_speed(changes, states), _by_direction(cells_of, states))
@@ -90,5 +90,5 @@ def out_of_step(curves: Numbers, fps: float) -> Iterator[tuple[float, str]]:
         else:
             yield (
                 (usual - fit) / max(0.6, 0.5 * usual, 4 * scatter),
-                "does not show the joints' movements, as if of another episode",
+                "does not show the joints' movements, as if from another episode",
             )

@@ -1,4 +1,4 @@
-"""What an episode's numbers show: a shaky hand, a stuck arm, an early end, another course."""
+"""Checks of an episode's states and actions: a shaky hand, a stuck arm, an early end, a different path."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vqtrain.data.dataset import Dataset
-from vqtrain.data.unusual.comparison import Numbers, Suspicion, excess, loneliness, scaled, smoothed
+from vqtrain.data.unusual.comparison import Anomaly, Numbers, excess, isolation, scaled, smoothed
 
 _TREMOR_SECONDS = 0.3
 _POINTS_ON_A_PATH = 16
@@ -23,7 +23,7 @@ class MotionCheck:
         self.width = max(3, round(_TREMOR_SECONDS * dataset.fps))
         self.path = self.state if self.state.size else self.actions
 
-    def suspicions(self, episodes: list[int]) -> Iterator[Suspicion]:
+    def anomalies(self, episodes: list[int]) -> Iterator[Anomaly]:
         spans = [
             slice(timesteps.start, timesteps.stop) for timesteps in map(self.dataset.episodes.__getitem__, episodes)
         ]
@@ -33,12 +33,12 @@ class MotionCheck:
             self._saturated,
             self._unfollowed,
             self._short,
-            self._astray,
+            self._other_path,
             self._copied,
         ):
             for place, severity, reason in check(spans, episodes):
                 if severity > 1:
-                    yield Suspicion(episodes[place], float(severity), reason)
+                    yield Anomaly(episodes[place], float(severity), reason)
 
     def _still(self, spans: list[slice], episodes: list[int]) -> Iterator[tuple[int, float, str]]:
         robots = list(self.drives.values()) or slice(None)
@@ -51,7 +51,7 @@ class MotionCheck:
                 yield place, 0.15 / max(share, 0.03), f"{reason}: by {share:.0%} of what is usual."
 
     def _worst_columns(self, values: Numbers, floor: float) -> Iterator[tuple[int, float, int, float]]:
-        """Of `values` (episodes, columns): each episode's place, severity, worst column, and its ratio to the usual."""
+        """Per episode of `values` (episodes, columns): index, severity, worst column, and its ratio to the median."""
         usual = np.median(values, axis=0)
         # A column in which hardly anything happens gets the allowance of the others.
         ratios = values / (usual + 0.25 * usual.mean() + floor)
@@ -60,12 +60,12 @@ class MotionCheck:
             yield place, severities[place], column, ratios[place, column]
 
     def _shaky(self, spans: list[slice], episodes: list[int]) -> Iterator[tuple[int, float, str]]:
-        def to_and_fro(actions: Numbers) -> Numbers:
+        def jitter(actions: Numbers) -> Numbers:
             """How much shorter the path gets when smoothed. Only a tremor shortens it; a quick move does not."""
             raw, smooth = (np.abs(np.diff(a, axis=0)).sum(axis=0) for a in (actions, smoothed(actions, self.width)))
             return np.asarray(np.maximum(raw - smooth, 0) / len(actions))
 
-        shakes = np.array([to_and_fro(self.actions[span]) for span in spans])
+        shakes = np.array([jitter(self.actions[span]) for span in spans])
         for place, severity, column, ratio in self._worst_columns(shakes, floor=0.01):
             yield (
                 place,
@@ -80,11 +80,11 @@ class MotionCheck:
 
         def share_pinned(actions: NDArray[np.float32]) -> Numbers:
             is_pinned = np.zeros(actions.shape, bool)
-            for own, limit in zip((actions.min(axis=0), actions.max(axis=0)), limits, strict=True):
+            for extreme, limit in zip((actions.min(axis=0), actions.max(axis=0)), limits, strict=True):
                 # An arm may well rest where it began or ended, and a velocity at zero.
-                is_rest = (own == 0) | ((own != limit) & ((own == actions[0]) | (own == actions[-1])))
-                is_pinned |= (actions == own) & ~is_rest
-            # An arm that rests as a whole, as at its farthest target, is held back by no limit.
+                is_rest = (extreme == 0) | ((extreme != limit) & ((extreme == actions[0]) | (extreme == actions[-1])))
+                is_pinned |= (actions == extreme) & ~is_rest
+            # If the whole arm rests, for example at its farthest target, no limit is holding it back.
             is_moving = (
                 np.diff(actions[:, ~is_switch], axis=0, prepend=np.nan).any(axis=1)
                 | ~self.dataset.space.mask("position").any()
@@ -100,7 +100,7 @@ class MotionCheck:
                 severities[place, column],
                 (
                     f"The actions are saturated: {self.action_names[column]} sits at a limit in "
-                    f"{shares[place, column]:.0%} of the rows, where {usual[column]:.0%} is usual."
+                    f"{shares[place, column]:.0%} of the timesteps, where {usual[column]:.0%} is usual."
                 ),
             )
 
@@ -130,8 +130,8 @@ class MotionCheck:
 
     def _short(self, spans: list[slice], episodes: list[int]) -> Iterator[tuple[int, float, str]]:
         lengths = np.array([span.stop - span.start for span in spans], np.float64)
-        ends = loneliness(self.path[[span.stop - 1 for span in spans]]) + 0.05
-        # A quick demonstration is no fault, so one that is only somewhat short must also end in an odd place.
+        ends = isolation(self.path[[span.stop - 1 for span in spans]]) + 0.05
+        # A quick demonstration is not a problem, so one that is only somewhat short must also end in an odd place.
         severities = np.maximum(
             excess(1 / lengths, 1.8, 3.5), np.minimum(excess(1 / lengths, 1.25, 2), excess(ends, 2.5, 3))
         )
@@ -139,24 +139,24 @@ class MotionCheck:
             yield (
                 place,
                 severity,
-                f"It seems cut short: it has {lengths[place]:.0f} rows, where {np.median(lengths):.0f} are usual.",
+                f"It seems cut short: it has {lengths[place]:.0f} timesteps, where {np.median(lengths):.0f} are usual.",
             )
 
-    def _astray(self, spans: list[slice], episodes: list[int]) -> Iterator[tuple[int, float, str]]:
+    def _other_path(self, spans: list[slice], episodes: list[int]) -> Iterator[tuple[int, float, str]]:
         def path(values: Numbers) -> Numbers:
-            """At even steps of the way, so that pace and pauses do not count."""
+            """Resampled at even distances, so that speed and pauses do not count."""
             values = smoothed(values, self.width)
-            way = np.linalg.norm(np.diff(values, axis=0, prepend=values[:1]), axis=1).cumsum()
-            timesteps = np.searchsorted(way, np.linspace(0, way[-1], _POINTS_ON_A_PATH))
-            return np.asarray(values[timesteps.clip(max=len(way) - 1)])
+            distance = np.linalg.norm(np.diff(values, axis=0, prepend=values[:1]), axis=1).cumsum()
+            timesteps = np.searchsorted(distance, np.linspace(0, distance[-1], _POINTS_ON_A_PATH))
+            return np.asarray(values[timesteps.clip(max=len(distance) - 1)])
 
-        distances = loneliness(np.array([path(self.path[span]) for span in spans])) + 0.05
+        distances = isolation(np.array([path(self.path[span]) for span in spans])) + 0.05
         for place, severity in enumerate(excess(distances, 2.5)):
             yield (
                 place,
                 severity,
                 (
-                    f"It does something else than its fellows: its path is "
+                    f"It does something else than the other episodes: its path is "
                     f"{distances[place] / np.median(distances):.1f} times as far from theirs as is usual."
                 ),
             )

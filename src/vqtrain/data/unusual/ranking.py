@@ -1,4 +1,4 @@
-"""All the checks of episodes, and what they add up to."""
+"""Runs all the checks of episodes, and combines their results."""
 
 import numpy as np
 
@@ -11,20 +11,21 @@ from vqtrain.data.unusual.sessions import other_sessions
 
 
 def find_unusual(dataset: Dataset, findings: Findings) -> None:
-    """The dataset's frames must be open."""
+    """The dataset's `frames` must be open."""
     findings.n_episodes = len(dataset.episodes)
     images = ImageCheck(dataset)
     images.warn_of_dead_cameras(findings)
     motion = MotionCheck(dataset)
-    found = [one for group in groups(dataset) for check in (motion, images) for one in check.suspicions(group)]
-    found += [one for group in groups(dataset) for one in other_sessions(dataset, group)]
-    for episode, severity, reason in sorted(found, key=lambda one: -one.severity):
+    found = [anomaly for group in groups(dataset) for check in (motion, images) for anomaly in check.anomalies(group)]
+    found += [anomaly for group in groups(dataset) for anomaly in other_sessions(dataset, group)]
+    for episode, severity, reason in sorted(found, key=lambda anomaly: -anomaly.severity):
         findings.unusual(episode, reason, severity)
     if found:
-        worst = max(found, key=lambda one: one.severity)
+        worst = max(found, key=lambda anomaly: anomaly.severity)
         findings.warn(
-            f"The policy may be the worse for {name_episodes({one.episode for one in found})}, unlike the others. "
-            f"Episode {worst.episode} most: {worst.reason} `vqtrain check` gives each one's reasons, with pictures."
+            f"Unusual episodes may make the policy worse: {name_episodes({anomaly.episode for anomaly in found})}. "
+            f"Episode {worst.episode} differs most: {worst.reason} "
+            "`vqtrain check` gives each one's reasons, with images."
         )
 
 

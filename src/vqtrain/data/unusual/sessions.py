@@ -1,6 +1,6 @@
-"""Groups of episodes that differ from the rest, as after a camera was moved or an arm was calibrated again.
+"""Groups of episodes that differ from the rest, as after a camera was moved or an arm was recalibrated.
 
-The other checks compare single episodes, and a group's members vouch for each other there.
+The other checks compare single episodes, so they miss a group whose members resemble each other.
 """
 
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from vqtrain.data.dataset import Dataset
-from vqtrain.data.unusual.comparison import Numbers, Suspicion, spread
+from vqtrain.data.unusual.comparison import Anomaly, Numbers, spread
 from vqtrain.runtime.cameras import is_black
 from vqtrain.runtime.scene import Scene, edges_of, lines_of
 
@@ -23,7 +23,7 @@ _LEAST_OFFSET = 0.03
 _SEVERITY = 2
 
 
-def other_sessions(dataset: Dataset, episodes: list[int]) -> Iterator[Suspicion]:
+def other_sessions(dataset: Dataset, episodes: list[int]) -> Iterator[Anomaly]:
     """The smaller group's episodes."""
     if len(episodes) < 2 * _SMALLEST_GROUP:
         return
@@ -31,7 +31,7 @@ def other_sessions(dataset: Dataset, episodes: list[int]) -> Iterator[Suspicion]
         is_in_group = is_apart if 2 * is_apart.sum() <= len(is_apart) else ~is_apart
         if (size := is_in_group.sum()) >= _SMALLEST_GROUP:
             for place in np.flatnonzero(is_in_group):
-                yield Suspicion(episodes[place], _SEVERITY, f"In a group of {size} episodes, {reason}.")
+                yield Anomaly(episodes[place], _SEVERITY, f"In a group of {size} episodes, {reason}.")
 
 
 def _moved_cameras(dataset: Dataset, episodes: list[int]) -> Iterator[tuple[np.ndarray, str]]:
@@ -39,7 +39,9 @@ def _moved_cameras(dataset: Dataset, episodes: list[int]) -> Iterator[tuple[np.n
     fixed = [n for n, c in enumerate(dataset.cameras) if c.mount == "fixed" and c.key not in dataset.goal_keys]
     edges: dict[int, list[np.ndarray]] = {place: [] for place in fixed}
     is_lit: dict[int, list[bool]] = {place: [] for place in fixed}
-    for timesteps in spans if fixed else ():
+    if not fixed:
+        return
+    for timesteps in spans:
         stacks = dataset.images_at(np.linspace(timesteps[0], timesteps[-1], _IMAGES_OF_AN_EPISODE + 2, dtype=int)[1:-1])
         for place in fixed:
             edges[place].append(np.median(list(map(edges_of, stacks[place])), axis=0))
@@ -71,7 +73,7 @@ def _new_calibrations(dataset: Dataset, episodes: list[int]) -> Iterator[tuple[n
 
 
 def _step_in(values: Numbers, least: float) -> tuple[int, float]:
-    """The place from which on `values` lie at another level, and by how much. That is 0 if there is no clear step."""
+    """The index at which `values` shift to another level, and the size of the shift: 0 if there is no clear one."""
 
     def scatter(first: int) -> float:
         return sum(float(np.abs(part - np.median(part)).sum()) for part in np.split(values, [first]))

@@ -1,1 +1,1 @@
-"""Formats that are named arrays and little else. Each lays them out as an `Archive`, which is then read alike."""
+"""Formats that are mostly named arrays. Each is opened as an `Archive`, so that one reader handles them all."""

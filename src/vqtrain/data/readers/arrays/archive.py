@@ -26,28 +26,30 @@ _VALUES_IN_A_READ = 2**25
 
 
 def kind_of(row_shape: tuple[int, ...]) -> Kind:
-    """Of a column of numbers."""
+    """The kind of a numeric column whose rows have this shape."""
     sides = [side for side in row_shape if side not in CHANNEL_COUNTS]
     is_image = len(row_shape) in (2, 3) and len(sides) == 2 and min(sides) >= _SMALLEST_SIDE
-    return "frames" if is_image else "numbers" if len(row_shape) <= 2 else "other"
+    if is_image:
+        return "frames"
+    return "numbers" if len(row_shape) <= 2 else "other"
 
 
 @dataclass(eq=False)
 class Column:
     kind: Kind
-    shape: tuple[int, ...]  # rows first; of encoded images, the rows alone
-    # Those rows as an array, or as a list of encoded images. Raises ValueError, saying what is wrong.
+    shape: tuple[int, ...]  # rows first; for encoded images, only the rows
+    # Reads those rows as an array, or as a list of encoded images. Raises ValueError, saying what is wrong.
     read: Callable[[slice], Any]
-    address: str  # where in its files it lies. An episode's number would not do, since another file can change it
-    # Every file that its content lies in. None where nothing shows whether it changed.
+    address: str  # its location in its files. Not the episode number, which changes when other files do
+    # Every file that holds its content. None if changes cannot be detected.
     files: Callable[[], list[Path]] | None = None
     swaps_colours: bool = False  # whether its encoded images hold blue where red belongs
-    # For frames in a table: the column of all episodes, and this one's rows in it. It is then read in one pass.
+    # For images in a table: the column of all episodes, and this one's rows in it. It is then read in one pass.
     part_of: tuple["Column", NDArray[np.int64]] | None = None
 
     @property
     def holds_numbers(self) -> bool:
-        """Also true of a grid, such as a tactile sensor's, which may look like a picture."""
+        """Also true of a grid, such as a tactile sensor's, which may look like an image."""
         return self.kind == "numbers" or len(self.shape) > 2
 
     def whole(self) -> NDArray[Any]:
@@ -59,14 +61,14 @@ class Column:
 class Episode:
     path: Path
     columns: dict[str, Column] = field(default_factory=dict)  # under the dataset's own names
-    sentences: list[str] | str = ""  # each row's task, or that of all
+    sentences: list[str] | str = ""  # each timestep's task, or one task for all
     is_held_out: bool = False
     damage: str = ""  # why it cannot be used
     is_success: bool | None = None
     is_discarded: bool = False
 
     def clock(self, *names: str) -> NDArray[np.float64] | None:
-        """The first of these columns that holds one number a row."""
+        """The first of these columns that holds one number per row."""
         for column in (self.columns[name] for name in names if name in self.columns):
             with contextlib.suppress(ValueError):
                 if column.kind == "numbers" and math.prod(column.shape[1:]) == 1:
@@ -78,7 +80,7 @@ class Episode:
 class Archive:
     name: str
     episodes: dict[int, Episode]
-    fps: float | None = None  # as it declares
+    fps: float | None = None  # as the dataset declares it
 
 
 @dataclass
@@ -93,7 +95,8 @@ class ColumnFrames(FrameFile):
             check_size(*sorted(column.shape[1:])[-2:])  # Before a row that large is read.
         topic = f"cells of {column.address} {column.shape}"
         facts = memo.remembered(topic, column.files(), opened._survey) if column.files else opened._survey()
-        opened.digests, first = facts["digests"], opened.first_frame()
+        opened.digests = facts["digests"]
+        first = opened.first_frame()
         opened.size = check_size(*first.shape[:2])
         opened.is_depth = is_depth and holds_depths(first)
         return opened
@@ -106,8 +109,8 @@ class ColumnFrames(FrameFile):
         return f"{xxh3_128_hexdigest(self.digests[self.frames[episode]].tobytes())} {self.column.swaps_colours}"
 
     def identity(self, episode: int) -> bytes:
-        own = self.content(episode).encode() + np.arange(len(self.frames[episode])).tobytes()
-        return super().identity(episode) if self.digest else own
+        by_content = self.content(episode).encode() + np.arange(len(self.frames[episode])).tobytes()
+        return super().identity(episode) if self.digest else by_content
 
     def _cells(self, wanted: NDArray[np.int64]) -> Iterator[tuple[int, Any]]:
         n_rows = int(np.clip(_VALUES_IN_A_READ // np.prod(self.column.shape[1:]), 1, 256))

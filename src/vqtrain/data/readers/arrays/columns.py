@@ -1,4 +1,4 @@
-"""A table's columns, as an `Archive` has them."""
+"""Presents a table's columns as the columns of an `Archive`."""
 
 import contextlib
 import functools
@@ -33,11 +33,11 @@ class Table(ABC):
 
     @abstractmethod
     def image_files(self, names: list[str]) -> list[Path]:
-        """The files that images without bytes name."""
+        """The files of the images that are stored as paths."""
 
 
 def _leaves(fields: Any, above: tuple[str, ...] = ()) -> dict[tuple[str, ...], pa.DataType]:
-    """The columns, with a struct's members as columns of their own."""
+    """The columns, with a struct's members as separate columns."""
     leaves: dict[tuple[str, ...], pa.DataType] = {}
     for field in fields:
         if pa.types.is_struct(field.type) and not parquet.is_image_struct(field.type):
@@ -55,7 +55,7 @@ class Columns:
         leaves = _leaves(table.schema)
         self.paths = {".".join(path): path for path in leaves}
         self.types = {".".join(path): kind for path, kind in leaves.items()}
-        # Episodes' rows may lie anywhere, so numbers are read once and whole.
+        # Episodes' rows may be anywhere, so a numeric column is read once, in full.
         self.whole = functools.cache(lambda name: self._take(name, slice(None)).combine_chunks())
         self._row_shape = functools.cache(self._usual_shape)
         self._frames = functools.cache(self._of_frames)
@@ -69,7 +69,7 @@ class Columns:
         return pc.struct_field(column, members) if members else column
 
     def clock(self, *names: str) -> NDArray[np.float64] | None:
-        """The first of these columns that holds one number a row."""
+        """The first of these columns that holds one number per row."""
         for name in (n for n in names if n in self.types and parquet.nesting(self.types[n]) is not None):
             column = self.whole(name)
             with contextlib.suppress(ValueError):
@@ -77,7 +77,7 @@ class Columns:
         return None
 
     def feature(self, name: str) -> dict[str, Any]:
-        """What `datasets` says that a column is."""
+        """The column's feature description from `datasets`."""
         try:
             described = json.loads(self.table.schema.metadata[b"huggingface"])["info"]["features"]
             return dict(functools.reduce(lambda node, key: node[key], self.paths[name], described))
@@ -85,7 +85,7 @@ class Columns:
             return {}
 
     def _usual_shape(self, name: str) -> tuple[int, ...]:
-        """Arrow's lists do not declare their length, so it is the usual one of a few rows."""
+        """Arrow's lists do not declare their length, so take the most common shape of a few rows."""
         shapes = [(0,)] * 5
         for place, row in enumerate(np.linspace(0, self.table.n_rows - 1, len(shapes), dtype=int)):
             with contextlib.suppress(ValueError):
@@ -93,7 +93,7 @@ class Columns:
         return max(shapes, key=shapes.count)
 
     def column(self, name: str, rows: Timesteps, frame_shape: tuple[int, ...] | None = None) -> Column:
-        """`frame_shape` is that which a camera declares, for a column that is known to be one."""
+        """`frame_shape` is the declared shape, for a column that is known to be a camera."""
         kind = self.types[name]
         is_numeric = parquet.nesting(self.types[name]) is not None
         shape = self._row_shape(name) if is_numeric else ()

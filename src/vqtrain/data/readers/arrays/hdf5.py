@@ -23,7 +23,7 @@ from vqtrain.files import refuse_lfs_pointer
 SUFFIXES = (".hdf5", ".h5", ".hdf")
 _CAMERA = re.compile(r"image|rgb|cam|depth", re.IGNORECASE)
 _SENTENCES = ("language_instruction", "language_raw", "instruction", "task", "prompt")
-# No vector is this wide, and no encoded frame this short.
+# No vector is this wide, and no encoded image this short.
 _SHORTEST_IMAGE = 64
 
 
@@ -69,7 +69,7 @@ def _columns(group: Any, path: Path) -> dict[str, Column]:
     columns = {}
     names = list[str]()
     group.visit_links(names.append)
-    # ALOHA and RoboTwin hand RGB frames to OpenCV's encoder, which takes them for BGR.
+    # ALOHA and RoboTwin pass RGB images to OpenCV's encoder, which treats them as BGR.
     swaps_colours = "compress_len" in group or "joint_action" in group or bool(number(_stated(group.attrs, "compress")))
     for name in names:
         shape = getattr(array := group.get(name), "shape", None)
@@ -82,7 +82,7 @@ def _columns(group: Any, path: Path) -> dict[str, Column]:
         if is_encoded:
             columns[name] = Column("frames", shape[:1], read, address, lambda: [path], swaps_colours)
         else:
-            shape = (shape[0], *shape[2:]) if len(shape) == 5 and shape[1] == 1 else shape  # A stack of one frame.
+            shape = (shape[0], *shape[2:]) if len(shape) == 5 and shape[1] == 1 else shape  # A stack of one image.
             kind = kind_of(shape[1:]) if array.dtype.kind in "biuf" else "other"
             columns[name] = Column(kind, shape, read, address, lambda: [path])
     return columns
@@ -103,16 +103,16 @@ def _stated(attributes: Any, name: str, *keys: str) -> Any:
 def _sentence(*groups: Any) -> str:
     places = [("problem_info", "language_instruction"), ("ep_meta", "lang"), *((name,) for name in _SENTENCES)]
     found = [_stated(group.attrs, *place) for group in groups for place in places]
-    for array in (
-        own for name in _SENTENCES if getattr(own := groups[0].get(name), "size", 0) and own.dtype.kind in "OS"
-    ):
-        found.append(array.asstr(errors="replace")[(0,) * array.ndim])
+    for name in _SENTENCES:
+        array = groups[0].get(name)
+        if getattr(array, "size", 0) and array.dtype.kind in "OS":
+            found.append(array.asstr(errors="replace")[(0,) * array.ndim])
     return next((sentence.strip('"') for sentence in found if isinstance(sentence, str)), "")
 
 
 def _episode(path: Path, findings: Findings, group: Any, *above: Any) -> Episode:
     success = mark(_stated(group.attrs, "success"), f"the attribute success in {path}")
-    is_libero = any(name in own.attrs for own in above for name in ("macros_image_convention", "bddl_file_name"))
+    is_libero = any(name in parent.attrs for parent in above for name in ("macros_image_convention", "bddl_file_name"))
     columns = aligned(_columns(group, path), is_libero, findings)
     return Episode(path, columns, _sentence(group, *above), is_success=success)
 
@@ -124,7 +124,7 @@ def _rate(file: Any, data: Any) -> float | None:
         _stated(data.attrs, "env_args", "env_kwargs", "control_freq"),
     ]
     rates.append(period and n_steps and round(1 / (period * n_steps), 6))  # Isaac Lab's
-    return next((own for own in map(number, rates) if own and own > 0), None)
+    return next((fps for fps in map(number, rates) if fps and fps > 0), None)
 
 
 @dataclass
@@ -143,7 +143,7 @@ def _survey(path: Path, findings: Findings) -> _File:
         if not demos:
             return _File({0: _episode(path, findings, file)}, fps)
         if strays := [name for name in data if name not in (*demos, "mask")]:
-            findings.warn(f"{path} has {', '.join(strays[:5])} beside its demo_N groups, which alone are read.")
+            findings.warn(f"{path} has {', '.join(strays[:5])} next to its demo_N groups. Only the groups are read.")
         masks = {
             name: set(np.asarray(file.get(f"mask/{name}", [])).astype(str).tolist()) for name in ("train", "valid")
         }
@@ -179,18 +179,17 @@ def open_hdf5(source: Source, names: list[str], findings: Findings) -> Archive:
     if len(rates := {file.fps for file in files.values() if file.fps}) > 1:
         raise UsageError(f"The files in {source.name} declare different rates: {sorted(rates)}. Name those of one.")
     is_file_each = all(file.is_one_episode for file in files.values())
-    episodes = _one_a_file(files, findings) if is_file_each else _numbered_on(files, source, findings)
-    for column in (
-        own for e in episodes.values() for own in e.columns.values() if own.kind == "frames" and len(own.shape) == 1
-    ):
-        order = (
-            "have red and blue swapped, as ALOHA's and RoboTwin's do" if column.swaps_colours else "be RGB, and not BGR"
-        )
-        findings.note(f"The encoded frames are taken to {order}. See the contact sheet of `vqtrain check`.")
+    episodes = _one_per_file(files, findings) if is_file_each else _numbered_consecutively(files, source, findings)
+    for episode in episodes.values():
+        for column in episode.columns.values():
+            if column.kind == "frames" and len(column.shape) == 1:
+                swapped = "have red and blue swapped, as ALOHA's and RoboTwin's do"
+                order = swapped if column.swaps_colours else "be RGB, and not BGR"
+                findings.note(f"The encoded images are assumed to {order}. See the contact sheet of `vqtrain check`.")
     return Archive(source.name, episodes, min(rates, default=None))
 
 
-def _one_a_file(files: dict[str, _File], findings: Findings) -> dict[int, Episode]:
+def _one_per_file(files: dict[str, _File], findings: Findings) -> dict[int, Episode]:
     named = {name: _number_in(Path(name).stem) for name in files if re.fullmatch(r"episode_?\d{1,9}", Path(name).stem)}
     if 2 * len(named) <= len(files) or len(set(named.values())) < len(named):
         if len(files) > 1:
@@ -203,7 +202,7 @@ def _one_a_file(files: dict[str, _File], findings: Findings) -> dict[int, Episod
     return {named[name]: files[name].episodes[0] for name in sorted(named, key=named.__getitem__)}
 
 
-def _numbered_on(files: dict[str, _File], source: Source, findings: Findings) -> dict[int, Episode]:
+def _numbered_consecutively(files: dict[str, _File], source: Source, findings: Findings) -> dict[int, Episode]:
     episodes: dict[int, Episode] = {}
     layouts: dict[frozenset[str], str] = {}
     for name, file in files.items():

@@ -1,4 +1,4 @@
-"""What some writers of HDF5 files do differently, put right so that each row's observation precedes its action."""
+"""Corrects the layouts of some HDF5 writers, so that each timestep's observation comes before its action."""
 
 import functools
 from dataclasses import replace
@@ -21,7 +21,8 @@ def _cut(column: Column, start: int, n_rows: int) -> Column:
 
 
 def _side_by_side(columns: list[Column], rows: slice) -> Any:
-    return np.hstack([own.reshape(len(own), -1) for own in (column.read(rows) for column in columns)])
+    parts = [column.read(rows) for column in columns]
+    return np.hstack([part.reshape(len(part), -1) for part in parts])
 
 
 def aligned(columns: Columns, is_libero: bool, findings: Findings) -> Columns:
@@ -33,13 +34,16 @@ def aligned(columns: Columns, is_libero: bool, findings: Findings) -> Columns:
     if is_libero and n_rows > 1:
         findings.note("LIBERO stores each observation after its action, so each is paired with the next action.")
         return {
-            name: _cut(own, own is actions, n_rows - 1) if own.shape[0] == n_rows else own
-            for name, own in columns.items()
+            name: _cut(column, column is actions, n_rows - 1) if column.shape[0] == n_rows else column
+            for name, column in columns.items()
         }
-    observed = [own for name, own in columns.items() if name == "obs" or name.startswith("obs/")]
-    if observed and all(own.shape[0] == n_rows + 1 for own in observed):
+    observed = [column for name, column in columns.items() if name == "obs" or name.startswith("obs/")]
+    if observed and all(column.shape[0] == n_rows + 1 for column in observed):
         findings.note("There is one observation more than actions, as ManiSkill writes. The last is left out.")
-        return {name: _cut(own, 0, n_rows) if own.shape[0] == n_rows + 1 else own for name, own in columns.items()}
+        return {
+            name: _cut(column, 0, n_rows) if column.shape[0] == n_rows + 1 else column
+            for name, column in columns.items()
+        }
     return columns
 
 
@@ -50,5 +54,8 @@ def _robotwin(columns: Columns, findings: Findings) -> Columns:
     ]
     shape = (parts[0].shape[0], sum(int(np.prod(part.shape[1:])) for part in parts))
     joints = replace(parts[0], shape=shape, read=functools.partial(_side_by_side, parts))
-    cut = {name: _cut(own, 0, shape[0] - 1) if own.shape[0] == shape[0] else own for name, own in columns.items()}
+    cut = {
+        name: _cut(column, 0, shape[0] - 1) if column.shape[0] == shape[0] else column
+        for name, column in columns.items()
+    }
     return {"state": _cut(joints, 0, shape[0] - 1), "action": _cut(joints, 1, shape[0] - 1)} | cut

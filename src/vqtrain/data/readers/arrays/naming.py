@@ -15,50 +15,55 @@ _PROPRIOCEPTION = re.compile(
     r"(obs/)?((robot\d_|left_|right_)?(eef_pos|eef_quat)|robot\d_gripper_qpos|(joint|gripper)_states|robot_eef_pose)"
     r"|obs/(joint_pos|gripper_pos|robot_joint_pos|hand_joint_state)"
 )
-# The last action, an annotator's targets and a camera's own numbers: none is what a robot observes.
+# The last action, an annotator's targets and camera parameters: a robot observes none of these.
 _NEVER_OBSERVED = re.compile(r"actions?$|datagen_info|sensor_param|intrinsic|extrinsic|cam2world")
-# A simulator's knowledge of the objects stands in for a camera, and would keep one from being used.
+# A simulator's object poses replace a camera, so a policy that had them would ignore its cameras.
 _PRIVILEGED = re.compile(r"object|obj_|cube|privileged|env(ironment)?_state|is_grasped")
 _OUTCOME = re.compile(r"(next[._/].*|rewards?|dones?|success|terminals?|truncated|discount|is_\w+|stage|timestamps?)")
 
 
-def _lerobot_name(own: str, kind: Kind) -> str:
+def _lerobot_name(column: str, kind: Kind) -> str:
     """So that LeRobot's robots, our simulators and LeRobot datasets all fit with no renaming."""
-    if own.startswith("observation.") and (kind != "frames" or "image" in own):
-        return own
-    *above, last = re.split(r"[/.]", own)
+    if column.startswith("observation.") and (kind != "frames" or "image" in column):
+        return column
+    *above, last = re.split(r"[/.]", column)
     if above and last in ("rgb", "depth") and not re.fullmatch(r"obs|observations?|images", above[-1]):
         last = above[-1]  # As in head_camera/rgb.
     if kind == "frames":
-        last += "_depth" * (is_named_depth(own) and not is_named_depth(last))
+        if is_named_depth(column) and not is_named_depth(last):
+            last += "_depth"
         return "observation.image" if last in ("img", "image", "pixels") else f"observation.images.{last}"
-    if own == "actions" or _STATE.fullmatch(own):
-        return "action" if own == "actions" else "observation.state"
-    return _OBSERVED.sub("observation.", own, count=1).replace("/", ".") if _OBSERVED.match(own) else own
+    if column == "actions" or _STATE.fullmatch(column):
+        return "action" if column == "actions" else "observation.state"
+    return _OBSERVED.sub("observation.", column, count=1).replace("/", ".") if _OBSERVED.match(column) else column
 
 
 class _Columns:
-    """Those of one kind."""
+    """The columns of one kind."""
 
     def __init__(self, kinds: dict[str, Kind], kind: Kind, name: str) -> None:
-        self.own = [own for own in kinds if kinds[own] == kind]
+        self.columns = [column for column in kinds if kinds[column] == kind]
         self.name = name
-        usual = [_lerobot_name(own, kind) for own in self.own]
-        self.names = {own: key if usual.count(key) == 1 else own for own, key in zip(self.own, usual, strict=True)}
+        usual = [_lerobot_name(column, kind) for column in self.columns]
+        self.names = {
+            column: key if usual.count(key) == 1 else column for column, key in zip(self.columns, usual, strict=True)
+        }
 
     def keys(self, chosen: list[str]) -> Keys:
-        return {self.names[own]: own for own in chosen}
+        return {self.names[column]: column for column in chosen}
 
     def asked(self, flag: str, keys: list[str]) -> Keys:
-        """A key keeps the user's spelling: ours, the dataset's, or the end of the dataset's."""
+        """Keys stay as the user typed them: our name, the dataset's name, or the last part of the dataset's name."""
         found = {}
         for key in keys:
-            exact = [own for own in self.own if key in (own, self.names[own], f"data/{own}", f"/{own}")]
-            matches = exact or [own for own in self.own if own.endswith(f"/{key}")]
+            exact = [
+                column for column in self.columns if key in (column, self.names[column], f"data/{column}", f"/{column}")
+            ]
+            matches = exact or [column for column in self.columns if column.endswith(f"/{key}")]
             if len(matches) != 1:
-                check_keys(flag, [key], self.own, self.name)
+                check_keys(flag, [key], self.columns, self.name)
             found[key] = matches[0]
-        check_keys(flag, [found[key] for key in keys], self.own, self.name)
+        check_keys(flag, [found[key] for key in keys], self.columns, self.name)
         return found
 
 
@@ -71,64 +76,72 @@ def choose(
 
     def refusal(what: str, flag: str, likely: list[str]) -> UsageError:
         return UsageError(
-            f"{name} {what}. Its numbers are: {', '.join(numbers.own) or 'none'}; its frames: "
-            f"{', '.join(frames.own) or 'none'}. Choose with --dataset.action_keys, --dataset.state_keys and "
+            f"{name} {what}. Its numbers are: {', '.join(numbers.columns) or 'none'}; its images: "
+            f"{', '.join(frames.columns) or 'none'}. Choose with --dataset.action_keys, --dataset.state_keys and "
             f"--dataset.camera_keys, as in {as_flag(f'dataset.{flag}', likely or ['NAME'])}."
         )
 
-    actions = numbers.keys([own for own in numbers.own if numbers.names[own] == "action"])
-    actions |= numbers.keys([own for own in numbers.own if actions and own == "base_action" and own not in unfit])
+    actions = numbers.keys([column for column in numbers.columns if numbers.names[column] == "action"])
+    actions |= numbers.keys(
+        [column for column in numbers.columns if actions and column == "base_action" and column not in unfit]
+    )
     if not (actions or config.action_keys) and "robot0_eef_rot_axis_angle" in kinds:
         raise UsageError(
-            f"{name} is UMI's, which records no actions and keeps its frames as JPEG XL. Convert it to a LeRobot "
+            f"{name} is UMI's, which records no actions and keeps its images as JPEG XL. Convert it to a LeRobot "
             "dataset whose action is the gripper's next pose and width."
         )
     if not (actions := numbers.asked("action_keys", config.action_keys) if config.action_keys else actions):
-        raise refusal("has no plain column of actions", "action_keys", [own for own in numbers.own if "act" in own])
+        raise refusal(
+            "has no plain column of actions", "action_keys", [column for column in numbers.columns if "act" in column]
+        )
     if config.camera_keys is None:
-        pictures = [own for own in frames.own if not (is_named_depth(own) or re.search("segm|_seg|third_view", own))]
-        cameras = frames.keys([own for own in pictures if own not in unfit])
+        images = [
+            column
+            for column in frames.columns
+            if not (is_named_depth(column) or re.search("segm|_seg|third_view", column))
+        ]
+        cameras = frames.keys([column for column in images if column not in unfit])
     else:
         cameras = frames.asked("camera_keys", config.camera_keys)
-    candidates = [own for own in numbers.own if own not in actions.values() and not _OUTCOME.fullmatch(own)]
+    candidates = [
+        column for column in numbers.columns if column not in actions.values() and not _OUTCOME.fullmatch(column)
+    ]
     if config.state_keys is not None:
         states = _Columns(kinds | dict.fromkeys(grids, "numbers"), "numbers", name).asked(
             "state_keys", config.state_keys
         )
-        cameras = {key: own for key, own in cameras.items() if own not in states.values()}
-    elif (
-        not (
-            states := numbers.keys(
-                _usual_states(numbers, [own for own in candidates if own not in unfit], bool(cameras))
-            )
-        )
-        and candidates
-    ):
-        raise refusal("does not show which numbers a robot observes", "state_keys", candidates[:1])
+        cameras = {key: column for key, column in cameras.items() if column not in states.values()}
+    else:
+        usable = [column for column in candidates if column not in unfit]
+        states = numbers.keys(_usual_states(numbers, usable, bool(cameras)))
+        if candidates and not states:
+            raise refusal("does not show which numbers a robot observes", "state_keys", candidates[:1])
     if not (states or cameras):
         raise refusal("would give the policy no input", "state_keys", candidates[:1])
 
     chosen = states | actions | cameras
-    if renamed := [f"{own} as {key}" for key, own in chosen.items() if key != own]:
+    if renamed := [f"{column} as {key}" for key, column in chosen.items() if key != column]:
         findings.note(f"The policy will know {', '.join(renamed)}.")
-    if unused := [own for own in candidates + frames.own if own not in chosen.values()]:
+    if unused := [column for column in candidates + frames.columns if column not in chosen.values()]:
         findings.note(f"Used only if --dataset.state_keys, action_keys or camera_keys says so: {', '.join(unused)}.")
-    for own in (
-        own for own in kinds if kinds[own] == "other" and own not in chosen.values() and not _OUTCOME.fullmatch(own)
-    ):
-        tell = findings.warn if re.search("image|img|rgb|cam", own) else findings.note
-        tell(f"{own} is left out: a row of it is neither a vector nor one picture.")
+    for column, kind in kinds.items():
+        if kind == "other" and column not in chosen.values() and not _OUTCOME.fullmatch(column):
+            report = findings.warn if re.search("image|img|rgb|cam", column) else findings.note
+            report(f"{column} is left out: a row of it is neither a vector nor one image.")
     return Choice(states, actions, cameras)
 
 
 def _usual_states(numbers: _Columns, candidates: list[str], has_cameras: bool) -> list[str]:
     candidates = [
-        own for own in candidates if not (_NEVER_OBSERVED.search(own) or (has_cameras and _PRIVILEGED.search(own)))
+        column
+        for column in candidates
+        if not (_NEVER_OBSERVED.search(column) or (has_cameras and _PRIVILEGED.search(column)))
     ]
-    if named := [own for key in USUAL_STATES for own in candidates if numbers.names[own] == key]:
-        # ManiSkill keeps the hand's pose, the goal and the objects apart from the joints.
-        return named + [own for own in candidates if re.match("obs/extra/" + "(tcp_pose|goal)" * has_cameras, own)]
-    if known := [own for own in candidates if _PROPRIOCEPTION.fullmatch(own)]:
-        objects = [own for own in candidates if _OBSERVED.match(own) and _PRIVILEGED.search(own)]
+    if named := [column for key in USUAL_STATES for column in candidates if numbers.names[column] == key]:
+        # ManiSkill keeps the hand's pose, the goal and the objects separate from the joints.
+        extra = "obs/extra/(tcp_pose|goal)" if has_cameras else "obs/extra/"
+        return named + [column for column in candidates if re.match(extra, column)]
+    if known := [column for column in candidates if _PROPRIOCEPTION.fullmatch(column)]:
+        objects = [column for column in candidates if _OBSERVED.match(column) and _PRIVILEGED.search(column)]
         return known + (["obs/object"] if "obs/object" in objects else objects)
-    return [own for own in candidates if _OBSERVED.match(own)]
+    return [column for column in candidates if _OBSERVED.match(column)]

@@ -25,7 +25,7 @@ from vqtrain.errors import UsageError, first_line
 def read_archive(
     archive: Archive, config: DatasetConfig, choice: EpisodeChoice, findings: Findings
 ) -> Recording | None:
-    """The chosen episodes, if any is sound."""
+    """The chosen episodes, if any is usable."""
     if not (chosen := chosen_episodes(archive, choice, findings)):
         return None
     kinds = {name: column.kind for episode in reversed(chosen.values()) for name, column in episode.columns.items()}
@@ -38,22 +38,22 @@ def read_archive(
 def _unfit(kinds: dict[str, Kind], episodes: list[Episode], findings: Findings) -> set[str]:
     """The columns that most episodes lack or have malformed, and a base that never moves."""
 
-    def is_sound(name: str, episode: Episode) -> bool:
-        own = episode.columns.get(name)
+    def is_usable(name: str, episode: Episode) -> bool:
+        column = episode.columns.get(name)
         actions = episode.columns.get("actions") or episode.columns.get("action")
-        return own is not None and own.kind == kinds[name] and own.shape[0] == (actions or own).shape[0]
+        return column is not None and column.kind == kinds[name] and column.shape[0] == (actions or column).shape[0]
 
-    unfit = {name for name in kinds if 2 * sum(is_sound(name, episode) for episode in episodes) < len(episodes)}
+    unfit = {name for name in kinds if 2 * sum(is_usable(name, episode) for episode in episodes) < len(episodes)}
     if observed := sorted(name for name in unfit if re.match("obs|.*(image|cam|rgb)", name)):
         findings.warn(f"Missing or malformed in most episodes, so not used unless named: {', '.join(observed)}.")
-    bases = (own for episode in episodes if (own := episode.columns.get("base_action")))
+    bases = (base for episode in episodes if (base := episode.columns.get("base_action")))
     with contextlib.suppress(ValueError):
         return unfit if any(base.read(slice(0, base.shape[0])).any() for base in bases) else unfit | {"base_action"}
     return unfit
 
 
 def chosen_episodes(archive: Archive, choice: EpisodeChoice, findings: Findings) -> dict[int, Episode]:
-    """By the user's numbers for them."""
+    """Keyed by the episode numbers that the user's flags use."""
     chosen = {}
     for index, episode in archive.episodes.items():
         if index in choice and episode.damage:
@@ -73,31 +73,33 @@ def read_episodes(
 ) -> Recording | None:
     findings.cameras = list(keys.cameras)
     vectors = keys.states | keys.actions
-    widths = {key: _usual_width(list(chosen.values()), own) for key, own in vectors.items()}
-    states, actions = ([Vector.unnamed(key, widths[key]) for key in group] for group in (keys.states, keys.actions))
+    widths = {key: _usual_width(list(chosen.values()), name) for key, name in vectors.items()}
+    states = [Vector.unnamed(key, widths[key]) for key in keys.states]
+    actions = [Vector.unnamed(key, widths[key]) for key in keys.actions]
     fps = frame_rate(archive, list(chosen.values()), config.fps, findings)
     recording = Recording(archive.name, fps, states, actions, {}, {}, {})
     for number, episode in chosen.items():
         try:
             n_rows = _count_rows(episode, keys)
             recording.episodes[number] = {
-                k: as_vectors(_read(episode, own, widths[k]), own) for k, own in vectors.items()
+                k: as_vectors(_read(episode, name, widths[k]), name) for k, name in vectors.items()
             }
         except ValueError as error:
             findings.problem(f"{episode.path}, episode {number - choice.offset}, {first_line(error)}.", [number])
             continue
         recording.sentences[number] = _sentences(episode, n_rows)
-        recording.held_out += [number] * episode.is_held_out
-    sound = {number: chosen[number] for number in recording.episodes}
-    lengths = {number: len(recording.episodes[number][actions[0].key]) for number in sound}
-    for number, roles in read_roles(archive.name, sound, lengths, findings).items():
+        if episode.is_held_out:
+            recording.held_out.append(number)
+    usable = {number: chosen[number] for number in recording.episodes}
+    lengths = {number: len(recording.episodes[number][actions[0].key]) for number in usable}
+    for number, roles in read_roles(archive.name, usable, lengths, findings).items():
         recording.marks[number] = Marks(roles, np.zeros(len(roles), bool))
     mark_unwritten(recording, findings)
-    mark_lost_timesteps(sound, recording.marks, findings)
+    mark_lost_timesteps(usable, recording.marks, findings)
     recording.cameras = {
-        key: [*frame_files(sound, key, own, is_named_depth(own), findings)] for key, own in keys.cameras.items()
+        key: [*frame_files(usable, key, name, is_named_depth(name), findings)] for key, name in keys.cameras.items()
     }
-    return recording if sound else None
+    return recording if usable else None
 
 
 def _sentences(episode: Episode, n_rows: int) -> list[str]:
@@ -118,7 +120,8 @@ def _count_rows(episode: Episode, keys: Choice) -> int:
     for name in names:
         if name not in episode.columns:
             raise ValueError(f"column {name}: it is missing")
-        n_rows, n_actions = (episode.columns[one].shape[0] for one in (name, names[0]))
+        n_rows = episode.columns[name].shape[0]
+        n_actions = episode.columns[names[0]].shape[0]
         if n_rows != n_actions:
             raise ValueError(f"column {name}: it has {n_rows} rows, and {names[0]} has {n_actions}")
     if not 0 < n_rows <= MOST_ROWS:
@@ -146,7 +149,7 @@ def _read(episode: Episode, name: str, width: int) -> np.ndarray:
 def frame_files(
     episodes: dict[int, Episode], key: str, name: str, is_depth: bool, findings: Findings
 ) -> list[ColumnFrames]:
-    """One for each column that holds the camera `key`, whose own name is `name`."""
+    """One for each column that holds the camera `key`, which the dataset calls `name`."""
     holders = defaultdict[Column, dict[int, Any]](dict)
     files = []
     for number, episode in episodes.items():

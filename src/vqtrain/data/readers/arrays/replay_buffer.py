@@ -86,14 +86,8 @@ class _Buffer:
         if self.is_zipped:
             return [self.location]
         try:
-            return [
-                self.paths[file]
-                for file in (
-                    self.nodes[name],
-                    *self.chunks(_ENDS, range(self.array(_ENDS).shape[0])),
-                    *self.chunks(name, rows),
-                )
-            ]
+            end_chunks = self.chunks(_ENDS, range(self.array(_ENDS).shape[0]))
+            return [self.paths[file] for file in (self.nodes[name], *end_chunks, *self.chunks(name, rows))]
         except Exception:
             self.read(name, rows, slice(None))  # Raises, and says why.
             raise
@@ -104,7 +98,7 @@ class _Buffer:
             # zarr would read a missing chunk as zeros.
             missing = [chunk for chunk in self.chunks(name, rows) if chunk not in self.files]
             values = None if missing else self.array(name)[rows.start : rows.stop]
-        except Exception as error:  # Each codec has errors of its own.
+        except Exception as error:  # Each codec raises different errors.
             raise ValueError(f"it cannot be decoded ({first_line(error)})") from error
         if missing:
             raise ValueError(
@@ -135,7 +129,7 @@ def open_replay_buffer(source: Source, findings: Findings) -> Archive:
     if longer := [name for name, shape in columns.items() if shape[0] > ends[-1]]:
         findings.warn(
             f"{', '.join(longer)} of {source.name} go on after row {ends[-1]}, where the last episode ends. Those rows "
-            "are left out, as after a recording that crashed; if they lie earlier, the columns are out of step."
+            "are left out, as after a recording that crashed; if they are earlier, the columns are misaligned."
         )
     spans = [range(start, stop) for start, stop in itertools.pairwise([0, *ends.tolist()])]
 

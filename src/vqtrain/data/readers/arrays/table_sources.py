@@ -113,7 +113,7 @@ class ParquetTable(Table):
                     self.groups += [(path, group) for group in range(file.num_row_groups)]
                     sizes += [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
             except parquet.READ_ERRORS as error:
-                # An episode may run on into the next file, so the others are not known to be whole.
+                # An episode may continue in the next file, so the other files' episodes may be incomplete too.
                 raise UsageError(f"Cannot read {path}: {first_line(error)}. Restore it, or move it away.") from error
         self.schema = schemas[self.files[0]]
         self._edges = np.cumsum(sizes)

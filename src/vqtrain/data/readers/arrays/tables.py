@@ -41,23 +41,23 @@ def _as_archive(table: Table, columns: Columns, findings: Findings) -> Archive:
     clock = columns.clock(*STEPS, "timestamp")
     sentences = _sentences(columns)
     names = [name for name in columns.types if name not in (owner, "task_index", *_SENTENCES)]
-    if films := [name for name in names if columns.feature(name).get("_type") == "Video"]:
-        findings.warn(f"Videos in a table are not read: {', '.join(films)}. Store each row's frame as an Image.")
+    if videos := [name for name in names if columns.feature(name).get("_type") == "Video"]:
+        findings.warn(f"Videos in a table are not read: {', '.join(videos)}. Store each row's image as an Image.")
 
     episodes = {}
     for index, rows in _rows_by_episode(columns, owner, findings).items():
         order = rows if clock is None else clock[rows]
         damage = ""
         if clock is None and rows[-1] - rows[0] >= len(rows):
-            damage = "its rows lie apart, and no frame_index or timestamp tells their order"
+            damage = "its rows are not adjacent, and no frame_index or timestamp tells their order"
         elif len(np.unique(order[np.isfinite(order)])) < len(rows):
             damage = "a step or a timestamp is missing, or occurs twice"
         rows = rows[np.argsort(order, kind="stable")]
-        told = "" if sentences is None else sentences[rows].tolist()
-        episodes[index] = Episode(Path(table.name), {n: columns.column(n, rows) for n in names}, told, damage=damage)
+        tasks = "" if sentences is None else sentences[rows].tolist()
+        episodes[index] = Episode(Path(table.name), {n: columns.column(n, rows) for n in names}, tasks, damage=damage)
     if len(episodes) == table.n_rows:
         raise UsageError(
-            f"{table.name} has one row for each episode, where a row must be one step. Give each step its own, as with "
+            f"{table.name} has one row for each episode, but a row must be one timestep. Split the rows, as with "
             "pandas' DataFrame.explode."
         )
     return Archive(table.name, episodes)

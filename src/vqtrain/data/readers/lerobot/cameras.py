@@ -1,4 +1,4 @@
-"""Which cameras a dataset really has, and the files that hold their frames."""
+"""Which cameras a dataset really has, and the files that hold their images."""
 
 import re
 from typing import Any
@@ -55,7 +55,7 @@ class CameraFinder:
             self.findings.note(f"Undeclared, and used only if --dataset.camera_keys says so: {', '.join(others)}.")
 
     def _videos_of(self, key: str) -> list[str]:
-        """In a folder of the camera's name or of its name's last word, or named after it."""
+        """The videos in a folder named after the camera or its name's last word, or in files named after it."""
         short = key.rpartition(".")[2]
         patterns = [rf"(^|/){re.escape(key)}/", rf"(/|\d[_.-]){re.escape(key)}([_.-](ep|file)[^/]*|[_.-]\d+)?\.\w+$"]
         if sum(other.rpartition(".")[2] == short for other in self.keys) == 1:
@@ -85,7 +85,7 @@ class CameraFinder:
         return present
 
     def _details(self, key: str) -> dict[str, Any]:
-        """What the metadata says of a camera's encoding, under whichever heading, and without the prefix `video.`."""
+        """What the metadata says about a camera's encoding, under any heading, and without the prefix `video.`."""
         parts = [part for part in self.metadata.features.get(key, {}).values() if isinstance(part, dict)]
         return {
             name.removeprefix("video."): value for part in parts for name, value in part.items() if value is not None
@@ -106,9 +106,9 @@ class CameraFinder:
     def _videos(self, key: str) -> list[FrameFile]:
         files = VideoMatcher(self.tables, key, self.videos[key], self.fps).frame_files(self.n_workers)
         for file in files:
-            file.frames, file.missing = (
-                {self.tables.choice.offset + e: rows for e, rows in own.items()} for own in (file.frames, file.missing)
-            )
+            offset = self.tables.choice.offset
+            file.frames = {offset + episode: frames for episode, frames in file.frames.items()}
+            file.missing = {offset + episode: timesteps for episode, timesteps in file.missing.items()}
             if self._is_depth(key) and file.index.is_deep:
                 file.is_depth = True
                 file.depth_codes = self._depth_codes(key)
@@ -121,7 +121,7 @@ class CameraFinder:
 
     def _images(self, key: str) -> list[FrameFile]:
         if parquet.nesting(self.columns[key]) == 1:
-            self.findings.note(f"{key} is stored flat, so its declared shape is trusted. See `vqtrain check`'s frames.")
+            self.findings.note(f"{key} is stored flat, so its declared shape is trusted. See `vqtrain check`'s images.")
         self.tables.add_columns([key], tuple(size or 0 for size in self.metadata.shape(key)))
         episodes = {self.tables.choice.offset + index: episode for index, episode in self.tables.episodes.items()}
         files = frame_files(episodes, key, key, self._is_depth(key), self.findings)

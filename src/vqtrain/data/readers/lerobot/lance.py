@@ -35,22 +35,22 @@ def unpacked(source: Source) -> Source:
         (str(path.absolute()), path.stat().st_size, path.stat().st_ctime_ns) for path in map(source.path, files)
     ]
     root = cache_folder() / "lance" / hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
-    aside = root.with_suffix(PARTIAL)
+    partial = root.with_suffix(PARTIAL)
     try:
         root.parent.mkdir(parents=True, exist_ok=True)
         with lock_at(root.parent / ".lock").acquire(timeout=-1):
             if not root.exists():
                 console.say(f"Unpacking {source.name} into {root}.")
-                shutil.rmtree(aside, ignore_errors=True)
-                _unpack(source, lancedb.connect(source.root.absolute()), aside)
-                for path in aside.rglob("*"):
+                shutil.rmtree(partial, ignore_errors=True)
+                _unpack(source, lancedb.connect(source.root.absolute()), partial)
+                for path in partial.rglob("*"):
                     flush(path)
-                rename(aside, root)
+                rename(partial, root)
     except (OSError, RuntimeError, ValueError, KeyError) as error:
-        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(partial, ignore_errors=True)
         raise UsageError(
             f"Cannot unpack the Lance dataset {source.name} into {root.parent}: {first_line(error)}. Check that it is "
-            "complete, and that there is room; VQTRAIN_CACHE chooses another folder."
+            "complete, and that there is space; VQTRAIN_CACHE chooses another folder."
         ) from error
     names = [path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()]
     return Source(source.name, root, sorted(names))

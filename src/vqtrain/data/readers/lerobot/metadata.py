@@ -1,4 +1,4 @@
-"""What a dataset says about itself. All of it is a claim, to be checked against the files."""
+"""What a dataset says about itself. Any of it may be wrong, so it is checked against the files."""
 
 import json
 import re
@@ -45,7 +45,8 @@ class Metadata:
 
     def file_numbers(self, episode: int, prefix: str) -> tuple[int, ...] | None:
         """The chunk and file numbers of the shared file that is said to hold an episode."""
-        chunk, file = (whole(self.about(episode, f"{prefix}/{which}_index")) for which in ("chunk", "file"))
+        chunk = whole(self.about(episode, f"{prefix}/chunk_index"))
+        file = whole(self.about(episode, f"{prefix}/file_index"))
         return None if file is None else (chunk or 0, file)
 
     def shape(self, key: str) -> list[int | None]:
@@ -82,7 +83,7 @@ class Metadata:
         return re.compile(pattern)
 
     def current_files(self, files: list[str], template_name: str, findings: Findings) -> list[str]:
-        """The files whose paths fit the template, numbers aside. If none does, the template is wrong: take all."""
+        """The files whose paths fit the template, ignoring numbers. If none does, the template is wrong: take all."""
         template = self.template(template_name)
         described = [file for file in files if template and template.fullmatch(file)]
         forms = {re.sub(r"\d+", "0", file) for file in described}

@@ -22,7 +22,7 @@ _DISCARDED = "discarded_episode_indices"
 def read_lerobot(
     source: Source, config: DatasetConfig, choice: EpisodeChoice, n_threads: int, findings: Findings
 ) -> tuple[Recording | None, set[int]]:
-    """The chosen episodes, if any is sound, and the numbers of all episodes, chosen or not."""
+    """The chosen episodes, if any is usable, and the numbers of all episodes, chosen or not."""
     metadata = read_metadata(source, findings)
     tables = TableReader(source, metadata, choice, findings)
     numbers = {choice.offset + episode for episode in tables.lengths}
@@ -43,8 +43,9 @@ def read_lerobot(
     finder = CameraFinder(tables, recording.fps, n_threads)
     recording.cameras = finder.find(finder.choose(config.camera_keys))
     for files in recording.cameras.values():
-        for own, rows in (pair for file in files for pair in file.missing.items()):
-            recording.marks[own].roles[rows] = Role.NO_IMAGE
+        for file in files:
+            for number, timesteps in file.missing.items():
+                recording.marks[number].roles[timesteps] = Role.NO_IMAGE
     if not (recording.cameras or keys.states or findings.problems):
         raise UsageError(
             f"{source.name} would give the policy no input. Set --dataset.state_keys or --dataset.camera_keys."

@@ -28,18 +28,18 @@ class TableReader:
         self.files = table_files(source, metadata, findings)
         self.episodes: dict[int, Episode] = {}
         self.places: dict[int, tuple[Columns, Timesteps]] = {}
-        # The length of every episode that is known of, chosen or not; 0 where it is unknown.
+        # The length of every known episode, chosen or not; 0 where it is unknown.
         self.lengths = {episode: int(metadata.about(episode, "length") or 0) for episode in metadata.episodes}
         self._rows_seen: Counter[int] = Counter()
         self._claimed: set[float] = set()
-        self._lost: list[str] = []  # why each table that no metadata speaks of cannot be read
+        self._lost: list[str] = []  # the error of each unreadable table that the metadata does not list
         self._read()
 
     @property
     def column_types(self) -> dict[str, pa.DataType]:
-        """Of all the tables together, so that one that lacks a column is refused and the column is not lost."""
+        """The union over all tables, so that a table without a column is refused rather than the column dropped."""
         tables = dict.fromkeys(columns for columns, _ in reversed(self.places.values()))
-        return {name: kind for own in tables for name, kind in own.types.items() if not pa.types.is_null(kind)}
+        return {name: kind for table in tables for name, kind in table.types.items() if not pa.types.is_null(kind)}
 
     def add_columns(self, names: list[str], frame_shape: tuple[int, ...] | None = None) -> None:
         for index, episode in self.episodes.items():
@@ -68,7 +68,7 @@ class TableReader:
         self.source.fetch(likely)
         for file in likely:
             self._read_file(file, named[file], expected[file])
-        # The table of episodes may be wrong about where one lies, or where it ends.
+        # The table of episodes may be wrong about where an episode is, or where it ends.
         for file in (file for file in self.files if named[file] is None and file not in likely):
             if self._missing() or any(self._rows_seen[e] < self.lengths.get(e, 0) for e in self.episodes):
                 self.source.fetch([file])
@@ -117,7 +117,7 @@ class TableReader:
                 self.episodes[index].damage = f"it is also in {path}; remove the stale file, or join the two"
             elif index in self.choice:
                 is_repeated = clock is not None and 1 < len(np.unique(clock[rows])) < len(rows)
-                self.episodes[index] = Episode(path, damage="a frame_index occurs twice" * is_repeated)
+                self.episodes[index] = Episode(path, damage="a frame_index occurs twice" if is_repeated else "")
                 self.places[index] = columns, rows
 
     def _owners(self, columns: Columns, named: int | None, expected: list[int]) -> Timesteps:
@@ -135,9 +135,9 @@ class TableReader:
             return np.full(n_rows, named)
         # Ignore a constant episode_index if the metadata's lengths say that these rows are several episodes.
         if column is not None and not (len(stated) == 1 < len(expected) and sum(lengths) == n_rows):
-            is_sound = (column >= 0) & (column <= LARGEST_EPISODE_NUMBER) & (np.floor(column) == column)
-            if not is_sound.all():
-                raise ValueError(f"row {is_sound.argmin()}, column episode_index holds {column[is_sound.argmin()]}")
+            is_valid = (column >= 0) & (column <= LARGEST_EPISODE_NUMBER) & (np.floor(column) == column)
+            if not is_valid.all():
+                raise ValueError(f"row {is_valid.argmin()}, column episode_index holds {column[is_valid.argmin()]}")
             return column.astype(np.int64)
         self.findings.note("There is no usable episode_index, so episodes are told apart by their clocks or lengths.")
         clock = columns.clock("frame_index", "timestamp")

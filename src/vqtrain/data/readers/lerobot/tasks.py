@@ -1,4 +1,4 @@
-"""Each row's task: by its task_index and the table of tasks, or else as the table of episodes lists it."""
+"""Each timestep's task: by its task_index and the table of tasks, or else as the table of episodes lists it."""
 
 import numpy as np
 
@@ -13,26 +13,26 @@ _TABLES = ("meta/tasks.jsonl", "meta/tasks.parquet")
 
 def add_sentences(tables: TableReader) -> None:
     by_index = _table_of_tasks(tables)
-    doubted = []
-    for episode, rows in tables.episodes.items():
+    conflicting = []
+    for episode, episode_data in tables.episodes.items():
         listed = tables.metadata.listed_tasks.get(episode, [])
-        indexes = rows.clock("task_index")
+        indexes = episode_data.clock("task_index")
         indexes = np.full(len(tables.places[episode][1]), np.nan) if indexes is None else indexes
         distinct, places = np.unique(indexes, return_inverse=True)
-        sentences = [by_index.get(whole(index)) or _stand_in(whole(index), listed) for index in distinct]
+        sentences = [by_index.get(whole(index)) or _fallback(whole(index), listed) for index in distinct]
         if listed and not set(map(words_of, sentences)) <= set(map(words_of, listed)):
-            doubted.append(tables.choice.offset + episode)
-        rows.sentences = [sentences[place] for place in places]
-    if doubted:
+            conflicting.append(tables.choice.offset + episode)
+        episode_data.sentences = [sentences[place] for place in places]
+    if conflicting:
         tables.findings.warn(
-            f"The rows of {name_episodes(doubted)} have another task than the table of episodes lists, as after a "
+            f"The rows of {name_episodes(conflicting)} have another task than the table of episodes lists, as after a "
             "careless merge. The rows' task_index is trusted, as in LeRobot: check the tasks and their counts.",
-            doubted,
+            conflicting,
         )
 
 
-def _stand_in(index: int | None, listed: list[str]) -> str:
-    """For a row that the table of tasks does not cover."""
+def _fallback(index: int | None, listed: list[str]) -> str:
+    """The sentence for a timestep that the table of tasks does not cover."""
     if listed and (index is None or len(listed) == 1):
         return listed[0]
     return "" if index is None else f"task {index}"
@@ -44,7 +44,7 @@ def _table_of_tasks(tables: TableReader) -> dict[int | None, str]:
     for file in (file for file in _TABLES[:: -1 if is_shared else 1] if file in tables.source.files):
         tables.source.fetch([file])
         try:
-            # pandas saves the sentences as its index, under a name of its own.
+            # pandas saves the sentences as its index, under a special name.
             pairs = [
                 (whole(record.get("task_index")), record.get("task", record.get("__index_level_0__")))
                 for record in records(tables.source, file)

@@ -1,4 +1,4 @@
-"""One camera's videos: which holds each episode, and which frame each row shows. What is in doubt is refused."""
+"""One camera's videos: which holds each episode, and which frame belongs to each row. Unclear cases are refused."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -35,12 +35,14 @@ class VideoMatcher:
     def frame_files(self, n_workers: int) -> list[video.VideoFile]:
         named = {f: e for f in self.files if (e := self._episode_in_name(f)) is not None}
         holders = {f: [e] for f, e in named.items()} if len(named) == len(self.files) else self._declared_holders()
-        wanted = {f: own for f, held in holders.items() if (own := [e for e in held if e in self.tables.episodes])}
+        wanted = {
+            file: chosen for file, held in holders.items() if (chosen := [e for e in held if e in self.tables.episodes])
+        }
         self._index(list(wanted), n_workers)
         spans = (
             self._whole_videos(wanted) if len(named) == len(self.files) else self._shared(holders, wanted, n_workers)
         )
-        placed = Counter(episode for own in spans.values() for episode in own)
+        placed = Counter(episode for file_spans in spans.values() for episode in file_spans)
         for file, episodes in wanted.items():
             if isinstance(index := self.indexes[file], str):
                 self._problem(f"{file} ({name_episodes(episodes)}) cannot be read: {index}", episodes)
@@ -50,7 +52,11 @@ class VideoMatcher:
             self._problem(f"the video of {self.key} for {name_episodes(lacking)}: {reason}", lacking)
         for episode in (episode for episode in self.tables.episodes if placed[episode] > 1):
             self._problem(f"episode {episode} has several videos of {self.key}. Keep one", [episode])
-        return [found for file, own in spans.items() if own and (found := self._frame_file(file, own)).frames]
+        return [
+            found
+            for file, file_spans in spans.items()
+            if file_spans and (found := self._frame_file(file, file_spans)).frames
+        ]
 
     def _problem(self, text: str, episodes: list[int]) -> None:
         self.tables.problem(f"{self.source.name}: {text}.", episodes, self.key)
@@ -78,7 +84,7 @@ class VideoMatcher:
         return 0 if isinstance(index := self.indexes[file], str) else len(index.times)
 
     def _whole_videos(self, wanted: dict[str, list[int]]) -> dict[str, Spans]:
-        """Without the videos that have just as many frames as another episode has rows, and so seem renumbered."""
+        """Leaves out videos that seem renumbered: they have as many frames as another episode has rows."""
         counts = {file: (episode, n) for file, (episode,) in wanted.items() if (n := self._n_frames(file))}
         off = {file: (n, self.lengths[episode]) for file, (episode, n) in counts.items() if n != self.lengths[episode]}
         n_fitting = (Counter(n for n, _ in off.values()) & Counter(rows for _, rows in off.values())).total()
@@ -97,32 +103,32 @@ class VideoMatcher:
     def _shared(self, holders: dict[str, list[int]], wanted: dict[str, list[int]], n_workers: int) -> dict[str, Spans]:
         """By the declared times where they fit, and else by counting frames."""
         declared = {file: self._declared(file, holders[file]) for file in wanted}
-        covering = {f: own for f, own in declared.items() if sum(map(len, own.values())) == self._n_frames(f) > 0}
+        covering = {f: spans for f, spans in declared.items() if sum(map(len, spans.values())) == self._n_frames(f) > 0}
         is_in_order = [e for file in self.files for e in holders.get(file, [])] == sorted(
             itertools.chain(*holders.values())
         )
         trusted = {
-            file: own
-            for file, own in declared.items()
-            if (all(len(span) == self.lengths[e] for e, span in own.items()) and file in covering)
-            or (is_in_order and sorted(own, key=lambda e: own[e].start) == sorted(own))
+            file: spans
+            for file, spans in declared.items()
+            if (all(len(span) == self.lengths[e] for e, span in spans.items()) and file in covering)
+            or (is_in_order and sorted(spans, key=lambda e: spans[e].start) == sorted(spans))
         }
         if not self.tables.episodes.keys() <= {e for file in covering.keys() & trusted for e in trusted[file]}:
             self._index(list(self.files), n_workers)
-            if (counted := self._counted()) and all(counted[file] == own for file, own in covering.items()):
+            if (counted := self._counted()) and all(counted[file] == spans for file, spans in covering.items()):
                 if holders and counted != declared:
                     self.findings.note(f"The episodes were placed in the videos of {self.key} by counting frames.")
                 return counted
-        for file, own in trusted.items():
-            if len(own) > 1 and (n_spare := self._n_frames(file) - max(span.stop for span in own.values())):
+        for file, spans in trusted.items():
+            if len(spans) > 1 and (n_spare := self._n_frames(file) - max(span.stop for span in spans.values())):
                 self.findings.warn(
-                    f"A video of {self.key} has {n_spare} more frames than the times of its {name_episodes(own)} "
-                    "account for. They are taken to lie at its end: see the first frames on `vqtrain check`'s sheet."
+                    f"A video of {self.key} has {n_spare} more frames than the times of its {name_episodes(spans)} "
+                    "account for. They are assumed to be at its end: see the first images on `vqtrain check`'s sheet."
                 )
         return trusted
 
     def _declared(self, file: str, episodes: list[int]) -> Spans:
-        """Nothing if a time is missing, or the times overlap, overrun the video, or leave gaps and misfit the rows."""
+        """Empty if a time is missing, or the times overlap, overrun the video, or have gaps and wrong lengths."""
         times = [
             [self.metadata.about(e, f"videos/{self.key}/{end}_timestamp") for end in ("from", "to")] for e in episodes
         ]
@@ -142,7 +148,7 @@ class VideoMatcher:
         ):
             return {}
         return {
-            e: range(*own) for e, own in zip(episodes, np.searchsorted(index.times, edges - period / 2), strict=True)
+            e: range(*ends) for e, ends in zip(episodes, np.searchsorted(index.times, edges - period / 2), strict=True)
         }
 
     def _counted(self) -> dict[str, Spans]:
@@ -168,7 +174,8 @@ class VideoMatcher:
             try:
                 frames[episode], missing[episode] = self._match(index, spans[episode], episode)
             except ValueError as error:
-                self._problem(f"{file}, episode {episode}: {'it is cut short, and ' * index.is_cut}{error}", [episode])
+                reason = f"it is cut short, and {error}" if index.is_cut else str(error)
+                self._problem(f"{file}, episode {episode}: {reason}", [episode])
         return video.VideoFile(
             path, index.size, memo.digest([path]), dict(sorted(frames.items())), index, missing=missing
         )
@@ -183,8 +190,10 @@ class VideoMatcher:
                 "which. The loss is spread evenly, so a frame may be up to that many rows off."
             )
             return np.linspace(span[0], span[-1], n_rows).round().astype(np.int64), np.arange(0)
-        times, steps = (self.tables.episodes[episode].clock(name) for name in ("timestamp", "frame_index"))
-        times = (np.arange(n_rows) if steps is None else steps) / self.fps if times is None else times
+        times = self.tables.episodes[episode].clock("timestamp")
+        steps = self.tables.episodes[episode].clock("frame_index")
+        if times is None:
+            times = (np.arange(n_rows) if steps is None else steps) / self.fps
         frame_times = index.times[span.start : span.stop] - index.times[min(span.start, len(index.times) - 1)]
         # Timestamps that begin after the video's end are wall-clock times, so count them from the first.
         if len(span) and times[0] > frame_times[-1] and np.isfinite(times[0]):
