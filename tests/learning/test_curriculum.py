@@ -36,7 +36,7 @@ ROWS = np.arange(N_ROWS)
 
 
 def numbered(root, n=6, **marks):
-    """The action is the row's number, and each mark a function of the episode's."""
+    """The action is the timestep's number, and each mark a function of the episode's."""
     episodes = [
         {"action": e * N_ROWS + ROWS, arm.STATE: np.cos(ROWS + e)} | {k: f(e) for k, f in marks.items()}
         for e in range(n)
@@ -68,7 +68,7 @@ def test_discarded_episodes_and_a_policys_own_recordings(cli, tmp_path):
     edit_json(
         numbered(tmp_path / "data") / "meta/info.json", lambda info: info.update(discarded_episode_indices=[0, 5])
     )
-    assert "60 rows in 2 episodes marked as discarded" in cli("check", "--dataset.root=data")
+    assert "60 timesteps in 2 episodes marked as discarded" in cli("check", "--dataset.root=data")
     assert "--dataset.keep_all_rows" in cli(f"--dataset.root={numbered(tmp_path / 'rollout_b')}", status=2)
 
 
@@ -107,7 +107,7 @@ def test_a_long_recording_that_lost_a_few_frames_is_usable(tmp_path, capsys):
     assert "lost 3 of episode 0's frames" in capsys.readouterr().err
 
 
-def test_a_corrected_row_is_shown_as_often_as_any_other(tmp_path):
+def test_a_corrected_timestep_is_shown_as_often_as_any_other(tmp_path):
     roots = [numbered(tmp_path / "demos"), numbered(tmp_path / "more", 3, intervention=lambda e: ROWS >= 20)]
     split = with_new_episodes(imitated(split_of(load(roots), 0), config := DatasetConfig(skip_waits=False)), set())
     epoch = Curriculum.of(split, config, PolicyConfig()).epoch()
@@ -163,7 +163,7 @@ def test_only_corrections_in_a_run_of_full_length_get_a_new_tokenizer(tmp_path, 
 
 
 @pytest.mark.parametrize(("n_new", "steps"), [(1, 1900), (4, 3400)])
-def test_a_fine_tune_on_demonstrations_grows_with_the_new_frames_alone(tmp_path, n_new, steps):
+def test_a_fine_tune_on_demonstrations_grows_with_the_new_timesteps_alone(tmp_path, n_new, steps):
     rows = np.arange(4000)
     episodes = [{"action": rows + e, arm.STATE: np.cos(rows + e)} for e in range(6)]
     split = replace(split_of(load(write_episodes(tmp_path, episodes)), 0), new=list(range(n_new)))

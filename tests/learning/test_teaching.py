@@ -17,7 +17,7 @@ PLACES = np.random.default_rng(0).uniform(-1, 1, 20)
 
 
 def fetch(place, random):
-    """Over to a thing, down, a wait while the hand closes, and up, each at a pace of its own."""
+    """Move over an object, go down, wait while the gripper closes, and go up. Each part has a random speed."""
     times = np.cumsum([0, *random.integers(10, 40, 4)])
     corners = np.array([[0, 1], [place, 1], [place, 0], [place, 0], [place, 2]])
     actions = np.stack([np.interp(np.arange(times[-1]), times, column) for column in corners.T], axis=1)
@@ -34,7 +34,7 @@ def outlines_of(dataset):
     return FutureStates(Curriculum.of(split_of(dataset, 0), DatasetConfig(), PolicyConfig()), by_task=False)
 
 
-def test_an_outline_tells_where_the_thing_lay_and_not_the_pace(fetches):
+def test_an_outline_tells_where_the_object_lay_and_not_the_pace(fetches):
     at_first = outlines_of(fetches)[np.array([rows.start for rows in fetches.episodes.values()])]
     assert np.corrcoef(at_first[:, 3, 0], PLACES)[0, 1] > 0.99
     # Every episode has the same heights, though at other times.
@@ -62,8 +62,8 @@ def shown(monkeypatch):
     """The batches of a run's second phase."""
     seen, on_host = [], Batches.gather
 
-    def spy(own, step, n_samples_before, observes):
-        batches = on_host(own, step, n_samples_before, observes)
+    def spy(self, step, n_samples_before, observes):
+        batches = on_host(self, step, n_samples_before, observes)
         seen.extend(batches if observes else [])
         return batches
 
@@ -71,7 +71,7 @@ def shown(monkeypatch):
     return seen
 
 
-def test_a_push_goes_across_the_path_and_not_along_it(cli, tmp_path, shown):
+def test_a_state_perturbation_goes_across_the_path_and_not_along_it(cli, tmp_path, shown):
     along = np.linspace(0, 1, 40)[:, None] * [1, -3]
     root = write_episodes(tmp_path / "data", [{"action": along + along[1], arm.STATE: along}] * 4)
     cli(f"--dataset.root={root}", "--output_dir=run", *arm.QUICK, "--steps=8", "--policy.state_noise=0")

@@ -78,7 +78,7 @@ def test_a_last_column_that_moves_with_the_arm_or_never_moves_is_no_gripper(cli,
 
 @pytest.fixture
 def targets(monkeypatch):
-    """The waypoints of the latest run, for every row that it imitates."""
+    """The waypoints of the latest run, for every timestep that it imitates."""
     found = {}
 
     def watched(setup):

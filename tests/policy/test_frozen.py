@@ -15,7 +15,7 @@ from vqtrain.policy_io.native import read_tensors
 from support import make_model, table
 
 
-def test_the_trunk_computes_what_the_first_half_of_the_resnet_does():
+def test_the_frozen_backbone_computes_what_the_first_half_of_the_resnet_does():
     resnet, model = make_backbone(PolicyConfig(vision_backbone="resnet18")).eval(), make_model()
     resnet.load_state_dict(read_tensors(hub.download_model(HUB_ID, ["model.safetensors"]) / "model.safetensors"), False)
     pixels = torch.randn(2, 3, 50, 70)
@@ -25,13 +25,13 @@ def test_the_trunk_computes_what_the_first_half_of_the_resnet_does():
         torch.testing.assert_close(encoder.trunk(pixels), expected, atol=1e-3, rtol=1e-3)
 
 
-def frames(seeds, **room):
-    return torch.from_numpy(np.stack([table.draw(table.blocks(seed), **room) for seed in seeds]))
+def frames(seeds, **scene):
+    return torch.from_numpy(np.stack([table.draw(table.blocks(seed), **scene) for seed in seeds]))
 
 
 @pytest.mark.parametrize("cloth", [(150, 130, 100), (10, 90, 20)])
 @pytest.mark.parametrize("shift", [(0, 0), (2, 0), (-1, 3), (-3, -2)])
-def test_a_knock_is_measured_whatever_lies_on_the_table(shift, cloth):
+def test_a_camera_shift_is_measured_whatever_lies_on_the_table(shift, cloth):
     aligner = ShiftFinder(table.SIZE)
     aligner.fit(frames(range(15)))
     found = aligner(frames(range(20, 25), shift=shift, cloth=cloth).float())
@@ -44,7 +44,7 @@ def test_a_bare_scene_gives_no_shift():
     assert aligner(frames(range(5)).float()).abs().max() < 0.3
 
 
-def test_a_fine_tune_keeps_the_scene_after_a_knock_and_takes_a_new_one_after_a_move():
+def test_a_fine_tune_keeps_the_scene_after_a_camera_shift_and_takes_a_new_one_after_a_move():
     aligner = ShiftFinder(table.SIZE)
     aligner.fit(frames(range(15)))
     for shift, expected in (((2, 0), (2, 0)), ((11, 9), (0, 0))):

@@ -172,7 +172,7 @@ def test_a_loss_compiles_as_one_graph(loss, has_waypoints):
 
 
 @pytest.mark.parametrize("is_fixed", [True, False])
-def test_a_fixed_cameras_keypoints_stay_where_they_are_in_the_frame(is_fixed):
+def test_a_fixed_cameras_keypoints_stay_where_they_are_in_the_image(is_fixed):
     encoder = make_model(vision_backbone="small", fixed_cameras=is_fixed, crop_shape=(24, 32)).cameras[0].eval()
     # Each keypoint finds the one bright cell.
     encoder.backbone.forward = lambda pixels: torch.nn.functional.avg_pool2d(pixels, 8).mean(1, keepdim=True)

@@ -93,6 +93,6 @@ def test_tokenizer_step(model, expected, batch):
 
 def test_rollout(folder, expected):
     policy = Policy.from_pretrained(folder, device="cpu", temperature=0, limit_range=False, limit_speed=False)
-    for tick, action in enumerate(expected["rollout/action"]):
-        observation = {key: expected[f"rollout/{key}"][tick] for key in ("observation.image", "observation.state")}
+    for step, action in enumerate(expected["rollout/action"]):
+        observation = {key: expected[f"rollout/{key}"][step] for key in ("observation.image", "observation.state")}
         assert_near(policy.select_action(observation), action, 1e-2)

@@ -1,4 +1,4 @@
-"""The default encoder, through the command: what it bears, what its verdict says, and how its views are drawn."""
+"""The default encoder, through the command: its robustness, its verdict, and how its augmented images are sampled."""
 
 import re
 from pathlib import Path
@@ -36,8 +36,8 @@ def warnings_of(errors):
     return " ".join(remark.text for remark in verdict.judge(errors) if remark.is_warning)
 
 
-def test_it_goes_to_the_named_block_in_rooms_that_it_never_saw(blocks):
-    rooms = {
+def test_it_goes_to_the_named_block_in_scenes_that_it_never_saw(blocks):
+    scenes = {
         "home": {},
         "light": {"change": lambda frame: (frame * [0.75, 0.7, 0.65]).astype(np.uint8)},
         "bump": {"shift": (2, -1)},
@@ -45,11 +45,11 @@ def test_it_goes_to_the_named_block_in_rooms_that_it_never_saw(blocks):
         "cloth": {"cloth": (60, 130, 110)},
     }
     policy = Policy.from_pretrained(blocks[1], "cpu")
-    rates = {name: table.arrivals(policy, **room) for name, room in rooms.items()}
+    rates = {name: table.arrivals(policy, **scene) for name, scene in scenes.items()}
     assert min(rates.values()) >= 0.8, rates
 
 
-def test_its_verdict_says_that_it_heeds_its_task_and_knows_the_way(blocks):
+def test_its_verdict_says_that_it_follows_its_task_and_knows_the_way(blocks):
     errors = metrics(blocks[1], evaluations=True)[-1]
     assert errors["heading"] > max(0.9, errors["lookup_heading"])
     assert verdict.describe(errors, per_joint=False).startswith("heading")
@@ -79,7 +79,7 @@ def test_the_report_shows_it_looking_at_the_blocks(blocks):
     sways = saliency.influence(load_model(blocks[1]), split, starts)[0]
     peaks = np.array([np.unravel_index(int(saliency.argmax()), saliency.shape)[::-1] for saliency in sways])
     places = np.array([table.blocks(episode) for episode in split.held_out])
-    # A ninth of the frame is this near to a block.
+    # A ninth of the image is this near to a block.
     assert (np.abs(peaks[:, None] - places).max(axis=2).min(axis=1) < 7).mean() > 0.5
 
 
@@ -105,11 +105,11 @@ def test_a_fine_tune_keeps_the_frozen_parts_and_learns_a_new_task(cli, blocks, t
 @pytest.fixture
 def encoded_keys(monkeypatch):
     keys, encode = [], CachedFeatures._encode
-    monkeypatch.setattr(CachedFeatures, "_encode", lambda own, group: keys.extend(group) or encode(own, group))
+    monkeypatch.setattr(CachedFeatures, "_encode", lambda self, group: keys.extend(group) or encode(self, group))
     return keys
 
 
-def test_samples_with_a_history_of_frames_share_their_encoding_and_resume_exactly(cli, toy, encoded_keys):
+def test_samples_with_a_history_of_images_share_their_encoding_and_resume_exactly(cli, toy, encoded_keys):
     flags = [*tiny(toy, "straight", steps=10), "--policy.token_layout=per_input", "--policy.n_obs_steps=3"]
     cli(*flags, "--save_freq=5")
     n_samples = 8 * 4
@@ -119,8 +119,8 @@ def test_samples_with_a_history_of_frames_share_their_encoding_and_resume_exactl
 
 
 def test_a_run_of_many_rounds_resumes_exactly_and_encodes_each_sample_once(cli, toy, monkeypatch, encoded_keys):
-    monkeypatch.setattr(schedule, "_FEWEST_SAMPLES", 60)
-    monkeypatch.setattr(schedule, "_MOST_BYTES", 70_000)
+    monkeypatch.setattr(schedule, "_MIN_SAMPLES", 60)
+    monkeypatch.setattr(schedule, "_MAX_BYTES", 70_000)
     flags = [*tiny(toy, "straight", steps=30), "--batch_size=5", "--save_freq=17"]
     assert "Of every 8 steps, the first 4 also encode" in cli(*flags)
     assert sorted(key.augmentation for key in encoded_keys) == list(range(60))
@@ -128,31 +128,31 @@ def test_a_run_of_many_rounds_resumes_exactly_and_encodes_each_sample_once(cli, 
     assert_same_weights("straight", "branch")
 
 
-def test_the_eta_counts_each_view_that_is_still_to_be_encoded(cli, toy, monkeypatch):
-    monkeypatch.setattr(schedule, "_FEWEST_SAMPLES", 60)
-    monkeypatch.setattr(schedule, "_MOST_BYTES", 70_000)
+def test_the_eta_counts_each_image_that_is_still_to_be_encoded(cli, toy, monkeypatch):
+    monkeypatch.setattr(schedule, "_MIN_SAMPLES", 60)
+    monkeypatch.setattr(schedule, "_MAX_BYTES", 70_000)
     n_left, seconds = [], CachedFeatures.encoding_seconds
 
-    def an_hour_a_view(own):
-        spent, to_come = seconds(own)
+    def an_hour_per_image(self):
+        spent, to_come = seconds(self)
         n_left.append(round(60 * to_come / (spent + to_come)))
         return 3600 * (60 - n_left[-1]), 3600 * n_left[-1]
 
-    monkeypatch.setattr(CachedFeatures, "encoding_seconds", an_hour_a_view)
+    monkeypatch.setattr(CachedFeatures, "encoding_seconds", an_hour_per_image)
     printed = cli(*tiny(toy, "run", steps=30), "--batch_size=5", "--log_freq=1")
     assert n_left == [40] * 8 + [20] * 8 + [0] * 7
     assert re.search(r"transformer 16/30  ETA 20:00:00", printed)
 
 
-def test_a_resume_with_a_larger_batch_goes_on_through_the_views(cli, toy, monkeypatch):
+def test_a_resume_with_a_larger_batch_continues_through_the_cached_samples(cli, toy, monkeypatch):
     cli(*tiny(toy, "run", steps=12), "--policy.n_vqvae_training_steps=6", "--save_freq=7")
     shown, take = [], CachedFeatures.take
-    monkeypatch.setattr(CachedFeatures, "take", lambda own, numbers: shown.extend(numbers) or take(own, numbers))
+    monkeypatch.setattr(CachedFeatures, "take", lambda self, numbers: shown.extend(numbers) or take(self, numbers))
     cli("--resume=true", "--checkpoint_path=run/checkpoints/000007", "--output_dir=wider", "--batch_size=16")
     assert len(set(shown[: 5 * 16])) == 5 * 16  # The rest are shown to the status.
 
 
-def test_data_of_one_task_is_not_asked_whether_it_is_heeded(blocks):
+def test_data_of_one_task_is_not_scored_on_following_the_task(blocks):
     split = split_of(load(blocks[0], tasks=[table.SENTENCES[0]]), 0.2)
     assert "start_error" not in held_out.measure(load_model(blocks[1]), split, in_changed_scenes=False)
 

@@ -35,7 +35,7 @@ def test_what_is_given_stays_and_the_rest_grows_to_fit(tmp_path):
 def test_a_run_says_what_it_derived_and_a_resume_keeps_it(cli, tmp_path):
     root = write_dataset(tmp_path / "data", [80] * 2, cameras={})
     printed = cli(f"--dataset.root={root}", "--steps=4", "--output_dir=run")
-    assert "chunks of 8 actions, for 10 fps and episodes of 80 frames" in printed
+    assert "chunks of 8 actions, for 10 fps and episodes of 80 timesteps" in printed
     before = json.loads(Path("run/train_config.json").read_text())
     assert "chunks of" not in cli("--resume=true", "--steps=6", "--output_dir=run")
     assert json.loads(Path("run/train_config.json").read_text()) == before | {"steps": 6}

@@ -34,7 +34,7 @@ def test_a_policy_that_learned_the_pause_freezes_and_the_verdict_says_so(cli, tm
 
 
 @pytest.mark.parametrize("key", ["action", arm.STATE])
-def test_one_wild_value_is_named_and_spoils_nothing(cli, tmp_path, key):
+def test_one_outlier_is_named_and_spoils_nothing(cli, tmp_path, key):
     def spoil(columns):
         columns[key][2 * 38 + 20, 1] *= 1000
 

@@ -49,8 +49,8 @@ def test_a_large_matrix_moves_as_four_blocks_of_it_would(is_tall):
     torch.manual_seed(0)
     gradient, turned = torch.randn(128, 200), torch.t if is_tall else torch.clone
     whole, *blocks = (turned(torch.zeros(n, 200)).contiguous().requires_grad_() for n in (128, 32, 32, 32, 32))
-    for weight, own in zip([whole, *blocks], [gradient, *gradient.chunk(4)], strict=True):
-        weight.grad = turned(own).contiguous()
+    for weight, part in zip([whole, *blocks], [gradient, *gradient.chunk(4)], strict=True):
+        weight.grad = turned(part).contiguous()
     Muon([whole, *blocks], 0.01, 0.1).step()
     torch.testing.assert_close(whole, torch.cat(blocks, dim=int(is_tall)))
     assert whole.all()

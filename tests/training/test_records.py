@@ -81,13 +81,13 @@ def test_the_caches_are_measured_and_cleared_but_for_a_users_files_and_those_in_
     cli("check", f"--dataset.root={toy}")
     [path] = empty_cache.glob("frames/*.rgb")
     assert f"{path.stat().st_size / 1e6:.1f} MB  decoded" in cli("cache")
-    own = [empty_cache / "notes.txt", empty_cache / "frames/holiday.rgb"]
-    for file in own:
+    user_files = [empty_cache / "notes.txt", empty_cache / "frames/holiday.rgb"]
+    for file in user_files:
         file.write_text("mine")
     in_use = Pack(path)
     assert "a run is using it" in cli("cache", "clear")
     del in_use
     gc.collect()
     cli("cache", "clear")
-    assert {file for file in empty_cache.rglob("*") if file.is_file() and file.name != ".lock"} == set(own)
+    assert {file for file in empty_cache.rglob("*") if file.is_file() and file.name != ".lock"} == set(user_files)
     assert "cache clear" in cli("cache", "--clear", status=2)

@@ -67,7 +67,7 @@ def test_other_models_and_precisions_resume_exactly(cli, toy, extra):
 
 
 @pytest.mark.parametrize("file", ["train_config.json", "checkpoints/000002/pretrained_model/train_config.json"])
-def test_lerobots_spelling_goes_on_from_the_newest_checkpoint(cli, straight, cut, file):
+def test_lerobots_resume_flags_continue_from_the_newest_checkpoint(cli, straight, cut, file):
     cut(6)
     before = contents("run/checkpoints/000006")
     assert "after step 6" in cli("--resume=true", f"--config_path=run/{file}", f"--policy.device={DEVICE}")
@@ -85,7 +85,7 @@ def test_lerobots_spelling_goes_on_from_the_newest_checkpoint(cli, straight, cut
         checkpoints.CHECKSUMS,
     ],
 )
-def test_a_flipped_bit_is_named_and_passed_over(cli, straight, cut, file):
+def test_a_flipped_bit_is_named_and_skipped(cli, straight, cut, file):
     cut(8)
     content = bytearray((path := Path("run/checkpoints/000008", file)).read_bytes())
     content[len(content) // 2] ^= 1
@@ -104,7 +104,7 @@ def test_a_finished_run_whose_last_checkpoint_is_damaged_is_finished_again(cli, 
     assert_same_weights("run", straight)
 
 
-def test_loading_passes_over_damaged_weights_or_refuses_them(cut, capsys):
+def test_loading_skips_damaged_weights_or_refuses_them(cut, capsys):
     cut(9)
     with Path("run/checkpoints/000009/pretrained_model/model.safetensors").open("r+b") as file:
         file.seek(-5, 2)
@@ -154,7 +154,7 @@ def test_harmless_changes_are_said(cli, toy, cut):
     assert torch.equal(*(weights("run", step)["model:state.scaler.origin"] for step in (9, 12)))
 
 
-def test_a_resume_with_another_batch_size_goes_on_in_the_same_order_of_samples(cli, toy, monkeypatch):
+def test_a_resume_with_another_batch_size_continues_in_the_same_order_of_samples(cli, toy, monkeypatch):
     seen, update = [], Updater.update
 
     def watched(updater, step, batches):
@@ -281,7 +281,7 @@ def test_what_would_throw_work_away_is_refused(cli, straight, cut):
     assert contents("run") == before
     for state in Path("run").rglob("training_state"):
         shutil.rmtree(state)
-    assert "No checkpoint in run is whole" in cli(*RESUME, status=2)
+    assert "No checkpoint in run is intact" in cli(*RESUME, status=2)
     assert saved("run") == [2, 4, 6]
 
 
@@ -327,7 +327,7 @@ def test_a_linked_policy_folder_loads(cli, toy, straight):
     assert "000006" in cli("eval", "--policy.path=pretrained_model", f"--dataset.root={toy}")
 
 
-def test_starting_over_at_another_length_derives_the_schedule_afresh(cli, cut):
+def test_starting_over_at_another_length_derives_the_schedule_again(cli, cut):
     cut(0)
     cli(*RESUME, "--steps=4")
     assert saved("run") == [1, 4]

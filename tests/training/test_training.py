@@ -165,7 +165,7 @@ def test_buffers_keep_their_identity_and_device_through_revival_the_phase_change
         assert (buffer.data_ptr(), buffer.device.type) == (before[name][1], torch.device(DEVICE).type), name
 
 
-def test_phase_1_reads_no_frame(cli, toy, monkeypatch):
+def test_phase_1_reads_no_image(cli, toy, monkeypatch):
     take, update, n_read = FrameStore.take, Updater.update, [0]
 
     def count_reads(store, rows):
@@ -212,11 +212,11 @@ def test_saving_can_be_rare_or_off(cli, toy):
 
 
 @given(st.integers(1, 30), st.integers(0, 99), st.lists(st.integers(1, 40), min_size=1, max_size=5))
-def test_the_order_is_whole_epochs_however_it_is_cut(n_rows, seed, sizes):
-    order, ends = SampleOrder(np.arange(n_rows), seed), np.cumsum(sizes)
+def test_the_order_is_whole_epochs_however_it_is_cut(n_timesteps, seed, sizes):
+    order, ends = SampleOrder(np.arange(n_timesteps), seed), np.cumsum(sizes)
     pieces = np.concatenate([order.take(end - size, size) for size, end in zip(sizes, ends, strict=True)])
-    assert pieces.tolist() == SampleOrder(np.arange(n_rows), seed).take(0, ends[-1]).tolist()
-    assert sorted(order.take(3 * n_rows, n_rows)) == list(range(n_rows))
+    assert pieces.tolist() == SampleOrder(np.arange(n_timesteps), seed).take(0, ends[-1]).tolist()
+    assert sorted(order.take(3 * n_timesteps, n_timesteps)) == list(range(n_timesteps))
 
 
 def test_a_target_in_a_corner_of_the_second_camera_is_learned(cli, tmp_path):
@@ -249,7 +249,7 @@ def test_a_still_joint_is_ignored_and_a_rare_action_is_not(cli, tmp_path, monkey
     state = np.stack([np.sin(rows / 5), 90 + 7.6e-6 * (rows % 2)], axis=1)
     actions = np.stack([state[:, 0] + 0.01, rows == 39], axis=1)
     root = write_dataset(tmp_path / "data", [40], cameras={}, numbers={"observation.state": state, "action": actions})
-    monkeypatch.setattr("vqtrain.learning.statistics._MOST_VALUES", 30)
+    monkeypatch.setattr("vqtrain.learning.statistics._MAX_VALUES", 30)
     cli(*tiny(root, "run", steps=2))
     model = load_model("run")
     assert model.targets.any_relative

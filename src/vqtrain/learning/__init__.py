@@ -1,1 +1,1 @@
-"""The method: what is imitated and how often, augmentation, batches, side targets and optimizers."""
+"""The learning method: data sampling, augmentation, batches, losses and optimizers. Start at `method.py`."""

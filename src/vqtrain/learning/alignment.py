@@ -9,18 +9,18 @@ from vqtrain.learning.curriculum import Curriculum
 Integers = NDArray[np.int64]
 
 N_STAGES = 64
-_SAMPLES_IN_A_STAGE = 2
+_SAMPLES_PER_STAGE = 2
 _REFINEMENTS = 3
-# The direction of motion tells the way down from the way up, and so one repetition from the next.
+# The direction of motion distinguishes moving down from moving up, and so one repetition from the next.
 _DIRECTION_WEIGHT = 2.0
-# From one stage to the next, an episode advances by so many samples, at a cost for an unusual pace.
-_ADVANCES = np.arange(3 * _SAMPLES_IN_A_STAGE + 1)
-_PACE_COSTS = 0.5 * np.log((_ADVANCES + 0.3) / (_SAMPLES_IN_A_STAGE + 0.3)) ** 2
+# The possible numbers of samples from one stage to the next. An unusual speed has a higher cost.
+_ADVANCES = np.arange(3 * _SAMPLES_PER_STAGE + 1)
+_PACE_COSTS = 0.5 * np.log((_ADVANCES + 0.3) / (_SAMPLES_PER_STAGE + 0.3)) ** 2
 
 
 def stage_timesteps(dataset: Dataset, all_timesteps: list[Integers]) -> Integers:
-    """From the rows of some demonstrations of one task, those (episodes, N_STAGES) at which they reach each stage."""
-    shares = np.linspace(0, 1, N_STAGES * _SAMPLES_IN_A_STAGE)
+    """The timesteps (episodes, N_STAGES) at which some demonstrations of one task reach each stage."""
+    shares = np.linspace(0, 1, N_STAGES * _SAMPLES_PER_STAGE)
     sampled = np.array([timesteps[(shares * (len(timesteps) - 1)).round().astype(int)] for timesteps in all_timesteps])
     typical = int(np.argsort([len(timesteps) for timesteps in all_timesteps], kind="stable")[len(all_timesteps) // 2])
     paths = dataset.present_state[sampled].astype(np.float64)
@@ -28,17 +28,17 @@ def stage_timesteps(dataset: Dataset, all_timesteps: list[Integers]) -> Integers
 
 
 def align(paths: NDArray[np.float64], typical: int) -> Integers:
-    """For paths (episodes, samples, S), the sample at each stage.
+    """The index of the sample at each stage, for paths (episodes, samples, S).
 
-    The stages start as those of the `typical` path, since a plain mean would blur a repeated motion away.
+    The template starts as the `typical` path, because a plain mean would average out a repeated motion.
     """
     scaled = paths / (paths.std(axis=(0, 1)) + 1e-6 * np.abs(paths).max(axis=(0, 1)) + 1e-12)
     moves = np.gradient(scaled, axis=1)
     speeds = np.linalg.norm(moves, axis=2, keepdims=True)
     features = np.concatenate([scaled, _DIRECTION_WEIGHT * moves / (speeds + speeds.mean() / 2 + 1e-12)], axis=2)
-    template = features[typical, ::_SAMPLES_IN_A_STAGE]
+    template = features[typical, ::_SAMPLES_PER_STAGE]
     for _ in range(_REFINEMENTS):
-        # The squared distances (episodes, stages, samples), less a term that no choice changes.
+        # The squared distances (episodes, stages, samples), without a constant term.
         costs = np.square(features).sum(axis=2)[:, None] - 2 * template @ features.swapaxes(1, 2)
         stages = _cheapest_paths(costs)
         template = np.take_along_axis(features, stages[..., None], axis=1).mean(axis=0)
@@ -46,7 +46,7 @@ def align(paths: NDArray[np.float64], typical: int) -> Integers:
 
 
 def _cheapest_paths(costs: NDArray[np.float64]) -> Integers:
-    """A sample for each stage, from the first sample to the last, and never back."""
+    """A sample for each stage. The path runs from the first sample to the last, and never goes backwards."""
     n_episodes, n_stages, n_samples = costs.shape
     totals = np.where(np.arange(n_samples) == 0, costs[:, 0], np.inf)
     advances = np.zeros(costs.shape, np.int8)
@@ -62,15 +62,16 @@ def _cheapest_paths(costs: NDArray[np.float64]) -> Integers:
 
 
 def aligned_progress(curriculum: Curriculum) -> NDArray[np.float32]:
-    """Per row, how far through the stages it is, from 0 to 1. NaN in corrections, and in held-out episodes."""
+    """Each timestep's progress through the stages, from 0 to 1. NaN in corrections and in held-out episodes."""
     dataset = curriculum.split.dataset
     training = set(curriculum.split.training)
     progress = np.full(len(dataset.actions), np.nan, np.float32)
     for of_task in dataset.episodes_by_task.values():
-        if episodes := [episode for episode in of_task if episode in training and dataset.is_whole(episode)]:
-            for episode, reached in zip(
-                episodes, stage_timesteps(dataset, list(map(curriculum.timesteps, episodes))), strict=True
-            ):
-                timesteps = dataset.episodes[episode]
-                progress[timesteps] = np.interp(timesteps, reached, np.linspace(0, 1, N_STAGES))
+        episodes = [episode for episode in of_task if episode in training and dataset.is_whole(episode)]
+        if not episodes:
+            continue
+        stages = stage_timesteps(dataset, [curriculum.timesteps(episode) for episode in episodes])
+        for episode, reached in zip(episodes, stages, strict=True):
+            timesteps = dataset.episodes[episode]
+            progress[timesteps] = np.interp(timesteps, reached, np.linspace(0, 1, N_STAGES))
     return progress

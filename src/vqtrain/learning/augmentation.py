@@ -1,7 +1,10 @@
-"""Image augmentation: another light, a camera shift, added objects and repainted surfaces.
+"""Image augmentation for a frozen encoder: lighting, camera shift, distractor objects and repainted surfaces.
 
-Only the background is repainted or covered. Whatever moves in it keeps its colour, which may be what a task names.
-Random numbers are drawn on the host, so they are the same everywhere. The pixels are changed on the image's device.
+It runs before the images are encoded and cached (see `feature_cache/`), so it is not one of the transforms in
+`method.py`. An encoder that is trained gets the random crop and colour jitter of `noise.py` instead.
+
+Only the background is repainted or covered. Objects that move keep their colour, because a task may name it.
+Random numbers are drawn on the host, so they are the same on every device. Pixels are changed on the image's device.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +27,7 @@ from vqtrain.learning.setup import Setup
 
 @dataclass(frozen=True)
 class Augmentation:
-    """The kinds of change to make. Each is drawn afresh for every frame."""
+    """Which kinds of change to apply. The generator that is passed with an image decides their details."""
 
     light: bool = False
     shift: bool = False
@@ -33,9 +36,9 @@ class Augmentation:
 
     @classmethod
     def for_training(cls, random: Generator, camera: Camera, shift: bool) -> "Augmentation":
-        """A camera on the arm is seldom bumped and sees little of the table, and the policy's precision rests on it."""
+        """A camera on the arm gets less: it is rarely bumped, sees little of the table, and precision depends on it."""
         mount = camera.mount or "fixed"
-        if mount == "fixed" and random.random() < settings.SHARE_ONLY_RELIT:
+        if mount == "fixed" and random.random() < settings.LIGHTING_ONLY_SHARE:
             return cls(light=True)
         return cls(
             light=True,
@@ -45,35 +48,35 @@ class Augmentation:
         )
 
     def change_stack(self, images: Tensor, camera: Camera, scene: Scene, source: Callable[[], Generator]) -> None:
-        """Change one sample's frames (F, H, W, 3) in place, all alike: `source` makes the same generator each time."""
+        """Augment one sample's images (F, H, W, 3) in place, all equally: `source` must repeat the same generator."""
         for image in images:
             image.copy_(self(image.numpy(), camera, scene, source()))
 
     def __call__(self, image: NDArray[np.uint8], camera: Camera, scene: Scene, random: Generator) -> Tensor:
-        """A resized frame (H, W, 3), changed. Light and paint mean nothing to a depth camera, which is only shifted."""
-        picture = as_pictures(image, scene.picture.device)
+        """Augment a resized image (H, W, 3). A depth image has no lighting or colour, so it is only shifted."""
+        pixels = as_pictures(image, scene.picture.device)
         is_depth = bool(camera.depth_range)
         if (self.objects or self.paint) and not is_depth:
-            picture = self._in_another_scene(picture, scene, camera.mount != "moving", random)
+            pixels = self._replace_background(pixels, scene, camera.mount != "moving", random)
         if self.shift:
-            picture = _shifted(picture, settings.CAMERA_SHIFT[camera.mount or "fixed"], random)
+            pixels = _shifted(pixels, settings.CAMERA_SHIFT[camera.mount or "fixed"], random)
         if self.light and not is_depth:
-            picture = _lit(picture, random)
-        return picture.clamp_(0, 255).round_().byte().permute(1, 2, 0)
+            pixels = _with_random_lighting(pixels, random)
+        return pixels.clamp_(0, 255).round_().byte().permute(1, 2, 0)
 
-    def _in_another_scene(self, picture: Tensor, scene: Scene, is_fixed: bool, random: Generator) -> Tensor:
-        """As with a green screen, for which the usual scene serves."""
-        usual = relit(scene.picture, picture) if is_fixed else scene.picture
-        other = _repainted(usual, random) if self.paint else usual
+    def _replace_background(self, image: Tensor, scene: Scene, is_fixed: bool, random: Generator) -> Tensor:
+        """Like a green screen: only the pixels that match the camera's usual background are replaced."""
+        background = relit(scene.picture, image) if is_fixed else scene.picture
+        replacement = _repainted(background, random) if self.paint else background
         if self.objects:
-            other = _with_objects(other, 1 if is_fixed else 2, random)
-        # What the frame has beyond the usual scene is its grain and faint shadows, and a cloth may hide the grain.
-        grain = (picture - usual).mul_(random.random() if self.paint else 1)
-        return torch.lerp(picture, grain.add_(other), _is_like(picture, usual, scene.tolerance))
+            replacement = _with_objects(replacement, 1 if is_fixed else 2, random)
+        # The residual is fine texture and faint shadows. A repainted surface may hide them, as a tablecloth would.
+        residual = (image - background).mul_(random.random() if self.paint else 1)
+        return torch.lerp(image, residual.add_(replacement), _similarity_mask(image, background, scene.tolerance))
 
 
 class ImageAugmenter:
-    """A run's training frames. An augmentation is a number, which changes every frame in the same way."""
+    """Augments training images. An augmentation is identified by an integer, which seeds all of its random draws."""
 
     def __init__(self, setup: Setup, device: torch.device) -> None:
         self.seed = setup.seed
@@ -83,7 +86,7 @@ class ImageAugmenter:
         self.scenes = [Scene(*(part.to(device) for part in scene)) for scene in find_scenes(setup.curriculum.split)]
 
     def images(self, timesteps: list[int], augmentations: list[int]) -> list[Tensor]:
-        """Each camera's resized frames (B, H, W, 3)."""
+        """Each camera's resized and augmented images (B, H, W, 3)."""
         recorded = self.dataset.images_at(np.array(timesteps))
         return [
             torch.stack([self._augmented(*pair, camera, scene) for pair in zip(images, augmentations, strict=True)])
@@ -101,7 +104,7 @@ def _floats(values: ArrayLike, like: Tensor) -> Tensor:
     return torch.from_numpy(np.asarray(values, np.float32)).to(like.device, non_blocking=True)
 
 
-def _is_like(first: Tensor, second: Tensor, tolerance: Tensor | float) -> Tensor:
+def _similarity_mask(first: Tensor, second: Tensor, tolerance: Tensor | float) -> Tensor:
     """1 within the tolerance, fading to 0 at twice that."""
     return (2 - difference(first, second) / tolerance).clamp_(0, 1)
 
@@ -112,11 +115,11 @@ def _smooth_noise(n_channels: int, cells: Sequence[int], like: Tensor, random: G
 
 
 def _repainted(scene: Tensor, random: Generator) -> Tensor:
-    """With up to three surfaces, such as the table or a wall, in another colour or pattern."""
+    """Gives up to three surfaces, such as the table or a wall, another colour or pattern."""
     painted = scene
     for _ in range(random.integers(1, 4)):
         y, x = (int(side * random.beta(2, 2)) for side in scene.shape[1:])
-        surface = _is_like(scene, scene[:, y, x, None, None], random.uniform(20, 50))
+        surface = _similarity_mask(scene, scene[:, y, x, None, None], random.uniform(20, 50))
         colour = random.uniform(0, 255, 3)
         colour += random.random() ** 2 * (colour.mean() - colour)  # Real surfaces are often greyish.
         paint = _floats(colour, scene)[:, None, None] * (1 + 0.25 * _smooth_noise(1, (3, 3), scene, random))
@@ -128,7 +131,7 @@ def _repainted(scene: Tensor, random: Generator) -> Tensor:
 
 
 def _with_objects(scene: Tensor, scale: float, random: Generator) -> Tensor:
-    """With up to eight polygons of any colour, each with a shaded side."""
+    """Adds up to eight polygons of random colours, each with a shaded side."""
     layer = Image.new("RGBA", (2 * scene.shape[2], 2 * scene.shape[1]))  # Halved later, which smooths the edges.
     pen = ImageDraw.Draw(layer)
     for _ in range(random.integers(1, 9)):
@@ -144,24 +147,23 @@ def _with_objects(scene: Tensor, scale: float, random: Generator) -> Tensor:
     return torch.lerp(scene, shapes[:3], shapes[3:] / 255)
 
 
-def _shifted(picture: Tensor, deviation: float, random: Generator) -> Tensor:
-    aspect = picture.shape[2] / picture.shape[1]
+def _shifted(image: Tensor, deviation: float, random: Generator) -> Tensor:
+    aspect = image.shape[2] / image.shape[1]
     # The grid runs from -1 to 1 on both axes.
-    right, down, turn, zoom = deviation * random.normal(size=4) * [2, 2 * aspect, 1, 0.5]
-    matrix = _floats([[[1 + zoom, turn / aspect, right], [-turn * aspect, 1 + zoom, down]]], picture)
-    grid = F.affine_grid(matrix, [1, *picture.shape], align_corners=False)
-    return F.grid_sample(picture[None], grid, padding_mode="border", align_corners=False)[0]
+    right, down, angle, zoom = deviation * random.normal(size=4) * [2, 2 * aspect, 1, 0.5]
+    matrix = _floats([[[1 + zoom, angle / aspect, right], [-angle * aspect, 1 + zoom, down]]], image)
+    grid = F.affine_grid(matrix, [1, *image.shape], align_corners=False)
+    return F.grid_sample(image[None], grid, padding_mode="border", align_corners=False)[0]
 
 
-def _lit(picture: Tensor, random: Generator) -> Tensor:
-    """With another exposure, tint, shading, saturation, contrast and noise. The hues stay."""
-    gains = _floats(np.exp(random.uniform(-0.45, 0.35) + random.uniform(-0.11, 0.11, 3)), picture)
-    shading = 1 + random.uniform(0, 0.25) * _smooth_noise(1, random.integers(2, 6, 2).tolist(), picture, random)
-    picture = picture * gains[:, None, None] * shading
-    picture = torch.lerp(picture.mean(dim=0), picture, random.uniform(0.8, 1.2))
+def _with_random_lighting(image: Tensor, random: Generator) -> Tensor:
+    """Changes the exposure, tint, shading, saturation and contrast, and adds noise. Hues are preserved."""
+    gains = _floats(np.exp(random.uniform(-0.45, 0.35) + random.uniform(-0.11, 0.11, 3)), image)
+    shading = 1 + random.uniform(0, 0.25) * _smooth_noise(1, random.integers(2, 6, 2).tolist(), image, random)
+    image = image * gains[:, None, None] * shading
+    image = torch.lerp(image.mean(dim=0), image, random.uniform(0.8, 1.2))
     # NumPy sums in one order, whatever the number of threads.
-    mean = _floats(picture.numpy().mean(), picture) if picture.is_cpu else picture.mean()
-    picture = torch.lerp(mean, picture, random.uniform(0.85, 1.1))
-    return picture.add_(
-        _floats(random.standard_normal(picture.shape[1:], np.float32), picture), alpha=random.uniform(0, 3)
-    )
+    mean = _floats(image.numpy().mean(), image) if image.is_cpu else image.mean()
+    image = torch.lerp(mean, image, random.uniform(0.85, 1.1))
+    noise = _floats(random.standard_normal(image.shape[1:], np.float32), image)
+    return image.add_(noise, alpha=random.uniform(0, 3))

@@ -1,4 +1,4 @@
-"""What the losses read."""
+"""A training batch: the input of the losses."""
 
 from typing import NamedTuple
 
@@ -13,6 +13,6 @@ class Batch(NamedTuple):
     observation: Observation
     actions: Tensor  # (B, L, A)
     is_padding: Tensor  # (B, L), true outside the episode
-    draws: dict[str, Tensor]  # every random draw but dropout's. One that is missing is not applied.
+    draws: dict[str, Tensor]  # random values by `Transform.draw_name`. A missing one is not applied.
     targets: dict[str, Tensor]  # by loss term
-    cached_features: list[Tensor]  # under a frozen encoder, in place of the frames: (B, F, ...) for each camera
+    cached_features: list[Tensor]  # with a frozen encoder, these replace the images: (B, F, ...) for each camera

@@ -23,7 +23,7 @@ from vqtrain.policy.model import VQBeT
 
 
 class Batches:
-    """Draws for the global batch and then takes this rank's slices, so that the number of ranks changes nothing."""
+    """Samples the global batch and then takes this rank's part, so results do not depend on the number of ranks."""
 
     def __init__(self, setup: Setup, model: VQBeT, rank: int, n_ranks: int) -> None:
         split = setup.curriculum.split
@@ -34,20 +34,21 @@ class Batches:
         self.order = SampleOrder(setup.curriculum.epoch(), setup.seed)
         self.global_size = setup.global_batch_size
         micro_batches = np.array_split(np.arange(self.global_size), setup.n_micro_batches)
-        self.parts = [np.array_split(places, n_ranks)[rank] for places in micro_batches]  # this rank's, of each
+        # For each micro-batch, this rank's indices in the global batch.
+        self.parts = [np.array_split(indices, n_ranks)[rank] for indices in micro_batches]
         self.transforms = transforms_for(setup)
         by_term = {name: LOSS_TERMS[name].targets(setup) for name in model.loss_terms}
         self.targets = {name: targets for name, targets in by_term.items() if targets is not None}
         self._features: CachedFeatures | None = None
 
     def prepare_features(self, model: VQBeT) -> None:
-        """For phase 2. Under a frozen encoder, batches then hold the features of augmented frames, and no frames."""
+        """Call before phase 2. With a frozen encoder, batches then hold cached features instead of images."""
         if self.setup.has_frozen_encoder and model.cameras:
             self._features = CachedFeatures(self.setup, model, sum(map(len, self.parts)))
             schedule = self._features.schedule
-            if (n_slow := schedule.batches_in_a_round) < (n_steps := schedule.steps_in_a_round):
+            if (n_slow := schedule.batches_per_round) < (n_steps := schedule.steps_per_round):
                 console.say(
-                    f"Of every {n_steps:,} steps, the first {n_slow:,} also encode frames. The rest are faster."
+                    f"Of every {n_steps:,} steps, the first {n_slow:,} also encode images. The rest are faster."
                 )
 
     def encoding_seconds(self) -> tuple[float, float]:
@@ -59,9 +60,9 @@ class Batches:
 
         return {transform: transform.draw(timesteps, generators) for transform in self.transforms}
 
-    def _batch(self, timesteps: NDArray[np.int64], with_frames: bool, draws: dict[Transform, NDArray[Any]]) -> Batch:
-        windows = self.dataset.windows(timesteps, self.setup.policy, with_frames)
-        targets = {name: torch.from_numpy(own[timesteps]) for name, own in self.targets.items()}
+    def _batch(self, timesteps: NDArray[np.int64], with_images: bool, draws: dict[Transform, NDArray[Any]]) -> Batch:
+        windows = self.dataset.windows(timesteps, self.setup.policy, with_images)
+        targets = {name: torch.from_numpy(values[timesteps]) for name, values in self.targets.items()}
         batch = Batch(*windows, draws={}, targets=targets, cached_features=[])
         for transform, drawn in draws.items():
             batch = transform.apply(batch, torch.from_numpy(drawn))
@@ -77,9 +78,11 @@ class Batches:
         draws = self._draws(step, timesteps) if observes else {}
         batches = []
         for part in self.parts:
-            own_draws = {transform: drawn[part] for transform, drawn in draws.items()}
-            batch = self._batch(timesteps[part], observes and not features, own_draws)
-            batches.append(batch._replace(cached_features=features.take(samples[part])) if features else batch)
+            part_draws = {transform: drawn[part] for transform, drawn in draws.items()}
+            batch = self._batch(timesteps[part], observes and not features, part_draws)
+            if features:
+                batch = batch._replace(cached_features=features.take(samples[part]))
+            batches.append(batch)
         return batches
 
     def to_device(self, batch: Batch) -> Batch:
@@ -92,30 +95,30 @@ class Batches:
         return moved
 
     def latest(self, most: int) -> Iterator[tuple[int, NDArray[np.int64], list[Tensor] | None]]:
-        """This rank's share of a sample of the training rows, in numbered groups, with any cached features."""
+        """This rank's part of a sample of the training timesteps, in numbered groups, with any cached features."""
         timesteps = self.timesteps[:: len(self.timesteps) // most + 1]
-        for place in np.concatenate(self.parts).tolist():
+        for position in np.concatenate(self.parts).tolist():
             if features := self._features:
-                samples = features.schedule.of_last_round(place)[: max(1, most // self.global_size)]
-                yield place, features.schedule.timesteps[samples], features.take(samples)
-            elif len(own := timesteps[place :: self.global_size]):
-                yield place, own, None
+                samples = features.schedule.of_last_round(position)[: max(1, most // self.global_size)]
+                yield position, features.schedule.timesteps[samples], features.take(samples)
+            elif len(group := timesteps[position :: self.global_size]):
+                yield position, group, None
 
     def same_on_every_rank(self, step: int, size: int, observes: bool = False) -> Batch:
-        timesteps = generator(self.setup.seed, "shared", step).choice(
-            self.timesteps, size, replace=size > len(self.timesteps)
-        )
-        return self.to_device(self._batch(timesteps, observes, self._draws(step, timesteps) if observes else {}))
+        random = generator(self.setup.seed, "shared", step)
+        timesteps = random.choice(self.timesteps, size, replace=size > len(self.timesteps))
+        draws = self._draws(step, timesteps) if observes else {}
+        return self.to_device(self._batch(timesteps, observes, draws))
 
     def stream(self, steps: range, n_samples_before: int, observes: bool) -> Iterator[list[Batch]]:
-        """The micro-batches of each step, on the device. For a GPU, the next step's are gathered meanwhile."""
+        """The micro-batches of each step, on the device. On a GPU, a thread prefetches those of the next step."""
 
         def prepare(step: int) -> list[Batch]:
             with as_current(self.device):
                 batches = self.gather(step, n_samples_before + (step - steps.start) * self.global_size, observes)
                 return list(map(self.to_device, batches))
 
-        # A CPU has no core to spare, and MPS cannot encode images beside an update.
+        # A CPU has no spare core, and MPS cannot encode images during an update.
         if self.device.type in ("cpu", "mps") or not steps:
             yield from map(prepare, steps)
             return

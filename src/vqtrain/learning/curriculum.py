@@ -1,4 +1,4 @@
-"""Which rows are imitated, and how often."""
+"""Which timesteps are imitated, and how often."""
 
 from dataclasses import dataclass, replace
 
@@ -20,26 +20,30 @@ _LEFT_OUT = {
     Role.FAILURE: "marked as failed",
     Role.DISCARDED: "marked as discarded, or in no mask",
     Role.OTHER_RATE: "recorded at another rate",
-    Role.NO_IMAGE: "without a frame",
+    Role.NO_IMAGE: "without an image",
     Role.UNWRITTEN: "of zeros",
 }
 
 
 def imitated(split: Split, config: DatasetConfig, may_remember: bool = True) -> Split:
-    """Without the rows that are marked, those that stand alone between two gaps, and the waits."""
+    """Drops the timesteps that are marked as not to be imitated, single ones between two gaps, and the waits."""
     dataset = split.dataset
     if config.keep_all_rows:
         return split
     first, last = dataset.stretch_bounds(np.arange(len(dataset.actions)))
     is_kept = dataset.is_imitated & (first < last)
-    dataset = dataset if is_kept.all() or not is_kept.any() else dataset.keeping(is_kept)
-    if not (cut := split.on(without_waits(dataset, may_remember) if config.skip_waits else dataset)).training:
-        raise UsageError("Only held-out episodes have rows to imitate. Pass --dataset.eval_split=0.")
-    return cut
+    if is_kept.any() and not is_kept.all():
+        dataset = dataset.keeping(is_kept)
+    if config.skip_waits:
+        dataset = without_waits(dataset, may_remember)
+    filtered = split.on(dataset)
+    if not filtered.training:
+        raise UsageError("Only held-out episodes have timesteps to imitate. Pass --dataset.eval_split=0.")
+    return filtered
 
 
 def with_new_episodes(split: Split, known: set[str]) -> Split:
-    """Corrections are new, and so is any episode that is not among the digests that a policy has `known`."""
+    """Marks the new episodes: corrections, and any episode whose digest is not in `known`."""
     dataset = split.dataset
     digests = split.dataset.as_recorded.digests
     new = [e for e in dataset.episodes if not dataset.is_whole(e) or (known and digests[e] not in known)]
@@ -49,12 +53,12 @@ def with_new_episodes(split: Split, known: set[str]) -> Split:
 @dataclass(frozen=True)
 class Curriculum:
     split: Split
-    stretches: dict[int, list[range]]  # by episode, the rows at which a sample may start
+    stretches: dict[int, list[range]]  # by episode, the timesteps at which a sample may start
     start_repeats: int
 
     @classmethod
     def of(cls, split: Split, config: DatasetConfig, policy: PolicyConfig) -> "Curriculum":
-        """`split` has only imitated rows."""
+        """`split` has only imitated timesteps."""
         dataset = split.dataset
         if config.skip_leading_pauses and not config.keep_all_rows:
             return cls(split, active_stretches(dataset, policy), config.start_repeats)
@@ -64,12 +68,11 @@ class Curriculum:
         return np.concatenate([np.arange(timesteps.start, timesteps.stop) for timesteps in self.stretches[episode]])
 
     def _once(self, episodes: list[int]) -> NDArray[np.int64]:
-        """With each demonstration's first fifth repeated: there, only the scene tells where to go."""
-        starts = [
-            timesteps[: len(timesteps) // 5]
-            for timesteps in map(self.timesteps, filter(self.split.dataset.is_whole, episodes))
-        ]
-        return np.concatenate([np.arange(0), *map(self.timesteps, episodes), *starts * (self.start_repeats - 1)])
+        """Each timestep once, plus repeats of each demonstration's first fifth, where only the scene shows the goal."""
+        demonstrations = [self.timesteps(episode) for episode in episodes if self.split.dataset.is_whole(episode)]
+        starts = [timesteps[: len(timesteps) // 5] for timesteps in demonstrations]
+        repeated_starts = starts * (self.start_repeats - 1)
+        return np.concatenate([np.arange(0), *map(self.timesteps, episodes), *repeated_starts])
 
     @property
     def _new_demonstrations(self) -> set[int]:
@@ -77,12 +80,11 @@ class Curriculum:
 
     def _old_and_new(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         new = self._new_demonstrations
-        old_timesteps, new_timesteps = (
-            self._once([e for e in self.split.training if (e in new) == own]) for own in (False, True)
-        )
+        old_timesteps = self._once([episode for episode in self.split.training if episode not in new])
+        new_timesteps = self._once([episode for episode in self.split.training if episode in new])
         wanted = min(
             len(old_timesteps) * settings.NEW_SHARE / (1 - settings.NEW_SHARE),
-            settings.MOST_REPEATS * len(new_timesteps),
+            settings.MAX_REPEATS * len(new_timesteps),
         )
         n_shown = max(len(new_timesteps), round(wanted))
         return old_timesteps, new_timesteps[np.arange(n_shown) * len(new_timesteps) // max(1, n_shown)]
@@ -107,7 +109,7 @@ class Curriculum:
             )
         if n_waited := int(recorded.is_imitated.sum()) - len(dataset.actions):
             lines.append(f"{n_waited / dataset.fps:,.1f} s of waits in mid-task are skipped")
-        pauses = [own[0].start - dataset.episodes[episode].start for episode, own in self.stretches.items()]
+        pauses = [kept[0].start - dataset.episodes[episode].start for episode, kept in self.stretches.items()]
         if paused := [length for length in pauses if length]:
             lines.append(
                 f"a first pause of up to {max(paused) / dataset.fps:.2g} s is skipped in {len(paused)} of the episodes"
@@ -117,4 +119,5 @@ class Curriculum:
 
 def _amount(dataset: Dataset, role: Role) -> str:
     timesteps = np.flatnonzero(dataset.roles == role)
-    return f"{count(len(timesteps), 'row')} in {count(len(np.unique(dataset.episode_places(timesteps))), 'episode')}"
+    n_episodes = len(np.unique(dataset.episode_places(timesteps)))
+    return f"{count(len(timesteps), 'timestep')} in {count(n_episodes, 'episode')}"

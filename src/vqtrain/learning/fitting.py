@@ -1,4 +1,4 @@
-"""The defaults that depend on the data. They follow from its rate, lengths and amount, never from a task's name."""
+"""The defaults that depend on the data's frame rate, episode lengths and size. None depends on a task's name."""
 
 import math
 from dataclasses import replace
@@ -15,17 +15,17 @@ from vqtrain.learning.memory_need import why_memory_is_needed
 from vqtrain.learning.taps import is_tapped
 
 _CHUNK_SECONDS = 0.8
-_CHUNKS_IN_AN_EPISODE = 8
+_CHUNKS_PER_EPISODE = 8
 _SHORTEST_CHUNK = 8
 _LONGEST_CHUNK = 100
-_FEWEST_STEPS = 3500
-_MOST_STEPS = 30_000
-_IMAGES_A_STEP = 8
+_MIN_STEPS = 3500
+_MAX_STEPS = 30_000
+_TIMESTEPS_PER_TRAINING_STEP = 8
 # A robot may be slower than the demonstrations, and must still remember its start.
 _EPISODES_REMEMBERED = 1.3
-_MOST_MEMORY_STEPS = 256
-_FEWEST_TUNING_STEPS = 1400
-# At the rate that suits new weights, a short fine-tune loses more than its new rows teach.
+_MAX_MEMORY_STEPS = 256
+_MIN_TUNING_STEPS = 1400
+# At the learning rate of a new model, a short fine-tune forgets more than it learns from the new data.
 _HIGHEST_TUNING_RATE = 1e-3
 
 
@@ -37,9 +37,9 @@ def tokenizer_length(steps: int) -> int:
 def fitted(
     config: TrainConfig, split: Split, n_parts: int = 1, start: PolicyConfig | None = None
 ) -> tuple[TrainConfig, list[str]]:
-    """`config` with what was not given, and the main such values with their reasons.
+    """`config` with the missing settings derived from the data, and a reason for each important one.
 
-    A batch is cut in `n_parts`, and `start` is the config of the weights that the run begins with.
+    A batch is split into `n_parts`. `start` is the config of the weights that the run starts from.
     """
     dataset = split.dataset
     given = given_settings(config)
@@ -57,11 +57,12 @@ def fitted(
         policy = replace(policy, outline_loss_weight=0.0)
     if "policy.action_chunk_size" not in given:
         length = float(np.median([len(dataset.episodes[e]) for e in split.training if e not in split.new]))
-        size = round(min(_CHUNK_SECONDS * dataset.fps, length / _CHUNKS_IN_AN_EPISODE, _LONGEST_CHUNK))
+        size = round(min(_CHUNK_SECONDS * dataset.fps, length / _CHUNKS_PER_EPISODE, _LONGEST_CHUNK))
         needed = policy.n_skipped_actions + (policy.n_action_steps or policy.n_skipped_actions)
         policy = replace(policy, action_chunk_size=max(size, _SHORTEST_CHUNK, needed))
         reasons.append(
-            f"chunks of {policy.action_chunk_size} actions, for {dataset.fps:g} fps and episodes of {length:.0f} frames"
+            f"chunks of {policy.action_chunk_size} actions, for {dataset.fps:g} fps "
+            f"and episodes of {length:.0f} timesteps"
         )
     if "policy.sum_velocities" not in given:
         policy = replace(policy, sum_velocities=is_tapped(dataset, policy.action_chunk_size))
@@ -72,38 +73,40 @@ def fitted(
     if "policy.memory_steps" not in given and (need := why_memory_is_needed(split)):
         length = float(np.quantile([len(dataset.episodes[e]) for e in split.training], 0.9))
         n_steps = math.ceil(_EPISODES_REMEMBERED * length / policy.memory_stride)
-        policy = replace(policy, memory_steps=min(n_steps, _MOST_MEMORY_STEPS))
+        policy = replace(policy, memory_steps=min(n_steps, _MAX_MEMORY_STEPS))
         reasons.append(f"a memory, since {need}")
     elif start and not policy.memory_steps and (need := why_memory_is_needed(split)):
         reasons.append(f"no memory, since the policy has none, although {need}. Train without --policy.path for one")
     if not (batch_size or config.batch_size):
         batch_size = next((size for size in (128, 64) if len(split.training) >= size), 32)
-        # Without frames, a sample costs next to nothing.
+        # Without images, a sample costs almost nothing.
         batch_size = max(n_parts, batch_size if dataset.cameras else max(128, 2 * batch_size))
         cameras = count(len(dataset.cameras), "camera")
         reasons.append(f"batches of {batch_size}, for {count(len(split.training), 'episode')} and {cameras}")
     if "steps" not in given:
-        steps = min(_MOST_STEPS, 500 * round((_FEWEST_STEPS + len(split.training_timesteps) / _IMAGES_A_STEP) / 500))
-        steps = max(steps, (policy.n_vqvae_training_steps or 0) + _FEWEST_STEPS)
+        steps = min(
+            _MAX_STEPS, 500 * round((_MIN_STEPS + len(split.training_timesteps) / _TIMESTEPS_PER_TRAINING_STEP) / 500)
+        )
+        steps = max(steps, (policy.n_vqvae_training_steps or 0) + _MIN_STEPS)
     if start and policy.n_vqvae_training_steps is None and _relearns_tokenizer(split, steps, start):
         policy = replace(policy, n_vqvae_training_steps=tokenizer_length(steps))
         reasons.append("a new tokenizer, for the moves that only corrections show")
     if start and "policy.optimizer_lr" not in given:
         rate = start.optimizer_lr
-        policy = replace(
-            policy, optimizer_lr=rate if policy.n_vqvae_training_steps else min(rate, _HIGHEST_TUNING_RATE)
-        )
+        if not policy.n_vqvae_training_steps:
+            rate = min(rate, _HIGHEST_TUNING_RATE)
+        policy = replace(policy, optimizer_lr=rate)
     if "steps" not in given:
-        why = f"{count(len(split.training_timesteps), 'frame')} of demonstrations"
+        why = f"{count(len(split.training_timesteps), 'timestep')} of demonstrations"
         if start and split.new and not policy.n_vqvae_training_steps:
             n_new = len(dataset.timesteps_of([episode for episode in split.new if episode in split.training]))
-            steps = min(steps, 100 * round((_FEWEST_TUNING_STEPS + n_new / _IMAGES_A_STEP) / 100))
-            why = f"a fine-tune on {count(n_new, 'new frame')}"
+            steps = min(steps, 100 * round((_MIN_TUNING_STEPS + n_new / _TIMESTEPS_PER_TRAINING_STEP) / 100))
+            why = f"a fine-tune on {count(n_new, 'new timestep')}"
         reasons.append(f"{steps:,} steps, for {why}")
     return replace(config, policy=policy, steps=steps, global_batch_size=batch_size), reasons
 
 
 def _relearns_tokenizer(split: Split, steps: int, start: PolicyConfig) -> bool:
-    """Corrections call for it. But new codes undo the transformer's head, so the run must be long enough to mend it."""
-    is_long = steps >= _FEWEST_STEPS and 2 * tokenizer_length(steps) >= (start.n_vqvae_training_steps or 0)
+    """Corrections need new codes. New codes invalidate the code head, so the run must be long enough to retrain it."""
+    is_long = steps >= _MIN_STEPS and 2 * tokenizer_length(steps) >= (start.n_vqvae_training_steps or 0)
     return is_long and not all(map(split.dataset.is_whole, split.new))

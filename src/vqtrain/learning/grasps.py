@@ -11,13 +11,14 @@ from vqtrain.data.dataset import Dataset
 
 _GRIPPER_NAMES = re.compile("grip|jaw|finger|claw", re.IGNORECASE)
 # An arm with a gripper has at least this many action columns.
-_FEWEST_COLUMNS = 4
-# A gripper opens or closes when it turns round and travels this share of its usual range.
+_MIN_COLUMNS = 4
+# A gripper opens or closes when it reverses direction and travels this share of its usual range.
 _SWING = 0.3
 # The arm is at a grasp if it moves at under this share of its mean speed.
 _SLOW = 0.5
-# Of a gripper's travel, people do 30% to 90% while the arm is slow, and scripts that grasp in passing under 5%.
-_LEAST_SHARE_ALONE = 0.2
+# The share of a gripper's travel that happens while the arm is slow: 30% to 90% for people, and under 5% for scripts
+# that grasp without stopping.
+_MIN_SHARE_WHILE_SLOW = 0.2
 # As a share of its range: a held object keeps a gripper at least this far from its command.
 _BLOCKED = 0.02
 _SHORTEST_HOLD_SECONDS = 0.5
@@ -32,8 +33,8 @@ def possible_grippers(dataset: Dataset) -> list[int]:
 def find_grippers(dataset: Dataset) -> list[int]:
     """The action columns that open or close in most demonstrations, while the arm stops for them.
 
-    That leaves out the last joint of an arm without a gripper, and a script that grasps in passing, which waypoints do
-    not help. The result is also empty if the state does not show the arm's pose.
+    This excludes the last joint of an arm without a gripper. It also excludes scripts that grasp without stopping,
+    where waypoints do not help. The result is empty if the state does not show the arm's pose.
     """
     candidates = possible_grippers(dataset)
     if not candidates or not dataset.space.arm_joints(candidates):
@@ -43,10 +44,10 @@ def find_grippers(dataset: Dataset) -> list[int]:
     for column in candidates:
         is_used = len(np.unique(dataset.episode_places(_swings(dataset, column)))) > len(dataset.episodes) / 2
         steps = np.abs(np.diff(dataset.actions[:, column], prepend=0)) * ~dataset.is_first
-        # By episode, or a few in which the gripper chatters would decide.
+        # Judged per episode, so that a few episodes with a chattering gripper do not dominate.
         slow_steps = steps * is_slow
         stops = [
-            slow_steps[timesteps].sum() > _LEAST_SHARE_ALONE * steps[timesteps].sum()
+            slow_steps[timesteps].sum() > _MIN_SHARE_WHILE_SLOW * steps[timesteps].sum()
             for timesteps in dataset.episodes.values()
         ]
         if is_used and np.mean(stops) > 0.5:
@@ -55,7 +56,7 @@ def find_grippers(dataset: Dataset) -> list[int]:
 
 
 def grasps_and_releases(dataset: Dataset, grippers: list[int]) -> NDArray[np.int64]:
-    """The rows, in order, at which a gripper grasps or releases.
+    """The timesteps, in order, at which a gripper grasps or releases.
 
     An opening before the first grasp does not count. It only prepares the gripper, and people do it anywhere.
     """
@@ -73,13 +74,13 @@ def grasps_and_releases(dataset: Dataset, grippers: list[int]) -> NDArray[np.int
 
 class Grasp(NamedTuple):
     timestep: int
-    approach_start: int  # the row at which the gripper opened for it, or its stretch began
+    approach_start: int  # the timestep at which the gripper opened for it, or its stretch began
     state_column: int  # of the gripper's reading
-    empty_reading: float  # what that would have been without the object
+    empty_reading: float  # what the reading would have been without the object
 
 
 def successful_grasps(dataset: Dataset, grippers: list[int]) -> Iterator[Grasp]:
-    """Those after which an object keeps the gripper's reading away from its command."""
+    """The grasps after which an object keeps the gripper's reading away from its command."""
     for column in grippers:
         joint = dataset.space.joints[column]
         commands = dataset.actions[:, column]
@@ -114,13 +115,13 @@ def _opening_direction(dataset: Dataset, column: int) -> float:
     is_held = np.abs(commands - np.roll(commands, _SPEED_SPAN)) < least
     if not is_held.any():
         return 0
-    # In the same units, a fitted offset is left out: after a long carry it is the very gap that we look for.
+    # With equal units, ignore the fitted offset: after a long carry, it equals the gap that we are looking for.
     has_same_units = joint.kind == "position" and joint.scale == 1
     readings = dataset.state[:, reading] if has_same_units else joint.scale * dataset.state[:, reading] + joint.offset
     gaps = (readings - commands)[is_held]
     # Noise shows on both sides, and a held object on one.
     excess = float(np.quantile(gaps, [0.2, 0.8]).sum())
-    # Any other reading must often agree with the command, or it is not the same thing.
+    # With other units, the reading must often agree with the command. Otherwise it measures something else.
     is_same_quantity = has_same_units or np.quantile(np.abs(gaps), 0.2) < least
     return float(np.sign(excess)) if is_same_quantity and abs(excess) > least else 0
 
@@ -133,13 +134,13 @@ def _named_grippers(dataset: Dataset) -> list[int]:
 def _last_columns(dataset: Dataset) -> list[int]:
     """By convention, a gripper comes last in its arm's columns."""
     width = dataset.actions.shape[1]
-    if width % 2 == 0 and width >= 2 * _FEWEST_COLUMNS:
+    if width % 2 == 0 and width >= 2 * _MIN_COLUMNS:
         return [width // 2 - 1, width - 1]
-    return [width - 1] if width >= _FEWEST_COLUMNS else []
+    return [width - 1] if width >= _MIN_COLUMNS else []
 
 
 def _swings(dataset: Dataset, column: int) -> NDArray[np.int64]:
-    """No fixed threshold would do, since a gripper holds an object anywhere between open and closed."""
+    """The timesteps at which a gripper opens or closes. No fixed threshold works, because objects differ in width."""
     values = dataset.actions[:, column]
     ranges = [span for timesteps in dataset.episodes.values() if (span := float(np.ptp(values[timesteps])))]
     travel = _SWING * np.median(ranges or [np.inf])
@@ -162,12 +163,12 @@ def _swings(dataset: Dataset, column: int) -> NDArray[np.int64]:
 
 
 def _relative_speeds(dataset: Dataset, grippers: list[int]) -> NDArray[np.float64]:
-    """The arm's speed at each row, as a multiple of its mean."""
+    """The arm's speed at each timestep, as a multiple of its mean."""
     timesteps = np.arange(len(dataset.actions))
     joints = dataset.state[:, list(dataset.space.arm_joints(grippers).values())].astype(np.float64)
-    before, after = np.stack([timesteps - _SPEED_SPAN, timesteps + _SPEED_SPAN]).clip(
-        *dataset.stretch_bounds(timesteps)
-    )
+    first, last = dataset.stretch_bounds(timesteps)
+    before = (timesteps - _SPEED_SPAN).clip(first, last)
+    after = (timesteps + _SPEED_SPAN).clip(first, last)
     moves = joints[after] - joints[before]
     # A joint that barely moves counts for little.
     deviations = joints.std(axis=0)

@@ -1,4 +1,4 @@
-"""The histories and the targets with which the policy's memory is learned."""
+"""The augmented state histories, and their targets, that train the policy's memory."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ from vqtrain.runtime.status import NEAR_THE_END
 
 @register_transform("history")
 class HistoryAugmentation(Transform):
-    """The history (B, H, S) at another pace, with noise, and sometimes without its start.
+    """Adds the history (B, H, S), with a random speed and noise, and sometimes without its start.
 
     It also adds the target `progress` (B, H), which is NaN where it is unknown.
     """
@@ -40,15 +40,13 @@ class HistoryAugmentation(Transform):
     def draw(self, timesteps: Timesteps, generators: Generators) -> NDArray[Any]:
         """(B, H, S + 2): the states, each one's share of the newest state's perturbation, and the progress."""
         random = generators("history")
-        # After a missed grasp, the history has gone through that grasp, and then comes back to its approach.
+        # After a simulated missed grasp, the history includes that grasp and then returns to its approach.
         is_missed = self.misses.is_missed(timesteps, generators)
         grasps = np.where(is_missed, self.misses.grasp_timesteps[timesteps], timesteps)
-        carried = (is_missed * random.random(len(timesteps)) * settings.EMPTY_HANDED_SECONDS * self.dataset.fps).astype(
-            int
-        )
-        ends = np.minimum(
-            grasps + carried + is_missed * self.policy.memory_stride, self.dataset.stretch_bounds(timesteps)[1]
-        )
+        carry_shares = is_missed * random.random(len(timesteps))
+        n_carried = (carry_shares * settings.EMPTY_HANDED_SECONDS * self.dataset.fps).astype(int)
+        _, last = self.dataset.stretch_bounds(timesteps)
+        ends = np.minimum(grasps + n_carried + is_missed * self.policy.memory_stride, last)
         places = self.timeline.places[ends, None] - self._ages(ends, random)
         places[:, -1] = self.timeline.places[timesteps]
         states = self.timeline.states[places]
@@ -59,25 +57,21 @@ class HistoryAugmentation(Transform):
             is_empty[-1] = True
             states[sample, is_empty, self.misses.columns[timesteps[sample]]] = self.misses.readings[timesteps[sample]]
 
-        # Copies of the first state fill the history's start. They are equal on a robot, so they share their noise.
+        # Copies of the first state pad the history's start. They are identical on a robot, so they get the same noise.
         originals = np.maximum(self.steps, (places == places[:, :1]).cumprod(axis=1).sum(axis=1, keepdims=True) - 1)
         noise = random.standard_normal(states.shape, np.float32) * self.noise_scale
         noise[:, -1] = 0
         states += noise[np.arange(len(timesteps))[:, None], originals]
         progress[originals > self.steps] = np.nan
-        return np.dstack([states, settings.HISTORY_PERSISTENCE ** (self.steps[-1] - originals), progress]).astype(
-            np.float32
-        )
+        persistence = settings.HISTORY_PERSISTENCE ** (self.steps[-1] - originals)
+        return np.dstack([states, persistence, progress]).astype(np.float32)
 
     def _ages(self, timesteps: Timesteps, random: np.random.Generator) -> NDArray[np.int64]:
         """(B, H): how many timesteps before `timesteps` each remembered state lies."""
         paces = random.lognormal(0, settings.HISTORY_PACE_SPREAD, (len(timesteps), 1))
-        strides = (
-            self.policy.memory_stride
-            * paces
-            * random.lognormal(0, settings.HISTORY_STEP_SPREAD, (len(timesteps), len(self.steps)))
-        )
-        # Not during a demonstrated wait, whose length the memory must learn.
+        jitter = random.lognormal(0, settings.HISTORY_STEP_SPREAD, (len(timesteps), len(self.steps)))
+        strides = self.policy.memory_stride * paces * jitter
+        # Add a random standstill, but not during a demonstrated wait, because the memory must learn that wait's length.
         earlier = self.timeline.before(timesteps, np.array([0, self.policy.memory_stride]))
         is_moving = (np.abs(earlier[:, 0] - earlier[:, 1]) > self.noise_scale).any(axis=1)
         may_stand = is_moving | (self.progress[self.timeline.places[timesteps]] > NEAR_THE_END)
@@ -93,7 +87,7 @@ class HistoryAugmentation(Transform):
         states = drawn[..., :-2]
         persistence = drawn[..., -2:-1]
         progress = drawn[..., -1]
-        # A robot drifts off its path gradually, so the history must not give the perturbation away.
+        # A robot drifts off its path gradually, so the history must not reveal the perturbation as a sudden jump.
         history = states + persistence * batch.draws["state_noise"][:, -1:]
         observation = batch.observation._replace(history=history)
         return batch._replace(observation=observation, targets=batch.targets | {"progress": progress})

@@ -1,4 +1,8 @@
-"""The terms of the transformer's loss. `method.py` chooses and weighs them, and `losses.py` adds them up."""
+"""The terms of the transformer's loss. `losses.py` runs the forward pass and computes their weighted sum.
+
+To add a built-in term, register a `LossTerm` here and give it a weight in `loss_weights` in `method.py`. A term from
+another package needs no change to vqtrain: see `docs/extending.md`.
+"""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -22,15 +26,15 @@ _SMALLEST_ERROR = 1e-3
 
 class WaypointPass(NamedTuple):
     estimates: Estimates
-    target: Tensor  # (B, J), which the transformer is given in training: the recorded waypoint, or else the estimate
+    target: Tensor  # (B, J): the transformer's input in training. The recorded waypoint if known, else the estimate.
     is_known: Tensor  # (B, 1)
 
 
 class ForwardPass(NamedTuple):
-    """What the model computed for a batch, and what it should have computed."""
+    """The model's outputs for a batch, and their targets."""
 
     cameras: list[Tensor]  # each camera's features (B, F, D)
-    past: Summary | None
+    past: Summary | None  # the memory's summary of the history
     waypoints: WaypointPass | None
     hidden: Tensor  # (B, Q, D): the transformer's outputs
     logits: Tensor  # (B, Q, G, K)
@@ -47,22 +51,22 @@ class Targets(Protocol):
 
 
 class LossTerm(nn.Module):
-    """One term, with its targets and any layers that only it needs. It must not keep `model`."""
+    """One loss term, with its targets and any layers that only it needs. Do not store `model` in it."""
 
     def __init__(self, model: VQBeT) -> None:
         super().__init__()
 
     @staticmethod
     def targets(setup: Setup) -> Targets | None:
-        """What it needs beyond the recorded actions. A batch then has its part, as `batch.targets[NAME]`."""
+        """Targets other than the recorded actions. A batch gets those of its samples as `batch.targets[NAME]`."""
         return None
 
     def forward(self, outputs: ForwardPass, batch: Batch) -> Tensor:
-        """The unweighted loss. It is a mean over all samples, so that micro-batches and ranks weigh the same."""
+        """The unweighted loss. It must be a mean over all samples, to be averaged over micro-batches and ranks."""
         raise NotImplementedError(f"{type(self).__name__} must define forward")
 
     def metrics(self, outputs: ForwardPass, batch: Batch) -> dict[str, Tensor]:
-        """More means to log."""
+        """Extra batch means to log."""
         return {}
 
 
@@ -104,7 +108,7 @@ class OffsetLoss(LossTerm):
 
 @register_loss_term("waypoint")
 class WaypointLoss(LossTerm):
-    """Each estimator's absolute error, and that of its own guess at how large this will be."""
+    """Each estimator's L1 error, plus a calibration loss on the error that it predicts for itself."""
 
     targets = staticmethod(waypoint_targets)
 
@@ -112,7 +116,7 @@ class WaypointLoss(LossTerm):
         assert outputs.waypoints is not None
         estimates, target, is_known = outputs.waypoints
         errors = (estimates.poses - target).abs()
-        # Logarithms make the error of this guess a ratio, whatever the size of the error itself.
+        # In log space, the calibration loss measures a ratio, so it does not depend on the size of the error.
         calibration = (estimates.log_errors - (errors.detach() + _SMALLEST_ERROR).log()).abs()
         loss = (errors * is_known).sum(dim=0).mean()
         return loss + settings.CALIBRATION_WEIGHT * (calibration * is_known).sum(dim=0).mean()
@@ -120,7 +124,7 @@ class WaypointLoss(LossTerm):
 
 @register_loss_term("outline")
 class OutlineLoss(LossTerm):
-    """The error of the states that the episode passes through later, as predicted from the cameras alone.
+    """An auxiliary loss: predict the episode's future states from the camera features alone.
 
     The next actions can mostly be predicted from the state, so their loss teaches the encoder little. The later states
     depend on where the objects lie, so this loss makes the encoder find them.
@@ -152,6 +156,6 @@ class StageLoss(LossTerm):
         assert outputs.past is not None
         progress = batch.targets["progress"][..., None]
         gaps = (N_STAGES - 1) * (progress - stage_centres(progress.device)).abs()
-        # Shared between the two nearest stages, and all 0 where the progress is unknown.
+        # A soft label over the two nearest stages. It is all 0 where the progress is unknown.
         shares = (1 - gaps).clamp(min=0).nan_to_num()
         return -(shares * outputs.past.stage_logits.log_softmax(dim=-1)).sum(dim=-1).mean()

@@ -1,4 +1,7 @@
-"""The loss of each phase. Both only compute: they count no steps and change no codebook."""
+"""The loss of each phase. The transformer's is a weighted sum of the terms in `loss_terms.py`.
+
+Neither has side effects: they count no steps and change no codebook.
+"""
 
 from typing import NamedTuple, cast
 
@@ -23,6 +26,8 @@ class Losses(NamedTuple):
 
 
 class TokenizerLoss(nn.Module):
+    """Phase 1: the VQ-VAE's reconstruction and commitment losses."""
+
     def __init__(self, model: VQBeT) -> None:
         super().__init__()
         self.targets = model.targets
@@ -43,6 +48,8 @@ class TokenizerLoss(nn.Module):
 
 
 class TransformerLoss(nn.Module):
+    """Phase 2: one forward pass, which applies the noise in `batch.draws`, and then every loss term on its outputs."""
+
     def __init__(self, model: VQBeT) -> None:
         super().__init__()
         self.model = model
@@ -62,20 +69,22 @@ class TransformerLoss(nn.Module):
         return Losses(sum(weighted[1:], weighted[0]), means, {})
 
     def _cameras(self, batch: Batch) -> list[Tensor]:
-        seen = batch.observation
+        observation = batch.observation
         features = []
         for index, encoder in enumerate(self.model.encoders):
             draws = Draws(**{name: batch.draws[name][:, index] for name in Draws._fields if name in batch.draws})
-            encoded = batch.cached_features[index] if batch.cached_features else encoder(seen.images[index], draws)
-            features.append(encoder.features(encoded, seen.task, draws).float())
+            encoded = (
+                batch.cached_features[index] if batch.cached_features else encoder(observation.images[index], draws)
+            )
+            features.append(encoder.features(encoded, observation.task, draws).float())
         return features
 
     def _waypoints(self, batch: Batch, cameras: list[Tensor], past: Summary | None) -> WaypointPass:
         model = self.model
-        seen = batch.observation
+        observation = batch.observation
         assert model.waypoints is not None
         noises = batch.draws.get("state_noise", 0.0), batch.draws.get("joint_blur", 0.0)
-        estimates = model.estimate_waypoint(seen.state, cameras, seen.task, past, noises)
+        estimates = model.estimate_waypoint(observation.state, cameras, observation.task, past, noises)
         is_known = batch.targets["waypoint"][:, 0, :1].isfinite()
         recorded = model.waypoints.joints(model.state(batch.targets["waypoint"].nan_to_num()))
         return WaypointPass(estimates, torch.where(is_known, recorded, estimates.combined().detach()), is_known)

@@ -1,6 +1,6 @@
 """Whether the demonstrations show a task that needs a memory.
 
-Other tasks are better off without one: a policy that can recognize an episode by its history learns it by heart.
+Other tasks do better without one, because a policy that can identify an episode by its history memorizes it.
 """
 
 import numpy as np
@@ -15,20 +15,20 @@ from vqtrain.learning.waits import has_timed_waits
 
 Floats = NDArray[np.float64]
 
-_FEWEST_EPISODES = 3
-_MOST_EPISODES = 100
-# Tasks often end where they began, which takes no memory. So the last stages are left out.
+_MIN_EPISODES = 3
+_MAX_EPISODES = 100
+# Tasks often end where they began, which needs no memory. So the last stages are ignored.
 _N_LAST_STAGES = 8
-# All distances are in deviations of the state's columns, and are the largest over those columns.
+# All distances are in standard deviations of the state's columns, and are the maximum over those columns.
 _SAME_STATE = 0.25
 _AWAY = 0.5
 _OTHER_FUTURE = 1.0
 _FUTURE_STAGES = 6
-_MOST = 0.75
-# A later pose is recalled if it varies this much, and an earlier state explains this much more of it than one between.
-_LEAST_SPREAD = 0.15
-_LEAST_GAIN = 0.6
-_FEWEST_EPISODES_TO_RECALL = 8
+_MAJORITY = 0.75
+# A later pose needs memory if it varies this much, and an early state explains this much more of it than a recent one.
+_MIN_SPREAD = 0.15
+_MIN_GAIN = 0.6
+_MIN_EPISODES_TO_RECALL = 8
 _LASTING_STAGES = 6
 _RIDGE = 0.003
 
@@ -43,15 +43,15 @@ def why_memory_is_needed(split: Split) -> str | None:
         return "the demonstrations have a wait that always lasts the same time"
     for of_task in dataset.episodes_by_task.values():
         episodes = [episode for episode in of_task if episode in training and dataset.is_whole(episode)]
-        if len(episodes) < _FEWEST_EPISODES:
+        if len(episodes) < _MIN_EPISODES:
             continue
-        spans = [dataset.episodes[episode] for episode in episodes[:: len(episodes) // _MOST_EPISODES + 1]]
+        spans = [dataset.episodes[episode] for episode in episodes[:: len(episodes) // _MAX_EPISODES + 1]]
         states = _scaled(dataset, stage_timesteps(dataset, _without_rests(dataset, spans)))
         robot = list(dataset.space.drives.values()) or list(range(states.shape[2]))
         arm = list(dataset.space.arm_joints(possible_grippers(dataset)).values()) or robot
-        if _revisits(states, robot) >= _MOST:
-            return "the robot comes back to the same state, and goes on differently"
-        if _recall_gain(states, arm) >= _LEAST_GAIN:
+        if _revisits(states, robot) >= _MAJORITY:
+            return "the robot comes back to the same state, and continues differently"
+        if _recall_gain(states, arm) >= _MIN_GAIN:
             return "where the robot goes depends on an earlier state"
     return None
 
@@ -70,7 +70,7 @@ def _scaled(dataset: Dataset, timesteps: NDArray[np.int64]) -> Floats:
 
 
 def _revisits(states: Floats, robot: list[int]) -> float:
-    """The largest share of the episodes in which two stages have the same state, but other futures."""
+    """The largest share of episodes in which two stages have the same state but different futures."""
     n_stages = N_STAGES - _N_LAST_STAGES
     now = states[:, :n_stages]
     later = states[:, _FUTURE_STAGES : n_stages + _FUTURE_STAGES][..., robot]
@@ -84,22 +84,22 @@ def _revisits(states: Floats, robot: list[int]) -> float:
 
 
 def _recall_gain(states: Floats, robot: list[int]) -> float:
-    """By how much more an earlier state explains a later pose than a state between them does, at most."""
-    if len(states) < _FEWEST_EPISODES_TO_RECALL:
+    """The largest gain in explained variance of a pose, from using an early state instead of a more recent one."""
+    if len(states) < _MIN_EPISODES_TO_RECALL:
         return 0.0
     centred = (states - states.mean(axis=0))[:, : N_STAGES - _N_LAST_STAGES]
     poses = centred[..., robot]
     variances = np.square(poses).mean(axis=0).sum(axis=1)
-    explained = np.zeros((poses.shape[1], poses.shape[1]))  # by the stage that explains, and the one explained
+    explained = np.zeros((poses.shape[1], poses.shape[1]))  # (input stage, predicted stage)
     for stage, inputs in enumerate(centred.swapaxes(0, 1)):
-        # Ridge regression, with each episode's error as if it had been left out.
+        # Ridge regression, with leave-one-out errors over the episodes.
         gram = inputs.T @ inputs + _RIDGE * len(states) * np.eye(inputs.shape[1])
         hat = inputs @ np.linalg.solve(gram, inputs.T) + 1 / len(states)
         errors = (poses - np.tensordot(hat, poses, axes=1)) / (1 - hat.diagonal())[:, None, None]
         explained[stage] = (1 - np.square(errors).mean(axis=0).sum(axis=1) / (variances + 1e-12)).clip(min=0)
-    # Both must last for some stages, or chance would pass for them.
+    # Both must last for several stages, to rule out chance.
     windows = sliding_window_view(explained, _LASTING_STAGES, axis=0)
     known = windows.min(axis=2)
     still_known = windows.max(axis=2)
     forgotten = np.triu(np.maximum.accumulate(known, axis=0) - still_known, _LASTING_STAGES)
-    return float(forgotten[:, variances > _LEAST_SPREAD**2].max(initial=0))
+    return float(forgotten[:, variances > _MIN_SPREAD**2].max(initial=0))

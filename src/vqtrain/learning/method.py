@@ -1,6 +1,6 @@
 """The learning method at a glance: which transforms a run applies, and which terms its loss has.
 
-Their numbers are flags under `--policy.`, or else in `settings.py`. Importing their modules registers them.
+Their hyperparameters are `--policy.` flags, or constants in `settings.py`. Importing a module registers its transforms.
 """
 
 from vqtrain.config.policy import PolicyConfig
@@ -13,7 +13,7 @@ from vqtrain.policy.model import VQBeT
 
 
 def transforms_for(setup: Setup) -> list[Transform]:
-    """In the order in which they are applied."""
+    """The run's transforms, in the order in which they are applied."""
     policy = setup.policy
     cameras = setup.features.cameras
     has_waypoints = bool(setup.features.grippers)
@@ -52,7 +52,7 @@ def loss_weights(model: VQBeT) -> dict[str, float]:
 
 
 def add_loss_terms(model: VQBeT) -> None:
-    """A term's own layers become part of the model, so they are optimized, saved and resumed with it."""
+    """Adds the terms to the model, so that their layers are optimized, saved and resumed with it."""
     for name in loss_weights(model):
         model.loss_terms[name] = LOSS_TERMS[name](model)
 

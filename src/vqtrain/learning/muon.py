@@ -1,11 +1,12 @@
-"""Muon: momentum whose singular values are all brought near 1.
+"""The Muon optimizer: momentum whose singular values are all brought close to 1.
 
-Not torch's, which always multiplies in bfloat16. On a CPU without those instructions, that alone takes fifteen times as
-long as the rest of a step.
+We do not use torch's version, which always multiplies in bfloat16. On a CPU without those instructions, that alone
+takes fifteen times as long as the rest of a step.
 """
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -19,15 +20,15 @@ _QUINTIC = 2.0315
 _ITERATIONS = 5
 # Gives an update the size of AdamW's, so that both can share a rate (Liu et al., 2025).
 _ADAMW_RMS = 0.2
-# A matrix whose shorter side is a multiple of this is orthogonalized in blocks, which learns as well.
-_CUT_FROM = 128
+# A matrix whose shorter side is a multiple of this is orthogonalized in blocks, which trains equally well.
+_BLOCK_MULTIPLE = 128
 _N_BLOCKS = 4
 
 
 def _orthogonalizers(grams: Tensor) -> Tensor:
-    """For each X Xᵀ, the symmetric matrix by which the iteration multiplies X in all.
+    """For each Gram matrix X Xᵀ, the symmetric matrix by which the whole Newton-Schulz iteration multiplies X.
 
-    Iterating on these small squares takes fewer products than on X, and serves matrices of every width at once.
+    Iterating on these small square matrices is cheaper than on X, and batches matrices of different widths.
     """
     squared_norms = grams.diagonal(dim1=1, dim2=2).sum(dim=1).clamp(min=1e-14)[:, None, None]
     grams = grams / squared_norms
@@ -46,7 +47,7 @@ def _orthogonalizers(grams: Tensor) -> Tensor:
 def _blocks(matrix: Tensor) -> Tensor:
     """A view (blocks, shorter side, longer side). Four blocks take a sixteenth of the iteration's work."""
     wide = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
-    return torch.unflatten(wide, 0, (1 if len(wide) % _CUT_FROM else _N_BLOCKS, -1))
+    return torch.unflatten(wide, 0, (1 if len(wide) % _BLOCK_MULTIPLE else _N_BLOCKS, -1))
 
 
 def _joined(blocks: Tensor, like: Tensor) -> Tensor:
@@ -55,16 +56,41 @@ def _joined(blocks: Tensor, like: Tensor) -> Tensor:
     return (wide if len(wide) == len(like) else wide.T).reshape_as(like)
 
 
-def _updates(stacks: list[Tensor]) -> list[Tensor]:
-    """Stacks of wide matrices with equally many rows, orthogonalized and brought to the size of AdamW's updates."""
+def _orthogonalized(stacks: list[Tensor]) -> list[Tensor]:
+    """Orthogonalizes stacks of wide matrices with equally many rows, and scales them to the size of AdamW's updates."""
     # The iteration magnifies an error in X Xᵀ up to 200,000 times, so CUDA must not round it to TF32. Double precision
-    # avoids that without switching TF32 off, which would reach the threads that encode images.
+    # avoids that without switching TF32 off, which would also affect the threads that encode images.
     precise = [x.double() if x.is_cuda else x for x in stacks]
     factors = _orthogonalizers(torch.cat([x.bmm(x.mT) for x in precise])).split([len(x) for x in stacks])
     return [
         x.baddbmm(factor, x, beta=0, alpha=_ADAMW_RMS * math.sqrt(x.shape[2])).to(stacks[0].dtype)
         for x, factor in zip(precise, factors, strict=True)
     ]
+
+
+def _shape_groups(blocks: list[Tensor]) -> list[list[list[int]]]:
+    """The indices of `blocks`, grouped by their number of rows and then by their shape."""
+    by_rows: dict[int, dict[torch.Size, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for index, block in enumerate(blocks):
+        by_rows[block.shape[1]][block.shape].append(index)
+    return [list(by_shape.values()) for by_shape in by_rows.values()]
+
+
+def _updates(momenta: list[Tensor]) -> list[Tensor]:
+    """Each momentum, orthogonalized. Matrices with the same number of rows share one batched iteration."""
+    blocks = [_blocks(momentum.flatten(1)) for momentum in momenta]
+    updates = {}
+    for groups in _shape_groups(blocks):
+        stacks = [torch.cat([blocks[index] for index in group]) for group in groups]
+        for group, stack in zip(groups, _orthogonalized(stacks), strict=True):
+            for index, update in zip(group, stack.chunk(len(group)), strict=True):
+                updates[index] = _joined(update, like=momenta[index])
+    return [updates[index] for index in range(len(momenta))]
+
+
+def _channels_last(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Views in the order in which a convolution's weight is stored, so that flattening them copies nothing."""
+    return [tensor.movedim(1, -1) for tensor in tensors]
 
 
 class Muon(Optimizer):
@@ -85,20 +111,11 @@ class Muon(Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            if not (used := [weight for weight in group["params"] if weight.grad is not None]):
+            used = [weight for weight in group["params"] if weight.grad is not None]
+            if not used:
                 continue
-            by_side: dict[int, dict[torch.Size, dict[Tensor, Tensor]]] = defaultdict(lambda: defaultdict(dict))
-            for weight, direction in zip(used, self._nesterov_momenta(used), strict=True):
-                # With the channels last, as they are in memory, this copies nothing.
-                blocks = _blocks(direction.movedim(1, -1).flatten(1))
-                by_side[blocks.shape[1]][blocks.shape][weight] = blocks
-            weights = list[Tensor]()
-            updates = list[Tensor]()
-            for by_shape in by_side.values():
-                stacks = _updates([torch.cat(list(own.values())) for own in by_shape.values()])
-                for own, stack in zip(by_shape.values(), stacks, strict=True):
-                    weights += [weight.movedim(1, -1) for weight in own]
-                    updates += map(_joined, stack.chunk(len(own)), weights[-len(own) :])
+            updates = _updates(_channels_last(self._nesterov_momenta(used)))
+            weights = _channels_last(used)
             torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
             torch._foreach_mul_(updates, group["lr"])
             torch._foreach_sub_(weights, updates)

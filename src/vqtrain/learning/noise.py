@@ -1,4 +1,4 @@
-"""The transforms that only draw noise, crops or dropout masks."""
+"""The simple transforms: noise, crops and dropout masks. Most only draw values, which `losses.py` then applies."""
 
 from typing import Any
 
@@ -56,7 +56,7 @@ class TaskDropout(Transform):
 
 @register_transform("code_sampling")
 class CodeSampling(Transform):
-    """Uniform noise that draws the codes on which offsets are trained. Without it, they are the true codes."""
+    """Uniform noise for sampling the codes on which offsets are trained. Without it, the true codes are used."""
 
     draw_name = "code_noise"
 

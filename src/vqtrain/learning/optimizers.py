@@ -42,13 +42,13 @@ def _is_hidden_weight(name: str, parameter: Tensor) -> bool:
 
 
 def _pretrained(model: VQBeT) -> set[Tensor]:
-    """The weights to train gently, since the rate that suits new ones would wash them out."""
+    """The weights that get a low learning rate, because the normal one would erase their pretraining."""
     encoders = model.encoders if model.config.optimizer_lr_backbone else []
     return {parameter for encoder in encoders for parameter in encoder.pretrained_parameters()}
 
 
 def _rate_factors(model: VQBeT) -> dict[str, float]:
-    """By the start of a parameter's name."""
+    """Multipliers of the learning rate, by the prefix of a parameter's name."""
     if not model.encoders:
         return {}
     encoder = model.encoders[0]
@@ -61,13 +61,22 @@ def _rate_factors(model: VQBeT) -> dict[str, float]:
     return factors
 
 
+def _weight_decay(name: str, parameter: Tensor, kind: str, decay: float) -> float:
+    if name == "transformer.positions":
+        return 0.0
+    # Biases and norms have no decay. LeRobot's Adam exempts only those of the transformer.
+    if parameter.ndim == 1 and (kind != "adam" or name.startswith("transformer.")):
+        return 0.0
+    return decay * settings.WAYPOINT_DECAY_FACTOR if _is_in_an_estimator(name) else decay
+
+
 def for_transformer(model: VQBeT, kind: str) -> list[Optimizer]:
     policy = model.config
     pretrained = _pretrained(model)
     rate = policy.optimizer_lr
     decay = policy.optimizer_weight_decay
-    quicker = _rate_factors(model)
-    # By whether Muon takes them, their share of the rate, and their decay.
+    rate_factors = _rate_factors(model)
+    # The key is (uses Muon, multiplier of the learning rate, weight decay).
     groups: dict[tuple[bool, float, float], list[Tensor]] = defaultdict(list)
     for name, parameter in model.named_parameters():
         if name.startswith("tokenizer.") or not parameter.requires_grad:
@@ -75,20 +84,19 @@ def for_transformer(model: VQBeT, kind: str) -> list[Optimizer]:
         if parameter in pretrained:
             groups[False, min(1, (policy.optimizer_lr_backbone or rate) / rate), decay].append(parameter)
             continue
-        # LeRobot's Adam spares only the transformer's biases and norms.
-        is_spared = name == "transformer.positions" or (
-            parameter.ndim == 1 and (kind != "adam" or name.startswith("transformer."))
-        )
-        share = next((share for start, share in quicker.items() if name.startswith(start)), 1.0)
-        own_decay = 0.0 if is_spared else decay * (settings.WAYPOINT_DECAY_FACTOR if _is_in_an_estimator(name) else 1)
-        groups[kind == "muon" and _is_hidden_weight(name, parameter), share, own_decay].append(parameter)
-    for_adam, for_muon = (
-        [{"params": own, "lr_share": key[1], "weight_decay": key[2]} for key, own in groups.items() if key[0] == muon]
-        for muon in (False, True)
-    )
-    adam = (Adam if kind == "adam" else AdamW)(
-        for_adam, rate, policy.optimizer_betas, policy.optimizer_eps, decay, fused=True
-    )
+        factor = next((factor for prefix, factor in rate_factors.items() if name.startswith(prefix)), 1.0)
+        uses_muon = kind == "muon" and _is_hidden_weight(name, parameter)
+        groups[uses_muon, factor, _weight_decay(name, parameter, kind, decay)].append(parameter)
+    for_adam = []
+    for_muon = []
+    for (uses_muon, factor, group_decay), parameters in groups.items():
+        group = {"params": parameters, "lr_share": factor, "weight_decay": group_decay}
+        if uses_muon:
+            for_muon.append(group)
+        else:
+            for_adam.append(group)
+    adam_type = Adam if kind == "adam" else AdamW
+    adam = adam_type(for_adam, rate, policy.optimizer_betas, policy.optimizer_eps, decay, fused=True)
     return [adam, Muon(for_muon, rate, decay)] if for_muon else [adam]
 
 
@@ -113,6 +121,6 @@ def load_state(optimizers: list[Optimizer], model: nn.Module, saved: dict[str, T
     for key, value in saved.items():
         name, quantity = key.split("/")
         if (parameter := parameters.get(name)) is not None and parameter in owners:
-            # Fused kernels walk a parameter and its moments together, so the layouts in memory must match.
+            # Fused kernels iterate over a parameter and its moments together, so their memory layouts must match.
             placed = torch.empty_like(parameter if value.ndim else value, device=parameter.device).copy_(value)
             owners[parameter].state[parameter][quantity] = placed

@@ -12,7 +12,7 @@ def generator(seed: int, purpose: str, *position: int) -> np.random.Generator:
 
 
 class SampleOrder:
-    """An endless run of epochs over `timesteps`, each in its own order."""
+    """An endless sequence of epochs over `timesteps`, each shuffled differently."""
 
     def __init__(self, timesteps: NDArray[np.int64], seed: int) -> None:
         self._n_timesteps = len(timesteps)
@@ -23,8 +23,8 @@ class SampleOrder:
     def take(self, start: int, count: int) -> NDArray[np.int64]:
         parts = []
         while count:
-            epoch, place = divmod(start, self._n_timesteps)
-            parts.append(self._epoch(epoch)[place : place + count])
-            start = start + len(parts[-1])
-            count = count - len(parts[-1])
+            epoch, offset = divmod(start, self._n_timesteps)
+            parts.append(self._epoch(epoch)[offset : offset + count])
+            start += len(parts[-1])
+            count -= len(parts[-1])
         return np.concatenate(parts)

@@ -1,4 +1,4 @@
-"""The wait with which people begin an episode. A policy that learns it waits for ever, since nothing changes."""
+"""The pause at the start of an episode. A policy that imitates it waits forever, because its input never changes."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,15 +9,15 @@ from vqtrain.learning.cues import end_on_a_cue
 from vqtrain.learning.tremor import movement_scale, tremor_reach
 from vqtrain.learning.waits import commanded_state
 
-# As shares of a column's deviation: a trembling hand stays within the first, and a movement passes the second.
+# As shares of a column's standard deviation: hand tremor stays within the first, and a movement exceeds the second.
 _TREMOR = 0.02
 _MOVEMENT = 0.2
 
 
 def active_stretches(dataset: Dataset, config: PolicyConfig) -> dict[int, list[range]]:
-    """By episode, its stretches without their first pause. Too little of it stays to fill a chunk's executed part."""
+    """Each episode's stretches without their leading pause. What remains of it is shorter than an executed chunk."""
     stretches = {episode: dataset.stretches(episode) for episode in dataset.episodes}
-    every = [timesteps for own in stretches.values() for timesteps in own]
+    every = [timesteps for ranges in stretches.values() for timesteps in ranges]
     lengths = dict(zip(every, leading_pauses(dataset, every), strict=True))
     for episodes in dataset.episodes_by_task.values():
         firsts = [stretches[episode][0] for episode in episodes if dataset.is_whole(episode)]
@@ -25,31 +25,31 @@ def active_stretches(dataset: Dataset, config: PolicyConfig) -> dict[int, list[r
             lengths |= dict.fromkeys(firsts, 0)
     kept = config.n_executed_actions // 4
     return {
-        episode: [timesteps[max(0, lengths[timesteps] - kept) :] for timesteps in own]
-        for episode, own in stretches.items()
+        episode: [timesteps[max(0, lengths[timesteps] - kept) :] for timesteps in ranges]
+        for episode, ranges in stretches.items()
     }
 
 
 def leading_pauses(dataset: Dataset, stretches: list[range]) -> list[int]:
-    """For each stretch, the rows before its actions, or the state that they drive, begin to move."""
-    # Under a steady velocity the actions stand still, so unless they are positions the state must show the movement.
+    """For each stretch, the number of timesteps before its actions, or the state that they drive, begin to move."""
+    # A steady velocity is a constant action, so for actions other than positions we must look at the state.
     space = dataset.space
-    # If most actions are understood, the rest of the state is only what may settle or creep by itself.
+    # If most actions have a known state column, the other columns can only settle or drift, so we ignore them.
     is_understood = 2 * len(space.drives) > dataset.actions.shape[1]
-    columns = (
-        [s for action, s in space.drives.items() if not space.is_followed[action]] if is_understood else slice(None)
-    )
+    columns: list[int] | slice = slice(None)
+    if is_understood:
+        columns = [column for action, column in space.drives.items() if not space.is_followed[action]]
     values = np.hstack([dataset.actions, commanded_state(dataset)[:, columns]])
     scaled = values / movement_scale(values, tremor_reach(values))
     paths = [scaled[timesteps] for timesteps in stretches]
-    # Without a state, only actions of about zero are known to be no steady velocity.
+    # Without a state, a constant action may be a steady velocity, unless it is near zero.
     return [_pause(path) if dataset.present_state.size or np.abs(path[0]).max() < _MOVEMENT else 0 for path in paths]
 
 
 def _pause(path: NDArray[np.float64]) -> int:
     if (length := _rest(path)) or len(path) < 2:
         return length
-    # Some recorders leave the last episode's reading in the first row.
+    # Some recorders leave the last episode's reading in the first timestep.
     is_stale = np.abs(path[1] - path[0]).max() > _TREMOR and (length := _rest(path[1:])) > 1
     return length + 1 if is_stale else 0
 

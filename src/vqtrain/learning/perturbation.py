@@ -20,7 +20,7 @@ _STILL = 0.1
 
 @register_transform("state_perturbation")
 class StatePerturbation(Transform):
-    """Small noise on every state column, and a larger push of the robot's own joints: (B, N, S)."""
+    """Small noise on every state column, plus a larger perturbation of the robot's joints: (B, N, S)."""
 
     draw_name = "state_noise"
 
@@ -36,9 +36,8 @@ class StatePerturbation(Transform):
         noise = self.policy.state_noise * np.where(is_object, OBJECT_NOISE_FACTOR, 1)
         noise_shares = np.maximum(noise, self.policy.goal_noise * is_goal)
         self.noise_scale = (noise_shares * deviations).astype(np.float32)
-        self.perturbation_scale = (self.policy.state_push * deviations * setup.features.is_robot_state).astype(
-            np.float32
-        )
+        perturbation_scale = self.policy.state_push * deviations * setup.features.is_robot_state
+        self.perturbation_scale = perturbation_scale.astype(np.float32)
         self.recovery_gains = _recovery_gains(setup.features, self.policy.action_chunk_size)
 
     def draw(self, timesteps: Timesteps, generators: Generators) -> NDArray[Any]:
@@ -47,19 +46,19 @@ class StatePerturbation(Transform):
         return np.asarray(noise + self._perturbations(timesteps, generators("push"))[:, None])
 
     def _perturbations(self, timesteps: Timesteps, random: np.random.Generator) -> NDArray[np.float32]:
-        """(B, S), across the path. A state that is further along it calls for later actions, not for the way back."""
+        """(B, S), perpendicular to the path. A shift along the path would need later actions, not a recovery."""
         scale = self.perturbation_scale
         state = self.dataset.state
-        # Mostly small, for precision, and sometimes large, for the way back from far away.
-        perturbations = random.standard_normal((len(timesteps), len(scale))) * random.standard_exponential(
-            (len(timesteps), 1)
-        )
+        directions = random.standard_normal((len(timesteps), len(scale)))
+        # Mostly small, to teach precision, and sometimes large, to teach recovery from far away.
+        perturbations = directions * random.standard_exponential((len(timesteps), 1))
         reach = max(1, self.policy.action_chunk_size // 4)
-        before, after = np.stack([timesteps - reach, timesteps + reach]).clip(*self.dataset.stretch_bounds(timesteps))
+        first, last = self.dataset.stretch_bounds(timesteps)
+        before = (timesteps - reach).clip(first, last)
+        after = (timesteps + reach).clip(first, last)
         moves = (state[after] - state[before]) / np.where(scale, scale, np.inf)
-        along = (perturbations * moves).sum(axis=1, keepdims=True) / (
-            np.square(moves).sum(axis=1, keepdims=True) + _STILL
-        )
+        squared_lengths = np.square(moves).sum(axis=1, keepdims=True)
+        along = (perturbations * moves).sum(axis=1, keepdims=True) / (squared_lengths + _STILL)
         return np.asarray((perturbations - along * moves) * scale, np.float32)
 
     def apply(self, batch: Batch, drawn: Tensor) -> Batch:
@@ -70,7 +69,7 @@ class StatePerturbation(Transform):
 
 
 def _recovery_gains(features: Features, chunk_size: int) -> NDArray[np.float32]:
-    """(S, A): by how much to change each velocity for a push of the state. A position target leads back as it is."""
+    """(S, A): the change of each velocity that undoes a state perturbation. Position targets need no change."""
     gains = np.zeros((len(features.state_names), len(features.action_names)), np.float32)
     for action, joint in enumerate(features.space.joints):
         if joint.kind == "velocity" and joint.state is not None and not joint.levels:

@@ -17,11 +17,11 @@ from vqtrain.policy.model import VQBeT
 
 
 class Pace(NamedTuple):
-    """Every number of an update that changes with the step. A CUDA graph is given them as tensors."""
+    """The scheduled values of one update. A CUDA graph gets them as tensors."""
 
     step: int | Tensor
     rate: float | Tensor
-    average_weight: float | Tensor = 0.0  # that of the newest weights in their average
+    average_weight: float | Tensor = 0.0  # the share of the newest weights in the exponential moving average (EMA)
 
 
 @dataclass
@@ -29,13 +29,13 @@ class Phase:
     name: str
     steps: range
     loss: nn.Module
-    observes: bool  # whether it reads frames and augments
+    observes: bool  # whether it reads images and applies the transforms
     optimizers: list[Optimizer]
     pace: Callable[[int], Pace]
     before_update: Callable[[int], None]
     # Takes the loss's totals, added over micro-batches and ranks.
     after_update: Callable[[Pace, dict[str, Tensor]], None]
-    # What to log beside the loss's own terms.
+    # Metrics to log in addition to the loss terms.
     gauges: Callable[[], dict[str, Tensor]]
     model: VQBeT  # the one that is trained
     # The one that is evaluated, and saved as the policy: `model`, or the average of its weights.
@@ -49,9 +49,9 @@ def tokenizer_phase(model: VQBeT, setup: Setup, batches: Batches) -> Phase:
 
     @torch.no_grad()
     def revive_codes(step: int) -> None:
-        if (step - 1) % settings.STEPS_BETWEEN_REVIVALS == 0 and step - 1 <= settings.REVIVAL_SHARE * len(
-            setup.tokenizer_steps
-        ):
+        n_done = step - 1
+        is_early = n_done <= settings.REVIVAL_SHARE * len(setup.tokenizer_steps)
+        if is_early and n_done % settings.STEPS_BETWEEN_REVIVALS == 0:
             shape = (policy.vqvae_n_layers, policy.vqvae_n_embed)
             batch = batches.same_on_every_rank(step, shape[0] * shape[1])
             chunks = model.targets(batch.actions, batch.observation.state)[:, policy.n_frames - 1]
@@ -88,7 +88,7 @@ def transformer_phase(model: VQBeT, setup: Setup, average: VQBeT | None = None) 
     def pace(step: int) -> Pace:
         done = step - steps.start
         share = optimizers.warmup_then_cosine(done, policy.scheduler_warmup_steps or 0, len(steps))
-        # A shorter memory at first, or the random initial weights would linger.
+        # The EMA decay starts low, so that the random initial weights are soon forgotten.
         return Pace(step, policy.optimizer_lr * share, 1 - min(policy.ema_decay, (done + 1) / (done + 10)))
 
     return Phase(
@@ -113,6 +113,5 @@ def _learned(model: VQBeT) -> list[Tensor]:
         for name, parameter in model.named_parameters()
         if not name.startswith("tokenizer.") and parameter.requires_grad
     ]
-    return parameters + [
-        buffer for name, buffer in model.named_buffers() if name.endswith(("running_mean", "running_var"))
-    ]
+    statistics = [buffer for name, buffer in model.named_buffers() if name.endswith(("running_mean", "running_var"))]
+    return parameters + statistics

@@ -8,7 +8,7 @@ from vqtrain.learning.pauses import leading_pauses
 
 
 def progress_labels(curriculum: Curriculum) -> NDArray[np.float32]:
-    """Per row, the share of its episode's movement that lies behind it; NaN in corrections, which are parts of one."""
+    """Each timestep's share of its episode's movement that is done. NaN in corrections, which are partial episodes."""
     dataset = curriculum.split.dataset
     labels = np.full(len(dataset.actions), np.nan, np.float32)
     whole = list(filter(dataset.is_whole, dataset.episodes))

@@ -15,16 +15,16 @@ from vqtrain.learning.transforms import Generators, Timesteps, Transform, regist
 
 @register_transform("missed_grasp")
 class MissedGrasp(Transform):
-    """Some approaches are shown with the gripper's reading as it is when it has closed on nothing.
+    """Simulates a missed grasp: during some approaches, the gripper's reading is that of a closed, empty gripper.
 
-    An object keeps a gripper from closing fully. So the policy learns that this reading calls for another approach,
-    and not for carrying on with an empty hand.
+    An object keeps a gripper from closing fully. So the policy learns to approach again when it sees this reading,
+    instead of continuing with an empty gripper.
     """
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         dataset = setup.curriculum.split.dataset
-        # By row: the grasp that it approaches, or -1, with that gripper's state column and its reading when empty.
+        # Per timestep: the grasp that it approaches (or -1), that gripper's state column, and its reading when empty.
         self.grasp_timesteps = np.full(len(dataset.actions), -1)
         self.columns = np.zeros(len(dataset.actions), int)
         self.readings = np.zeros(len(dataset.actions), np.float32)
@@ -37,9 +37,8 @@ class MissedGrasp(Transform):
             self.readings[approach] = grasp.empty_reading
 
     def is_missed(self, timesteps: Timesteps, generators: Generators) -> NDArray[np.bool_]:
-        return (generators("missed grasp").random(len(timesteps)) < self.setup.policy.missed_grasp_share) & (
-            self.grasp_timesteps[timesteps] >= 0
-        )
+        is_chosen = generators("missed grasp").random(len(timesteps)) < self.setup.policy.missed_grasp_share
+        return is_chosen & (self.grasp_timesteps[timesteps] >= 0)
 
     def draw(self, timesteps: Timesteps, generators: Generators) -> NDArray[Any]:
         """The change (B, 1, S) of the state."""

@@ -1,6 +1,6 @@
-"""The numbers of the learning method that are not flags. `method.py` lists the parts that use them.
+"""The hyperparameters of the learning method that are not flags. `method.py` lists the parts that use them.
 
-The model's own sizes stand beside its layers, in `policy/`, since stored weights depend on them.
+The model's sizes are defined next to its layers, in `policy/`, because saved weights depend on them.
 """
 
 # The tokenizer
@@ -13,13 +13,13 @@ REVIVAL_SHARE = 0.8
 # Image augmentation, for a frozen encoder
 
 # Each augmented image is encoded once, and used this many times.
-USES_OF_AN_IMAGE = 16
-# This share of a fixed camera's images get only another light. They teach precision, and the others robustness.
-SHARE_ONLY_RELIT = 0.5
+USES_PER_IMAGE = 16
+# This share of a fixed camera's images only get different lighting. They teach precision, and the others robustness.
+LIGHTING_ONLY_SHARE = 0.5
 # The probabilities of added objects and of repainted surfaces, by the camera's mount.
 OBJECT_PROBABILITY = {"fixed": 0.7, "moving": 0.3}
 PAINT_PROBABILITY = {"fixed": 0.5, "moving": 0.3}
-# The deviation of a camera shift, as a share of the width. A moving camera is shifted only to test a policy.
+# The standard deviation of a camera shift, as a share of the width. A moving camera is shifted only in evaluation.
 CAMERA_SHIFT = {"fixed": 0.012, "moving": 0.006}
 # As a share of --policy.state_noise.
 FROZEN_KEYPOINT_NOISE = 1 / 3
@@ -28,23 +28,23 @@ FROZEN_KEYPOINT_NOISE = 1 / 3
 
 # Of a state perturbation, the share that a robot under velocity control should undo within one chunk.
 UNDONE_SHARE = 0.7
-# This share of the samples goes without its task, which gives a fine-tune's new tasks a vector to start from.
+# This share of the samples has no task. That trains a default vector, from which a fine-tune's new tasks start.
 TASK_DROPOUT = 0.1
 
 # Waypoints and retries
 
 # A waypoint stays the target for this share of a chunk after it is reached, while the gripper finishes its move.
 WAYPOINT_GRACE = 0.6
-# Of learning each estimator's expected error, beside the error itself.
+# The weight of the loss on each estimator's predicted error, relative to the loss on the waypoint.
 CALIBRATION_WEIGHT = 0.02
-# An approach is shown as after a missed grasp from this many seconds before the grasp, to this many.
+# Missed grasps are simulated in this interval, given in seconds before the grasp.
 RETRY_SECONDS = (1.5, 0.5)
-# After a missed grasp, the robot goes on for up to this long before it tries again.
+# After a missed grasp, the robot continues for up to this long before it tries again.
 EMPTY_HANDED_SECONDS = 1.0
 
 # The history of a policy with a memory
 
-# The deviations of the logarithm of the pace: for a whole history, and from one of its steps to the next.
+# The standard deviations of the log speed: for a whole history, and from one of its steps to the next.
 HISTORY_PACE_SPREAD = 0.15
 HISTORY_STEP_SPREAD = 0.3
 # This share of the histories begins in mid-task.
@@ -58,7 +58,7 @@ HISTORY_PERSISTENCE = 0.7
 
 # The optimizer
 
-# The outline loss has one linear layer, so all of the growth falls on its weights.
+# The outline loss has a single linear layer, whose weights must grow large, so it gets a higher learning rate.
 OUTLINE_RATE_FACTOR = 10.0
 # An episode has only a few waypoints, so they are easy to memorize.
 WAYPOINT_DECAY_FACTOR = 6.0
@@ -67,4 +67,4 @@ WAYPOINT_DECAY_FACTOR = 6.0
 
 # New demonstrations make up this share of an epoch, unless each timestep would then be repeated more often than this.
 NEW_SHARE = 0.5
-MOST_REPEATS = 2
+MAX_REPEATS = 2

@@ -1,4 +1,4 @@
-"""What the method needs to know of a run."""
+"""Everything about a run that transforms, loss terms and batches need."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Setting a new model's scales, ranges and scenes from the training episodes."""
+"""Fits a model's normalization, action range and camera scenes to the training episodes."""
 
 import numpy as np
 import torch
@@ -12,13 +12,13 @@ from vqtrain.learning.objects import object_scale_factors
 from vqtrain.policy.model import VQBeT
 from vqtrain.runtime.units import is_force
 
-_MOST_VALUES = 2_000_000
-_IMAGES_FOR_THE_SCENERY = 151
+_MAX_VALUES = 2_000_000
+_N_SCENE_IMAGES = 151
 # An idle column spans less than this share of its vector's widest.
 _IDLE_SHARE = 0.02
-# A column whose episodes lie this many times further apart than it moves within them is an object's place.
-_MOST_SPREAD_OF_RESTS = 10
-# A force that never feels a contact spans at most this many of its steps. It is scaled down by the factor.
+# A column is an object's position if it varies this many times more between episodes than within them.
+_MAX_SPREAD_BETWEEN_EPISODES = 10
+# A force without any contact spans at most this many times its mean step. It is then scaled down by the factor.
 _NOISE_SPAN = 12
 _NOISE_FACTOR = 25
 
@@ -30,7 +30,8 @@ def fit_statistics(model: VQBeT, split: Split, is_new: bool, has_new_tokenizer: 
     targets = model.targets
     actions = torch.from_numpy(dataset.actions[timesteps])
     windows = _sampled_windows(dataset, timesteps, model.config)
-    shown = torch.cat([actions, *(end[None] for end in (targets.lowest, targets.highest) if end.isfinite().all())])
+    known_bounds = [bound[None] for bound in (targets.lowest, targets.highest) if bound.isfinite().all()]
+    shown = torch.cat([actions, *known_bounds])
     targets.lowest.copy_(shown.amin(dim=0))
     targets.highest.copy_(shown.amax(dim=0))
     if is_new:
@@ -40,7 +41,7 @@ def fit_statistics(model: VQBeT, split: Split, is_new: bool, has_new_tokenizer: 
         factors = object_scale_factors(model.features, dataset.state[timesteps])
         scaler = model.state.scaler
         scaler.respread({n: factors[n] * float(scaler.spread[n]) for n in np.flatnonzero(factors > 1).tolist()})
-    scenery = dataset.images_at(timesteps[np.linspace(0, len(timesteps) - 1, _IMAGES_FOR_THE_SCENERY).astype(int)])
+    scenery = dataset.images_at(timesteps[np.linspace(0, len(timesteps) - 1, _N_SCENE_IMAGES).astype(int)])
     for encoder, images in zip(model.encoders, scenery, strict=True):
         encoder.fit(torch.from_numpy(images))
     if has_new_tokenizer:
@@ -60,18 +61,18 @@ def fit_statistics(model: VQBeT, split: Split, is_new: bool, has_new_tokenizer: 
 
 
 def _idle_spreads(dataset: Dataset, vectors: list[Vector], table: NDArray[np.float32]) -> dict[int, float]:
-    """For columns that only jitter. Scaled by their own spread, noise would weigh as much as any real movement."""
+    """Larger spreads for columns that only jitter. Otherwise their noise would be scaled up like real movement."""
     owners = np.repeat(range(len(vectors)), [vector.width for vector in vectors])
     spans = np.ptp(table, axis=0)
     steps = np.abs(np.diff(table, axis=0)[~dataset.is_first[1:]]).sum(axis=0) / len(table)
     within = np.median([np.ptp(table[timesteps], axis=0) for timesteps in dataset.episodes.values()], axis=0)
     widest = np.array([spans[owners == owner].max() for owner in owners])
-    is_idle = (spans < _IDLE_SHARE * widest) & (steps > within / 10) & (spans < _MOST_SPREAD_OF_RESTS * within)
+    is_idle = (spans < _IDLE_SHARE * widest) & (steps > within / 10) & (spans < _MAX_SPREAD_BETWEEN_EPISODES * within)
     return {column: float(widest[column]) / 4 for column in np.flatnonzero(is_idle).tolist()}
 
 
 def _noise_spreads(dataset: Dataset) -> dict[int, float]:
-    """For forces that show nothing but noise. Scaled by their own spread, a drifting zero would be a huge input."""
+    """Larger spreads for forces that show only noise. Otherwise a drift of the sensor's zero would be a huge input."""
     forces = [is_force(vector.key, name) for vector in dataset.state_vectors for name in vector.names]
     steps = np.abs(np.diff(dataset.state, axis=0)[~dataset.is_first[1:]]).sum(axis=0) / len(dataset.state)
     spans = np.ptp(dataset.state, axis=0)
@@ -81,12 +82,12 @@ def _noise_spreads(dataset: Dataset) -> dict[int, float]:
 
 
 def _usual_speeds(dataset: Dataset, columns: list[Tensor]) -> dict[int, tuple[float, float]]:
-    """The middle and half-range of each velocity whose few fastest moves would squeeze all the others."""
+    """The middle and half-range of each velocity whose few largest values would compress all the others."""
     found = {}
     for column, joint in enumerate(dataset.space.joints):
         values = columns[column].numpy()
         if joint.kind in ("velocity", "plain") and not joint.levels and values.any():
-            # Of the moving rows, so that a joint which is seldom used keeps its scale.
+            # Of the moving timesteps, so that a joint which is seldom used keeps its scale.
             low, high = np.quantile(values[values != 0], [0.02, 0.98]).tolist()
             if 0 < 3 * (high - low) < np.ptp(values):
                 found[column] = (low + high) / 2, high - low
@@ -96,8 +97,8 @@ def _usual_speeds(dataset: Dataset, columns: list[Tensor]) -> dict[int, tuple[fl
 def _sampled_windows(dataset: Dataset, timesteps: NDArray[np.int64], config: PolicyConfig) -> Windows:
     values_per_timestep = len(config.query_steps) * config.action_chunk_size * dataset.actions.shape[1]
     values_per_timestep += config.n_obs_steps * dataset.state.shape[1]
-    sampled = timesteps[:: len(timesteps) * values_per_timestep // _MOST_VALUES + 1]
-    # Add the rows of each column's extremes, or a column that rarely changes could pass for constant.
+    sampled = timesteps[:: len(timesteps) * values_per_timestep // _MAX_VALUES + 1]
+    # Add the timesteps of each column's extremes, or a column that rarely changes could pass for constant.
     tables = (dataset.actions[timesteps], dataset.state[timesteps])
     extremes = timesteps[np.concatenate([find(table, axis=0) for table in tables for find in (np.argmin, np.argmax)])]
     return dataset.windows(np.union1d(sampled, extremes), config, False)

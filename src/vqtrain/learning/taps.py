@@ -1,4 +1,4 @@
-"""Velocities that come from taps of a key or flicks of a stick."""
+"""Velocities that come in short taps, from a keyboard or a joystick."""
 
 import numpy as np
 
@@ -6,13 +6,13 @@ from vqtrain.data.dataset import Dataset
 from vqtrain.learning.grasps import find_grippers
 
 # Over an eighth of a chunk, steady velocities keep a correlation of 0.9 or more, and taps one of 0.6 or less.
-_LEAST_STEADY_CORRELATION = 0.8
+_MIN_STEADY_CORRELATION = 0.8
 
 
 def velocity_columns(dataset: Dataset) -> list[int]:
-    """The known velocities, and any column that no state explains but that rests at zero between two directions.
+    """The known velocities, and any column with no matching state that rests at zero and takes both signs.
 
-    That is how a key, a gamepad or a SpaceMouse reads when the state is of other joints than the ones that it moves.
+    A keyboard, a gamepad or a SpaceMouse gives such columns when the state has other joints than those that it moves.
     """
     columns = []
     for column, (joint, values) in enumerate(zip(dataset.space.joints, dataset.actions.T, strict=True)):
@@ -24,7 +24,7 @@ def velocity_columns(dataset: Dataset) -> list[int]:
 
 
 def is_tapped(dataset: Dataset, chunk_size: int) -> bool:
-    """Steady velocities are better learned one by one: a policy that learns their sum moves a little too slowly."""
+    """Whether to learn the velocities' sum. That does not suit steady ones: the policy moves a little too slowly."""
     velocities = dataset.actions[:, velocity_columns(dataset)]
     lag = max(1, chunk_size // 8)
     velocities = velocities[:, np.ptp(velocities, axis=0) > 0].astype(np.float64)
@@ -32,4 +32,4 @@ def is_tapped(dataset: Dataset, chunk_size: int) -> bool:
         return False
     changes = np.square(velocities[lag:] - velocities[:-lag]).mean(axis=0)
     correlations = 1 - changes / (2 * np.square(velocities).mean(axis=0))
-    return bool(np.median(correlations) < _LEAST_STEADY_CORRELATION)
+    return bool(np.median(correlations) < _MIN_STEADY_CORRELATION)

@@ -1,4 +1,4 @@
-"""What a data transform is. A run applies a list of them to each batch of phase 2: see `method.py`."""
+"""The base class of data transforms. `method.py` lists those that a run applies to each batch of phase 2."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,7 @@ Generators = Callable[[str], np.random.Generator]
 
 
 class Transform:
-    """It draws for the global batch and is applied to each rank's part, so the number of ranks changes nothing."""
+    """`draw` runs on the global batch and `apply` on each rank's part, so the number of ranks changes no result."""
 
     # The key of its draw in `Batch.draws`, for a transform that leaves `apply` to the model.
     draw_name: str
@@ -30,7 +30,7 @@ class Transform:
         return timesteps
 
     def apply(self, batch: Batch, drawn: Tensor) -> Batch:
-        """By default the draw goes with the batch, and the forward pass in `losses.py` applies it on the device."""
+        """By default, stores the draw in the batch. The forward pass in `losses.py` then applies it on the device."""
         return batch._replace(draws=batch.draws | {self.draw_name: drawn})
 
 

@@ -3,12 +3,12 @@
 import numpy as np
 from numpy.typing import NDArray
 
-# A tremor's reach, from one extreme to the other, is about this many times the mean distance by which it turns back.
+# The peak-to-peak size of a tremor is about this many times its mean reversal.
 _REACH = 30
 
 
 def tremor_reach(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """For each column of (rows, columns), how far tremor alone may move it.
+    """For each column of (timesteps, columns), how far tremor alone may move it.
 
     Tremor reverses its direction from one timestep to the next all the time. Deliberate motion, however slow or
     abrupt, almost never does.
@@ -23,5 +23,5 @@ def tremor_reach(values: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 def movement_scale(values: NDArray[np.float64], reach: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Each column's deviation, or more for one that mostly trembles, so that its tremor counts as little movement."""
+    """Each column's standard deviation, or more if it is mostly tremor, so that tremor counts as little movement."""
     return np.asarray(np.maximum(values.std(axis=0), 10 * reach) + 1e-12)

@@ -16,7 +16,7 @@ def waypoint_targets(setup: Setup) -> NDArray[np.float32]:
     events = np.union1d(grasps_and_releases(dataset, setup.features.grippers), last)
     earliest = np.maximum(timesteps - round(settings.WAYPOINT_GRACE * setup.policy.action_chunk_size), first)
     reached = events[np.searchsorted(events, earliest)]
-    # A demonstration's last pose is its last waypoint. Any other stretch just breaks off.
+    # A demonstration's last pose is its last waypoint. The end of any other stretch is not a waypoint.
     task_ends = [span[-1] for episode, span in dataset.episodes.items() if dataset.is_whole(episode)]
     is_known = (reached < last) | np.isin(last, task_ends)
 

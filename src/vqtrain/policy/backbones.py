@@ -101,7 +101,7 @@ class ResNet(nn.Module):
 
 
 class PlainBackbone(nn.Sequential):
-    """A few convolutions that leave a large map, where a ResNet's is a 32nd of the frame's size."""
+    """A few convolutions that give a large feature map. A ResNet's map is only 1/32 of the image's size."""
 
     def __init__(self, layers: list[tuple[int, int, int]], norm: Norm) -> None:
         super().__init__()

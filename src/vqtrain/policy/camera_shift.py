@@ -1,4 +1,4 @@
-"""How far a fixed camera has been knocked, found by laying the edges of its frame over those of the usual scene."""
+"""Estimates a fixed camera's shift, by cross-correlating the edges of its image with those of the usual scene."""
 
 import torch
 import torch.nn.functional as F
@@ -6,18 +6,18 @@ from torch import Tensor, nn
 
 from vqtrain.config.features import Size
 
-# The search runs at half the frame's size, and covers this share of its longer side each way.
+# The search runs at half the image's size, and covers this share of its longer side each way.
 _REACH = 1 / 16
-# Edges count alike once they are well above this many levels, so that light and paint matter little.
+# Edges well above this many levels count equally, so that lighting and colour matter little.
 _FAINT_EDGE = 8.0
-# A line that stands out from its surroundings by less than this is the sensor's.
+# A line that differs from its surroundings by less than this is sensor noise.
 _NOISE = 0.06
-# Low enough that neighbouring shifts share the weight, which places the answer between whole pixels.
+# Low enough that neighbouring shifts share the weight, which gives sub-pixel estimates.
 _SHARPNESS = 12.0
 
 
 def _edges(images: Tensor) -> Tensor:
-    """Frames (B, H, W, 3) to the strength of their upright and level edges, from 0 to 1, as (B, 2, H / 2, W / 2)."""
+    """Images (B, H, W, 3) to the strength of their vertical and horizontal edges, from 0 to 1: (B, 2, H / 2, W / 2)."""
     small = F.pad(F.avg_pool2d(images.permute(0, 3, 1, 2), 2), (1, 1, 1, 1), mode="replicate")
     across = small[..., 1:-1, 2:] - small[..., 1:-1, :-2]
     down = small[..., 2:, 1:-1] - small[..., :-2, 1:-1]
@@ -41,7 +41,7 @@ class ShiftFinder(nn.Module):
     def fit(self, images: Tensor) -> None:
         """Keep the edges that most of `images` (B, H, W, 3) share, scaled so that a perfect match scores 1.
 
-        A scene that still matches them stays, since a trained policy's keypoints are measured in it.
+        If the stored scene still matches them, it is kept, because a trained policy's keypoints are relative to it.
         """
         edges = _edges(images.float()).median(dim=0, keepdim=True).values
         lines = F.hardshrink(edges - F.avg_pool2d(edges, 7, 1, 3, count_include_pad=False), _NOISE)[0]
@@ -52,6 +52,6 @@ class ShiftFinder(nn.Module):
             self.scene.copy_(fresh)
 
     def forward(self, images: Tensor) -> Tensor:
-        """Float frames (B, H, W, 3) to how many pixels (right, down) the scene has moved in each, as (B, 2)."""
+        """Float images (B, H, W, 3) to how many pixels (right, down) the scene has moved in each, as (B, 2)."""
         matches = F.conv2d(_edges(images), self.scene).flatten(1)
         return (_SHARPNESS * matches).softmax(dim=-1) @ self.shifts

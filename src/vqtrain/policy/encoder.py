@@ -1,4 +1,4 @@
-"""What a camera encoder is. Ours and other packages' derive from the same class."""
+"""The base class of camera encoders, both built-in and from other packages."""
 
 from typing import ClassVar, NamedTuple
 
@@ -22,15 +22,15 @@ NO_DRAWS = Draws()
 
 
 class Encoder(nn.Module):
-    """From one camera's frames to `width` numbers each. A subclass sets `width` and defines `encode`."""
+    """From one camera's images to `width` numbers each. A subclass sets `width` and defines `encode`."""
 
     width: int
-    # If `encode` never learns, training reuses its results, on augmented frames, and only `look` learns.
+    # If `encode` never learns, training caches its results for augmented images, and only `look` learns.
     is_frozen: ClassVar[bool] = False
     input_size: ClassVar[InputSize] = InputSize()
     # With --policy.token_layout=per_input, the features are cut into this many equal tokens.
     n_tokens: ClassVar[int] = 1
-    # As multiples of --policy.optimizer_lr: the rate of its own weights, and of the layers that read its features.
+    # Multipliers of --policy.optimizer_lr: for the encoder's weights, and for the layers that read its features.
     rate_factor: ClassVar[float] = 1.0
     reader_rate_factor: ClassVar[float] = 1.0
 
@@ -44,21 +44,21 @@ class Encoder(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} must define encode")
 
     def look(self, encoded: Tensor, task: Tensor | None) -> Tensor:
-        """What `encode` gave, as (B, F, ...), to features (B, F, width). A task (B,) counts from 1, and 0 is none."""
+        """Maps `encode`'s results (B, F, ...) to features (B, F, width). Tasks (B,) count from 1, and 0 is no task."""
         return encoded
 
     def load_pretrained(self) -> None:
         """Called when a new run begins. A saved policy has all its weights, and loading one does not call it."""
 
     def pretrained_parameters(self) -> list[nn.Parameter]:
-        """These are trained gently, at --policy.optimizer_lr_backbone."""
+        """These are trained at the lower rate --policy.optimizer_lr_backbone."""
         return []
 
     def fit(self, images: Tensor) -> None:
-        """Called when a new run or a fine-tune begins, with a sample of the resized uint8 frames (B, H, W, 3)."""
+        """Called when a new run or a fine-tune begins, with a sample of the resized uint8 images (B, H, W, 3)."""
 
     def forward(self, images: Tensor, draws: Draws = NO_DRAWS) -> Tensor:
-        """Resized uint8 frames (B, F, H, W, 3), encoded as far as the task plays no part."""
+        """Encodes resized uint8 images (B, F, H, W, 3). This part does not depend on the task."""
         pixels = rearrange(self.augmented(images, draws) / 255, "b f h w rgb -> (b f) rgb h w")
         return torch.unflatten(self.encode(pixels), 0, images.shape[:2])
 
@@ -67,7 +67,7 @@ class Encoder(nn.Module):
         return self.look(encoded, task)
 
     def describe(self, encoded: Tensor, task: Tensor | None) -> list[Tensor]:
-        """The features, then anything else (B, F, D) by which the policy's memory should know the frame."""
+        """The features, followed by any other descriptors (B, F, D) that the status table uses to match the image."""
         return [self.look(encoded, task)]
 
     def cropped(self, images: Tensor, corners: Tensor | None) -> Tensor:

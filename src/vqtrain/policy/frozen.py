@@ -1,4 +1,4 @@
-"""The default camera encoder: keypoints that are learned on a frozen network's features."""
+"""The default camera encoder: learned keypoints on the features of a frozen backbone."""
 
 from dataclasses import replace
 
@@ -19,12 +19,12 @@ from vqtrain.policy.pretrained import load_resnet
 from vqtrain.policy.tokens import one_hot_tasks
 from vqtrain.policy.vision import IMAGENET_MEAN, IMAGENET_STD, KEYPOINT_GAIN, SHARPNESS, places_on_a_map
 
-# These parameters start at zero, and the factors set how fast each grows beside the others.
+# These parameters start at zero. The factors set how fast each one grows relative to the others.
 _TASK_FACTOR = 3.0
 _REGION_FACTOR = 5.0
 _OFFSET_FACTOR = 0.1
 _IMAGES_FOR_STATISTICS = 20
-# How strongly a cell's hue counts beside its features, and the brightness below which a hue is mostly noise.
+# The weight of a cell's hue relative to its features, and the brightness below which a hue is mostly noise.
 _HUE_FACTOR = 9.0
 _DARK = 10.0
 _SHIFT = slice(FrozenBackbone.n_channels, FrozenBackbone.n_channels + 2)
@@ -44,7 +44,7 @@ def _hues_of(pixels: Tensor) -> Tensor:
 class FrozenEncoder(Encoder):
     is_frozen = True
     input_size = DEFAULT_INPUT_SIZE
-    # An object moves a keypoint only a little, so the weights that find and read keypoints have far to grow.
+    # An object moves a keypoint only a little, so the weights that find and read keypoints must grow large.
     rate_factor = reader_rate_factor = 3.0
 
     pixel_mean: Tensor
@@ -59,20 +59,20 @@ class FrozenEncoder(Encoder):
         n_keypoints = config.spatial_softmax_num_keypoints
         n_hidden = hidden_width(config)
         self.width = 2 * n_keypoints
-        self.trunk = FrozenBackbone()  # Stored weights have this name.
+        self.trunk = FrozenBackbone()  # Saved weights use this name for the frozen backbone.
         self.aligner = ShiftFinder(camera.resized)
         self.register_buffer("feature_mean", torch.zeros(FrozenBackbone.n_channels))
         self.register_buffer("feature_std", torch.ones(()))
         self.reduce = nn.Linear(FrozenBackbone.n_channels, n_hidden)
         # In the frozen features, a small object and its shadow look alike. Their hues differ clearly.
         self.hues = nn.Linear(3, n_hidden, bias=False) if config.use_hues else None
-        # The task weighs the features, so that one keypoint can find whichever thing is named.
+        # The task scales the features, so that one keypoint can find whichever object is named.
         self.task_gains = nn.Parameter(torch.zeros(1 + n_tasks, n_hidden)) if n_tasks else None
         self.context = nn.Conv2d(n_hidden, n_hidden, 3, padding=1)
         self.keypoints = nn.Linear(n_hidden, n_keypoints, bias=False)
-        # Each keypoint favours a region, as a quadratic in (x, y), so that a lookalike elsewhere is passed over.
+        # Each keypoint prefers a region, as a quadratic in (x, y), so that it ignores similar objects elsewhere.
         self.regions = nn.Parameter(torch.zeros(n_keypoints, 5))
-        # A place on the map is eight pixels wide, and its features tell where in it a thing lies.
+        # A cell of the map is eight pixels wide. Its features tell where an object is within the cell.
         self.offsets = nn.Parameter(torch.zeros(n_keypoints, 2, n_hidden))
         map_size = FrozenBackbone.map_size(camera.cropped)
         places = places_on_a_map(*map_size)
@@ -87,14 +87,16 @@ class FrozenEncoder(Encoder):
 
     def load_pretrained(self) -> None:
         if not self.config.pretrained_backbone_weights:
-            raise UsageError("A frozen network needs pretrained weights. To do without, drop --policy.vision_backbone.")
+            raise UsageError(
+                "The frozen backbone needs pretrained weights. To train without them, drop --policy.vision_backbone."
+            )
         with torch.device("meta"):
             resnet = make_backbone(replace(self.config, vision_backbone="resnet18", use_group_norm=False))
         load_resnet(resnet.to_empty(device="cpu"), self.config)
         self.trunk.copy_from(resnet)
 
     def fit(self, images: Tensor) -> None:
-        """Take the usual scene from resized frames (B, H, W, 3), and before any training the features' statistics."""
+        """Fit the usual scene to resized images (B, H, W, 3). The feature statistics are fitted only the first time."""
         if self.camera.mount == "fixed":
             self.aligner.fit(images)
         if self.feature_mean.any():
@@ -105,7 +107,7 @@ class FrozenEncoder(Encoder):
         self.feature_std.copy_(features.var(dim=0).mean().sqrt().clamp(min=0.1))
 
     def forward(self, images: Tensor, draws: Draws = NO_DRAWS) -> Tensor:
-        """Resized frames (B, F, H, W, 3) to maps (B, F, h, w, D): features, the camera's shift, and any hues."""
+        """Resized images (B, F, H, W, 3) to maps (B, F, h, w, D): features, the camera's shift, and any hues."""
         pixels = images.flatten(0, 1).float()
         standardized = (pixels[:, *self.camera.centre_crop] - self.pixel_mean) / self.pixel_std
         maps = self.trunk(standardized.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
@@ -121,7 +123,7 @@ class FrozenEncoder(Encoder):
         return points if draws.keypoint_noise is None else points + draws.keypoint_noise
 
     def describe(self, encoded: Tensor, task: Tensor | None) -> list[Tensor]:
-        """Maps (B, F, h, w, D) to keypoints (B, F, D), less the camera's knock, and how well each is seen."""
+        """Maps (B, F, h, w, D) to keypoints (B, F, D) with the camera shift subtracted, and each one's strength."""
         hidden = self._hidden_maps(encoded, task)
         with in_float32(hidden):
             cells = rearrange(hidden, "b d h w -> b 1 (h w) d").float()
@@ -141,7 +143,7 @@ class FrozenEncoder(Encoder):
         # Standardizing the weights is the same as standardizing the features, and far less work.
         weight = self.reduce.weight / self.feature_std
         bias = self.reduce.bias - weight @ self.feature_mean
-        # One convolution reads all the channels, and gives the shift's no weight. Slicing them would cost a copy.
+        # One convolution reads all channels, with zero weights for the camera shift. Slicing would cost a copy.
         columns = [weight, weight.new_zeros(len(weight), 2)]
         if self.hues is not None:
             columns.append(_HUE_FACTOR * self.hues.weight)

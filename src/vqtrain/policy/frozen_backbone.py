@@ -26,7 +26,7 @@ class _Block(nn.Module):
 
 
 class FrozenBackbone(nn.Module):
-    """Each BatchNorm is folded into its convolution, so a frame's features depend on no other frame."""
+    """Each BatchNorm is folded into its convolution, so an image's features depend on no other image."""
 
     n_channels = 128
     stride = 8
@@ -44,11 +44,12 @@ class FrozenBackbone(nn.Module):
     @torch.no_grad()
     def copy_from(self, resnet: nn.Module) -> None:
         """Both networks list their convolutions in the same order."""
-        ours, theirs = ([m for m in net.modules() if isinstance(m, nn.Conv2d)] for net in (self, resnet))
+        targets = [module for module in self.modules() if isinstance(module, nn.Conv2d)]
+        sources = [module for module in resnet.modules() if isinstance(module, nn.Conv2d)]
         norms = [module for module in resnet.modules() if isinstance(module, nn.BatchNorm2d)]
-        for own, conv, norm in zip(ours, theirs, norms, strict=False):
-            folded = nn.utils.fuse_conv_bn_eval(conv.eval(), norm.eval())
-            own.load_state_dict(folded.state_dict())
+        for target, source, norm in zip(targets, sources, norms, strict=False):
+            folded = nn.utils.fuse_conv_bn_eval(source.eval(), norm.eval())
+            target.load_state_dict(folded.state_dict())
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Standardized pixels (B, 3, H, W) to features (B, 128, H / 8, W / 8)."""

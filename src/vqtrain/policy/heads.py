@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.registry import Registry
 
-_MOST_KNOTS = 9
-_OWN_SHARE = 0.2
+_MAX_KNOTS = 9
+_PER_CODE_SHARE = 0.2
 
 Chooser = Callable[[Tensor, int], Tensor]
 """Picks one layer's codes (...), given that layer's logits (..., K) and its index."""
 
 
 def drawn_codes(noise: Tensor, temperature: float) -> Chooser:
-    """Draw from softmax(logits / temperature), by uniform noise (..., G, K). Constant noise takes the likeliest."""
+    """Sample from softmax(logits / temperature), using uniform noise (..., G, K). Constant noise gives the argmax."""
     gumbel = -torch.log(-torch.log(noise.clamp(1e-7, 1 - 1e-7)))
     return lambda logits, layer: (logits + temperature * gumbel[..., layer, :]).argmax(dim=-1)
 
@@ -82,21 +82,21 @@ class OffsetHead(ActionHead):
 
 @register_action_head("smooth_offsets")
 class SmoothOffsetHead(ActionHead):
-    """Offsets at a few knots, joined by straight lines. Codes share most of them, so a rare code's are good too."""
+    """Offsets at a few knots, linearly interpolated. The codes share most of them, so rare codes get good ones too."""
 
     curves: Tensor
 
     def __init__(self, config: PolicyConfig, action_width: int) -> None:
         super().__init__(config, action_width)
-        n_knots = min(_MOST_KNOTS, config.action_chunk_size)
+        n_knots = min(_MAX_KNOTS, config.action_chunk_size)
         self.shared = nn.Linear(config.gpt_output_dim, n_knots * action_width)
-        self.own = OffsetHead(replace(config, action_chunk_size=n_knots), action_width)
+        self.own = OffsetHead(replace(config, action_chunk_size=n_knots), action_width)  # each code's own offsets
         distances = torch.linspace(0, n_knots - 1, config.action_chunk_size)[:, None] - torch.arange(n_knots)
         self.register_buffer("curves", (1 - distances.abs()).clamp(min=0), persistent=False)
 
     def forward(self, hidden: Tensor, codes: Tensor, decoded: Tensor) -> Tensor:
-        own: Tensor = self.own(hidden, codes, decoded)
-        offsets: Tensor = self.curves @ (self.shared(hidden).reshape_as(own) + _OWN_SHARE * own)
+        per_code: Tensor = self.own(hidden, codes, decoded)
+        offsets: Tensor = self.curves @ (self.shared(hidden).reshape_as(per_code) + _PER_CODE_SHARE * per_code)
         return offsets
 
 

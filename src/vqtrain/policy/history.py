@@ -35,10 +35,10 @@ class Summary(NamedTuple):
 
 
 class HistoryEncoder(nn.Module):
-    """An LSTM tells the stage of the task, and attention on its outputs recalls earlier states exactly.
+    """An LSTM predicts the stage of the task, and attention on its outputs recalls earlier states exactly.
 
-    The waypoint estimators get only those two. With the LSTM's own state, they would learn to continue the recent
-    motion and stop looking at the scene. The transformer gets that state too, since it tells down from up in a dip.
+    The waypoint estimators get only those two. Given the LSTM's hidden state, they would extrapolate the recent motion
+    and ignore the scene. The transformer does get the hidden state, which shows whether the arm is moving down or up.
     """
 
     def __init__(self, state_width: int) -> None:
@@ -61,6 +61,6 @@ class HistoryEncoder(nn.Module):
         weights = (_SHARPNESS * self.attention(outputs[:, older])).softmax(dim=1)
         recalled = (weights.mT @ history[:, older]).flatten(1)
         stage_logits = _SHARPNESS * self.stages(outputs)
-        # For each stage, the probability that it is over. Detached, or the policy could pass anything through it.
+        # For each stage, the probability that it is over. Detached, or the policy could encode anything in it.
         is_over = 1 - stage_logits[:, -1].detach().softmax(dim=-1).cumsum(dim=-1)
         return Summary(torch.cat([is_over, recalled], dim=-1), outputs[:, -1], stage_logits)

@@ -8,6 +8,8 @@ By default it departs from the paper in these ways. `docs/method.md` gives what 
 - Where the task needs it, an LSTM summarizes the episode's earlier states (`history.py`).
 - The offsets form a smooth curve that the codes largely share (`heads.py`).
 - The camera encoder learns keypoints on a frozen backbone (`frozen.py`).
+
+This module only predicts. The training losses are in `learning/losses.py` and `learning/loss_terms.py`.
 """
 
 from typing import NamedTuple, cast
@@ -60,7 +62,7 @@ class VQBeT(nn.Module):
         self.targets = ActionTargets(config, features)
         self.tokenizer = Tokenizer(config, action_width)
         self.state = StateInput(config, features)
-        n_tasks = len(features.tasks) * features.takes_task
+        n_tasks = len(features.tasks) if features.takes_task else 0
         encoders = [encoder_named(config.vision_backbone)(config, camera, n_tasks) for camera in features.cameras]
         self.cameras = nn.ModuleList(encoders)
         n_context = bool(config.memory_steps) + bool(features.grippers)
@@ -93,16 +95,16 @@ class VQBeT(nn.Module):
         return cast(list[Encoder], list(self.cameras))
 
     def encode_images(self, images: list[Tensor]) -> list[Tensor]:
-        """Each camera's uint8 frames (B, F, H, W, 3), of any resolution, encoded as far as the task plays no part."""
+        """Encodes each camera's uint8 images (B, F, H, W, 3), of any size. This part does not depend on the task."""
         return [
             encoder(resize(stack.flatten(0, 1), camera.resized).unflatten(0, stack.shape[:2]).to(self.device))
             for encoder, camera, stack in zip(self.cameras, self.features.cameras, images, strict=True)
         ]
 
     def camera_features(self, encoded: list[Tensor], task: Tensor | None) -> list[Tensor]:
-        """From `encode_images` on to each camera's features (B, F, D)."""
+        """Maps the results of `encode_images` to each camera's features (B, F, D)."""
         task = None if task is None else task.to(self.device)
-        return [encoder.features(own, task) for encoder, own in zip(self.encoders, encoded, strict=True)]
+        return [encoder.features(maps, task) for encoder, maps in zip(self.encoders, encoded, strict=True)]
 
     def _task_terms(self, task: Tensor | None) -> tuple[Tensor, Tensor]:
         """The vector that is added to the tokens, and the gains on the scaled state."""
@@ -156,7 +158,7 @@ class VQBeT(nn.Module):
         return tokens + vector[:, None]
 
     def predict(self, tokens: Tensor, queries: Tensor, choose: Chooser) -> HeadOutputs:
-        """At the `queries` positions."""
+        """Runs the transformer, and then the heads at the `queries` positions."""
         hidden = self.transformer(tokens, queries)
         with in_float32(hidden):
             logits, codes = self.code_head(hidden, choose)
@@ -164,7 +166,7 @@ class VQBeT(nn.Module):
             return HeadOutputs(logits, codes, decoded + self.offset_head(hidden, codes, decoded), decoded, hidden)
 
     def _predict_newest(self, observation: Observation, noise: Tensor) -> HeadOutputs:
-        """At the newest timestep's query alone. Uniform noise (B, G, K) draws the codes."""
+        """Predicts only at the newest timestep's query. Uniform noise (B, G, K) samples the codes."""
         state = observation.state.to(self.device)
         cameras = observation.encoded or self.camera_features(self.encode_images(observation.images), observation.task)
         past = self.summarize(observation.history)
@@ -180,30 +182,33 @@ class VQBeT(nn.Module):
         return self.targets.to_actions(chunks[:, 0], observation.state[:, -1].to(self.device))
 
     def describe(self, state: Tensor, encoded: list[Tensor], task: Tensor | None) -> tuple[list[Tensor], list[Tensor]]:
-        """Each camera's features (B, F, D), and the parts (B, D) by which the status table knows the newest step."""
+        """Each camera's features (B, F, D), and the newest timestep's descriptors (B, D) for the status table."""
         task = None if task is None else task.to(self.device)
         cameras = []
         parts = [self.state(state.to(self.device))]
-        for encoder, own in zip(self.encoders, encoded, strict=True):
-            seen = encoder.describe(own, task)
-            cameras.append(seen[0])
-            parts += seen
+        for encoder, maps in zip(self.encoders, encoded, strict=True):
+            descriptors = encoder.describe(maps, task)
+            cameras.append(descriptors[0])
+            parts += descriptors
         return cameras, [part[:, -1].float() for part in parts]
 
     def plan(
         self, state: Tensor, encoded: list[Tensor], task: Tensor | None, history: Tensor | None, noise: Tensor
     ) -> ModelPlan:
-        """All that a robot gets from one plan. Without a status table, the progress and the novelty are 0."""
+        """Everything that a robot gets from one plan. Without a status table, progress and novelty score are 0."""
         cameras, parts = self.describe(state, encoded, task)
         outputs = self._predict_newest(Observation(state, [], cameras, task, history), noise)
-        chunk, decoded = (
-            self.targets.to_actions(scaled[:, 0], state[:, -1].to(self.device))[:, self.config.n_skipped_actions :]
-            for scaled in (outputs.chunks, outputs.decoded)
-        )
+
+        def to_actions(scaled: Tensor) -> Tensor:
+            actions = self.targets.to_actions(scaled[:, 0], state[:, -1].to(self.device))
+            return actions[:, self.config.n_skipped_actions :]
+
+        chunk = to_actions(outputs.chunks)
+        decoded = to_actions(outputs.decoded)
         progress = novelty = 0 * chunk[:, 0, 0]
         if self.status_table:
-            own_task = task.to(self.device) if self.task and task is not None else None
+            table_task = task.to(self.device) if self.task and task is not None else None
             past = self.summarize(history)
-            progress, novelty = self.status_table(torch.cat(parts, dim=1), own_task, past.progress if past else None)
+            progress, novelty = self.status_table(torch.cat(parts, dim=1), table_task, past.progress if past else None)
         probabilities = outputs.logits[:, 0].softmax(dim=-1)
         return ModelPlan(chunk, progress, novelty, outputs.codes[:, 0], probabilities, chunk - decoded)

@@ -1,4 +1,4 @@
-"""Between the dataset's units and the network's."""
+"""Converts between the dataset's units and the network's normalized units."""
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +18,7 @@ def is_constant(low: Tensor, high: Tensor) -> Tensor:
 
 
 class Scaler(nn.Module):
-    """Scales each column. One that never moved is ignored on the way in, and given back as it was."""
+    """Normalizes each column. A constant column is ignored as an input, and `undo` restores its value."""
 
     origin: Tensor
     spread: Tensor
@@ -37,16 +37,17 @@ class Scaler(nn.Module):
         values = values.flatten(0, -2)
         low, high = values.aminmax(dim=0)
         # NumPy sums in one order, whatever the number of threads.
-        mean, deviation = (
-            torch.from_numpy(f(axis=0, dtype="float64")) for f in (values.numpy().mean, values.numpy().std)
-        )
+        mean = torch.from_numpy(values.numpy().mean(axis=0, dtype="float64"))
+        deviation = torch.from_numpy(values.numpy().std(axis=0, dtype="float64"))
         origin, spread = (low, (high - low) / 2) if self.scaling == "MIN_MAX" else (mean, deviation)
         self.origin.copy_(origin)
         self.spread.copy_(spread.masked_fill(is_constant(low, high), 0))
 
     def respread(self, spreads: dict[int, float]) -> None:
-        """Give these columns another spread, about the same middle."""
-        for column, spread in spreads.items() if self.scaling != "IDENTITY" else ():
+        """Give these columns another spread, and keep their centre."""
+        if self.scaling == "IDENTITY":
+            return
+        for column, spread in spreads.items():
             if self.spread[column]:
                 self.origin[column] += self.origin_maps_to * (spread - self.spread[column])
                 self.spread[column] = spread
@@ -83,12 +84,14 @@ class StateInput(nn.Module):
         n_columns = len(features.state_names)
         self.scaler = Scaler(n_columns + len(columns), config.normalization_mapping.STATE)
         self.has_differences = bool(columns)
-        # Scaled apart, since one step's movement is tiny beside a joint's range.
+        # Scaled separately, because one step's movement is tiny compared with a joint's range.
         self.movement_scaler = Scaler(n_columns, "MEAN_STD") if config.state_movement else None
-        self.width = n_columns + len(columns) + n_columns * config.state_movement
+        self.width = n_columns + len(columns)
+        if config.state_movement:
+            self.width += n_columns
 
     def fit(self, states: Tensor, windows: Tensor) -> None:
-        """Take the statistics of `states` (rows, S), and of the movement in `windows` (B, N, S)."""
+        """Take the statistics of `states` (timesteps, S), and of the movement in `windows` (B, N, S)."""
         self.scaler.fit(self.with_differences(states))
         if self.movement_scaler:
             self.movement_scaler.fit(windows.diff(dim=1))
@@ -155,7 +158,7 @@ class ActionTargets(nn.Module):
         return (self.anchor_scales * state[..., self.anchor_columns] + self.anchor_offsets).unsqueeze(-2)
 
     def _encoded(self, chunks: Tensor, state: Tensor) -> Tensor:
-        """At most timesteps nobody presses a key, so an error on each velocity alone would teach standing still."""
+        """Sums tapped velocities. Most are zero, so a loss on each one would teach the policy to stand still."""
         if self.any_summed:
             chunks = torch.where(self.is_summed, chunks.cumsum(dim=-2), chunks)
         return chunks - self._anchor(state)

@@ -1,4 +1,4 @@
-"""Where lower precision must not go."""
+"""Context managers that turn reduced precision on or off."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -17,16 +17,16 @@ def in_float32(like: Tensor) -> AbstractContextManager[object]:
 def tf32(is_allowed: bool) -> Iterator[None]:
     """Whether a GPU's float32 products and convolutions round their factors to 11 bits.
 
-    Set through torch's older interface, since torch.compile fails under the newer (pytorch/pytorch#166387). The
-    caller may have used either, so what both showed is put back.
+    It uses torch's older interface, because torch.compile fails with the newer one (pytorch/pytorch#166387). The
+    caller may have used either, so the settings of both are restored.
     """
     backends: Any = torch.backends
     newer = [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     parents = [backends.cudnn, backends.mkldnn, backends.cudnn, backends.cudnn]
-    # An inherited value reads like any other, and must go on following its parent.
+    # An inherited value looks like an explicit one, but must keep following its parent.
     precisions = [
-        "none" if own.fp32_precision == parent.fp32_precision else own.fp32_precision
-        for own, parent in zip(newer, parents, strict=True)
+        "none" if backend.fp32_precision == parent.fp32_precision else backend.fp32_precision
+        for backend, parent in zip(newer, parents, strict=True)
     ]
     products = "highest"
     convolutions = True
@@ -36,14 +36,15 @@ def tf32(is_allowed: bool) -> Iterator[None]:
     with suppress(RuntimeError):
         convolutions = backends.cudnn.allow_tf32
     backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = is_allowed
-    backends.mkldnn.matmul.fp32_precision = "none"  # Or torch takes the CPU's own setting for a mix of interfaces.
+    # Otherwise torch mistakes the CPU's setting for a mix of the two interfaces.
+    backends.mkldnn.matmul.fp32_precision = "none"
     try:
         yield
     finally:
         torch.set_float32_matmul_precision(products)
         backends.cudnn.allow_tf32 = convolutions
-        for own, precision in zip(newer, precisions, strict=True):
-            own.fp32_precision = precision
+        for backend, precision in zip(newer, precisions, strict=True):
+            backend.fp32_precision = precision
 
 
 @contextmanager

@@ -35,18 +35,18 @@ def _pretrained_source(config: PolicyConfig, asked: str) -> str:
 
 def load_resnet(resnet: nn.Module, config: PolicyConfig) -> None:
     source = _pretrained_source(config, config.pretrained_backbone_weights or "auto")
-    own = resnet.state_dict()
+    expected = resnet.state_dict()
     try:
         path = Path(os.path.expanduser(source))
         if not os.path.exists(path) and hub.is_hub_id(source) and path.suffix != ".safetensors":
             path = hub.download_model(source, [WEIGHTS])
         weights = read_tensors(path / WEIGHTS if os.path.isdir(path) else path)
-        if extra := [name for name in weights if name.startswith("layer") and name not in own]:
+        if extra := [name for name in weights if name.startswith("layer") and name not in expected]:
             raise UsageError(f"They are for a deeper network: they have {extra[0]}.")
-        counters = {name: count for name, count in own.items() if name.endswith("num_batches_tracked")}
+        counters = {name: count for name, count in expected.items() if name.endswith("num_batches_tracked")}
         load_weights(resnet, counters | weights, "They")
     except UsageError as error:
         raise UsageError(
-            f"The pretrained weights {source} cannot be had. {error} "
+            f"The pretrained weights {source} cannot be loaded. {error} "
             "To train without them, pass --policy.pretrained_backbone_weights=null."
         ) from error

@@ -26,7 +26,7 @@ def _nearest(inputs: Tensor, codebook: Tensor) -> Tensor:
     if not inputs.is_cpu:
         # Differences, not a matrix product, which a GPU would round to TF32.
         return torch.cdist(inputs, codebook, compute_mode="donot_use_mm_for_euclid_dist").argmin(dim=-1)
-    # The squared distances, less the inputs' own squares.
+    # The squared distances, without the inputs' squared norms, which do not change the argmin.
     with torch.autocast("cpu", enabled=False):
         return torch.addmm(codebook.square().sum(dim=-1), inputs, codebook.T, alpha=-2).argmin(dim=-1)
 
@@ -91,11 +91,11 @@ class ResidualQuantizer(nn.Module):
         self.codebooks.copy_(self.running_sums / smoothed[..., None])
 
     def in_use(self) -> Tensor:
-        """(G, K), false for the codes that recent batches have all but ignored."""
+        """(G, K), false for the codes that recent batches have almost never used."""
         return self.running_counts > _UNUSED_BELOW * self.running_counts.mean(dim=-1, keepdim=True)
 
     def revive(self, candidates: Tensor) -> None:
-        """Move each unused code to what is left of its candidate latent (G, K, D). At first, all are unused."""
+        """Move each unused code to the residual of its candidate latent (G, K, D). At first, all are unused."""
         for layer, in_use in enumerate(self.in_use()):
             residual = candidates[layer].float()
             for codebook in self.codebooks[:layer]:

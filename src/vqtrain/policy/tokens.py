@@ -10,7 +10,7 @@ from vqtrain.config.policy import PolicyConfig
 from vqtrain.errors import UsageError
 from vqtrain.policy.encoder import Encoder
 
-# A task's gains start at zero, and this sets how fast they grow beside the other weights.
+# A task's gains start at zero. This sets how fast they grow relative to the other weights.
 # They must select an object before the network has memorized the episodes.
 _GAIN_FACTOR = 15.0
 
@@ -18,7 +18,7 @@ _GAIN_FACTOR = 15.0
 class TokenLayout(nn.Module):
     """The observed steps' tokens, oldest first, then a learned query for each chunk that starts later.
 
-    The context is what the policy has worked out for the newest step: its memory and its waypoint, each as (B, D).
+    The context is what the policy has computed for the newest step: its memory and its waypoint, each as (B, D).
     """
 
     query_positions: Tensor
@@ -49,7 +49,7 @@ class TokenLayout(nn.Module):
 class TokenPerInput(TokenLayout):
     """The paper's layout. Each step has each camera's tokens, one for the state, and a query.
 
-    The context's tokens stand before the last query, so that no earlier query sees them.
+    The context tokens come just before the last query, so that no earlier query sees them.
     """
 
     def __init__(self, config: PolicyConfig, state_width: int, encoders: list[Encoder], n_context: int) -> None:
@@ -110,6 +110,6 @@ class TaskInput(nn.Module):
 
 
 def one_hot_tasks(task: Tensor, vectors: Tensor) -> Tensor:
-    """Tasks (B,) as rows to multiply `vectors` by. The gradient of a lookup would be summed in no fixed order."""
+    """Tasks (B,) as one-hot rows to multiply `vectors` by. A lookup's gradient would not be deterministic."""
     known = task * (task < len(vectors))
     return (known[:, None] == torch.arange(len(vectors), device=task.device)).to(vectors.dtype)

@@ -35,7 +35,7 @@ class Block(nn.Module):
     def _attend(self, normed: Tensor, wanted: Tensor | None) -> Tensor:
         dropout = self.dropout.p if self.training else 0.0
         if normed.shape[1] == 1 and not dropout:
-            # A lone token attends to itself alone, so it needs its value, and no query or key.
+            # A single token attends only to itself, so it needs its value but no query or key.
             values = slice(2 * normed.shape[2], None)
             return F.linear(normed, self.qkv.weight[values], self.qkv.bias[values])
         qkv = rearrange(self.qkv(normed), "b t (qkv h d) -> qkv b h t d", qkv=3, h=self.n_heads)

@@ -1,4 +1,4 @@
-"""The camera encoders that are trained whole: a backbone, and the keypoints of its map."""
+"""The camera encoders that are trained end to end: a backbone, then spatial softmax keypoints."""
 
 import torch
 import torch.nn.functional as F
@@ -14,13 +14,13 @@ from vqtrain.policy.pretrained import load_resnet
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
-# For all but the trained ResNets: maps peak sooner, and keypoints vary about as much as the scaled state beside them.
+# For all but the trained ResNets. The maps become peaked sooner, and keypoints vary about as much as the scaled state.
 SHARPNESS = 2.0
 KEYPOINT_GAIN = 3.0
 
 
 def places_on_a_map(height: int, width: int) -> Tensor:
-    """The (x, y) of each place, from -1 to 1, as (H * W, 2)."""
+    """The (x, y) of each cell of a feature map, from -1 to 1, as (H * W, 2)."""
     return torch.cartesian_prod(torch.linspace(-1, 1, height), torch.linspace(-1, 1, width)).flip(-1)
 
 
@@ -47,13 +47,13 @@ class TrainedEncoder(Encoder):
         self.register_buffer("pixel_std", torch.tensor(IMAGENET_STD) if standardized else torch.ones(3))
         self.backbone = make_backbone(config)
         self.keypoints = nn.Conv2d(self.backbone.n_channels, config.spatial_softmax_num_keypoints, kernel_size=1)
-        # LeRobot's encoder ends with a layer of its own; the plain ones give their keypoints as they are.
+        # LeRobot's ResNet encoder ends with a linear layer. The plain backbones return their keypoints directly.
         self.output = nn.Linear(self.width, self.width) if config.has_resnet else None
-        # With the scenery taken away, a small object stands out from the first step of training.
+        # With the background subtracted, a small object stands out from the first training step.
         grey = torch.full((*camera.resized, 3), 127, dtype=torch.uint8)
         self.register_buffer("background", grey if config.vision_backbone == "foreground" else None)
         map_size = torch.tensor([-(-side // self.backbone.stride) for side in camera.cropped])
-        # From a crop's move (down, across) to that of a keypoint's (x, y).
+        # Converts a crop's offset (down, across) to the shift of a keypoint's (x, y).
         shift = (2 / (self.backbone.stride * (map_size - 1).clamp(min=1))).diag().flip(-1)
         derived = {
             "places": places_on_a_map(*map_size.tolist()),
@@ -64,7 +64,7 @@ class TrainedEncoder(Encoder):
             self.register_buffer(name, value, persistent=False)
 
     def fit(self, images: Tensor) -> None:
-        """Take the scenery from resized frames (B, H, W, 3)."""
+        """Estimate the background from resized images (B, H, W, 3)."""
         if self.background is not None and self.is_fixed:
             self.background.copy_(images.median(dim=0).values)
 
@@ -78,7 +78,8 @@ class TrainedEncoder(Encoder):
 
     def forward(self, images: Tensor, draws: Draws = NO_DRAWS) -> Tensor:
         pixels = self.augmented(images, draws)
-        (corners, _, keypoint_noise) = draws
+        corners = draws.corners
+        keypoint_noise = draws.keypoint_noise
         # Whole rows at once: broadcasting over an axis of three is several times slower on the CPU.
         std = (255 * self.pixel_std).repeat(pixels.shape[3])
         if self.background is None:

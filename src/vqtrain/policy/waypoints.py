@@ -1,7 +1,7 @@
 """The waypoint is the arm's pose at its next grasp or release. It is predicted first, and the transformer steers to it.
 
-A chunk of a person's actions is mostly timing, which cannot be predicted, and it teaches little about where an object
-is. A waypoint is the same for the whole approach, so every frame of the approach teaches that one pose.
+A person's action chunks vary mostly in timing, which is unpredictable and says little about where an object is.
+A waypoint is the same for the whole approach, so every image of the approach teaches that one pose.
 """
 
 from typing import NamedTuple
@@ -25,7 +25,7 @@ class Estimates(NamedTuple):
     """From each of E estimators, for the J joints of a waypoint, in scaled units."""
 
     poses: Tensor  # (E, B, J)
-    log_errors: Tensor  # (E, B, J): the error that the estimator expects of itself
+    log_errors: Tensor  # (E, B, J): the error that the estimator predicts for itself
 
     def combined(self) -> Tensor:
         """(B, J), weighted by inverse variance."""
@@ -61,7 +61,7 @@ class WaypointPredictor(nn.Module):
     """A fixed camera shows where the waypoint is, and a camera on the arm shows how far away it is.
 
     So the fixed cameras share an estimator of the pose, and each moving camera has an estimator of the distance. They
-    are trained apart, or the policy would rely on one camera and ignore the others.
+    are trained separately, because the policy would otherwise rely on one camera and ignore the others.
     """
 
     columns: Tensor
@@ -96,16 +96,19 @@ class WaypointPredictor(nn.Module):
         task_vector: Tensor | float,
         past: list[Tensor],
     ) -> Estimates:
-        """`pose` (B, J) is where the frames were taken. `states` (B, N, D) go to the two kinds of estimator."""
-        with_fixed, with_moving = (state[:, -1] for state in states)
+        """`pose` (B, J) is where the images were taken. `states` (B, N, D) go to the two kinds of estimator."""
+        with_fixed = states[0][:, -1]
+        with_moving = states[1][:, -1]
         newest = [features[:, -1] for features in cameras]
-        estimates = (
-            [self.of_pose([with_fixed, *(newest[n] for n in self.fixed), *past], task_vector)] if self.of_pose else []
-        )
+        estimates = []
+        if self.of_pose:
+            fixed_cameras = [newest[camera] for camera in self.fixed]
+            estimates.append(self.of_pose([with_fixed, *fixed_cameras, *past], task_vector))
         for estimator, camera in zip(self.of_distance, self.moving, strict=True):
             distance, log_error = estimator([with_moving, newest[camera], *past], task_vector)
             estimates.append((pose + distance, log_error))
-        return Estimates(*map(torch.stack, zip(*estimates, strict=True)))
+        poses, log_errors = zip(*estimates, strict=True)
+        return Estimates(torch.stack(poses), torch.stack(log_errors))
 
     def embedded(self, waypoint: Tensor, pose: Tensor) -> Tensor:
         """The distance to the waypoint, as a token (B, D)."""

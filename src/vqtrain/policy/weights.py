@@ -17,7 +17,7 @@ from vqtrain.policy_io.native import SavedPolicy
 
 
 def restore(saved: SavedPolicy) -> VQBeT:
-    # Initial weights are drawn and thrown away; the caller's random numbers should not notice.
+    # Building the model draws initial weights, which must not change the caller's random state.
     with torch.random.fork_rng(devices=[]):
         model = VQBeT(saved.config, saved.features)
     if "status_table.keys" in saved.weights:
@@ -29,7 +29,7 @@ def restore(saved: SavedPolicy) -> VQBeT:
 
 
 def with_tasks_added(saved: SavedPolicy) -> SavedPolicy:
-    """With a vector for each of its features' tasks. A new task starts as none does."""
+    """Adds weights for the tasks that the saved weights lack. A new task starts as a copy of "no task"."""
     widths = {"task.vectors": saved.config.gpt_input_dim}
     widths["task.state_gains"] = StateInput(saved.config, saved.features).width
     if saved.config.has_default_encoder:
@@ -47,7 +47,7 @@ def load_model(name: str | Path, force: bool = False, **changes: Any) -> VQBeT:
     if saved.trained == "tokenizer" and not force:
         raise UsageError(
             f"{name} was saved before its transformer's first update, so its actions are random. Use a later "
-            "checkpoint, or go on training with --resume=true."
+            "checkpoint, or continue training with --resume=true."
         )
     saved.config = replace(saved.config, **{setting: value for setting, value in changes.items() if value is not None})
     saved.config.validate()

@@ -1,1 +1,1 @@
-"""The machinery: the plan, the launch, the loop, checkpoints, resume, signals and trackers."""
+"""Running a training: the plan, the launch, the loop, checkpoints, resume, signals and trackers."""

@@ -34,7 +34,7 @@ class Callback:
         """With a line of held-out or rollout scores, likewise."""
 
     def on_save(self, run: RunInfo, checkpoint: Path) -> None:
-        """Once a checkpoint is whole."""
+        """After a checkpoint is completely written."""
 
     def on_end(self, run: RunInfo, has_failed: bool) -> None:
         """However the run ends, unless it is killed. A run that is stopped by a signal has failed too."""

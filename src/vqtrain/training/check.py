@@ -1,4 +1,4 @@
-"""`vqtrain check`: all that training would find out about the data, at once and without training."""
+"""`vqtrain check`: runs all of training's checks on the data, without training."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +29,7 @@ def check_dataset(config: TrainConfig, dataset: object = None) -> dict[str, Any]
     try:
         inspection.run(dataset)
     except UsageError as error:
-        # This one ended the inspection. It may only be a list of those that are already recorded.
+        # This error ended the inspection. It may only repeat the problems that are already recorded.
         if not (findings.problems and findings.problems[0] in str(error)):
             findings.problem(str(error))
     for label, texts in (("Assumed", findings.notes), ("Warning", findings.warnings)):
@@ -39,9 +39,9 @@ def check_dataset(config: TrainConfig, dataset: object = None) -> dict[str, Any]
         e: reasons for e, reasons in findings.unusual_episodes().items() if e not in findings.bad_episodes
     }
     for episode, reasons in unusual_episodes.items():
-        console.say(f"Suspect: episode {episode}. {console.one_line(' '.join(reasons))}")
+        console.say(f"Unusual: episode {episode}. {console.one_line(' '.join(reasons))}")
     if unusual_episodes:
-        console.say(f"To train without the suspects: {findings.flag_without_unusual()}")
+        console.say(f"To train without the unusual episodes: {findings.flag_without_unusual()}")
     if config.output_dir or unusual_episodes:
         with writing_to(inspection.folder):
             write_check(inspection.folder, inspection.dataset, findings)
@@ -63,7 +63,7 @@ class _Inspection:
         checkpoint = resume.find_checkpoint(run, config.resume, config.checkpoint_path) if run else None
         start = preparation.Start.read(config, checkpoint)
         request, dataset = preparation.survey(config, start, handed, findings)
-        self.dataset = dataset = _sound_part(request, dataset)
+        self.dataset = dataset = _undamaged_part(request, dataset)
         if not dataset.frames.is_open:
             return
         look_at_frames(dataset, request, findings)
@@ -78,11 +78,11 @@ class _Inspection:
                 add_policy_errors(plan.split, errors, findings)
 
 
-def _sound_part(request: Request, dataset: Dataset) -> Dataset:
+def _undamaged_part(request: Request, dataset: Dataset) -> Dataset:
     findings = dataset.findings
     dataset.frames.open(request.threads, findings)
     if not dataset.frames.is_open:
-        # Some frames were damaged. Without their episodes, the rest can still be looked at.
+        # Some images were damaged. The episodes without damage can still be checked.
         rest = replace(request.dataset, exclude_episodes=sorted({*findings.already_excluded, *findings.bad_episodes}))
         findings.is_any_episode_sound = not findings.bad_episodes.issuperset(dataset.episodes)
         if findings.is_any_episode_sound:
@@ -93,8 +93,8 @@ def _sound_part(request: Request, dataset: Dataset) -> Dataset:
 
 def _describe(plan: RunPlan, folder: Path) -> None:
     dataset = plan.split.dataset.as_recorded
-    lengths = [len(rows) for rows in dataset.episodes.values()]
-    rows = [*preparation.describe(plan), ["lengths", f"{min(lengths)} to {max(lengths)} frames an episode"]]
+    lengths = [len(timesteps) for timesteps in dataset.episodes.values()]
+    rows = [*preparation.describe(plan), ["lengths", f"{min(lengths)} to {max(lengths)} timesteps per episode"]]
     if dataset.cameras:
         rows.append(["cache", f"{console.size_in_words(dataset.frames.n_bytes)} in {cache_folder()}"])
         with writing_to(folder):

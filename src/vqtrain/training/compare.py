@@ -17,7 +17,7 @@ from vqtrain.training.compared import read_compared
 from vqtrain.training.run_folder import Line
 
 _SCORES = {"success_rate": "success rate", "mean_max_reward": "mean max reward"} | verdict.LABELS
-# The starts of the settings that change no weight and no score.
+# Prefixes of the settings that change no weight and no score.
 _BOOKKEEPING = (
     "job_name",
     "num_workers",
@@ -33,9 +33,9 @@ _BOOKKEEPING = (
 def compare(runs: Sequence[str | Path], csv: str | Path | None = None) -> dict[str, Any]:
     """What `vqtrain compare` prints. Each of `runs` may also be a checkpoint or an evaluation.
 
-    `settings` that differ and `scores` have a value for each of the `runs`. `differences` say which success is beyond
-    chance, on the robot and in simulation. `seeds` has the means of runs that differ in their seed alone and
-    have come equally far.
+    `settings` (those that differ) and `scores` have a value for each of the `runs`. `differences` says which success
+    rates differ significantly, on the robot and in simulation. `seeds` has the means of runs that are at the same step
+    and differ only in their seed.
     """
     if len(folders := [Path(run).expanduser() for run in runs]) < 2:
         raise UsageError("Name two runs or more: vqtrain compare RUN RUN...")
@@ -47,17 +47,20 @@ def compare(runs: Sequence[str | Path], csv: str | Path | None = None) -> dict[s
     outcomes = {
         "robot": {name: entry.trials for name, entry in zip(names, entries, strict=True)},
         "simulation": {
-            name: [bool(e["success"]) for e in own.get("episodes", []) if e["success"] is not None]
-            for name, own in zip(names, scores, strict=True)
+            name: [bool(e["success"]) for e in line.get("episodes", []) if e["success"] is not None]
+            for name, line in zip(names, scores, strict=True)
         },
     }
-    figures = {key: [own.get(key) for own in scores] for key in ("step", *_SCORES, "success_interval")}
+    figures = {key: [line.get(key) for line in scores] for key in ("step", *_SCORES, "success_interval")}
+    differences = []
+    for where, by_run in outcomes.items():
+        differences += [{"where": where} | difference for difference in chance.differences(by_run)]
     found = {
         "runs": names,
         "settings": {
-            n: [own[n] for own in settings]
-            for n, value in settings[0].items()
-            if any(own[n] != value for own in settings)
+            name: [run[name] for run in settings]
+            for name, value in settings[0].items()
+            if any(run[name] != value for run in settings)
         },
         "scores": {
             key: values
@@ -65,7 +68,7 @@ def compare(runs: Sequence[str | Path], csv: str | Path | None = None) -> dict[s
             if key == "step" or any(value is not None for value in values)
         },
         "trials": [entry.trials for entry in entries],
-        "differences": [{"where": where} | one for where, own in outcomes.items() for one in chance.differences(own)],
+        "differences": differences,
         "seeds": _by_seed(names, settings, scores),
     }
     if csv:
@@ -75,23 +78,21 @@ def compare(runs: Sequence[str | Path], csv: str | Path | None = None) -> dict[s
 
 def _by_seed(names: list[str], settings: list[dict[str, Any]], scores: list[Line]) -> list[dict[str, Any]]:
     groups: dict[str, list[int]] = {}
-    for place, own in enumerate(settings):
-        method = {name: value for name, value in own.items() if not name.startswith(("seed", *_BOOKKEEPING))}
-        groups.setdefault(_show([method, scores[place]["step"]]), []).append(place)
+    for index, run in enumerate(settings):
+        method = {name: value for name, value in run.items() if not name.startswith(("seed", *_BOOKKEEPING))}
+        groups.setdefault(_show([method, scores[index]["step"]]), []).append(index)
 
-    def spread(values: list[float]) -> dict[str, float]:
-        return {"mean": statistics.mean(values), "deviation": statistics.stdev(values)}
-
-    return [
-        {"runs": [names[place] for place in places]}
-        | {
-            key: spread([scores[p][key] for p in places])
-            for key in _SCORES
-            if all(scores[p].get(key) is not None for p in places)
-        }
-        for places in groups.values()
-        if len({settings[place].get("seed") for place in places}) > 1
-    ]
+    summaries = []
+    for indices in groups.values():
+        if len({settings[index].get("seed") for index in indices}) < 2:
+            continue
+        summary: dict[str, Any] = {"runs": [names[index] for index in indices]}
+        for key in _SCORES:
+            if all(scores[index].get(key) is not None for index in indices):
+                values = [scores[index][key] for index in indices]
+                summary[key] = {"mean": statistics.mean(values), "deviation": statistics.stdev(values)}
+        summaries.append(summary)
+    return summaries
 
 
 def as_text(found: dict[str, Any]) -> str:
@@ -105,9 +106,10 @@ def as_text(found: dict[str, Any]) -> str:
         ["step", *("-" if step is None else f"{step:,}" for step in scores["step"])],
     ]
     if any(found["trials"]):
-        rows.append(["trials on the robot", *(chance.rate_in_words(own) if own else "-" for own in found["trials"])])
-    by_run = [{key: values[place] for key, values in scores.items()} for place in range(len(names))]
-    rows += [[label, *(_figure(key, own) for own in by_run)] for key, label in _SCORES.items() if key in scores]
+        rates = [chance.rate_in_words(trials) if trials else "-" for trials in found["trials"]]
+        rows.append(["trials on the robot", *rates])
+    by_run = [{key: values[index] for key, values in scores.items()} for index in range(len(names))]
+    rows += [[label, *(_figure(key, run) for run in by_run)] for key, label in _SCORES.items() if key in scores]
     lines = [console.table(rows)]
     for group in found["seeds"]:
         means = [
@@ -115,9 +117,9 @@ def as_text(found: dict[str, Any]) -> str:
             for key, label in _SCORES.items()
             if key in group
         ]
-        lines += (
-            [console.one_line(f"Over the seeds of {', '.join(group['runs'])}:"), console.table(means)] if means else []
-        )
+        if means:
+            lines.append(console.one_line(f"Over the seeds of {', '.join(group['runs'])}:"))
+            lines.append(console.table(means))
     places = {"robot": "On the robot", "simulation": "In simulation"}
     lines += [console.one_line(f"{places[one['where']]}: {one['text']}") for one in found["differences"]]
     if any(name.startswith(("dataset.", "policy.action_chunk_size")) for name in found["settings"]):
@@ -126,7 +128,7 @@ def as_text(found: dict[str, Any]) -> str:
 
 
 def _write_csv(found: dict[str, Any], path: Path) -> None:
-    """A row for each run. With a byte order mark, without which Excel misreads all but ASCII."""
+    """One row for each run. Excel needs the byte order mark to read anything other than ASCII."""
     columns = {"run": found["runs"]}
     columns |= {
         name: [value if type(value) in (int, float) else _show(value) for value in values]

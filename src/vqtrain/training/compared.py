@@ -70,7 +70,7 @@ def _checkpoint(checkpoint: Path) -> Compared:
 
 
 def _latest_scores(run: Path) -> Line:
-    """Those of its latest evaluated step, with those that `vqtrain eval` wrote into the run for those weights."""
+    """The scores of the latest evaluated step, plus any that `vqtrain eval` wrote into the run for those weights."""
     lines = read_metrics(run, sys.maxsize)
     evaluations = [line for line in lines if line["step"] and "loss" not in line]
     results = read_json(run / RESULTS) if (run / RESULTS).is_file() else {}

@@ -26,12 +26,13 @@ def _tensors(batches: list[Batch]) -> list[Tensor]:
 
 
 class GraphUpdater(Updater):
-    """A graph reads fixed addresses and keeps Python's numbers as they were, so all that changes is copied in."""
+    """A graph reads fixed addresses and freezes Python numbers, so every input that changes is copied into a tensor."""
 
     def __init__(self, phase: Phase, launch: Launch, seed: int, max_grad_norm: float, global_size: int) -> None:
         super().__init__(phase, launch, seed, max_grad_norm, global_size)
-        for group in (group for optimizer in phase.optimizers for group in optimizer.param_groups):
-            group["capturable"] = True
+        for optimizer in phase.optimizers:
+            for group in optimizer.param_groups:
+                group["capturable"] = True
         self._pace: list[Any] = [torch.tensor(number, device=launch.device) for number in phase.pace(phase.steps[0])]
         self._batches: list[Batch] = []
         self._stream = torch.cuda.Stream()

@@ -12,12 +12,12 @@ from vqtrain.training.failures import memory_explained
 from vqtrain.training.launch import Launch
 from vqtrain.training.plan import RunPlan
 
-_MOST_HELD_OUT_ROWS = 2000
-_MOST_HELD_OUT_FRAMES = 256
+_MAX_HELD_OUT_TIMESTEPS = 2000
+_MAX_HELD_OUT_WITH_CAMERAS = 256
 
 
 class Evaluation(NamedTuple):
-    errors: dict[str, Any]  # on the held-out episodes; the first rank alone has them
+    errors: dict[str, Any]  # on the held-out episodes; only the first rank has them
     rollouts: list[rollouts.Rollout]
 
 
@@ -44,8 +44,8 @@ class Evaluator:
         model.eval()
         with launch.together(), memory_explained("evaluating", config):
             if self.plan.measures_at(step or config.steps) and launch.is_main:
-                most_rows = _MOST_HELD_OUT_FRAMES if model.cameras else _MOST_HELD_OUT_ROWS
-                errors = held_out.measure(model, split, most_rows, should_stop, in_changed_scenes=step == config.steps)
+                limit = _MAX_HELD_OUT_WITH_CAMERAS if model.cameras else _MAX_HELD_OUT_TIMESTEPS
+                errors = held_out.measure(model, split, limit, should_stop, in_changed_scenes=step == config.steps)
             if self.plan.rolls_out_at(step or config.steps) and self.environment:
                 groups = rollouts.seed_groups(config.seed, config.eval.n_episodes)[launch.rank :: launch.n_ranks]
                 filmed = range(config.seed, config.seed + config.eval.n_videos)

@@ -1,4 +1,4 @@
-"""Putting torch's failures into words that name a remedy."""
+"""Turns torch's failures into messages that name the fix."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,8 +16,8 @@ _REMEDIES: dict[Stage, str] = {
     "reading the data": "Choose less of it with --dataset.episodes or --dataset.camera_keys, or lower --num_workers.",
     "building the model": "Choose a smaller model, or a device with more memory.",
     "training": "Raise --gradient_accumulation_steps, and lower any --batch_size to keep the global batch; then "
-    "--resume=true goes on. --mixed_precision=bf16 helps too.",
-    "evaluating": "Go on with --resume=true and a lower --eval.n_videos, or with --eval_steps=0 --env_eval_freq=0.",
+    "continue with --resume=true. --mixed_precision=bf16 helps too.",
+    "evaluating": "Continue with --resume=true and a lower --eval.n_videos, or with --eval_steps=0 --env_eval_freq=0.",
 }
 
 
@@ -43,7 +43,7 @@ def memory_explained(stage: Stage, config: TrainConfig) -> Iterator[None]:
         if not (isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text):
             raise
         enlarged = _enlarged(config) if stage in ("building the model", "training") else []
-        sizes = f" The model is as large as it is because of {', '.join(enlarged)}." if enlarged else ""
+        sizes = f" These flags make the model larger: {', '.join(enlarged)}." if enlarged else ""
         raise RunError(f"Out of memory while {stage} ({first_line(error)}). {_REMEDIES[stage]}{sizes}") from error
 
 
@@ -57,6 +57,6 @@ def lost_ranks_explained() -> Iterator[None]:
         if not (dist.is_available() and (isinstance(error, dist.DistError) or "gloo" in str(error).lower())):
             raise
         raise RunError(
-            f"Lost contact with another rank ({first_line(error)}). Its own output has the cause; "
-            "--resume=true goes on from the last checkpoint."
+            f"Lost contact with another rank ({first_line(error)}). That rank's output shows the cause. "
+            "--resume=true continues from the last checkpoint."
         ) from error

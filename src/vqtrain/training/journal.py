@@ -1,4 +1,4 @@
-"""All that a run writes: metrics, checkpoints, trackers, the report. Every rank calls it, and the first writes."""
+"""Writes a run's metrics, checkpoints, trackers and report. Every rank calls it, but only the first rank writes."""
 
 import contextlib
 import copy
@@ -108,7 +108,7 @@ class Journal:
         return self.launch.is_main and 0 < 60 * self.plan.config.save_minutes < time.monotonic() - self._saved_at
 
     def has_evaluation(self) -> bool:
-        """Whether this step's evaluation is on record."""
+        """Whether this step's evaluation is already logged."""
         is_here = any(line["step"] == self.position.step and "loss" not in line for line in self.folder.lines)
         return self.launch.gather(is_here)[0]
 
@@ -120,7 +120,8 @@ class Journal:
         line = {"step": self.position.step, "phase": phase} | figures
         self.folder.log(line)
         for callback in self._callbacks:
-            (callback.on_log if "loss" in line else callback.on_evaluation)(self._info, copy.deepcopy(line))
+            hook = callback.on_log if "loss" in line else callback.on_evaluation
+            hook(self._info, copy.deepcopy(line))
         if self.position.step < self.plan.config.steps:
             self._report.refresh(model, self.folder.lines, self.position.step, is_urgent=False)
 
@@ -144,8 +145,13 @@ class Journal:
     @_on_first_rank
     def save(self, phase: Phase) -> None:
         if self.plan.config.save_checkpoint:
-            is_last = self.position.step == phase.steps[-1]
-            trained: Trained = "policy" if phase.observes else "tokenizer" if is_last else "nothing"
+            trained: Trained
+            if phase.observes:
+                trained = "policy"
+            elif self.position.step == phase.steps[-1]:
+                trained = "tokenizer"
+            else:
+                trained = "nothing"
             policy = SavedPolicy(phase.model.config, self.plan.features, phase.policy_model.state_dict(), trained)
             raw = None if phase.policy_model is phase.model else phase.model.state_dict()
             state = optimizers.state_of(phase.optimizers, phase.model)
@@ -178,14 +184,14 @@ class Journal:
         rows = [["report", str(self._report.path)]]
         is_uploaded = True
         if unusual_episodes := self.plan.split.dataset.findings.unusual_episodes():
-            rows.append(["suspects", f"{folder.path / CHECK_PAGE} ({name_episodes(unusual_episodes)})"])
+            rows.append(["unusual", f"{folder.path / CHECK_PAGE} ({name_episodes(unusual_episodes)})"])
         if config.save_checkpoint and folder.last_good:
             rows.append(["policy", str(folder.last_good / POLICY)])
             if best := folder.best():
                 rows.append(["best", f"{folder.path / 'checkpoints/best'} (step {best['step']})"])
             if config.policy.push_to_hub:
                 is_uploaded = upload.push(folder.last_good / POLICY, config.policy, config.dataset, step, folder.lines)
-        # Left unfinished, the run tries a failed upload again at the next --resume=true.
+        # If the upload failed, the run stays unfinished, so the next --resume=true tries it again.
         if is_uploaded:
             folder.mark_finished(step)
         console.say(f"Finished in {time.monotonic() - self._began_at:,.0f} s.\n{console.table(rows)}")

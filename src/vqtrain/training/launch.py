@@ -1,4 +1,4 @@
-"""This process's place in the launch: its device, its precision, and how it agrees with the other ranks."""
+"""This process's device and precision, and its communication with the other ranks."""
 
 import contextlib
 import importlib
@@ -42,7 +42,7 @@ class Launch:
     device_reason: str
     is_compiled: bool
     host_group: Any  # a gloo group, or None for a single process
-    impatient_group: Any = None  # the same, for waits that should be short
+    short_timeout_group: Any = None  # the same, for waits that should be short
     records_graphs: bool = False
 
     @property
@@ -76,7 +76,7 @@ class Launch:
         return agreed.tolist()
 
     def is_stopping(self, wants_to: bool) -> bool:
-        """Whether any rank has wanted to stop. It waits for none, so ranks that are out of step can ask."""
+        """Whether any rank has asked to stop. It does not block, so ranks at different steps can call it."""
         if not self.host_group:
             return wants_to
         store = self.host_group.get_group_store()
@@ -87,23 +87,27 @@ class Launch:
     def gather(self, value: T, is_quick: bool = False) -> list[T]:
         values = [value] * self.n_ranks
         if self.host_group:
-            dist.all_gather_object(values, value, group=self.impatient_group if is_quick else self.host_group)
+            dist.all_gather_object(values, value, group=self.short_timeout_group if is_quick else self.host_group)
         return values
 
     @contextlib.contextmanager
     def together(self, is_quick: bool = False) -> Iterator[None]:
-        """All ranks leave this block at once, and if one failed, all fail. It must hold no collective.
+        """All ranks leave this block together, and if one failed, all fail. It must contain no collective operation.
 
-        With `is_quick`, the others give up on a rank that stays in it for many minutes.
+        With `is_quick`, the other ranks time out if one stays in the block for many minutes.
         """
-        own = None
+        local_error = None
         try:
             yield
         except VQTrainError as error:
-            own = error
-        for rank, failure in enumerate(self.gather(own and (own.exit_status, str(own)), is_quick)):
+            local_error = error
+        local_failure = (local_error.exit_status, str(local_error)) if local_error else None
+        for rank, failure in enumerate(self.gather(local_failure, is_quick)):
             if failure:
-                shared = own if own and rank == self.rank else VQTrainError(f"On rank {rank}: {failure[1]}")
+                if local_error and rank == self.rank:
+                    shared = local_error
+                else:
+                    shared = VQTrainError(f"On rank {rank}: {failure[1]}")
                 shared.exit_status = failure[0]
                 shared.is_told_elsewhere = not self.is_main
                 raise shared
@@ -119,7 +123,7 @@ def _is_on(variable: str) -> bool:
 
 
 def _processes_asked_for() -> int:
-    """Only the launcher's own command line says so."""
+    """Reads --num_processes from the launcher's command line, which is the only place that has it."""
     with contextlib.suppress(psutil.Error):
         found = re.search(r"--num[_-]processes[= ](\d+)", " ".join(psutil.Process(os.getppid()).cmdline()))
         return int(found[1]) if found else 1
@@ -168,7 +172,7 @@ def _precision(asked: str | None) -> str:
 
 
 def _can_record_graphs(launch: Launch) -> bool:
-    """No error, so that a run which began with graphs resumes anywhere."""
+    """Only warns if not, so that a run that started with graphs can resume on any device."""
     if launch.device.type == "cuda" and launch.n_ranks == 1 and not launch.is_compiled:
         return True
     console.warn("--cuda_graph is ignored: it needs one process on a CUDA GPU, without --compile.")
@@ -177,7 +181,7 @@ def _can_record_graphs(launch: Launch) -> bool:
 
 @contextlib.contextmanager
 def _tuned(device: torch.device, deterministic: bool) -> Iterator[None]:
-    """torch's settings for the whole process, which the caller gets back as they were."""
+    """Sets torch's process-wide options, and restores them afterwards."""
     benchmark = torch.backends.cudnn.benchmark
     warns_only = torch.is_deterministic_algorithms_warn_only_enabled()
     was_deterministic = torch.are_deterministic_algorithms_enabled()
@@ -239,7 +243,7 @@ def _joined(device: torch.device, reason: str, precision: str, dynamo_backend: s
             raise UsageError(f"The {world_size()} processes could not be joined on {device}. Pass --policy.device=cpu.")
         if launch.n_ranks > 1:
             launch.host_group = dist.new_group(backend="gloo", timeout=_LONG_WAIT)
-            launch.impatient_group = dist.new_group(backend="gloo", timeout=_SHORT_WAIT)
+            launch.short_timeout_group = dist.new_group(backend="gloo", timeout=_SHORT_WAIT)
         yield launch
     finally:
         if _has_group():
@@ -261,8 +265,8 @@ def _leave(launch: Launch, owns_world: bool) -> None:
     launch.accelerator.free_memory()
     if launch.host_group:
         dist.destroy_process_group(launch.host_group)
-        dist.destroy_process_group(launch.impatient_group)
-        launch.host_group = launch.impatient_group = None
+        dist.destroy_process_group(launch.short_timeout_group)
+        launch.host_group = launch.short_timeout_group = None
     if ends_world:
         dist.destroy_process_group()
 

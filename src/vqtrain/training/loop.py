@@ -12,13 +12,13 @@ from vqtrain.training.evaluator import Evaluator
 from vqtrain.training.journal import Journal
 from vqtrain.training.signals import StopRequest, stopped
 
-# Ranks ask each other about signals and saves this often. Asking at every step would make each wait for the others.
+# Ranks poll each other for signals and saves this often. Polling at every step would make them wait for each other.
 _SECONDS_BETWEEN_POLLS = 0.5
-_MOST_STEPS_BETWEEN_POLLS = 25
+_MAX_STEPS_BETWEEN_POLLS = 25
 
 
 class Loop:
-    """Takes the steps of one phase that are left."""
+    """Runs the remaining steps of one phase."""
 
     def __init__(
         self, phase: Phase, batches: Batches, evaluator: Evaluator, journal: Journal, stop: StopRequest
@@ -46,15 +46,14 @@ class Loop:
             self._evaluate()
         steps = range(position.step + 1, phase.steps.stop)
         with console.progress(phase.name, phase.steps[-1], position.step, self.batches.encoding_seconds) as show:
-            for step, batches in zip(
-                steps, self.batches.stream(steps, position.n_samples, phase.observes), strict=True
-            ):
+            stream = self.batches.stream(steps, position.n_samples, phase.observes)
+            for step, batches in zip(steps, stream, strict=True):
                 self.updater.update(step, batches)
                 position.step = step
-                position.n_samples = position.n_samples + self.batches.global_size
+                position.n_samples += self.batches.global_size
                 show(step, self._log() if plan.logs_at(step) else "")
                 if step == plan.config.steps:
-                    self._learn_status()
+                    self._build_status_table()
                 self.journal.after_step()
                 if step >= self._next_poll or plan.saves_at(step):
                     self._save_or_stop()
@@ -73,7 +72,7 @@ class Loop:
         self.journal.log(self.phase, metrics | progress)
         return f"loss {metrics['loss']:.4g}  lr {rate:.2g}"
 
-    def _learn_status(self) -> None:
+    def _build_status_table(self) -> None:
         model = self.phase.policy_model
         model.status_table = build_status_table(model.eval(), self.batches, self.launch.gather)
 
@@ -99,7 +98,7 @@ class Loop:
         self._polled = (step, now)
         if self.launch.n_ranks > 1:
             n_steps = int(1e6 * _SECONDS_BETWEEN_POLLS / max(1, slowest))
-            self._next_poll = step + min(n_steps, _MOST_STEPS_BETWEEN_POLLS)
+            self._next_poll = step + min(n_steps, _MAX_STEPS_BETWEEN_POLLS)
         return signal, is_overdue
 
     def _evaluate(self) -> None:
@@ -118,6 +117,6 @@ class Loop:
             raise self.launch.told_once(
                 RunError(
                     f"The run diverged: a loss, gradient or weight was non-finite at step {step}, and was not saved. "
-                    f"{self.journal.folder.describe_last_good()} Go on with --resume=true and a lower {rate_flag}."
+                    f"{self.journal.folder.describe_last_good()} Continue with --resume=true and a lower {rate_flag}."
                 )
             )

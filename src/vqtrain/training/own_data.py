@@ -1,4 +1,4 @@
-"""What a fine-tune takes over from the data of its policy's own run."""
+"""The data, and the settings for it, that a fine-tune inherits from the run that trained its policy."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -27,21 +27,21 @@ _UNREADABLE = ""
 
 
 def roots_with_demonstrations(config: TrainConfig, handed: object) -> list[Path]:
-    """For data that has corrections alone."""
+    """For data that has only corrections: its roots, followed by those of the policy's demonstrations."""
     saved = _saved_config(config).get("dataset", {})
     given = _paths(config.dataset.root)
-    own = [root for root in _paths(saved.get("root")) if root not in given]
+    inherited = [root for root in _paths(saved.get("root")) if root not in given]
     is_partial = config.dataset.episodes or any(saved.get(name) for name in ("episodes", "exclude_episodes", "tasks"))
-    if handed is not None or is_partial or not (given and own and all(map(Path.exists, own))):
+    if handed is not None or is_partial or not (given and inherited and all(map(Path.exists, inherited))):
         raise UsageError(
-            "The data has corrections alone, from which the policy would forget the rest of its task. Name its "
+            "The data has only corrections, so the policy would forget the rest of its task. Name its "
             "demonstrations too, as in --dataset.root=[DEMOS,CORRECTIONS], or pass --dataset.keep_all_rows=true."
         )
-    return given + own
+    return given + inherited
 
 
 def with_settings_kept(config: TrainConfig) -> TrainConfig:
-    """`config` with what the policy's run chose about its data, unless this run chooses otherwise."""
+    """`config` with the data settings of the policy's run, unless this run gives other values."""
     saved = _saved_config(config)
     flags = flags_of(TrainConfig)
     chosen = saved.get("dataset", {})
@@ -53,7 +53,8 @@ def with_settings_kept(config: TrainConfig) -> TrainConfig:
     given = given_settings(config)
     kept = {name: value for name, value in found.items() if name not in given and value != flags[name].default}
     if kept:
-        console.say(f"Note: Kept from the policy's run: {', '.join(f'--{name}={own}' for name, own in kept.items())}.")
+        listed = ", ".join(f"--{name}={value}" for name, value in kept.items())
+        console.say(f"Note: Kept from the policy's run: {listed}.")
     return layers.under(config, kept)
 
 
@@ -63,7 +64,7 @@ def derived_by_its_run(config: TrainConfig) -> list[str]:
 
 
 def _digests(request: Request) -> tuple[dict[int, str], list[int]]:
-    """By number, of all the episodes that the data has, chosen or not; and where each dataset's numbers end."""
+    """The digest of every episode by its number, selected or not, and where each dataset's numbers end."""
     config = replace(with_required_keys(request), episodes=None, exclude_episodes=[], tasks=None)
     if request.required and request.required.states:
         config.camera_keys = []
@@ -71,15 +72,16 @@ def _digests(request: Request) -> tuple[dict[int, str], list[int]]:
     ends = []
     for recording, numbers, _ in read_each(config, request.handed, request.threads, Findings()):
         digests |= dict.fromkeys(numbers, _UNREADABLE)
-        for number, columns in recording.episodes.items() if recording else ():
-            assert recording
-            digests[number] = xxh32_hexdigest(b"".join(columns[vector.key].tobytes() for vector in recording.actions))
+        if recording:
+            for number, columns in recording.episodes.items():
+                actions = b"".join(columns[vector.key].tobytes() for vector in recording.actions)
+                digests[number] = xxh32_hexdigest(actions)
         ends.append(max(digests, default=-1) + 1)
     return digests, ends
 
 
 def left_out_digests(request: Request, used: list[int], inherited: list[str] | None) -> list[str] | None:
-    """Of the episodes that the flags leave out. None for data on the Hub, where they would have to be downloaded."""
+    """The digests of the episodes that the flags exclude. None for data on the Hub, which would need a download."""
     chosen = request.dataset
     if chosen.episodes is None and not chosen.exclude_episodes and chosen.tasks is None:
         return inherited or []
@@ -90,12 +92,12 @@ def left_out_digests(request: Request, used: list[int], inherited: list[str] | N
     except UsageError:  # Those episodes may be left out because they make the whole dataset unreadable.
         return None
     kept = {digests.get(number) for number in used}
-    own = [digest for number, digest in digests.items() if number not in used and digest not in kept]
-    return sorted({*own, *(inherited or [])} - kept)
+    excluded = [digest for number, digest in digests.items() if number not in used and digest not in kept]
+    return sorted({*excluded, *(inherited or [])} - kept)
 
 
 def with_episodes_left_out(config: TrainConfig, request: Request) -> DatasetConfig:
-    """What the policy's run left out would otherwise count as new, and be shown most of all."""
+    """Excludes the episodes that the policy's run excluded. They would otherwise count as new, and be oversampled."""
     assert request.required
     chosen = config.dataset
     given = given_settings(config)
@@ -116,32 +118,32 @@ def with_episodes_left_out(config: TrainConfig, request: Request) -> DatasetConf
 
 
 def _left_out_by_number(config: TrainConfig, request: Request) -> list[int]:
-    """For a policy that stores no digests of them. The numbers hold only while its own data comes first, unchanged."""
+    """For a policy that stores no digests of them. The numbers are valid only if its data comes first, unchanged."""
     assert request.required
     saved = _saved_config(config).get("dataset", {})
-    own = _sources(saved.get("root"), saved.get("repo_id"))
+    original = _sources(saved.get("root"), saved.get("repo_id"))
     named = _named(config)
     excluded = saved.get("exclude_episodes") or []
     only = saved.get("episodes")
-    if set(own).isdisjoint(named) or not (excluded or only) or config.dataset.exclude_episodes:
+    if set(original).isdisjoint(named) or not (excluded or only) or config.dataset.exclude_episodes:
         return []
     flag = as_flag("dataset.episodes", only) if only else as_flag("dataset.exclude_episodes", excluded)
     refusal = UsageError(
         f"The policy's run had {flag}, and those numbers may mean other episodes here. Name its data first "
-        f"({', '.join(own)}), or pass --dataset.exclude_episodes yourself: [] takes every episode."
+        f"({', '.join(original)}), or pass --dataset.exclude_episodes yourself: [] takes every episode."
     )
-    if named[: len(own)] != own:
+    if named[: len(original)] != original:
         raise refusal
     digests, ends = _digests(request)
     if only:
-        excluded = [n for n in digests if n < ends[len(own) - 1] and (n not in only or n in excluded)]
+        excluded = [n for n in digests if n < ends[len(original) - 1] and (n not in only or n in excluded)]
     if any(digests.get(number) in request.required.episodes for number in excluded):
         raise refusal
     return list(excluded)
 
 
 def without_trained_episodes(split: Split, policy: Features) -> Split:
-    """A score on an episode that the policy has learned would flatter it."""
+    """Holds out no episode that the policy was trained on, because its score would be too good."""
     if policy.held_out is None or not split.held_out:
         return split
     digests = split.dataset.digests
@@ -168,4 +170,6 @@ def _paths(root: Any) -> list[Path]:
 
 
 def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []
+    if isinstance(value, list):
+        return value
+    return [value] if value else []

@@ -100,7 +100,7 @@ class RunPlan:
 
 
 def layered(config: TrainConfig, is_handed_data: bool = False) -> TrainConfig:
-    """A checked copy of what the user gave, over the run that it resumes or else the policy that it fine-tunes."""
+    """A validated copy of `config`, on top of the settings of the resumed run or of the policy to fine-tune."""
     config = layers.checked_copy(config)
     discover(config.discover_packages_path)
     if config.resume and (resumed := layers.over_saved_run(config)):
@@ -108,10 +108,10 @@ def layered(config: TrainConfig, is_handed_data: bool = False) -> TrainConfig:
     elif config.resume and not (config.dataset.is_given or is_handed_data):
         raise UsageError(
             f"There is no run to resume in {config.output_dir or 'an unnamed folder'}. Check --output_dir; "
-            "to start there if need be, name the data or the recipe too."
+            "to start a new run there if there is none, also name the data or the recipe."
         )
     elif config.policy.path:
-        # For another robot, what followed from the policy's data is derived again.
+        # For another robot, the settings that were derived from the policy's data are derived again.
         dropped = [] if config.policy.strict else derived_by_its_run(config)
         config = layers.over_saved_policy(config, read_folder(find_policy(config.policy.path)).config, dropped)
         config = with_settings_kept(config)
@@ -123,7 +123,7 @@ def layered(config: TrainConfig, is_handed_data: bool = False) -> TrainConfig:
     config.validate(needs_dataset=not is_handed_data)
     encoder_named(config.policy.vision_backbone)
     check_names(config.policy)
-    if is_handed_data:  # Or the saved config would name data that the run never saw.
+    if is_handed_data:  # Otherwise the saved config would name data that the run never used.
         config.dataset.root = config.dataset.repo_id = None
     return config
 
@@ -153,7 +153,7 @@ def resolve(
     split = with_new_episodes(imitated(split, config.dataset, may_remember), known)
     n_parts = launch.n_ranks * config.gradient_accumulation_steps
     dataset = split.dataset
-    (config, derivations) = fitted(config, split, n_parts, start.config if start else None)
+    config, derivations = fitted(config, split, n_parts, start.config if start else None)
     if (global_size := config.global_batch_size or (config.batch_size or 1) * n_parts) < n_parts:
         raise UsageError(f"--global_batch_size={global_size} is too few for {n_parts} micro-batches in all. Raise it.")
     curriculum = Curriculum.of(split, config.dataset, config.policy)
@@ -208,7 +208,7 @@ def _never_trained_on(split: Split, policy: Features | None) -> list[str]:
 
 
 def _with_action_roles(features: Features, required: Features | None, policy: PolicyConfig, split: Split) -> Features:
-    """Which actions are summed, and which mark waypoints. Trained weights depend on both, so a policy's own stay."""
+    """Which actions are summed, and which mark waypoints. Weights depend on both, so a trained policy keeps its own."""
     if required:
         for camera, known in zip(features.cameras, required.cameras, strict=True):
             if required.grippers and camera.mount != known.mount:

@@ -1,4 +1,4 @@
-"""Two samples through both phases before step 1, so that phase 2 cannot fail, or learn wrongly, hours from now."""
+"""The preflight check: two samples go through both phases before step 1, so that a problem shows now, not in hours."""
 
 import copy
 
@@ -22,7 +22,7 @@ _RATE = 0.01
 
 
 def preflight(model: VQBeT, batches: Batches, is_bf16: bool, tolerance: float | None) -> None:
-    """`model` is left as it is. A `tolerance` should lie far above rounding: a wrong kernel is off by about 1."""
+    """`model` is not changed. `tolerance` should be far above rounding errors: a wrong kernel is off by about 1."""
     batch = batches.same_on_every_rank(0, 2, observes=True)
     device = batches.device
     try:
@@ -37,9 +37,9 @@ def preflight(model: VQBeT, batches: Batches, is_bf16: bool, tolerance: float | 
         ) from failure
     if tolerance and error > tolerance:
         raise UsageError(
-            f"PyTorch {torch.__version__} computes wrongly on {device}, so the policy would learn wrongly: {name} is "
-            f"{error:.0%} off the CPU's. Pass --policy.device=cpu, or update PyTorch and the device's driver. If you "
-            "know better, raise --device_tolerance."
+            f"PyTorch {torch.__version__} gives wrong results on {device}, so training would be wrong: {name} is "
+            f"{error:.0%} off the CPU's. Pass --policy.device=cpu, or update PyTorch and the device's driver. To "
+            "accept the difference, raise --device_tolerance."
         )
 
 
@@ -59,7 +59,7 @@ def _results(model: VQBeT, batch: Batch, device: torch.device, is_bf16: bool = F
 def _updates(model: VQBeT, setup: Setup, device: torch.device) -> dict[str, Tensor]:
     """How a step of each phase's optimizers moves the weights, and how their average follows.
 
-    The gradients are drawn, since Adam would turn a real one's rounding, where it is near zero, into a whole step.
+    The gradients are random, because Adam would turn the rounding error of a real gradient near zero into a full step.
     """
     model = model.to(device)
     source = torch.Generator().manual_seed(0)
@@ -77,6 +77,10 @@ def _updates(model: VQBeT, setup: Setup, device: torch.device) -> dict[str, Tens
     }
 
 
+def _results_and_updates(model: VQBeT, batch: Batch, setup: Setup, device: torch.device) -> dict[str, Tensor]:
+    return _results(copy.deepcopy(model), batch, device) | _updates(copy.deepcopy(model), setup, device)
+
+
 def largest_difference(model: VQBeT, batch: Batch, setup: Setup, device: torch.device) -> tuple[str, float]:
     """Which result differs most between `device` and the CPU, and by what share."""
     model = copy.deepcopy(model).to(_CPU)
@@ -87,19 +91,14 @@ def largest_difference(model: VQBeT, batch: Batch, setup: Setup, device: torch.d
     quantizer = model.tokenizer.quantizer
     quantizer.revive(torch.randn(quantizer.codebooks.shape, generator=torch.Generator().manual_seed(0)))
     with without_tf32():
-        expected, found = (
-            _results(copy.deepcopy(model), batch, place) | _updates(copy.deepcopy(model), setup, place)
-            for place in (_CPU, device)
-        )
-    # Some gradients are zero but for rounding, such as that of a bias before a softmax.
-    floor = 1e-3 * max(float(value.norm()) for name, value in expected.items() if "gradient" in name)
-    errors = {
-        name: float(
-            ((found[name].cpu() - value).norm() / (value.norm() + (floor if "gradient" in name else 1e-6))).nan_to_num(
-                torch.inf, torch.inf
-            )
-        )
-        for name, value in expected.items()
-        if value.isfinite().all()
-    }
+        expected = _results_and_updates(model, batch, setup, _CPU)
+        found = _results_and_updates(model, batch, setup, device)
+    # Some gradients are zero except for rounding errors, such as that of a bias before a softmax.
+    gradient_floor = 1e-3 * max(float(value.norm()) for name, value in expected.items() if "gradient" in name)
+    errors = {}
+    for name, value in expected.items():
+        if value.isfinite().all():
+            floor = gradient_floor if "gradient" in name else 1e-6
+            error = (found[name].cpu() - value).norm() / (value.norm() + floor)
+            errors[name] = float(error.nan_to_num(torch.inf, torch.inf))
     return max(errors.items(), key=lambda pair: pair[1], default=("", 0))

@@ -1,4 +1,4 @@
-"""All that is read, built and checked before step 1."""
+"""Everything that is read, built and checked before step 1."""
 
 import contextlib
 import dataclasses
@@ -78,7 +78,7 @@ class Start(NamedTuple):
         """The saved weights, under the run's settings."""
         changes: dict[str, Any] = {"config": plan.config.policy, "features": plan.features}
         is_trained = self.snapshot and self.snapshot.position.step == plan.config.steps
-        if self.policy and not is_trained:  # The status table is of weights that are about to change.
+        if self.policy and not is_trained:  # The status table belongs to weights that are about to change.
             changes["weights"] = {n: w for n, w in self.policy.weights.items() if not n.startswith("status_table.")}
         return self.policy and with_tasks_added(dataclasses.replace(self.policy, **changes))
 
@@ -98,7 +98,7 @@ def data_request(config: TrainConfig, start: Start, handed: object) -> Request:
 
 
 def survey(config: TrainConfig, start: Start, handed: object, findings: Findings) -> tuple[Request, Dataset]:
-    """The data without its frames. Corrections alone would undo the rest of the task, so `config` gains their demos."""
+    """Reads the data without its images. If it has only corrections, adds the policy's demonstrations to `config`."""
     if start.policy and not start.snapshot:
         config.dataset = with_episodes_left_out(config, data_request(config, start, handed))
     if start.donor and config.policy.strict:
@@ -109,7 +109,7 @@ def survey(config: TrainConfig, start: Start, handed: object, findings: Findings
     dataset = survey_dataset(request := data_request(config, start, handed), findings)
     if config.policy.path and not any(map(dataset.is_whole, dataset.episodes)):
         config.dataset.root = roots_with_demonstrations(config, handed)
-        findings.note(f"The data has corrections alone, so the policy's own is added: {config.dataset.root[-1]}.")
+        findings.note(f"The data has only corrections, so the policy's dataset is added: {config.dataset.root[-1]}.")
         dataset = survey_dataset(request := data_request(config, start, handed), findings)
     return request, dataset
 
@@ -160,7 +160,7 @@ class Parts(NamedTuple):
 
 
 def build(plan: RunPlan, start: Start, launch: Launch) -> Parts:
-    """On the device, and rehearsed."""
+    """Builds the parts on the device, and runs the preflight check."""
     trackers_for(plan.config)
     if plan.config.policy.push_to_hub and launch.is_main:
         upload.check_credentials(plan.config.policy)
@@ -188,12 +188,11 @@ def _seeded(plan: RunPlan) -> Iterator[None]:
 
 
 def _restored_for_training(plan: RunPlan, saved: SavedPolicy) -> VQBeT:
-    """A loss term that the saved policy lacks starts afresh."""
+    """A loss term that the saved policy lacks starts from scratch."""
     model = restore(saved)
     with _seeded(plan):
         add_loss_terms(model)
-    own = model.state_dict()
-    load_weights(model, own | saved.weights, "The saved weights")
+    load_weights(model, model.state_dict() | saved.weights, "The saved weights")
     return model
 
 
@@ -223,8 +222,8 @@ def _first_model(plan: RunPlan, start: Start) -> tuple[VQBeT, reuse.Reuse | None
     donor = start.donor
     is_trained = donor is not None and donor.trained == "policy"
     loaded_cameras = reuse.camera_sources(donor, fresh) if donor and is_trained else {}
-    for place, encoder in enumerate(fresh.encoders):
-        if place not in loaded_cameras:
+    for index, encoder in enumerate(fresh.encoders):
+        if index not in loaded_cameras:
             encoder.load_pretrained()
     keeps_scales = bool(donor and is_trained and reuse.state_scales_fit(donor, fresh, plan.split))
     reused = reuse.load_parts(fresh, donor, not has_new_tokenizer, keeps_scales) if donor else None
@@ -249,7 +248,7 @@ def describe(plan: RunPlan) -> list[list[str]]:
         depths = ", depths from {:g} to {:g}".format(*camera.depth_range) if camera.depth_range else ""
         rows.append(["camera", f"{camera.key}: {', '.join(reversed(steps.values()))}{depths}; {camera.mount}"])
     if dataset.frames.stride > 1:
-        rows.append(["frames", f"one in {dataset.frames.stride} is kept, since its neighbours show much the same"])
+        rows.append(["frames", f"one in {dataset.frames.stride} is kept, because neighbouring ones are very similar"])
     for title, vectors in (("state", features.states), ("action", features.actions)):
         rows.append([title, ", ".join(f"{vector.key} ({vector.width})" for vector in vectors) or "none"])
     rows += describe_space(features)

@@ -1,4 +1,4 @@
-"""Finding the checkpoint to go on from, and deciding which changes it can take."""
+"""Finds the checkpoint to resume from, and decides which settings may change."""
 
 import json
 from pathlib import Path
@@ -28,7 +28,7 @@ _OF_ONE_LAUNCH = (
 
 
 def find_checkpoint(run: Path, resume: bool, named: Path | None) -> Path | None:
-    """The checkpoint to go on from, if any. `named` is --checkpoint_path."""
+    """The checkpoint to resume from, if any. `named` is --checkpoint_path."""
     if not resume:
         if holds_run(run):
             raise UsageError(
@@ -45,7 +45,7 @@ def find_checkpoint(run: Path, resume: bool, named: Path | None) -> Path | None:
     newest = checkpoints.newest_whole(run)
     if folders and not newest:
         raise UsageError(
-            f"No checkpoint in {run} is whole. Restore one from a copy; fine-tune with --policy.path={run} and a new "
+            f"No checkpoint in {run} is intact. Restore one from a copy; fine-tune with --policy.path={run} and a new "
             f"--output_dir; or move {run / checkpoints.CHECKPOINTS} away to start again from step 0."
         )
     if source and source.resolve().parent != (run / checkpoints.CHECKPOINTS).resolve():
@@ -54,10 +54,10 @@ def find_checkpoint(run: Path, resume: bool, named: Path | None) -> Path | None:
         if "train_config.json" in (checkpoints.damage(source, f"{POLICY}/{checkpoints.TRAIN_CONFIG}") or ""):
             raise UsageError(
                 f"The config in {source} was edited or damaged. Restore it and pass changes as flags; or resume with "
-                f"--output_dir={run} in place of --config_path, which passes over damaged checkpoints."
+                f"--output_dir={run} in place of --config_path, which skips damaged checkpoints."
             )
         if source.name < newest.name:
-            console.say(f"Going on from the newest checkpoint. To branch from {source.name}, add a new --output_dir.")
+            console.say(f"Resuming from the newest checkpoint. To branch from {source.name}, add a new --output_dir.")
     if not newest:
         console.say(f"There is no checkpoint in {run} yet, so the run starts from step 0.")
     return newest
@@ -139,9 +139,10 @@ def describe_changes(saved: TrainConfig, asked: TrainConfig, planned: TrainConfi
 
 
 def check_data(saved: dict[str, Any], found: dict[str, Any]) -> None:
-    if changes := [
+    changes = [
         f"{name} was {saved.get(name)} and is now {now}" for name, now in found.items() if saved.get(name, now) != now
-    ]:
+    ]
+    if changes:
         raise UsageError(
             f"This is not the data that the run began with: {'; '.join(changes)}. "
             "Point it at the same data, or train on this in a new --output_dir, with --policy.path to fine-tune."

@@ -23,7 +23,7 @@ _TOKENIZER_SETTINGS = (
     "vqvae_enc_hidden_dim",
     "normalization_mapping",
 )
-# Columns whose ranges differ by more than this factor are taken to be in other units.
+# Columns whose ranges differ by more than this factor are assumed to be in different units.
 _SAME_UNITS = 3
 _RATE_TOLERANCE = 0.1
 # By the first word of a weight's name. The scales of the actions belong to the tokenizer.
@@ -51,7 +51,7 @@ class Reuse(NamedTuple):
 
 
 def takes_parts(config: TrainConfig, saved: SavedPolicy) -> bool:
-    """Whether the run asks for another model than the saved one, so that it is no plain fine-tune."""
+    """Whether the run asks for a different model than the saved one, so that it is not a plain fine-tune."""
     if not config.policy.strict or saved.trained == "tokenizer":
         return True
     # A fine-tune may begin to take tasks.
@@ -81,18 +81,17 @@ def tokenizer_fits(saved: SavedPolicy, policy: PolicyConfig, features: Features,
     known = saved.features
     if any(getattr(saved.config, name) != getattr(policy, name) for name in _TOKENIZER_SETTINGS):
         return False
-    if (known.actions, known.anchors, known.summed_actions) != (
-        features.actions,
-        features.anchors,
-        features.summed_actions,
-    ):
+    if known.actions != features.actions or known.anchors != features.anchors:
+        return False
+    if known.summed_actions != features.summed_actions:
         return False
     if known.fps and abs(split.dataset.fps / known.fps - 1) > _RATE_TOLERANCE:
         return False
     if known.space.rotations != features.space.rotations:
         return False
-    bounds = (saved.weights[f"targets.{name}"].tolist() for name in ("lowest", "highest"))
-    return _has_same_units(split.dataset.actions[split.training_timesteps], *bounds)
+    lowest = saved.weights["targets.lowest"].tolist()
+    highest = saved.weights["targets.highest"].tolist()
+    return _has_same_units(split.dataset.actions[split.training_timesteps], lowest, highest)
 
 
 def state_scales_fit(saved: SavedPolicy, model: VQBeT, split: Split) -> bool:
@@ -107,16 +106,16 @@ def state_scales_fit(saved: SavedPolicy, model: VQBeT, split: Split) -> bool:
 
 
 def camera_sources(saved: SavedPolicy, model: VQBeT) -> dict[int, int]:
-    """For each camera that has one, the saved camera to start from: that of its name, or else of its mount."""
+    """For each camera, the saved camera to start from, if any: one with the same name, or else the same mount."""
     if saved.config.vision_backbone != model.config.vision_backbone:
         return {}
     sources = {}
-    for place, camera in enumerate(model.features.cameras):
+    for index, camera in enumerate(model.features.cameras):
         known = list(enumerate(saved.features.cameras))
         alike = [n for n, other in known if other.key == camera.key]
         alike += [n for n, other in known if other.mount == camera.mount]
         if alike:
-            sources[place] = alike[0]
+            sources[index] = alike[0]
     return sources
 
 
@@ -141,25 +140,24 @@ def load_parts(model: VQBeT, saved: SavedPolicy, keeps_tokenizer: bool, keeps_st
         if is_refused.get(part_of(name)) or (saved.trained == "tokenizer" and part_of(name) != "tokenizer"):
             return None
         if first == "cameras":
-            is_of_other_tasks = rest == ["task_gains"] and not has_same_tasks
-            return (
-                None if is_of_other_tasks else saved.weights.get(f"cameras.{cameras.get(int(second))}.{'.'.join(rest)}")
-            )
+            if rest == ["task_gains"] and not has_same_tasks:
+                return None
+            return saved.weights.get(f"cameras.{cameras.get(int(second))}.{'.'.join(rest)}")
         return saved.weights.get(name)
 
-    own = model.state_dict()
+    weights = model.state_dict()
     loaded = {}
-    for name, tensor in own.items():
+    for name, tensor in weights.items():
         if (found := stored(name)) is not None and found.shape == tensor.shape:
             loaded[name] = found
     # A bias is of no use without its weight.
-    for name in own.keys() - loaded.keys():
+    for name in weights.keys() - loaded.keys():
         if name.endswith(".weight"):
             loaded.pop(name.removesuffix("weight") + "bias", None)
     model.load_state_dict(loaded, strict=False)
 
     by_part = defaultdict(set)
-    for name in own:
+    for name in weights:
         by_part[part_of(name)].add(name in loaded)
     labels = {part: f"part of the {part}" if len(found) > 1 else part for part, found in by_part.items()}
     return Reuse(

@@ -87,8 +87,9 @@ def _run(
             request, dataset = preparation.survey(config, start, handed, Findings())
             request.finds_unusual = launch.is_main
             plan = preparation.plan_run(config, start, request, with_frames(dataset, request), launch)
-        for change in resume.describe_changes(start.config, config, plan.config) if start.config else []:
-            console.say(change)
+        if start.config:
+            for change in resume.describe_changes(start.config, config, plan.config):
+                console.say(change)
         is_scored_first = start.policy and start.policy.trained == "policy" and plan.evaluates_at(plan.config.steps)
         original = start.model_to_fine_tune(plan) if is_scored_first else None
         model, average, evaluator, batches, reuse = preparation.build(plan, start, launch)
@@ -116,7 +117,7 @@ def _run(
         Loop(phase, batches, evaluator, journal, stop).run()
     if config.tokenizer_only:
         console.say(
-            f"The tokenizer is trained. Use it with --policy.path={folder.path}, or go on here with --resume=true."
+            f"The tokenizer is trained. Use it with --policy.path={folder.path}, or continue here with --resume=true."
         )
         return
     phase = transformer_phase(model, plan.setup, average)
@@ -137,13 +138,13 @@ def _position(plan: RunPlan, launch: Launch, global_batch_size: int, saved: Posi
     for other in others:
         if other != identity:
             raise launch.told_once(
-                UsageError(f"The ranks read different data: {identity} and {other}. Copy it afresh.")
+                UsageError(f"The ranks read different data: {identity} and {other}. Copy the dataset again.")
             )
     if not saved:
         return Position(_new_run_id(launch), 0, 0, global_batch_size, identity)
     if saved.global_batch_size != global_batch_size:
         console.warn(
-            f"The global batch was {saved.global_batch_size} and is now {global_batch_size}. The run goes on at the "
+            f"The global batch was {saved.global_batch_size} and is now {global_batch_size}. The run continues at the "
             f"same learning rate. --global_batch_size={saved.global_batch_size} restores it."
         )
     return dataclasses.replace(saved, global_batch_size=global_batch_size)

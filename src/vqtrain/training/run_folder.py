@@ -33,7 +33,7 @@ Line = dict[str, Any]
 
 @dataclass
 class Position:
-    """Where a run stands. With the weights and the optimizers, this is all that a resume needs."""
+    """How far a run has come. A resume needs only this, the weights and the optimizers' state."""
 
     run_id: str
     step: int
@@ -52,7 +52,7 @@ class Position:
 class Snapshot:
     position: Position
     policy: SavedPolicy
-    raw_weights: dict[str, Tensor] | None  # where the policy's are an average
+    raw_weights: dict[str, Tensor] | None  # the trained weights, if the policy's are a moving average
     optimizer_state: dict[str, Tensor]
 
 
@@ -98,14 +98,14 @@ class RunFolder:
         except OSError as error:
             raise RunError(
                 f"Cannot write to {self.path}: {error.strerror or error}. {self.describe_last_good()} "
-                "Make room or restore write access, then run the command again with --resume=true."
+                "Free some disk space or restore write access, then run the command again with --resume=true."
             ) from error
 
     def describe_last_good(self) -> str:
         return f"The last good checkpoint is {self.last_good}." if self.last_good else "There is no checkpoint yet."
 
     def begin(self, config: dict[str, Any], step: int, checkpoint: Path | None) -> None:
-        """Put the folder back to how it stood at `step`. Any later checkpoint is damaged, and is set aside."""
+        """Reset the folder to its state at `step`. Any later checkpoint is damaged, and is renamed."""
         self.last_good = checkpoint
         with self.writing():
             if checkpoint and checkpoint.parent.name == CHECKPOINTS:
@@ -113,8 +113,13 @@ class RunFolder:
             (self.path / _FINISHED).unlink(missing_ok=True)
             for folder in (self.path, self.path / CHECKPOINTS, self.path / "videos"):
                 for leftover in folder.glob(f".*{PARTIAL}"):
-                    shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
-            for later in (checkpoint_folder(self.path, s) for s in saved_steps(self.path) if s > step):
+                    if leftover.is_dir():
+                        shutil.rmtree(leftover)
+                    else:
+                        leftover.unlink()
+            later_steps = [saved_step for saved_step in saved_steps(self.path) if saved_step > step]
+            for later_step in later_steps:
+                later = checkpoint_folder(self.path, later_step)
                 n_earlier = len(list(later.parent.glob(f"{later.name}.damaged*")))
                 rename(later, later.with_name(f"{later.name}.damaged{n_earlier or ''}"))
             replace_file(self.path / TRAIN_CONFIG, json_bytes(config))
@@ -126,7 +131,7 @@ class RunFolder:
             file.write(json.dumps(launch) + "\n")
 
     def _reset_metrics(self) -> None:
-        """Where that is enough, the file is only shortened: Windows replaces no file that a viewer has open."""
+        """Truncates the file if possible, because Windows cannot replace a file that a viewer has open."""
         path = self.path / METRICS
         content = "".join(json.dumps(line) + "\n" for line in self.lines).encode()
         if path.is_file() and path.read_bytes().startswith(content):
@@ -140,25 +145,25 @@ class RunFolder:
             file.write(json.dumps(line) + "\n")
 
     def save(self, snapshot: Snapshot, config: dict[str, Any]) -> None:
-        """Write aside, flush, then rename, so that a checkpoint is either whole or absent."""
+        """Write to a temporary folder, flush, then rename, so that a checkpoint is either complete or absent."""
         final = checkpoint_folder(self.path, snapshot.position.step)
-        aside = final.with_name(f".{final.name}{PARTIAL}")
+        temporary = final.with_name(f".{final.name}{PARTIAL}")
         try:
             with self.writing():
-                (aside / checkpoints.STATE).mkdir(parents=True)
-                native.write_policy(aside / POLICY, snapshot.policy)
-                (aside / POLICY / TRAIN_CONFIG).write_bytes(json_bytes(config))
-                (aside / checkpoints.POSITION).write_bytes(json_bytes(dataclasses.asdict(snapshot.position)))
-                native.write_tensors(aside / checkpoints.OPTIMIZERS, snapshot.optimizer_state)
+                (temporary / checkpoints.STATE).mkdir(parents=True)
+                native.write_policy(temporary / POLICY, snapshot.policy)
+                (temporary / POLICY / TRAIN_CONFIG).write_bytes(json_bytes(config))
+                (temporary / checkpoints.POSITION).write_bytes(json_bytes(dataclasses.asdict(snapshot.position)))
+                native.write_tensors(temporary / checkpoints.OPTIMIZERS, snapshot.optimizer_state)
                 if snapshot.raw_weights:
-                    native.write_tensors(aside / checkpoints.RAW_WEIGHTS, snapshot.raw_weights)
-                checkpoints.write_checksums(aside)
-                for path in [self.path / METRICS, *aside.rglob("*"), aside]:
+                    native.write_tensors(temporary / checkpoints.RAW_WEIGHTS, snapshot.raw_weights)
+                checkpoints.write_checksums(temporary)
+                for path in [self.path / METRICS, *temporary.rglob("*"), temporary]:
                     flush(path)
-                rename(aside, final, _PATIENCE_SECONDS)
+                rename(temporary, final, _PATIENCE_SECONDS)
                 flush(final.parent)
         finally:
-            shutil.rmtree(aside, ignore_errors=True)
+            shutil.rmtree(temporary, ignore_errors=True)
         self.last_good = final
 
     def best(self) -> Line | None:
@@ -173,21 +178,25 @@ class RunFolder:
     def mark_and_prune(self, keep: int, run_id: str, is_scheduled: Callable[[int], bool]) -> None:
         """Mark the best and the last checkpoint. Unless `keep` is 0, remove all but the best and that many newest.
 
-        Scheduled ones are also counted apart, so that saves by the clock or on a signal cannot push them out. One that
-        the run finished with, or that was tried on a robot, always stays.
+        Scheduled checkpoints are also counted separately, so that timed saves and saves on a signal cannot displace
+        them. A checkpoint that the run finished with, or that was tried on a robot, is always kept.
         """
         steps = saved_steps(self.path)
         best = self.best()
         marker = self.path / CHECKPOINTS / checkpoints.BEST
         with self.writing():
-            replace_file(marker, json_bytes(best)) if best else marker.unlink(missing_ok=True)
+            if best:
+                replace_file(marker, json_bytes(best))
+            else:
+                marker.unlink(missing_ok=True)
             self._link("best", best["step"] if best else None, run_id)
             self._link("last", max(steps, default=None), run_id)
-            for step in sorted({*steps[:-keep]} - {*list(filter(is_scheduled, steps))[-keep:]}):
+            scheduled = [step for step in steps if is_scheduled(step)]
+            for step in sorted(set(steps[:-keep]) - set(scheduled[-keep:])):
                 folder = checkpoint_folder(self.path, step)
                 is_valued = (best and step == best["step"]) or step in tried_steps(self.path)
                 if not is_valued and _is_ours_alone(folder, run_id) and not _was_final(folder, step):
-                    # Windows moves no folder in which a program has a file open. The next pruning tries again.
+                    # Windows cannot move a folder in which a file is open. The next pruning tries again.
                     with contextlib.suppress(PermissionError):
                         shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}{PARTIAL}")))
 
@@ -216,7 +225,7 @@ def _was_final(checkpoint: Path, step: int) -> bool:
 
 
 def _is_ours_alone(checkpoint: Path, run_id: str) -> bool:
-    """Whether this run wrote the checkpoint, and all that is in it."""
+    """Whether this run wrote the checkpoint and every file in it."""
     try:
         written = {*read_json(checkpoint / checkpoints.CHECKSUMS), checkpoints.CHECKSUMS}
         is_ours = read_json(checkpoint / checkpoints.POSITION).get("run_id") == run_id

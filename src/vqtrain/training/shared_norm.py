@@ -1,4 +1,4 @@
-"""BatchNorm over all ranks' samples. torch's SyncBatchNorm does that on GPUs alone."""
+"""BatchNorm over all ranks' samples. torch's SyncBatchNorm works only on GPUs."""
 
 import contextlib
 import functools
@@ -38,7 +38,7 @@ def _batch_norm(
     """`F.batch_norm` in training, with the statistics of all ranks."""
     values = x.float().movedim(1, -1)
     variance, mean = torch.var_mean(values.flatten(0, -2), dim=0, correction=0)
-    # Sums of squares cancel where the mean is large, which these few numbers can afford in float64.
+    # Sums of squares lose precision when the mean is large, so these few numbers use float64.
     moments = torch.stack([torch.ones_like(mean).double(), mean.double(), variance + mean.double().square()])
     count, total, squares = _Sum.apply(moments * (x.numel() // x.shape[1]))  # type: ignore[no-untyped-call]
     mean = (total / count).float()

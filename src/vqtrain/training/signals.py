@@ -37,7 +37,7 @@ class StopRequest:
     def listening(self) -> Iterator[None]:
         names = _STOPPING if threading.current_thread() is threading.main_thread() else []
         numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
-        # Under nohup, a closed terminal is meant to stop nothing.
+        # Under nohup, closing the terminal must not stop the run.
         numbers = [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
         previous = {number: signal.signal(number, self._handle) for number in numbers}
         try:
@@ -65,4 +65,4 @@ def stopped(number: int, step: int, run: Path, plan: RunPlan, launch: Launch) ->
     how = shell.command(command)
     if int(os.environ.get("LOCAL_WORLD_SIZE", n_ranks)) != n_ranks:
         how = "the same command on each machine, with --resume=true"
-    return launch.told_once(Stopped(f"{what}, and saved. To go on:\n  {how}", number))
+    return launch.told_once(Stopped(f"{what}, and saved. To continue:\n  {how}", number))

@@ -1,4 +1,4 @@
-"""TensorBoard, Weights & Biases and Trackio. A tracker that fails is dropped, and the run goes on."""
+"""TensorBoard, Weights & Biases and Trackio. A tracker that fails is dropped, and the run continues."""
 
 import contextlib
 import json
@@ -11,9 +11,9 @@ from vqtrain.config.privacy import without_local_paths
 from vqtrain.errors import first_line, import_extra
 from vqtrain.training.callbacks import Callback, RunInfo
 
-# Without a network, a client would wait for ever to send what it holds.
+# Without a network, a client would wait forever to send its data.
 _CLOSING_SECONDS = 30
-# Beside the hyperparameters, in TensorBoard's table of runs.
+# Shown next to the hyperparameters, in TensorBoard's table of runs.
 _TABLE_SCORES = ("eval/success_rate", "eval/chunk_error", "eval/drift", "transformer/loss")
 
 
@@ -33,17 +33,15 @@ class Tracker(Callback):
         raise NotImplementedError
 
     @contextlib.contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def _dropped_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             self._is_open = False
-            console.warn(
-                f"{self.name} failed ({first_line(error)}). The run goes on without it; metrics.jsonl has it all."
-            )
+            console.warn(f"{self.name} failed ({first_line(error)}). The run continues without it. See metrics.jsonl.")
 
     def on_start(self, run: RunInfo) -> None:
-        with self._forgiving():
+        with self._dropped_on_error():
             self.open(run)
             self._is_open = True
 
@@ -55,13 +53,13 @@ class Tracker(Callback):
 
     def _send(self, group: str, line: dict[str, Any]) -> None:
         if self._is_open:
-            with self._forgiving():
+            with self._dropped_on_error():
                 values = dict(_numbers(group, {name: value for name, value in line.items() if name != "step"}))
                 self.log(line["step"], values)
 
     def on_end(self, run: RunInfo, has_failed: bool) -> None:
         if self._is_open:
-            with self._forgiving():
+            with self._dropped_on_error():
                 self.close(has_failed)
 
 
@@ -136,7 +134,7 @@ class WandB(Tracker):
                 console="off", x_disable_meta=True, disable_git=True, finish_timeout=_CLOSING_SECONDS
             ),
         )
-        # An axis of our own, because the client's must only rise, and a resume may repeat steps.
+        # A custom x axis, because the client's own step must increase, and a resume may repeat steps.
         self.run.define_metric("*", step_metric="step")
 
     def log(self, step: int, values: dict[str, float]) -> None:

@@ -42,7 +42,7 @@ class Updater:
         self._compute(self.phase.pace(step), batches)
 
     def _compute(self, pace: Pace, batches: list[Batch]) -> None:
-        """All that happens on the device."""
+        """The part of an update that runs on the device."""
         # DDP averages over the ranks, whose micro-batches may differ by a sample.
         self._shares = [len(batch.actions) * self.launch.n_ranks / self.global_size for batch in batches]
         self._latest = [
@@ -51,7 +51,7 @@ class Updater:
         ]
 
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        # By default torch goes tensor by tensor on the CPU too; MPS has no other way.
+        # By default torch processes one tensor at a time on the CPU. MPS supports only that.
         foreach = self.launch.device.type != "mps"
         self._grad_norm = torch.nn.utils.get_total_norm(gradients, foreach=foreach)
         if self.max_grad_norm:
@@ -81,10 +81,11 @@ class Updater:
 
     def first_bad_step(self, step: int) -> int | None:
         """The first step so far with a non-finite loss, gradient or weight on any rank. Waits for the device."""
-        # The last update's gradient can be finite and its result not. The range of actions may be infinite by design.
+        # A finite gradient can still give non-finite weights. The range of actions may be infinite by design.
         tensors = [tensor for name, tensor in self.phase.loss.state_dict().items() if "targets." not in name]
         is_finite = torch.stack([tensor.sum() for tensor in tensors]).isfinite().all()
-        first = -self.launch.max_over_ranks(-min(int(self._first_bad_step), _NEVER if is_finite else step))[0]
+        local_first = min(int(self._first_bad_step), _NEVER if is_finite else step)
+        first = -self.launch.max_over_ranks(-local_first)[0]  # the minimum over the ranks
         return None if first == _NEVER else first
 
     def metrics(self) -> dict[str, float]:
@@ -94,6 +95,5 @@ class Updater:
             [share * torch.stack(list(part.values())) for share, part in zip(self._shares, parts, strict=True)]
         ).sum(dim=0)
         terms: dict[str, Tensor] = dict(zip(parts[0], self.launch.sum_(means) / self.launch.n_ranks, strict=True))
-        return {
-            name: float(value) for name, value in (terms | self.phase.gauges() | {"grad_norm": self._grad_norm}).items()
-        }
+        metrics = terms | self.phase.gauges() | {"grad_norm": self._grad_norm}
+        return {name: float(value) for name, value in metrics.items()}

@@ -1,4 +1,4 @@
-"""What the demonstrations were like, which a policy stores to check its input and to limit its speed."""
+"""Statistics of the demonstrations, which a policy stores to check its input and to limit its speed."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ _GRIP_MARGIN = 0.15
 
 
 def demonstrated(split: Split, known: Demonstrated | None) -> Demonstrated:
-    """Its ranges cover all that was `known` before."""
+    """The ranges also cover those in `known`, from an earlier run."""
     dataset = split.dataset
     state = split.dataset.state[split.training_timesteps]
     whole = list(filter(dataset.is_whole, split.training))
@@ -37,9 +37,11 @@ def demonstrated(split: Split, known: Demonstrated | None) -> Demonstrated:
 
 
 def _final_grips(dataset: Dataset, episodes: list[int]) -> list[list[float]]:
-    """A few episodes may have been stopped early, so they do not count."""
+    """The range of each gripper's last command. Quantiles ignore the few episodes that were stopped early."""
+    if not episodes:
+        return []
     grips = []
-    for column in possible_grippers(dataset) if episodes else ():
+    for column in possible_grippers(dataset):
         commands = dataset.actions[:, column]
         low, high = np.quantile(commands[[dataset.episodes[episode][-1] for episode in episodes]], [0.15, 0.85])
         margin = _GRIP_MARGIN * np.ptp(commands)

@@ -8,16 +8,18 @@ from torch import Tensor
 
 class Key(NamedTuple):
     timestep: int
-    augmentation: int
+    augmentation: int  # the seed of its random draws: see `ImageAugmenter`
 
 
 class FeatureCache:
-    """It keeps each number in one byte: 127 stands for the largest of its frame and channel."""
+    """Quantizes features to int8, with one scale for each image and channel: 127 is the largest magnitude."""
 
     def __init__(self, capacity: int, examples: list[Tensor]) -> None:
-        """`examples` has one encoded frame of each camera."""
-        self._levels = [one.new_empty(capacity, *one.shape, dtype=torch.int8) for one in examples]
-        self._scales = [one.new_empty(capacity, *[1] * (one.ndim - 1), one.shape[-1]) for one in examples]
+        """`examples` has one encoded image of each camera."""
+        self._levels = [example.new_empty(capacity, *example.shape, dtype=torch.int8) for example in examples]
+        self._scales = [
+            example.new_empty(capacity, *[1] * (example.ndim - 1), example.shape[-1]) for example in examples
+        ]
         self._slots: dict[Key, int] = {}
 
     def __contains__(self, key: Key) -> bool:

@@ -1,4 +1,4 @@
-"""A rank's source of a frozen encoder's features. It augments and encodes whatever its cache lacks."""
+"""One rank's source of frozen features. On a cache miss, it augments and encodes the images."""
 
 import copy
 import time
@@ -12,7 +12,7 @@ from vqtrain.config.policy import PolicyConfig
 from vqtrain.device import has_fast_cpu_bf16, one_at_a_time, one_thread_each
 from vqtrain.learning.augmentation import ImageAugmenter
 from vqtrain.learning.feature_cache.cache import FeatureCache, Key
-from vqtrain.learning.feature_cache.schedule import GROUP, Integers, SampleSchedule
+from vqtrain.learning.feature_cache.schedule import GROUP_SIZE, Integers, SampleSchedule
 from vqtrain.learning.setup import Setup
 from vqtrain.policy.encoders import encoder_named
 from vqtrain.policy.model import VQBeT
@@ -22,33 +22,33 @@ _GPU_FEEDERS = 4
 
 
 def needs_few_images(policy: PolicyConfig) -> bool:
-    """Only a sample of the timesteps is encoded, and a policy that sees one frame needs none of its neighbours."""
+    """Whether images can be subsampled: only some timesteps are encoded, and each needs no earlier images."""
     return encoder_named(policy.vision_backbone).is_frozen and policy.n_frames == 1
 
 
 class CachedFeatures:
-    def __init__(self, setup: Setup, model: VQBeT, n_own_places: int) -> None:
-        """`n_own_places` is this rank's part of the global batch."""
+    def __init__(self, setup: Setup, model: VQBeT, n_rank_samples: int) -> None:
+        """`n_rank_samples` is the size of this rank's part of the global batch."""
         self.model = copy.deepcopy(model).eval()
         self._uses_bf16 = has_fast_cpu_bf16(model.device)
         self.dataset = setup.curriculum.split.dataset
-        # Only one thread may use MPS at a time, so there the host's threads augment sooner.
+        # Only one thread may use MPS at a time, so there it is faster to augment on the CPU.
         self.augmenter = ImageAugmenter(setup, torch.device("cpu") if model.device.type == "mps" else model.device)
-        examples = [own[0] for own in self._encoded(self.augmenter.images([0], [0]))]
+        examples = [features[0] for features in self._run_encoders(self.augmenter.images([0], [0]))]
         self.schedule = SampleSchedule(setup, bytes_per_timestep=sum(map(Tensor.numel, examples)))
-        self._groups_in_a_round = n_own_places * self.schedule.batches_in_a_round // GROUP
-        self.cache = FeatureCache(self._groups_in_a_round * self.schedule.timesteps_in_a_group, examples)
+        self._groups_per_round = n_rank_samples * self.schedule.batches_per_round // GROUP_SIZE
+        self.cache = FeatureCache(self._groups_per_round * self.schedule.timesteps_per_group, examples)
         self._round = 0
         self._groups_held = self._groups_encoded = 0
         self._seconds_encoding = 0.0
-        # Kept for the whole run, since cuDNN chooses its kernels anew in every new thread.
+        # Kept for the whole run, because cuDNN selects its kernels again in every new thread.
         self._workers = ThreadPoolExecutor(
             torch.get_num_threads() if model.device.type in ("cpu", "mps") else _GPU_FEEDERS
         )
 
     def take(self, samples: Integers) -> list[Tensor]:
-        """Each camera's features (B, F, ...), on the model's device. The samples are all of one round."""
-        if (round_ := int(samples[0]) // self.schedule.samples_in_a_round) != self._round:
+        """Each camera's features (B, F, ...), on the model's device. All samples must be from the same round."""
+        if (round_ := int(samples[0]) // self.schedule.samples_per_round) != self._round:
             self._round = round_
             self._groups_held = 0
             self.cache.clear()
@@ -59,12 +59,12 @@ class CachedFeatures:
         return [torch.unflatten(features, 0, (len(samples), -1)) for features in self.cache.take(keys)]
 
     def encoding_seconds(self) -> tuple[float, float]:
-        """Those spent, and those that the rest of the encoding will take at that pace."""
-        n_left = (self.schedule.n_rounds - self._round) * self._groups_in_a_round - self._groups_held
+        """The seconds spent on encoding so far, and an estimate of the seconds that remain."""
+        n_left = (self.schedule.n_rounds - self._round) * self._groups_per_round - self._groups_held
         return self._seconds_encoding, self._seconds_encoding * n_left / max(1, self._groups_encoded)
 
     def _keys(self, samples: Integers) -> list[Key]:
-        """Each sample's frames, oldest first."""
+        """Each sample's images, oldest first."""
         newest = self.schedule.timesteps[samples, None]
         n_frames = self.model.config.n_frames
         timesteps = np.maximum(newest + np.arange(1 - n_frames, 1), self.dataset.stretch_bounds(newest)[0])
@@ -74,21 +74,22 @@ class CachedFeatures:
     def _add(self, groups: Integers) -> None:
         began = time.perf_counter()
         keys = [list(dict.fromkeys(self._keys(group))) for group in groups]
-        # Augmenting a frame is many small operations, so a core for each group beats all cores on one.
+        # Augmentation is many small operations, so one core per group is faster than all cores on one group.
         with one_thread_each():
-            for own, features in zip(keys, self._workers.map(self._encode, keys), strict=True):
+            for group_keys, features in zip(keys, self._workers.map(self._encode, keys), strict=True):
                 with one_at_a_time(self.model.tokens.query):
-                    self.cache.put(own, features)
+                    self.cache.put(group_keys, features)
         self._seconds_encoding += time.perf_counter() - began
         self._groups_held += len(groups)
         self._groups_encoded += len(groups)
 
     def _encode(self, keys: list[Key]) -> list[Tensor]:
-        return self._encoded(self.augmenter.images([key.timestep for key in keys], [key.augmentation for key in keys]))
+        images = self.augmenter.images([key.timestep for key in keys], [key.augmentation for key in keys])
+        return self._run_encoders(images)
 
     @torch.no_grad()
-    def _encoded(self, images: list[Tensor]) -> list[Tensor]:
+    def _run_encoders(self, images: list[Tensor]) -> list[Tensor]:
         # The cache keeps only 8 bits of each number, so bf16 loses nothing that matters.
         with one_at_a_time(self.model.tokens.query), torch.autocast("cpu", torch.bfloat16, enabled=self._uses_bf16):
-            encoded = self.model.encode_images([own[:, None] for own in images])
-            return [own[:, 0].float() for own in encoded]
+            encoded = self.model.encode_images([stack[:, None] for stack in images])
+            return [features[:, 0].float() for features in encoded]
