@@ -1,4 +1,4 @@
-"""GPUs are faked here: torch's own word on what is present is replaced, and nothing else."""
+"""GPUs are faked here: only torch's report of which devices are present is replaced."""
 
 import json
 import sys
@@ -102,7 +102,7 @@ def test_auto_explains_an_nvidia_gpu_beside_a_cpu_build(machine):
     ("cards", "wanted"),
     [([(7, 0)], "cpu"), ([(6, 1), (8, 6)], "cuda:1"), ([(10, 0)], "cpu"), ([(8, 9)], "cuda:0"), ([(13, 0)], "cuda:0")],
 )
-def test_auto_passes_over_a_card_without_kernels_and_says_why(machine, cards, wanted):
+def test_auto_skips_a_card_without_kernels_and_says_why(machine, cards, wanted):
     machine(cuda=len(cards), cards=cards)
     device, reason = choose_device("auto")
     assert device == torch.device(wanted)
@@ -112,7 +112,7 @@ def test_auto_passes_over_a_card_without_kernels_and_says_why(machine, cards, wa
             choose_device("cuda")
 
 
-def test_a_robots_program_hears_of_a_card_that_is_passed_over(machine, capsys, reaching):
+def test_a_robots_program_is_warned_of_a_skipped_card(machine, capsys, reaching):
     for cards, device, is_warned in (([(7, 0)], "auto", True), ([(7, 0)], "cpu", False), ([], "auto", False)):
         machine(cuda=len(cards), cards=cards)
         Policy.from_pretrained(reaching[1], device)
@@ -158,7 +158,7 @@ def test_the_callers_settings_come_back_whichever_interface_made_them(habit):
     finish([sys.executable, "-c", program])
 
 
-def test_a_resume_or_a_load_resolves_the_device_afresh(machine, cli, toy, monkeypatch):
+def test_a_resume_or_a_load_resolves_the_device_again(machine, cli, toy, monkeypatch):
     cli(*tiny(toy, "run", device="cpu"))
     for file in Path("run").rglob("train_config.json"):
         assert json.loads(file.read_text())["policy"]["device"] == "auto"

@@ -156,7 +156,7 @@ def test_goal_noise_blurs_the_goal_alone(cli, swinging, monkeypatch):
     assert (sizes[0] > 0).tolist() == [False] * 3 + [True] * 3
 
 
-def test_a_cameras_goal_is_its_episodes_last_frame(tmp_path):
+def test_a_cameras_goal_is_its_episodes_last_image(tmp_path):
     dataset = load(write_dataset(tmp_path, [2, 3]))
     dataset.add_goals([CAMERA, arm.STATE])
     assert list(map(frame_numbers, dataset.images_at(np.arange(5)))) == [[0, 1, 2, 3, 4], [1, 1, 4, 4, 4]]

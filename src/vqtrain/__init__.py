@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from vqtrain.training.compare import compare
     from vqtrain.training.run import train
 
-_HOMES = {
+_MODULES = {
     "ActionHead": "policy.heads",
     "Callback": "training.callbacks",
     "Encoder": "policy.encoder",
@@ -67,7 +67,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Lazily, so that `--help` needs no torch and a robot needs no trainer.
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"vqtrain.{_HOMES[name]}"), name)
+    # Imported lazily, so that `--help` needs no torch and a robot needs no trainer.
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"vqtrain.{_MODULES[name]}"), name)
     raise AttributeError(f"module 'vqtrain' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""The checkpoints of a run: where they are, and whether they are whole."""
+"""The checkpoints of a run: where they are, and whether they are intact."""
 
 import contextlib
 import json
@@ -43,7 +43,7 @@ def checkpoint_folder(run: Path, step: int) -> Path:
 
 
 def saved_steps(run: Path) -> list[int]:
-    """The steps that have a checkpoint folder, whole or not, oldest first."""
+    """The steps that have a checkpoint folder, intact or not, oldest first."""
     names = [path.name for path in (run / CHECKPOINTS).glob("*") if path.is_dir()]
     return sorted(int(name) for name in names if name.isdecimal() and name == f"{int(name):06d}")
 
@@ -62,7 +62,7 @@ def damage(checkpoint: Path, part: str = "") -> str | None:
             # Loading a policy needs no checksums: LeRobot writes none, and users delete the training state.
             return None if part else f"{CHECKSUMS} is missing"
         checksums = read_json(inside(checkpoint, CHECKSUMS))
-        # Trust the version only if the checksum matches: otherwise a flipped bit would pass for a newer format.
+        # Trust the version only if the checksum matches: otherwise a flipped bit would look like a newer format.
         if sha256(inside(checkpoint, _CONFIG)) == checksums.get(_CONFIG):
             check_version(read_json(checkpoint / _CONFIG), checkpoint)
         required = [*(f"{POLICY}/{name}" for name in (CONFIG, WEIGHTS, TRAIN_CONFIG)), POSITION, OPTIMIZERS]
@@ -81,7 +81,7 @@ def damage(checkpoint: Path, part: str = "") -> str | None:
 
 
 def weights_digest(policy: Path) -> str:
-    """A short name for a policy folder's weights, to which scores and trials belong."""
+    """A short hash of a policy's weights. It ties scores and trials to those weights."""
     return sha256(policy / WEIGHTS)[:16] if (policy / WEIGHTS).is_file() else ""
 
 
@@ -92,12 +92,12 @@ def step_of(policy: Path) -> int | None:
 
 
 def newest_whole(run: Path, part: str = "") -> Path | None:
-    """The newest checkpoint without damage. Damaged ones on the way are named."""
+    """The newest intact checkpoint. Warns about each damaged one that it skips."""
     for step in reversed(saved_steps(run)):
         checkpoint = checkpoint_folder(run, step)
         if not (problem := damage(checkpoint, part)):
             return checkpoint
-        warn(f"Passing over the damaged checkpoint {checkpoint}: {problem}.")
+        warn(f"Skipping the damaged checkpoint {checkpoint}: {problem}.")
     return None
 
 
@@ -119,9 +119,11 @@ def follow_names(path: Path) -> Path:
 
 
 def read_metrics(run: Path, up_to_step: int) -> list[dict[str, Any]]:
+    if not (run / METRICS).exists():
+        return []
     lines = []
-    for text in (run / METRICS).read_bytes().splitlines() if (run / METRICS).exists() else []:
-        # A kill can cut the last line.
+    for text in (run / METRICS).read_bytes().splitlines():
+        # A killed run can leave an incomplete last line.
         with contextlib.suppress(ValueError, KeyError, TypeError):
             if (line := json.loads(text))["step"] <= up_to_step:
                 lines.append(line)
@@ -129,9 +131,11 @@ def read_metrics(run: Path, up_to_step: int) -> list[dict[str, Any]]:
 
 
 def metrics_behind(policy: Path) -> list[dict[str, Any]]:
-    """What its run logged of a policy, and of the one that it was fine-tuned from. Nothing for a copy elsewhere."""
+    """The logged scores of a policy, and of the one that it was fine-tuned from. Empty for a copy outside its run."""
     checkpoint = policy.resolve().parent
     is_in_a_run = checkpoint.parent.name == CHECKPOINTS and checkpoint.name.isdecimal()
     lines = read_metrics(checkpoint.parents[1], int(checkpoint.name)) if is_in_a_run else []
-    own = [line for line in lines if line["step"] == int(checkpoint.name) and "loss" not in line]
-    return [line for line in lines if line["step"] == 0] + own if own else []
+    evaluations = [line for line in lines if line["step"] == int(checkpoint.name) and "loss" not in line]
+    if not evaluations:
+        return []
+    return [line for line in lines if line["step"] == 0] + evaluations

@@ -1,4 +1,4 @@
-"""Everything that is printed. Only the first rank speaks, and text is never taken for markup."""
+"""All console output. Only the first rank prints, and text is never interpreted as markup."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import TextIO
 
-# All but the newline; then those that change the direction of text, or break its line.
+# Control characters except the newline, and characters that change the text direction or break a line.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 _SECONDS_BETWEEN_LINES = 15
 
@@ -23,21 +23,21 @@ def write(text: str, stream: TextIO) -> None:
 
 
 def one_line(text: str) -> str:
-    """For a message that quotes the user's names, which could otherwise forge a line."""
+    """Escape newlines, so that a name quoted in a message cannot fake a line of output."""
     return text.replace("\n", "\\n")
 
 
-def _speaks() -> bool:
+def _is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
 def say(text: str = "") -> None:
-    if _speaks():
+    if _is_first_rank():
         write(text, sys.stdout)
 
 
 def warn(text: str) -> None:
-    if _speaks():
+    if _is_first_rank():
         write(f"Warning: {one_line(text)}", sys.stderr)
 
 
@@ -61,9 +61,9 @@ def progress(
 ) -> Iterator[Callable[..., None]]:
     """A bar with an ETA on a terminal, and plain lines elsewhere. Yields `update(done, status="")`.
 
-    `uneven_seconds` are those spent and those to come of any work that falls on some steps only.
+    `uneven_seconds` returns the seconds spent and the seconds left of work that happens only at some steps.
     """
-    began = spoke = time.perf_counter()
+    began = printed_at = time.perf_counter()
 
     def eta(now_done: int) -> str:
         spent, to_come = uneven_seconds()
@@ -71,12 +71,12 @@ def progress(
         return f"ETA {timedelta(seconds=round(pace * (total - now_done) + to_come))}"
 
     def say_line(now_done: int, status: str = "") -> None:
-        nonlocal spoke
-        if status or now_done == total or time.perf_counter() - spoke > _SECONDS_BETWEEN_LINES:
-            spoke = time.perf_counter()
+        nonlocal printed_at
+        if status or now_done == total or time.perf_counter() - printed_at > _SECONDS_BETWEEN_LINES:
+            printed_at = time.perf_counter()
             say(f"{title} {now_done}/{total}  {eta(now_done)}  {status}".rstrip())
 
-    if not (_speaks() and sys.stdout.isatty()):
+    if not (_is_first_rank() and sys.stdout.isatty()):
         yield say_line
         return
     from rich import progress as bars

@@ -34,7 +34,7 @@ def _count(kind: str) -> int:
 def _lacks_kernels(index: int) -> str | None:
     """CUDA counts as available on a card that this build was not compiled for, and then every kernel fails."""
     targets = [found for name in torch.cuda.get_arch_list() if (found := re.match(r"(sm|compute)_(\d+)(\d)", name))]
-    if not targets:  # An AMD build's names are others.
+    if not targets:  # AMD builds use other names.
         return None
     major, minor = card = torch.cuda.get_device_capability(index)
     # A binary runs on later cards of its generation, and PTX on all later cards.
@@ -67,7 +67,7 @@ def _why_missing(kind: str) -> str:
 
 
 def _first_usable() -> tuple[str, int, str]:
-    """Its kind and index, and why."""
+    """The kind and index of the first usable device, and the reason for the choice."""
     faults = [_lacks_kernels(index) for index in range(_count("cuda"))]
     if None in faults:
         kind = "cuda"
@@ -117,7 +117,7 @@ def choose_device(request: str | None, as_rank: bool = False) -> Choice:
 
 
 def device_for_a_robot(request: str | None) -> torch.device:
-    """A robot's program has no opening summary, so a card that is passed over gets a warning."""
+    """A robot's program prints no summary at the start, so warn here if a GPU is skipped."""
     device, reason = choose_device(request)
     if reason.startswith("auto") and _count("cuda") and _lacks_kernels(0):
         console.warn(f"The policy runs on {device} ({reason}).")

@@ -9,10 +9,10 @@ from vqtrain import shell
 
 
 class VQTrainError(Exception):
-    """An error whose message says all that the user needs, so the command prints no traceback."""
+    """An error whose message is all that the user needs, so the command prints no traceback."""
 
     exit_status = 1
-    # True on the other ranks when all fail alike, so that only the first prints the message.
+    # True on the other ranks when all fail in the same way, so that only the first prints the message.
     is_told_elsewhere = False
 
 
@@ -27,7 +27,7 @@ class UnknownSetting(UsageError, AttributeError):
 
 
 class RunError(VQTrainError, RuntimeError):
-    """A run that began and could not go on."""
+    """A run that started and could not continue."""
 
 
 class Stopped(VQTrainError):
@@ -41,14 +41,14 @@ class Stopped(VQTrainError):
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word, or nothing if none is near."""
 
-    def likeness(other: str) -> float:
+    def similarity(other: str) -> float:
         # Without a shared prefix such as `--policy.`, which would make any two names look alike.
         group = word[: word.rfind(".") + 1]
         shared = len(group) if other.startswith(group) else 0
         return difflib.SequenceMatcher(None, word[shared:].lstrip(".-"), other[shared:].lstrip(".-")).ratio()
 
-    nearest = max(known, key=likeness, default=None)
-    return f" Did you mean {nearest}?" if nearest and likeness(nearest) > 0.65 else ""
+    nearest = max(known, key=similarity, default=None)
+    return f" Did you mean {nearest}?" if nearest and similarity(nearest) > 0.65 else ""
 
 
 def first_line(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""Files that survive a crash, and folders that cannot be left by a path or a link."""
+"""Crash-safe file writes, and reads that no path or link can redirect outside their folder."""
 
 import contextlib
 import hashlib
@@ -30,7 +30,7 @@ def inside(folder: Path, name: str) -> Path:
         return folder / name
     # The Hub's layout is <cache>/<repository>/snapshots/<commit>, with blobs in the repository or the cache.
     repositories = [parent.parent for parent in root.parents if parent.name == "snapshots"]
-    stores = [home / "blobs" for repository in repositories for home in (repository, repository.parent)]
+    stores = [base / "blobs" for repository in repositories for base in (repository, repository.parent)]
     if Path(os.path.abspath(root / name)).is_relative_to(root) and any(map(target.is_relative_to, stores)):
         return folder / name
     raise UsageError(f"{name} leads outside {folder}, so it is not read. Put the file itself in that folder.")
@@ -68,7 +68,7 @@ def sha256(path: Path) -> str:
 
 
 def flush(path: Path) -> None:
-    """Push a file, or a folder's entries, to the disk."""
+    """Write a file, or a folder's entries, through to the disk."""
     # Some systems cannot open or flush a folder.
     with contextlib.suppress(OSError) if path.is_dir() else contextlib.nullcontext():
         descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
@@ -83,7 +83,7 @@ PARTIAL = ".partial"
 
 
 def rename(source: Path, target: Path, patience: float = 2.0) -> None:
-    """Windows refuses while any program has either one open, as a virus scanner has every new file for a moment."""
+    """Retries, because Windows refuses while either path is open, and virus scanners briefly open every new file."""
     deadline = time.monotonic() + patience
     while True:
         try:
@@ -96,14 +96,14 @@ def rename(source: Path, target: Path, patience: float = 2.0) -> None:
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """Write a file so that a reader, or a crash, finds either the old one or the whole new one."""
-    aside = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
+    """Write a file atomically: a reader, even after a crash, finds either the old file or the complete new one."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
     try:
-        aside.write_bytes(content)
-        flush(aside)
-        rename(aside, path)
+        temporary.write_bytes(content)
+        flush(temporary)
+        rename(temporary, path)
     finally:
-        aside.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def dated_folder(kind: str, name: str = "") -> Path:

@@ -1,4 +1,4 @@
-"""Reading from the Hugging Face Hub, with a plain word for each way in which it can fail."""
+"""Downloads from the Hugging Face Hub, with a clear message for each kind of failure."""
 
 import contextlib
 import re
@@ -20,7 +20,7 @@ def is_hub_id(text: str) -> bool:
 
 @contextlib.contextmanager
 def explained(what: str) -> Iterator[None]:
-    """Turn the client's errors about `what` into ours."""
+    """Convert the Hub client's errors about `what` to usage errors."""
     from huggingface_hub import errors
 
     try:
@@ -46,7 +46,9 @@ def explained(what: str) -> Iterator[None]:
         if status == 404:
             raise UsageError(f"{what} was not found on the Hub ({first_line(error)}).") from error
         if isinstance(error, OSError) and error.filename:
-            raise UsageError(f"Cannot store {what}: {error}. Make room, or set HF_HOME to another disk.") from error
+            raise UsageError(
+                f"Cannot store {what}: {error}. Free some space, or set HF_HOME to another disk."
+            ) from error
         raise HubUnreachable(
             f"{what} is not cached, and the Hub is unreachable ({first_line(error)}). "
             "Check the network and HF_HUB_OFFLINE, or use a local copy."

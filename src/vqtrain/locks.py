@@ -1,4 +1,4 @@
-"""A lock between processes that a dead process cannot keep, also on a file system without locks of its own."""
+"""A lock between processes that is released if its holder dies, even on a file system without locks."""
 
 import errno
 import sys
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, SoftFileLease
 
-# Its holder renews a lease all the time. Another process takes it over once it has stayed the same for this long.
+# The holder renews its lease regularly. Another process takes over a lease that was not renewed for this long.
 LEASE_SECONDS = 20.0
 
 
@@ -25,7 +25,7 @@ def _has_locks(path: Path) -> bool:
 
 
 def lock_at(path: Path) -> BaseFileLock:
-    """Not yet acquired. Its `timeout` is long enough to tell a live holder from a dead one."""
+    """The lock, not yet acquired. Its `timeout` is long enough to tell a live holder from a dead one."""
     if _has_locks(path):
         return FileLock(path, timeout=1)
     return SoftFileLease(f"{path}.lease", lease_duration=LEASE_SECONDS, timeout=1.5 * LEASE_SECONDS)

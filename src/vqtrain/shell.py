@@ -1,4 +1,4 @@
-"""Words quoted for the user's shell, in commands that are printed to be pasted."""
+"""Quoting for the user's shell, for printed commands that the user will paste."""
 
 import json
 import platform
@@ -22,7 +22,7 @@ def mapping(value: Any) -> str:
     if platform.system() != "Windows":
         return json.dumps(value)
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{mapping(key)}: {mapping(own)}" for key, own in value.items()) + "}"
+        return "{" + ", ".join(f"{mapping(key)}: {mapping(entry)}" for key, entry in value.items()) + "}"
     return "'" + value.replace("'", "''") + "'" if isinstance(value, str) else json.dumps(value)
 
 

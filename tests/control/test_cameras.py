@@ -78,5 +78,5 @@ def test_an_image_that_stays_for_longer_than_any_did_in_training_holds_the_arm(p
 
 
 @pytest.mark.parametrize("change", [lambda image: image // 2, lambda image: np.roll(image, 3, axis=1)])
-def test_other_light_and_a_small_bump_pass(policy, change):
+def test_different_lighting_and_a_small_bump_pass(policy, change):
     assert np.isfinite(policy.select_action({arm.STATE: arm.HOME, CAMERA: change(table(LENGTH + 1))})).all()

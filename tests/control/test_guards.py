@@ -1,4 +1,4 @@
-"""What stands between the network and the motors."""
+"""The safety limits between the network and the motors."""
 
 import shutil
 import threading
@@ -47,7 +47,7 @@ class Scripted:
         return Prediction(np.float32(self.plan(states[0, -1]) + np.zeros((1, 8, 3))), np.zeros(1), np.zeros(1))
 
 
-def tick(state=arm.HOME, clock=0):
+def inputs_at(state=arm.HOME, clock=0):
     return Inputs(np.float32([[*state, clock, 0, 0]]), [], False, [""])
 
 
@@ -60,7 +60,7 @@ def test_whatever_the_network_says_actions_keep_to_the_range_and_the_speed(spec,
     (low, high, steps), source = shown, np.random.default_rng(seed)
     start = source.uniform(low, high)
     runner = runner_of(spec, lambda state: source.normal(start, wildness, (8, 3)), delay=delay)
-    actions = np.array([runner.act(tick(start))[0] for _ in range(30)])
+    actions = np.array([runner.act(inputs_at(start))[0] for _ in range(30)])
     assert (np.abs(actions - (low + high) / 2) <= 0.55 * (high - low) + 1e-4).all()
     assert (np.abs(np.diff([start, *actions], axis=0)) <= 1.25 * steps + 1e-4).all()
 
@@ -84,12 +84,12 @@ def test_each_guard_can_be_switched_off(reaching, shown):
     assert (first_actions(limit_speed=False, limit_range=False) > high + (high - low)).all()
 
 
-def test_a_change_of_route_is_glided_into_and_never_averaged(spec):
+def test_a_change_of_route_is_blended_into_and_never_averaged(spec):
     def route(state):
         return arm.HOME + np.array([2.0 * (state[3] >= 4), 0, 0])
 
     def pan(runner):
-        return [runner.act(tick(clock=clock))[0, 0] for clock in range(12)]
+        return [runner.act(inputs_at(clock=clock))[0, 0] for clock in range(12)]
 
     glided = pan(runner_of(spec, route))
     assert np.diff(glided).max() < 1
@@ -98,26 +98,26 @@ def test_a_change_of_route_is_glided_into_and_never_averaged(spec):
 
 
 def ramp(state):
-    """Each action names the tick that it is meant for."""
+    """Each action names the control step that it is meant for."""
     return arm.HOME + (state[3] + np.arange(8))[:, None] * [0.5, 0, 0]
 
 
 @pytest.mark.parametrize("delay", range(5))
-def test_a_late_plan_is_joined_at_the_right_tick_and_no_tick_waits(spec, delay):
+def test_a_late_plan_is_joined_at_the_right_step_and_no_step_waits(spec, delay):
     runner = runner_of(spec, ramp, delay=delay)
     runner.guards.n_blended = 0
-    assert [runner.act(tick(clock=clock))[0, 0] for clock in range(30)] == [clock / 2 for clock in range(30)]
+    assert [runner.act(inputs_at(clock=clock))[0, 0] for clock in range(30)] == [clock / 2 for clock in range(30)]
     assert runner.n_waits == 0
 
 
 def test_a_plan_that_outlasts_the_chunk_is_counted_as_a_wait(spec):
     runner = runner_of(spec, ramp, delay=6)
     for clock in range(9):
-        runner.act(tick(clock=clock))
+        runner.act(inputs_at(clock=clock))
     assert runner.n_waits == 1
 
 
-def test_ticks_go_on_while_a_plan_is_made_in_the_background(spec):
+def test_control_steps_go_on_while_a_plan_is_made_in_the_background(spec):
     may_finish, threads = threading.Event(), []
 
     def slow(state):
@@ -127,10 +127,10 @@ def test_ticks_go_on_while_a_plan_is_made_in_the_background(spec):
 
     runner = runner_of(spec, slow, background=True)
     runner.guards.n_blended = 0
-    actions = [runner.act(tick(clock=clock))[0] for clock in range(7)]
+    actions = [runner.act(inputs_at(clock=clock))[0] for clock in range(7)]
     may_finish.set()
     runner._pending.result()
-    actions.append(runner.act(tick(clock=7))[0])
+    actions.append(runner.act(inputs_at(clock=7))[0])
     assert [(action[0], action[1]) for action in actions] == [(n / 2, 40 + (n == 7)) for n in range(8)]
     assert threading.current_thread() not in threads
 
@@ -165,15 +165,15 @@ def test_a_folder_damaged_on_its_way_to_the_robot_is_refused(reaching, name):
 
 def test_a_reading_that_can_be_no_pose_is_not_sent_back_as_a_target(spec, shown):
     runner = runner_of(spec, lambda state: arm.HOME)
-    assert runner.act(tick([2048, 40, -20]))[0, 0] < 1.05 * shown[1][0]
+    assert runner.act(inputs_at([2048, 40, -20]))[0, 0] < 1.05 * shown[1][0]
 
 
 def test_asking_again_after_an_error_skips_nothing(spec):
     runner = runner_of(spec, lambda state: [np.nan if state[3] else 60, 40, -20])
-    first = runner.chunk([tick()], 0)[0, :, 0]
+    first = runner.chunk([inputs_at()], 0)[0, :, 0]
     with pytest.raises(FloatingPointError):
-        runner.chunk([tick(clock=1)], 2)
-    assert runner.chunk([tick()], 2)[0, 0, 0] == pytest.approx(first[2])
+        runner.chunk([inputs_at(clock=1)], 2)
+    assert runner.chunk([inputs_at()], 2)[0, 0, 0] == pytest.approx(first[2])
 
 
 def limits_of(root, spoil):

@@ -1,4 +1,4 @@
-"""With default options, the robot stops when it should, and never leaps."""
+"""With default options, the robot stops when it should, and never jumps."""
 
 from types import SimpleNamespace
 
@@ -68,7 +68,7 @@ def test_a_stalled_network_does_not_release_a_hold(reaching, monkeypatch):
     assert (reply["actions"] == action).all()
 
 
-def test_an_arm_that_was_moved_is_doubted_once_and_then_starts_from_there(policy):
+def test_an_arm_that_was_moved_is_refused_once_and_then_starts_from_there(policy):
     state, _ = go_on(policy, arm.HOME, 10)
     moved = state + np.array([35, 0, 0])
     with pytest.raises(ValueError, match=r"pan reads .* far from where it was sent"):

@@ -1,4 +1,4 @@
-"""Input that cannot be what the policy was trained on is refused, or with `force` told once; ordinary input passes."""
+"""Input that cannot be what the policy was trained on is refused, or with `force` warns once. Ordinary input passes."""
 
 import contextlib
 
@@ -64,7 +64,7 @@ def warnings_in_two_episodes(run, capsys, change, n_steps=28):
         (lambda seen: {TOP: seen[SIDE], SIDE: seen[TOP]}, [(SIDE, "are swapped"), (TOP, "are swapped")]),
     ],
 )
-def test_each_fault_is_told_once_with_its_key_and_cause(run, capsys, change, expected):
+def test_each_fault_is_reported_once_with_its_key_and_cause(run, capsys, change, expected):
     found = sorted(warnings_in_two_episodes(run, capsys, change))
     assert len(found) == len(expected), found
     assert all(text.startswith(key) and cause in text for text, (key, cause) in zip(found, expected, strict=True))

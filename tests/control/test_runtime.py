@@ -41,16 +41,16 @@ def test_it_replans_from_the_last_n_observations(layout, n_skipped, n_action_ste
     model = make_model(token_layout=layout, n_obs_steps=3, blend_chunks=False, **execution)
     seen = [raw_observation(model, seed) for seed in range(9)]
     actions = act(model, seen)
-    for tick in range(0, 9, n_action_steps):
+    for step in range(0, 9, n_action_steps):
         window = {
-            key: torch.tensor(np.stack([seen[max(0, t)][key] for t in range(tick - 2, tick + 1)]))[None]
+            key: torch.tensor(np.stack([seen[max(0, t)][key] for t in range(step - 2, step + 1)]))[None]
             for key in seen[0]
         }
         frames = [window[key][:, -model.config.n_frames :] for key in ("camera0", "camera1")]
         chunk = model.predict_chunk(
             Observation(torch.cat([window["state0"], window["state1"]], -1), frames), torch.rand(1, 3, 5)
         )[0]
-        executed = actions[tick : tick + n_action_steps]
+        executed = actions[step : step + n_action_steps]
         np.testing.assert_allclose(executed, chunk[n_skipped:][: len(executed)].detach(), atol=1e-5)
 
 
@@ -65,7 +65,7 @@ def test_it_replans_from_the_last_n_observations(layout, n_skipped, n_action_ste
         np.ndarray.tolist,
     ],
 )
-def test_frames_may_come_in_any_usual_form(form):
+def test_images_may_come_in_any_usual_form(form):
     model = make_model()
     plain = raw_observation(model)
     np.testing.assert_array_equal(act(model, [plain | {"camera0": form(plain["camera0"])}]), act(model, [plain]))
@@ -113,7 +113,7 @@ def test_actions_are_finite_and_can_be_held_to_the_training_range():
         act(model, seen)
 
 
-def test_a_frame_takes_the_same_path_on_the_robot_as_into_the_cache(cli, tmp_path):
+def test_an_image_takes_the_same_path_on_the_robot_as_into_the_cache(cli, tmp_path):
     frames = np.random.default_rng(0).integers(256, size=(6, 150, 200, 3), dtype=np.uint8)
     root = write_dataset(
         tmp_path / "data", [6], cameras={CAMERA: (150, 200)}, cell=encoded, draw=lambda _, row: frames[row]

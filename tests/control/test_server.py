@@ -54,10 +54,10 @@ def test_each_connection_acts_as_a_policy_of_its_own(address, reaching):
     with client(address) as first, client(address) as second:
         assert first.metadata["observations"][arm.STATE] == {"dtype": "float32", "shape": [3], "names": arm.JOINTS}
         assert [first.metadata[key] for key in ("action_names", "fps", "action_horizon")] == [arm.JOINTS, 10, 4]
-        for tick in range(0, 24, 4):
+        for step in range(0, 24, 4):
             for socket, goal, (states, actions) in zip((first, second), goals, episodes, strict=True):
-                reply = ask(socket, {arm.STATE: states[tick], arm.GOAL: goal, "reset": tick == 0, "seed": 0})
-                np.testing.assert_allclose(reply["actions"], actions[tick : tick + 4], atol=1e-4)
+                reply = ask(socket, {arm.STATE: states[step], arm.GOAL: goal, "reset": step == 0, "seed": 0})
+                np.testing.assert_allclose(reply["actions"], actions[step : step + 4], atol=1e-4)
 
 
 def test_an_arm_that_was_put_back_home_is_not_sent_on_from_the_last_episode(address, reaching):
@@ -71,15 +71,15 @@ def test_an_arm_that_was_put_back_home_is_not_sent_on_from_the_last_episode(addr
 @pytest.mark.parametrize("sends_history", [True, False])
 def test_a_policy_with_history_gets_it_although_it_is_asked_now_and_then(sends_history):
     model = make_model(n_cameras=0, n_obs_steps=3, n_action_steps=4, state_movement=True, bet_softmax_temperature=0)
-    start, step = raw_observation(model.eval(), 0), raw_observation(model, 1)
-    # Ticks that nobody showed are taken to lie on a straight line, so only a curve needs the history.
-    seen = [{key: start[key] + step[key] * (t / 9) ** (1 + sends_history) for key in start} for t in range(12)]
+    start, change = raw_observation(model.eval(), 0), raw_observation(model, 1)
+    # Control steps without an observation are interpolated linearly, so only a curve needs the history.
+    seen = [{key: start[key] + change[key] * (t / 9) ** (1 + sends_history) for key in start} for t in range(12)]
     policy, session = Policy(model), Session(model, describe(model))
     actions = [policy.select_action(observation) for observation in seen]
-    for tick in range(0, 12, 4):
-        request = seen[tick] | ({"history": seen[max(0, tick - 2) : tick]} if sends_history else {})
+    for step in range(0, 12, 4):
+        request = seen[step] | ({"history": seen[max(0, step - 2) : step]} if sends_history else {})
         found = wire.unpack(session.answer(wire.pack(request)))["actions"]
-        np.testing.assert_allclose(found, actions[tick : tick + 4], atol=1e-4)
+        np.testing.assert_allclose(found, actions[step : step + 4], atol=1e-4)
 
 
 def array(**changes):
@@ -145,7 +145,7 @@ home, goal = map(np.array, json.loads(sys.argv[3]))
 for episode in range(2):
     policy.reset()
     state = home
-    for tick in range(60):
+    for step in range(60):
         seen = {"observation.state": state, "observation.environment_state": goal, "prompt": "reach"}
         state = state + 0.4 * (policy.infer(seen)["actions"] - state)
     print(np.abs(state - goal).max())
@@ -192,7 +192,7 @@ def test_whatever_a_client_does_the_first_action_is_near_the_robot(model, turns)
 
 
 @pytest.mark.parametrize("reset", [True, 1, np.array([1]), np.array(True)])
-def test_reset_is_heeded_however_it_is_packed(model, reset):
+def test_reset_is_obeyed_however_it_is_packed(model, reset):
     session = Session(model, describe(model))
     first = reply_of(session, SEEN | {"reset": True, "seed": 0})
     np.testing.assert_array_equal(reply_of(session, SEEN | {"reset": reset, "seed": 0})["actions"], first["actions"])
@@ -204,13 +204,13 @@ def test_reset_is_heeded_however_it_is_packed(model, reset):
     }
 
 
-def test_a_compressed_or_padded_frame_is_the_same_frame():
+def test_a_compressed_or_padded_image_is_the_same_image():
     model = make_model(n_cameras=1, vision_backbone="small", bet_softmax_temperature=0).eval()
     seen = raw_observation(model) | {"camera0": np.uint8(np.indices((40, 56, 3))[1] * 4 + 9)}
     Image.fromarray(seen["camera0"]).save(jpeg := io.BytesIO(), "JPEG", quality=95)
     forms = [seen["camera0"], jpeg.getvalue(), np.pad(seen["camera0"], [(8, 8), (0, 0), (0, 0)])]
     plain, *others = (reply_of(Session(model, describe(model)), seen | {"camera0": form})["actions"] for form in forms)
     np.testing.assert_allclose(others, [plain] * 2, atol=2e-3)
-    for form, words in ((jpeg.getvalue()[:200], "no whole JPEG"), (np.full((56, 56, 3), 99, "u1"), "has shape")):
+    for form, words in ((jpeg.getvalue()[:200], "not a complete JPEG"), (np.full((56, 56, 3), 99, "u1"), "has shape")):
         with pytest.raises(ValueError, match=words):
             reply_of(Session(model, describe(model)), seen | {"camera0": form})

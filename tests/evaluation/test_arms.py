@@ -88,7 +88,7 @@ def test_an_so101_is_recorded_and_scored_with_both_cameras(cli):
 
 
 @pytest.mark.parametrize("room", ["light", "bump", "clutter", "cloth", "tomorrow"])
-def test_a_room_changes_the_picture_by_its_seed_and_nothing_else(room):
+def test_a_scene_variation_changes_the_image_by_its_seed_and_nothing_else(room):
     arms.import_simulator("so101")
 
     def first_seen(room):
@@ -103,7 +103,7 @@ def test_a_room_changes_the_picture_by_its_seed_and_nothing_else(room):
     assert (np.abs(there["pixels"].astype(int) - home["pixels"]).max(axis=-1) > 15).mean() > 0.005
 
 
-def test_a_room_needs_a_simulated_arm(cli, aloha_policy):
+def test_a_scene_variation_needs_a_simulated_arm(cli, aloha_policy):
     assert "--env.room needs a simulated arm" in cli(*aloha_policy, "--env.type=demo", "--env.room=light", status=2)
 
 

@@ -39,14 +39,20 @@ class Counting(gymnasium.Env):
     )
 
     def reset(self, *, seed=None, options=None):
-        self.scale, self.tick = seed, 0
+        self.scale, self.n_steps = seed, 0
         return {"arm": {"joints": np.zeros(3)}, "clock": 0}, {}
 
     def step(self, action):
         assert self.action_space.contains(action)
-        self.tick += 1
-        info = {"is_success": self.tick == 2 and self.scale % 2 == 0}
-        return {"arm": {"joints": np.zeros(3)}, "clock": 0}, self.scale * [1, 3, 2][self.tick - 1], False, False, info
+        self.n_steps += 1
+        info = {"is_success": self.n_steps == 2 and self.scale % 2 == 0}
+        return (
+            {"arm": {"joints": np.zeros(3)}, "clock": 0},
+            self.scale * [1, 3, 2][self.n_steps - 1],
+            False,
+            False,
+            info,
+        )
 
 
 gymnasium.register("tests/Counting-v0", Counting)
@@ -173,8 +179,8 @@ def test_the_report_is_kept_current_during_the_run(cli, toy, monkeypatch):
 
 def test_other_episodes_than_the_runs_are_not_passed_off_as_held_out(cli, stateful):
     flags = ["eval", f"--policy.path={stateful[1]}", f"--dataset.root={stateful[0]}"]
-    assert "flatters" not in cli(*flags)
-    assert "flatters" in cli(*flags, "--dataset.exclude_episodes=[0]")
+    assert "look too low" not in cli(*flags)
+    assert "look too low" in cli(*flags, "--dataset.exclude_episodes=[0]")
 
 
 def test_each_of_several_datasets_gives_its_share_of_the_held_out_episodes(tmp_path):

@@ -38,7 +38,7 @@ def test_a_good_policy_gets_no_warning_and_the_verdict_tops_the_report(reaching)
         (lambda _, state: _ * 0 + state + 9, "runs away"),
     ],
 )
-def test_the_dry_run_finds_stalls_and_runaways(reaching, monkeypatch, fault, warning):
+def test_the_offline_replay_finds_stalls_and_runaways(reaching, monkeypatch, fault, warning):
     model, split = load_model(reaching[1]), split_of(load(reaching[0]), None)
     sound, predict = held_out.measure(model, split), model.predict_chunk
     monkeypatch.setattr(model, "predict_chunk", lambda seen, noise: fault(predict(seen, noise), seen.state[:, -1:, :3]))
@@ -77,7 +77,7 @@ def test_it_tells_which_camera_is_used(cli, tmp_path):
     printed = flowing(cli(f"--dataset.root={root}", "--output_dir=run", *flags))
     assert f"It uses {CAMERA}" in printed
     assert "- It hardly uses observation.images.wall" in printed
-    assert "there was no dry run" in printed
+    assert "there was no offline replay" in printed
 
 
 def test_the_best_checkpoint_is_the_one_that_drifts_least(cli, reaching):
@@ -160,5 +160,7 @@ def test_a_multiple_of_a_negligible_error_is_no_fault():
     errors = {"joints": [], "held_out_relative_error": 1e-4, "chunk_error": 1e-4, "training_chunk_error": 1e-5}
     errors["pushed_error"] = 1e-3
     errors["changes"] = [{"name": "other light", "chunk_error": 3e-4}, {"name": "added things", "chunk_error": 0.2}]
-    assert re.fullmatch(r"It cannot bear[^:]*: added things \(20\.0\)\. Keep[^.]*\.", warnings_of(errors))
+    assert re.fullmatch(
+        r"It is not robust to added objects \(20\.0 times the error\)\. Keep[^.]*\.", warnings_of(errors)
+    )
     assert "not short of episodes" in flowing(verdict.as_text(verdict.judge(errors)))

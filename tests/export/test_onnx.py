@@ -45,8 +45,8 @@ def test_the_control_loop_acts_as_the_policy_does(cli, settings):
     assert exported.spec["output"]["shape"] == exported.session.get_outputs()[0].shape
     ours.reset(seed=3)
     exported.reset(seed=3)
-    for tick in range(9):
-        observation = raw_observation(model, tick)
+    for step in range(9):
+        observation = raw_observation(model, step)
         np.testing.assert_allclose(exported.select_action(observation), ours.select_action(observation), atol=1e-4)
     camera = model.features.cameras[0].key
     doubled = observation | {camera: observation[camera].repeat(2, axis=0).repeat(2, axis=1)}
@@ -83,7 +83,7 @@ from onnx_policy import OnnxPolicy
 policy = OnnxPolicy(".")
 policy.reset(seed=0)
 seen = np.load("../seen.npz")
-np.save("../actions.npy", [policy.select_action({key: seen[key][tick] for key in seen}) for tick in range(20)])
+np.save("../actions.npy", [policy.select_action({key: seen[key][step] for key in seen}) for step in range(20)])
 policy.select_action({key: seen[key][0] * np.nan for key in seen})
 """
 

@@ -1,1 +1,1 @@
-"""Flags in, exit status out."""
+"""The command line interface."""

@@ -1,4 +1,4 @@
-"""`--help`, made from the configs' own declarations."""
+"""`--help`, generated from the config classes."""
 
 import json
 import textwrap
@@ -76,12 +76,8 @@ def help_text(command: str, everything: bool) -> str:
     for title, group in (grouped_flags(command) if everything else common).items():
         lines.append(f"{title}:")
         for flag in group:
-            lines.append(
-                _line(
-                    flag.name,
-                    flag.help + ("" if flag.default is None or flag.is_derived else f" [{show_default(flag.default)}]"),
-                )
-            )
+            default = "" if flag.default is None or flag.is_derived else f" [{show_default(flag.default)}]"
+            lines.append(_line(flag.name, flag.help + default))
     if CONFIGS[command] is TrainConfig:
         lines += [
             "Recipes:",

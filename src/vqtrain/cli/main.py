@@ -1,4 +1,4 @@
-"""The `vqtrain` command. Each subcommand imports its own machinery, so that `--help` and mistakes answer at once."""
+"""The `vqtrain` command. Subcommands import lazily, so that `--help` and usage errors appear at once."""
 
 import ctypes
 import gc
@@ -29,7 +29,7 @@ def _split(arguments: list[str]) -> tuple[str | None, list[tuple[str, str]]]:
 
 
 def train_config(arguments: list[str]) -> TrainConfig:
-    """With nothing to train on or from, that is the demo."""
+    """The training config. Without a dataset, a resume or a policy, it is the demo's."""
     source, flags = _split(arguments)
     given = SettingsReader(TrainConfig).read(flags)
     if source is None and all(given.get(name) in (None, False) for name in _STARTING_POINTS):
@@ -40,7 +40,7 @@ def train_config(arguments: list[str]) -> TrainConfig:
 def _train(arguments: list[str]) -> None:
     config = train_config(arguments)
     if not (config.resume or config.policy.path):
-        config.validate()  # No saved layer is to come, so a mistake need not wait for torch to load.
+        config.validate()  # No saved config will be merged in, so report mistakes before torch loads.
     if config.dataset.is_demo:
         console.say("This is the demo: learning from scripted demonstrations to pass an obstacle on either side.")
     vqtrain.train(config)
@@ -138,9 +138,9 @@ _COMMANDS = {
 
 
 def _dispatch(arguments: list[str]) -> None:
-    command = (
-        arguments.pop(0) if arguments and not arguments[0].startswith("-") and "=" not in arguments[0] else "train"
-    )
+    command = "train"
+    if arguments and not arguments[0].startswith("-") and "=" not in arguments[0]:
+        command = arguments.pop(0)
     if command not in _COMMANDS:
         raise UsageError(f"Unknown command '{command}'.{did_you_mean(command, _COMMANDS)} See vqtrain --help.")
     if {"-h", "--help", "--help=all"} & set(arguments):
@@ -175,7 +175,7 @@ def keep_freed_memory() -> None:
 
 
 def _replace_closed_streams() -> None:
-    """Otherwise the run's first file would get a stream's number, and all that a library prints."""
+    """Otherwise the run's first file would get a stream's descriptor, and with it all that a library prints."""
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
             os.dup2(os.open(os.devnull, os.O_RDWR), number)
@@ -184,7 +184,7 @@ def _replace_closed_streams() -> None:
 
 def run() -> None:
     _replace_closed_streams()
-    # Importing torch makes a million lasting objects, which the collector would scan again and again.
+    # Importing torch creates a million long-lived objects, which the garbage collector would scan repeatedly.
     gc.set_threshold(50_000)
     keep_freed_memory()
     sys.exit(main(sys.argv[1:]))

@@ -1,1 +1,1 @@
-"""A policy at work: what a robot imports."""
+"""Running a trained policy: what a robot imports."""

@@ -1,4 +1,4 @@
-"""A model's settings and limits as plain values: all that the code around the network needs, here or in an export."""
+"""A model's settings and limits as plain values: all that the runtime needs, here or in an export."""
 
 import math
 
@@ -24,7 +24,7 @@ def action_bounds(model: VQBeT) -> tuple[Tensor, Tensor]:
         if rotation.is_endless:
             lowest[rotation.columns] = -torch.inf
             highest[rotation.columns] = torch.inf
-        elif not rotation.wraps:  # The joint may have a stop there, so it is never sent across.
+        elif not rotation.wraps:  # The joint may have a hard stop there, so it is never sent across.
             lowest[rotation.columns] = lowest[rotation.columns].clamp(min=rotation.start)
             highest[rotation.columns] = highest[rotation.columns].clamp(max=rotation.start + rotation.turn)
     return lowest, highest
@@ -40,7 +40,9 @@ def describe(model: VQBeT) -> Spec:
     shown = model.features.demonstrated
     lowest, highest = action_bounds(model)
     n_blended = min(round(_BLEND_SECONDS * (features.fps or 0)), config.n_executed_actions - 1)
-    has_looked_up_progress = not model.history
+    end_error = 0.0
+    if model.status_table and not model.history:  # Only then is progress looked up in the table.
+        end_error = round(model.status_table.overestimate_near(NEAR_THE_END), 3)
     return {
         "fps": features.fps,
         "n_obs_steps": config.n_obs_steps,
@@ -67,7 +69,5 @@ def describe(model: VQBeT) -> Spec:
         },
         "demonstrated": to_plain(shown) if shown else None,
         "longest_stall": float(model.status_table.longest_stall) if model.status_table else None,
-        "end_error": round(model.status_table.overestimate_near(NEAR_THE_END), 3)
-        if model.status_table and has_looked_up_progress
-        else 0.0,
+        "end_error": end_error,
     }

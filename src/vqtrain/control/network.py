@@ -1,4 +1,4 @@
-"""The PyTorch model, behind the arrays that a `Runner` speaks."""
+"""Adapts the PyTorch model to the NumPy interface that a `Runner` uses."""
 
 import numpy as np
 import torch

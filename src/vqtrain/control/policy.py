@@ -25,7 +25,7 @@ from vqtrain.runtime.runner import Options, Runner
 
 @contextlib.contextmanager
 def our_errors() -> Iterator[None]:
-    """The runtime knows only Python's own exceptions."""
+    """Convert the runtime's exceptions to vqtrain's. The runtime cannot import those."""
     try:
         yield
     except BadInput as error:
@@ -47,7 +47,7 @@ class Plan(NamedTuple):
     chunk: NDArray[np.float32]  # (steps, A)
     codes: NDArray[np.int64]  # (n_layers,)
     probabilities: NDArray[np.float32]  # (n_layers, n_codes), before the temperature
-    offsets: NDArray[np.float32]  # (steps, A): the chunk, less what its codes decode to
+    offsets: NDArray[np.float32]  # (steps, A): the chunk minus what its codes decode to
 
 
 class Policy(Controller):
@@ -78,10 +78,10 @@ class Policy(Controller):
         hold_still: bool | None = None,
         limit_rate: bool = True,
     ) -> "Policy":
-        """Load a run, a checkpoint, a policy folder or a Hub id, of vqtrain's or LeRobot's making.
+        """Load a run, a checkpoint, a policy folder or a Hub id, trained by vqtrain or by LeRobot.
 
         `temperature=0` makes the policy greedy.
-        The three guards are as the policy was saved unless given.
+        The three guards keep their saved settings unless they are given.
         With `background`, chunks are predicted in a thread. `force` acts on input that would be refused.
         The robot holds still once the task is finished. `hold_still=True` also stops it once the policy is lost, and
         `hold_still=False` lets it run on. With `limit_rate=False`, `select_action` never waits for a fast loop.
@@ -111,7 +111,7 @@ class Policy(Controller):
 
     @property
     def plan(self) -> Plan | None:
-        """The first robot's."""
+        """The plan of the first robot."""
         return next(iter(self.plans), None)
 
     select_action = our_errors()(Controller.select_action)

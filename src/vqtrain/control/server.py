@@ -70,7 +70,7 @@ def run_server(config: ServeConfig) -> None:
 
 async def _serve(model: VQBeT, spec: Spec, config: ServeConfig, key: str | None) -> None:
     options = Options(force=config.policy.force, hold_still=config.policy.hold_still)
-    Session(model, spec, options)  # Refuses options that the policy cannot take, before any client comes.
+    Session(model, spec, options)  # Refuses unsupported options before any client connects.
 
     def admit(connection: ServerConnection, request: Request) -> Response | None:
         if request.path == "/healthz":

@@ -1,4 +1,4 @@
-"""One client's episodes. Each reply starts where the robot really is, whatever the client has sent or dropped."""
+"""One client's episodes. Each reply starts at the robot's real pose, whatever the client has executed or dropped."""
 
 import dataclasses
 import time
@@ -8,12 +8,12 @@ import numpy as np
 
 from vqtrain import console
 from vqtrain.control import wire
-from vqtrain.control.frames import as_recorded
+from vqtrain.control.images import as_recorded
 from vqtrain.control.network import TorchNetwork
 from vqtrain.control.policy import our_errors
 from vqtrain.errors import UsageError
 from vqtrain.policy.model import VQBeT
-from vqtrain.runtime.inputs import TASK, read_observation
+from vqtrain.runtime.inputs import TASK, Inputs, read_observation
 from vqtrain.runtime.runner import Options, Runner
 from vqtrain.runtime.spec import Spec
 
@@ -30,15 +30,13 @@ class Session:
         began = time.perf_counter()
         horizon = self.spec["n_action_steps"]
         n_executed = _whole_number(request, "n_executed", None)
-        request.setdefault(TASK, request.get("prompt"))  # openpi's word for it
+        request.setdefault(TASK, request.get("prompt"))  # openpi's name for the task
         history = request.get("history", [])
         if not isinstance(history, list):
             raise UsageError("history must be a list of the observations just before this one, oldest first.")
         with our_errors():
             observations = [*history, request][-self.spec["n_obs_steps"] :]
-            recent_inputs = [
-                read_observation(as_recorded(one, self.spec["cameras"]), self.spec) for one in observations
-            ]
+            recent_inputs = [self._read(observation) for observation in observations]
             if any(inputs.is_batch for inputs in recent_inputs):
                 raise UsageError("The observation has a batch axis. Send one robot's, and open a connection for each.")
             if _whole_number(request, "reset", 0):
@@ -48,16 +46,22 @@ class Session:
         reply["server_timing"] = {"infer_ms": 1000 * (time.perf_counter() - began)}
         for warning in self._warnings:
             console.warn(warning)
-        packed = wire.pack(reply | ({"warnings": "\n".join(self._warnings)} if self._warnings else {}))
+        if self._warnings:
+            reply["warnings"] = "\n".join(self._warnings)
+        packed = wire.pack(reply)
         self._warnings.clear()
         return packed
 
+    def _read(self, observation: Any) -> Inputs:
+        return read_observation(as_recorded(observation, self.spec["cameras"]), self.spec)
+
 
 def _whole_number(request: dict[Any, Any], key: str, default: Any) -> Any:
-    """However a bridge from another language packs it."""
+    """Accepts a bool, a float or a one-element array too, because clients in other languages pack numbers that way."""
     if key not in request:
         return default
     value = np.asarray(request[key]) if isinstance(request[key], int | float | np.ndarray) else np.asarray(-1)
     if not (value.size == 1 and value.dtype.kind in "biuf" and value.item() >= 0 and value.item() % 1 == 0):
-        raise UsageError(f"{key} must be a whole number, from 0{', or true' * (key == 'reset')}.")
+        alternative = ", or true" if key == "reset" else ""
+        raise UsageError(f"{key} must be a whole number, from 0{alternative}.")
     return int(value.item())

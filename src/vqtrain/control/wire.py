@@ -7,7 +7,7 @@ import numpy as np
 
 from vqtrain.errors import UsageError, first_line
 
-# Far more than an observation has, and few enough that a message cannot swell in memory.
+# Far more than an observation has, but few enough to bound the memory of an unpacked message.
 _MOST_ENTRIES = 4096
 
 

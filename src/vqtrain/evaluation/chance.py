@@ -1,8 +1,8 @@
-"""Whether a difference between two policies' outcomes is more than chance, however often one looks.
+"""A sequential test of whether two policies' success rates differ. It stays valid however often it is checked.
 
-Their nth trials are a pair. Were the policies alike, a pair that only one wins would go to either as by a fair coin.
-The evidence is the odds of a biased coin, mixed over all biases, against that. By Ville's inequality, a fair coin ever
-brings it to 20 with a probability of at most 5%.
+The nth trials of the two form a pair. If the policies are equally good, a pair with one winner is a fair coin flip.
+The evidence is the likelihood ratio of a biased coin, averaged over all biases, to a fair one. By Ville's inequality,
+the probability that a fair coin ever brings it to 20 is at most 5%.
 """
 
 import itertools
@@ -33,32 +33,33 @@ def _log_odds(wins: float, losses: float) -> float:
     )
 
 
-def _more_needed(first: Sequence[bool], second: Sequence[bool], wins: int, losses: int, bar: float) -> int | None:
-    """Trials of each, if the rates so far go on. None if that is too many to be of use."""
-    ours, theirs = ((sum(own) + 0.5) / (len(own) + 1) for own in (first, second))
+def _more_needed(first: Sequence[bool], second: Sequence[bool], wins: int, losses: int, threshold: float) -> int | None:
+    """How many more trials of each are needed at the current rates. None if that is impractically many."""
+    ours = (sum(first) + 0.5) / (len(first) + 1)
+    theirs = (sum(second) + 0.5) / (len(second) + 1)
     enough = (
         n
         for n in range(1, _MOST_TRIALS)
-        if _log_odds(wins + n * ours * (1 - theirs), losses + n * theirs * (1 - ours)) >= bar
+        if _log_odds(wins + n * ours * (1 - theirs), losses + n * theirs * (1 - ours)) >= threshold
     )
     return next(enough, None)
 
 
 def differences(outcomes: dict[str, list[bool]]) -> list[dict[str, Any]]:
-    """For each two policies: the `better` one or None, the `more_trials` that would tell, and that in words."""
+    """For each pair of policies: the `better` one or None, the `more_trials` needed to decide, and a `text`."""
     pairs = list(itertools.combinations([name for name in outcomes if outcomes[name]], 2))
     found = []
     for first, second in pairs:
-        bar = math.log(_ODDS * len(pairs))
+        threshold = math.log(_ODDS * len(pairs))
         both = list(zip(outcomes[first], outcomes[second], strict=False))
         wins = both.count((True, False))
         losses = both.count((False, True))
-        better = (first if wins > losses else second) if _log_odds(wins, losses) >= bar else None
+        better = (first if wins > losses else second) if _log_odds(wins, losses) >= threshold else None
         n_more = None
         if better:
             text = f"{better} is better than {second if better == first else first}, by more than chance."
         else:
-            n_more = _more_needed(outcomes[first], outcomes[second], wins, losses, bar)
+            n_more = _more_needed(outcomes[first], outcomes[second], wins, losses, threshold)
             outlook = (
                 f"About {n_more} more trials of each would tell."
                 if n_more

@@ -24,7 +24,7 @@ def write_check(folder: Path, dataset: Dataset | None, findings: Findings) -> No
             f"To train without them all:</p><pre>{escape(findings.flag_without_unusual())}</pre>"
         )
     elif dataset:
-        parts.append("<p>No episode stands out from its fellows.</p>")
+        parts.append("<p>No unusual episodes found.</p>")
     for rank, (episode, reasons) in enumerate(unusual_episodes.items()):
         parts += [f"<h2>Episode {episode}</h2>", *(page.remark(reason, is_warning=True) for reason in reasons)]
         if dataset and episode in dataset.episodes and rank < _MOST_PICTURED:
@@ -32,12 +32,14 @@ def write_check(folder: Path, dataset: Dataset | None, findings: Findings) -> No
     if findings.episode_errors:
         errors = sorted(findings.episode_errors.items(), key=lambda pair: -pair[1])
         parts += [
-            "<h2>Each episode's error under the policy</h2><p>As a share of the mean action's. Episodes that were held "
-            "out of training have more.</p>",
+            "<h2>Each episode's error under the policy</h2><p>As a share of the mean action's error. Held-out episodes "
+            "have larger errors.</p>",
             page.table([["episode", "error"], *([str(episode), f"{error:.1%}"] for episode, error in errors)]),
         ]
     for heading, texts in (("Warnings", findings.warnings), ("Assumed", findings.notes)):
-        parts += [f"<h2>{heading}</h2>"] * bool(texts) + [page.remark(text, is_warning=False) for text in texts]
+        if texts:
+            parts.append(f"<h2>{heading}</h2>")
+        parts += [page.remark(text, is_warning=False) for text in texts]
     replace_file(folder / CHECK_PAGE, page.document(f"Check of {dataset.name if dataset else 'the data'}", parts))
 
 
@@ -45,12 +47,11 @@ def _pictures(dataset: Dataset, episode: int, unusual_episodes: set[int]) -> lis
     from vqtrain.evaluation import pictures  # Matplotlib is slow to import.
 
     peers = next(group for group in dataset.episodes_by_task.values() if episode in group)
-    sound = [e for e in peers if e not in unusual_episodes] or [
-        e for e in dataset.episodes if e not in unusual_episodes
-    ]
-    parts = [page.image("Its actions and states", pictures.episode_curves(dataset, episode, sound))]
+    normal = [e for e in peers if e not in unusual_episodes]
+    if not normal:
+        normal = [e for e in dataset.episodes if e not in unusual_episodes]
+    parts = [page.image("Its actions and states", pictures.episode_curves(dataset, episode, normal))]
     if dataset.cameras and dataset.frames.is_open:
-        parts.append(
-            page.image("Its frames, above a sound episode's", pictures.contact_sheet(dataset, [episode, *sound[:1]]))
-        )
+        sheet = pictures.contact_sheet(dataset, [episode, *normal[:1]])
+        parts.append(page.image("Its images, above those of a normal episode", sheet))
     return parts

@@ -101,17 +101,17 @@ def _on_recordings(model: VQBeT, split: Split) -> dict[str, Any]:
 
 
 def _as_in_training(dataset: Dataset, folder: Path) -> Split:
-    """What the policy's run held out, if this is its data. Otherwise nothing, and every episode is measured."""
+    """The episodes that the policy's run held out, if this is its data. Otherwise none, so that all are measured."""
     position = folder.parent / POSITION
     trained_on = read_json(position).get("data", {}) if position.exists() else {}
     if trained_on.get("fingerprint") != dataset.fingerprint:
         console.say(
-            "Note: This is not known as the run's own data, so every episode is measured, and any that the policy was "
-            "trained on flatters it. To measure the held-out ones, name the run and repeat its --dataset flags."
+            "Note: This is not known as the run's own data, so every episode is measured. Training episodes make the "
+            "error look too low. To measure the held-out ones, name the run and repeat its --dataset flags."
         )
         return dataset.holding_out([])
     if not trained_on["held_out_episodes"]:
-        console.warn("The policy was trained on all of these episodes, so the error flatters it.")
+        console.warn("The policy was trained on all of these episodes, which makes the error look too low.")
     n_episodes = len(dataset.episodes)
     last = range(n_episodes - trained_on["held_out_episodes"], n_episodes)  # Format 1 saved only how many.
-    return dataset.holding_out([list(dataset.episodes)[place] for place in trained_on.get("held_out_places", last)])
+    return dataset.holding_out([list(dataset.episodes)[index] for index in trained_on.get("held_out_places", last)])

@@ -11,7 +11,7 @@ from vqtrain.runtime.action_space import ActionSpace
 class Drives(NamedTuple):
     actions: list[int]
     columns: list[int]
-    # In a tick, a column moves by its gain times a velocity, or times its gap to a position.
+    # In one control step, a column moves by its gain times a velocity, or times its gap to a target position.
     gains: NDArray[np.float64]
     is_position: NDArray[np.bool_]
     scales: NDArray[np.float64]
@@ -20,11 +20,12 @@ class Drives(NamedTuple):
     @classmethod
     def of(cls, space: ActionSpace) -> "Drives":
         actions = list(space.drives)
-        gains, scales, offsets = (
-            np.array([getattr(space.joints[a], name) for a in actions]) for name in ("gain", "scale", "offset")
-        )
+        joints = [space.joints[action] for action in actions]
+        gains = np.array([joint.gain for joint in joints])
+        scales = np.array([joint.scale for joint in joints])
+        offsets = np.array([joint.offset for joint in joints])
         return cls(actions, list(space.drives.values()), gains, space.is_followed[actions], scales, offsets)
 
     def commands(self, actions: NDArray[np.float32]) -> NDArray[np.float64]:
-        """Of whole actions (..., A), those that drive, with positions in their joints' own terms."""
+        """The columns of `actions` (..., A) that drive a joint, with positions in the units of its readings."""
         return np.asarray((actions[..., self.actions] - self.offsets) / self.scales)

@@ -41,7 +41,8 @@ class Environment:
         self.features = features
         self.task = task
         self.goals = _goals(split, task) if split and features != features.without_goals else [{}]
-        self._present = features = features.without_goals
+        features = features.without_goals
+        self._present = features
         self.id = config.type or ""
         self.kwargs = dict(config.kwargs)
         self._target = self.kwargs.pop("goal_pose", None) if config.type == "pusht" else None
@@ -87,13 +88,13 @@ class Environment:
         if n_names == len(inputs) == 1:
             return inputs[0]
         # LeRobot's conventions.
-        usual = {"agent_pos": "observation.state"} | {own: camera.key for own, camera in self._cameras.items()}
+        usual = {"agent_pos": "observation.state"} | {alias: camera.key for alias, camera in self._cameras.items()}
         candidates = [name, usual.get(name), f"observation.{name}", name.replace("pixels/", "observation.images.")]
         return next((key for key in candidates if key in inputs), name)
 
     def observe(self, observation: Any, seed: int = 0) -> dict[str, Any]:
         named = _flatten(observation)
-        # What the user mapped comes last, and so wins.
+        # The user's mappings come last, so they take priority.
         names = sorted(named, key=lambda name: name in self.config.features_map)
         mapped = self.goals[seed % len(self.goals)] | {
             self._feature_for(name, len(named)): named[name] for name in names
@@ -135,10 +136,8 @@ class Environment:
             try:
                 TaskBook(spec, lambda warning: None, force).numbers(read_observation(observation, spec).sentences)
             except BadInput as error:
-                raise UsageError(
-                    f"{self.id} does not fit the policy: {error}"
-                    + " Here, pass --eval.task." * isinstance(error, Refusal)
-                ) from error
+                remedy = " Here, pass --eval.task." if isinstance(error, Refusal) else ""
+                raise UsageError(f"{self.id} does not fit the policy: {error}{remedy}") from error
 
 
 def _pusht_arguments(features: Features) -> dict[str, Any]:
@@ -168,10 +167,16 @@ class _WithTarget(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 def _goals(split: Split, task: str | None) -> list[dict[str, Any]]:
-    """How the held-out episodes of the task end; without any, its others."""
+    """The final observations of the task's held-out episodes, or of its other episodes if none is held out."""
     dataset = split.dataset
     number = TaskNumbers(dataset.tasks).find(task or "")
-    episodes = dataset.episodes_by_task.get(number, []) if number else [] if task else list(dataset.episodes)
+    if number:
+        episodes = dataset.episodes_by_task.get(number, [])
+    elif task:
+        episodes = []
+    else:
+        episodes = list(dataset.episodes)
     if not episodes:
         raise UsageError(f"No episode of the task {task!r} supplies a goal. {nearest_known(task or '', dataset.tasks)}")
-    return [dataset.goal_of(episode) for episode in [e for e in episodes if e in split.held_out] or episodes]
+    held_out = [episode for episode in episodes if episode in split.held_out]
+    return [dataset.goal_of(episode) for episode in held_out or episodes]

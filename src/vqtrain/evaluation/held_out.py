@@ -1,4 +1,4 @@
-"""Errors on recorded episodes, beside those of policies that learn nothing, and under conditions that a robot meets."""
+"""Errors on recorded episodes: compared with simple baselines, and under changes that a real robot will meet."""
 
 import functools
 from collections.abc import Callable
@@ -28,16 +28,16 @@ _BATCH_SIZE = 32
 _MOST_TIMESTEPS_FOR_TRIALS = 600
 _MOST_REPLAYS = 10
 _MOST_TIMESTEPS_FOR_EPISODES = 4000
-# Each frame costs a hundred times what a state does.
+# An image costs a hundred times as much as a state.
 _MOST_IMAGES_FOR_TRIALS = 128
 _MOST_IMAGES_FOR_EPISODES = 600
-CHANGES = {
+CHANGES = {  # The names are stored in metrics.jsonl and eval.json.
     "other light": Augmentation(light=True),
     "a shifted camera": Augmentation(shift=True),
     "added things": Augmentation(objects=True),
     "another tablecloth": Augmentation(paint=True),
 }
-# As a share of each column's deviation.
+# As a share of each column's standard deviation.
 _PERTURBATION = 0.1
 # A joint is idle if the mean action misses it by less than this share of its range.
 _IDLE_BELOW = 0.02
@@ -54,17 +54,17 @@ def measure(
     should_stop: Callable[[], bool] = lambda: False,
     in_changed_scenes: bool = True,
 ) -> Errors | None:
-    """On the held-out episodes, or if there are none, on all. None if it gave up because of `should_stop`."""
+    """Score the held-out episodes, or all if none is held out. None if `should_stop` interrupted it."""
     try:
-        examiner = _Examiner(model, split, should_stop)
-        return examiner.errors(most_timesteps) | (examiner.in_changed_scenes() if in_changed_scenes else {})
+        scorer = _Scorer(model, split, should_stop)
+        return scorer.errors(most_timesteps) | (scorer.in_changed_scenes() if in_changed_scenes else {})
     except _Stopped:
         return None
 
 
 def episode_errors(model: VQBeT, split: Split) -> dict[int, float]:
     """Each episode's error over whole chunks, as a share of the mean action's over all episodes."""
-    return _Examiner(model, split, lambda: False).by_episode()
+    return _Scorer(model, split, lambda: False).by_episode()
 
 
 def _spread_out(timesteps: Timesteps, most: int | None) -> Timesteps:
@@ -72,7 +72,7 @@ def _spread_out(timesteps: Timesteps, most: int | None) -> Timesteps:
 
 
 @dataclass
-class _Examiner:
+class _Scorer:
     model: VQBeT
     split: Split
     should_stop: Callable[[], bool]
@@ -86,30 +86,32 @@ class _Examiner:
         self.mean_action = self.dataset.actions[timesteps].mean(axis=0, dtype=np.float64)
         self.ranges = np.ptp(self.dataset.actions[timesteps], axis=0)
         self.stretches = active_stretches(self.dataset, self.config)
-        self.active = {e: np.concatenate(list(map(np.array, own))) for e, own in self.stretches.items()}
+        self.active = {e: np.concatenate(list(map(np.array, spans))) for e, spans in self.stretches.items()}
 
     def errors(self, most_timesteps: int | None) -> Errors:
         timesteps = self._sampled(self.dataset.timesteps_of(self.episodes), most_timesteps)
         errors = (
             self._of_joints(timesteps) | self._trials() | self._task_following() | self._replays() | self._old_and_new()
         )
-        # A robot that stands still never leaves the path, so stalls count too.
-        drift = (
-            errors["dry_run_departure"] + errors["dry_run_stalls"]
-            if "dry_run_stalls" in errors
-            else errors["chunk_error"]
-        )
+        if "dry_run_stalls" in errors:
+            # A robot that stands still never leaves the path, so stalls count too.
+            drift = errors["dry_run_departure"] + errors["dry_run_stalls"]
+        else:
+            drift = errors["chunk_error"]
         return {"drift": drift} | errors
 
     def by_episode(self) -> dict[int, float]:
         in_all = _MOST_IMAGES_FOR_EPISODES if self.dataset.cameras else _MOST_TIMESTEPS_FOR_EPISODES
         most = int(np.clip(in_all // len(self.active), 4, 32))
         timesteps = np.concatenate([self._sampled(span, most) for span in self.active.values()])
-        (recorded, is_real) = self._recorded(timesteps)
-        places = self.dataset.episode_places(timesteps)
+        recorded, is_real = self._recorded(timesteps)
+        episode_indices = self.dataset.episode_places(timesteps)
         misses = np.abs(self._predict(self._observe(timesteps)) - recorded)
         scales = self._scales(recorded, is_real)
-        errors = [misses[places == n][is_real[places == n]].mean(axis=0) @ scales for n in range(len(self.active))]
+        errors = [
+            misses[episode_indices == n][is_real[episode_indices == n]].mean(axis=0) @ scales
+            for n in range(len(self.active))
+        ]
         return dict(zip(self.active, map(float, errors), strict=True))
 
     def _sampled(self, timesteps: Timesteps, most: int | None) -> Timesteps:
@@ -134,7 +136,7 @@ class _Examiner:
     def _observe(
         self, timesteps: Timesteps, change: Callable[[Observation, Timesteps], Observation] | None = None
     ) -> Observation:
-        """With the frames encoded, so that several trials share that work. `change` alters a batch before that."""
+        """Observations with encoded images, so that tests can share that work. `change` is applied before encoding."""
 
         def encode(part: Timesteps) -> Observation:
             seen = self.dataset.windows(part, self.config).observation
@@ -154,7 +156,7 @@ class _Examiner:
         return np.concatenate(self._in_batches(np.arange(len(seen.state)), predict))
 
     def _scales(self, recorded: NDArray[np.float32], is_real: NDArray[np.bool_]) -> NDArray[np.float64]:
-        """Joints differ in their units, so each is weighed by the mean action's error. An idle one weighs nothing."""
+        """Joints have different units, so each is divided by the mean action's error. An idle joint gets weight 0."""
         mean = np.abs(self.mean_action - recorded)[is_real].mean(axis=0)
         moves = (mean > _IDLE_BELOW * self.ranges) & (self.ranges > 1e-6 * np.maximum(1, np.abs(self.mean_action)))
         return np.asarray(1 / np.where(moves, mean * moves.sum(), np.inf))
@@ -171,7 +173,9 @@ class _Examiner:
         is_real = is_real[:, :n_executed]
         is_position = dataset.space.is_followed
         starts = dataset.stretch_bounds(timesteps)[0]
-        last, before = (dataset.actions[np.maximum(timesteps - back, starts)][:, None] for back in (1, 2))
+        last = dataset.actions[np.maximum(timesteps - 1, starts)][:, None]
+        before = dataset.actions[np.maximum(timesteps - 2, starts)][:, None]
+        # "staying" and "moving_on" are the stored names of the hold-still and constant-velocity baselines.
         guesses = {
             "policy": self._predict(self._observe(timesteps))[:, :n_executed],
             "mean_action": self.mean_action,
@@ -199,7 +203,7 @@ class _Examiner:
         return self._sampled(np.concatenate([self.active[e] for e in episodes]), most)
 
     def _trials(self) -> Errors:
-        """Relative errors over whole chunks: as recorded, with the state pushed, and with each camera shuffled."""
+        """Relative errors over whole chunks: as recorded, with the state perturbed, and with each camera shuffled."""
         timesteps = self._active_timesteps(self.episodes)
         seen = self._observe(timesteps)
         recorded = self._recorded(timesteps)
@@ -222,35 +226,35 @@ class _Examiner:
             errors |= DirectionScorer(self.split, self.config.action_chunk_size).scores(timesteps, chunks, recorded[0])
         if self.drives:
             columns = list(self.drives.values())
-            push = torch.zeros_like(seen.state[:, :1])
+            perturbation = torch.zeros_like(seen.state[:, :1])
             sizes = _PERTURBATION * self.dataset.state[self.split.training_timesteps][:, columns].std(axis=0)
-            push[:, 0, columns] = torch.from_numpy(
-                generator(0, "push").choice([-1, 1], (len(timesteps), len(columns))) * sizes
-            ).float()
-            errors["pushed_error"] = self._relative(self._predict(seen._replace(state=seen.state + push)), *recorded)
+            signs = generator(0, "push").choice([-1, 1], (len(timesteps), len(columns)))
+            perturbation[:, 0, columns] = torch.from_numpy(signs * sizes).float()
+            perturbed = seen._replace(state=seen.state + perturbation)
+            errors["pushed_error"] = self._relative(self._predict(perturbed), *recorded)
         if seen.encoded and len(self.active) > 1:
             swapped = self._observe(self._as_far_into_another_episode(timesteps)).encoded or []
             errors["cameras"] = []
-            for place, camera in enumerate(self.dataset.cameras):
-                mixed = [*seen.encoded[:place], swapped[place], *seen.encoded[place + 1 :]]
+            for index, camera in enumerate(self.dataset.cameras):
+                mixed = [*seen.encoded[:index], swapped[index], *seen.encoded[index + 1 :]]
                 error = self._relative(self._predict(seen._replace(encoded=mixed)), *recorded)
                 errors["cameras"].append({"name": camera.key, "shuffled_error": error})
         return errors
 
     def _old_and_new(self) -> Errors:
-        """Apart, since a fine-tune should gain on what it adds, and hardly lose on the rest."""
+        """Separate errors, because a fine-tune should improve on the new episodes and lose little on the old ones."""
         sides = {"new_error": [e for e in self.episodes if e in self.split.new]}
         sides["old_error"] = [e for e in self.episodes if e not in self.split.new]
         timesteps = {
             name: self._active_timesteps(episodes) for name, episodes in sides.items() if episodes and self.split.new
         }
         return {
-            name: self._relative(self._predict(self._observe(own)), *self._recorded(own))
-            for name, own in timesteps.items()
+            name: self._relative(self._predict(self._observe(steps)), *self._recorded(steps))
+            for name, steps in timesteps.items()
         }
 
     def in_changed_scenes(self) -> Errors:
-        """The relative error over whole chunks under each change to the frames."""
+        """The relative error over whole chunks under each change to the images."""
         if not self.dataset.cameras:
             return {}
         timesteps = self._active_timesteps(self.episodes)
@@ -267,12 +271,11 @@ class _Examiner:
             for name, how in CHANGES.items()
         }
         recorded = self._recorded(timesteps)
-        return {
-            "changes": [{"name": name, "chunk_error": self._relative(own, *recorded)} for name, own in chunks.items()]
-        }
+        changes = [{"name": name, "chunk_error": self._relative(chunk, *recorded)} for name, chunk in chunks.items()]
+        return {"changes": changes}
 
     def _task_following(self) -> Errors:
-        """Errors in episodes' first fifths, where the robot's pose does not yet give the task away."""
+        """Errors in the first fifth of each episode, where the robot's pose does not yet reveal the task."""
         numbers = self.dataset.task_numbers
         tasks = np.unique(numbers[(numbers > 0) & (numbers <= len(self.model.features.tasks))])
         starts = np.concatenate([span[: len(span) // 5 + 1] for span in map(self.active.__getitem__, self.episodes)])
@@ -290,17 +293,16 @@ class _Examiner:
         }
 
     def _as_far_into_another_episode(self, timesteps: Timesteps) -> Timesteps:
-        """There the robot looks much the same, and what differs is what only a camera can tell."""
+        """Timesteps equally far into another episode. The pose is similar there, so mainly the scene differs."""
         starts, lengths = np.array([(span[0], len(span)) for span in self.active.values()]).T
-        own = self.dataset.episode_places(timesteps)
-        other = (own + generator(0, "shuffle").integers(1, len(starts), len(timesteps))) % len(starts)
-        return np.asarray(
-            starts[other] + np.minimum((timesteps - starts[own]) * lengths[other] // lengths[own], lengths[other] - 1)
-        )
+        current = self.dataset.episode_places(timesteps)
+        other = (current + generator(0, "shuffle").integers(1, len(starts), len(timesteps))) % len(starts)
+        offsets = (timesteps - starts[current]) * lengths[other] // lengths[current]
+        return np.asarray(starts[other] + np.minimum(offsets, lengths[other] - 1))
 
     @property
     def _is_mostly_driven(self) -> bool:
-        """A model of the robot that explains fewer actions would find faults that are its own."""
+        """If our model of the robot explains fewer actions, its errors would be blamed on the policy."""
         return 2 * len(self.drives) >= len(self.model.features.action_names)
 
     def _replays(self) -> Errors:

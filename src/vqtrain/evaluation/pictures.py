@@ -1,4 +1,4 @@
-"""The pictures of the report and of `vqtrain check`, as PNG files in memory."""
+"""The plots of the report and of `vqtrain check`, as PNG files in memory."""
 
 import io
 import math
@@ -85,41 +85,44 @@ def codes(model: VQBeT) -> bytes:
 
 def predictions(model: VQBeT, dataset: Dataset, episode: int) -> bytes:
     """What the policy would execute along a recorded episode, replanning from the recorded observations."""
-    rows = np.array(dataset.episodes[episode][: 64 * model.config.n_executed_actions])
+    timesteps = np.array(dataset.episodes[episode][: 64 * model.config.n_executed_actions])
     n_executed = model.config.n_executed_actions
-    planned = greedy_chunks(model, dataset.windows(rows[::n_executed], model.config).observation)[:, :n_executed]
-    predicted = np.concatenate(list(planned))[: len(rows)]
-    figure, panels = _panels(model.features.action_names[:_MOST_JOINTS], "row")
+    planned = greedy_chunks(model, dataset.windows(timesteps[::n_executed], model.config).observation)[:, :n_executed]
+    predicted = np.concatenate(list(planned))[: len(timesteps)]
+    figure, panels = _panels(model.features.action_names[:_MOST_JOINTS], "timestep")
     for joint, panel in enumerate(panels):
-        panel.plot(dataset.actions[rows, joint], color="0.55", label="recorded")
+        panel.plot(dataset.actions[timesteps, joint], color="0.55", label="recorded")
         panel.plot(predicted[:, joint], linewidth=1, label="predicted")
     panels[0].legend(fontsize=8, frameon=False)
     return _png(figure)
 
 
 def episode_curves(dataset: Dataset, episode: int, peers: list[int]) -> bytes:
-    """Its actions, each with the state column that it drives, over some fellows' actions. Constant ones come last."""
+    """An episode's actions and the states that they drive, over other episodes' actions. Constant ones come last."""
     names = [name for vector in dataset.action_vectors for name in vector.names]
     joints = np.argsort(np.ptp(dataset.actions, axis=0) == 0, kind="stable")[: 2 * _MOST_JOINTS].tolist()
-    rows = dataset.episodes[episode]
-    (figure, panels) = _panels([names[joint] for joint in joints], "row")
+    timesteps = dataset.episodes[episode]
+    figure, panels = _panels([names[joint] for joint in joints], "timestep")
     for joint, panel in zip(joints, panels, strict=True):
-        for place, peer in enumerate(peers[:: len(peers) // _OTHERS_DRAWN + 1]):
-            label = None if place else "fellows' actions"
+        for position, peer in enumerate(peers[:: len(peers) // _OTHERS_DRAWN + 1]):
+            label = None if position else "other episodes' actions"
             panel.plot(dataset.actions[dataset.episodes[peer], joint], color="0.82", linewidth=1, label=label)
-        panel.plot(dataset.actions[rows, joint], linewidth=1.2, label="action")
+        panel.plot(dataset.actions[timesteps, joint], linewidth=1.2, label="action")
     for action, column in dataset.space.drives.items():
-        state = dataset.state[rows, column]
-        own = dataset.space.joints[action]
+        state = dataset.state[timesteps, column]
         if action in joints:
-            followed = own.scale * state + own.offset if own.kind == "position" else np.diff(state) / own.gain
+            driven = dataset.space.joints[action]
+            if driven.kind == "position":
+                followed = driven.scale * state + driven.offset
+            else:
+                followed = np.diff(state) / driven.gain
             panels[joints.index(action)].plot(followed, linewidth=1, linestyle="--", label="what the arm did")
     panels[0].legend(fontsize=8, frameon=False)
     return _png(figure)
 
 
 def contact_sheet(dataset: Dataset, episodes: list[int] | None = None) -> bytes:
-    """Frames of these episodes or of some from across the dataset, resized and cropped as the policy sees them."""
+    """Images of these episodes, or of some from across the dataset, resized and cropped as the policy sees them."""
     numbers = list(dataset.episodes)
     episodes = episodes or [
         numbers[i] for i in np.unique(np.linspace(0, len(numbers) - 1, _SHEET_EPISODES).astype(int))
@@ -127,14 +130,14 @@ def contact_sheet(dataset: Dataset, episodes: list[int] | None = None) -> bytes:
     strips = {}
     for index, camera in enumerate(dataset.cameras):
         for episode in episodes:
-            rows = dataset.episodes[episode]
-            images = dataset.images_at(np.linspace(rows[0], rows[-1], SHEET_IMAGES).astype(int))[index]
+            timesteps = dataset.episodes[episode]
+            images = dataset.images_at(np.linspace(timesteps[0], timesteps[-1], SHEET_IMAGES).astype(int))[index]
             strips[f"{camera.key}, episode {episode}"] = images[:, *camera.centre_crop]
     return sheet(strips)
 
 
 def sheet(strips: dict[str, NDArray[np.uint8]]) -> bytes:
-    """A row of frames (B, H, W, 3) under each caption."""
+    """A row of images (B, H, W, 3) under each caption."""
     caption = 16
     gap = 4
     width = max(360, *(len(images) * (images.shape[2] + gap) + gap for images in strips.values()))
@@ -142,8 +145,8 @@ def sheet(strips: dict[str, NDArray[np.uint8]]) -> bytes:
     top = 0
     for text, images in strips.items():
         ImageDraw.Draw(page).text((gap, top + 2), text, fill="black")
-        for place, image in enumerate(images):
-            page.paste(Image.fromarray(image), (gap + place * (images.shape[2] + gap), top + caption))
+        for position, image in enumerate(images):
+            page.paste(Image.fromarray(image), (gap + position * (images.shape[2] + gap), top + caption))
         top += images.shape[1] + caption + gap
     content = io.BytesIO()
     page.save(content, "PNG")

@@ -1,4 +1,4 @@
-"""The policy's answer without chance, for scores and pictures that must repeat."""
+"""The policy's greedy prediction, for scores and plots that must be reproducible."""
 
 import numpy as np
 import torch

@@ -1,4 +1,4 @@
-"""What made a run or a score, so that it can be repeated."""
+"""The versions and hardware behind a run or a score, so that it can be reproduced."""
 
 import contextlib
 import hashlib

@@ -1,7 +1,7 @@
-"""Recorded episodes replayed with the policy at the controls: its own actions move the state that it sees next.
+"""Offline replay of recorded episodes: the policy's actions move the state that it sees next.
 
-Frames, and any state that no action drives, are those of the recorded row that the robot has got to. So a robot that
-stands still sees the same scene again, as it would on a table.
+Images, and any state that no action drives, come from the recorded timestep that the robot has reached. So a robot that
+stands still sees the same scene again, as a real one would.
 """
 
 from collections.abc import Callable
@@ -17,26 +17,26 @@ from vqtrain.evaluation.prediction import greedy_chunks
 from vqtrain.policy.model import VQBeT
 
 _MOST_PLANS = 200
-# As shares of the episode: the time allowed, how far counts as through, and how long a standstill counts as a stall.
+# As shares of the episode: the time allowed, how far counts as complete, and how long a standstill counts as a stall.
 _TIME = 1.25
-_THROUGH = 0.8
+_COMPLETE = 0.8
 _STANDSTILL = 0.25
-# A robot stands still while it covers less than this share of the ground that the demonstration did.
+# A robot stands still while it covers less than this share of the demonstration's distance.
 _STILL = 0.05
-# In deviations. Further off, it has taken another route, and the recorded scene no longer answers it.
+# In standard deviations. Further off, the robot has taken another route, and the recorded scene no longer applies.
 _ON_THE_PATH = 0.1
 # It has run away once it is outside the demonstrated range by this share of that range.
 _FAR = 0.25
-# A joint that only trembles is measured by this share of the joints' mean size, not by its own.
+# A joint that only jitters is scaled by this share of the joints' mean size, not by its own size.
 _LEAST_SHARE = 0.25
-# Among rows that are about as near, the one that keeps the demonstration's pace is taken.
+# Among timesteps that are about equally near, prefer the one that keeps the demonstration's pace.
 _PACE_WEIGHT = 0.1
 
 
 class Replay(NamedTuple):
-    """One episode's."""
+    """The result of one episode."""
 
-    departure: float  # the mean distance from the recorded path, in deviations of the state
+    departure: float  # the mean distance from the recorded path, in standard deviations of the state
     has_stalled: bool
     has_run_away: bool
 
@@ -52,8 +52,10 @@ def replays(
     is_position = drives.is_position
     recorded = dataset.state[:, columns]
     commands = drives.commands(dataset.actions)
-    deviations, action_deviations = (_at_least_a_share(table.std(axis=0)) for table in (recorded, dataset.actions))
-    timesteps, last = (np.array([episode[end] for episode in episodes]) for end in (0, -1))
+    deviations = _at_least_a_share(recorded.std(axis=0))
+    action_deviations = _at_least_a_share(dataset.actions.std(axis=0))
+    timesteps = np.array([episode[0] for episode in episodes])
+    last = np.array([episode[-1] for episode in episodes])
     path = [recorded[timesteps]] * config.n_obs_steps
     reached = []
     distances = []
@@ -76,7 +78,7 @@ def replays(
             path.append(np.where(is_position, moved.clip(bounds[0], bounds[-1]), moved))
         ahead = np.minimum(timesteps[:, None] + advances, last[:, None])
         gaps = (np.abs(recorded[ahead] - path[-1][:, None]) / deviations).mean(axis=-1)
-        # The actions count too: a gripper that closes on something makes progress that hardly shows in the state.
+        # The actions count too: a gripper that closes on an object makes progress that hardly shows in the state.
         sent = dataset.actions[np.maximum(ahead - 1, timesteps[:, None])]
         difference = gaps + (np.abs(sent - executed[:, -1:]) / action_deviations).mean(axis=-1)
         nearest = ((difference + 1e-3) * (1 + _PACE_WEIGHT * np.abs(advances / n_executed - 1))).argmin(axis=1)
@@ -88,24 +90,23 @@ def replays(
     low = recorded.min(axis=0)
     high = recorded.max(axis=0)
     results = []
-    for episode, own, places, gaps in zip(episodes, paths, np.transpose(reached), np.transpose(distances), strict=True):
-        # Past the recording's end, nothing is known of what the robot should do.
-        n_plans = max(1, int((places < episode.start + _THROUGH * len(episode)).sum()))
-        own = own[: config.n_obs_steps + n_plans * n_executed]
-        lately = own[-int(_STANDSTILL * len(episode)) - 1 :]
-        left = recorded[places[-1] : episode.stop]
+    by_episode = zip(episodes, paths, np.transpose(reached), np.transpose(distances), strict=True)
+    for episode, poses, visited, gaps in by_episode:
+        # Past the recording's end, we do not know what the robot should do.
+        n_plans = max(1, int((visited < episode.start + _COMPLETE * len(episode)).sum()))
+        poses = poses[: config.n_obs_steps + n_plans * n_executed]
+        recent = poses[-int(_STANDSTILL * len(episode)) - 1 :]
+        remaining = recorded[visited[-1] : episode.stop]
         least = _STILL * _extent(recorded[episode] / deviations)
-        results.append(
-            Replay(
-                departure=float(gaps[:n_plans].mean()),
-                has_stalled=n_plans == len(places)
-                and gaps[-1] < _ON_THE_PATH
-                and _extent(lately / deviations)
-                < least
-                < _extent(left / deviations),  # To rest at the end is no stall.
-                has_run_away=bool((np.maximum(low - own, own - high) > _FAR * _at_least_a_share(high - low)).any()),
-            )
+        # Resting at the end of the episode is not a stall, so some motion must remain.
+        has_stalled = (
+            n_plans == len(visited)
+            and gaps[-1] < _ON_THE_PATH
+            and _extent(recent / deviations) < least < _extent(remaining / deviations)
         )
+        excess = np.maximum(low - poses, poses - high)
+        has_run_away = bool((excess > _FAR * _at_least_a_share(high - low)).any())
+        results.append(Replay(float(gaps[:n_plans].mean()), has_stalled, has_run_away))
     return results
 
 

@@ -66,13 +66,15 @@ class Report:
         errors = next((line for line in reversed(lines) if "joints" in line), None)
         parts = [f"<p>{escape(dataset.name)}, {console.count(len(dataset.episodes), 'episode')}</p>"]
         remarks = [verdict.Remark(text, is_warning=True) for text in _collapses(model)]
-        remarks += verdict.judge_run(lines) if errors or step == config["steps"] else []
-        parts += ["<h2>Verdict</h2>"] if remarks else []
+        if errors or step == config["steps"]:
+            remarks += verdict.judge_run(lines)
+        if remarks:
+            parts.append("<h2>Verdict</h2>")
         parts += [page.remark(*remark) for remark in remarks]
         parts.append(trials.section_for(self.path.parent))
         if step == config["steps"]:
-            standing_out = console.count(len(dataset.findings.unusual_episodes()), "suspect")
-            parts.append(f'<p><a href="{CHECK_PAGE}">Which episodes to record again</a>: {standing_out}.</p>')
+            n_unusual = console.count(len(dataset.findings.unusual_episodes()), "unusual episode")
+            parts.append(f'<p><a href="{CHECK_PAGE}">Which episodes to record again</a>: {n_unusual}.</p>')
         if any("success_rate" in line for line in lines):
             parts.append(self._rollouts())
         if errors:
@@ -80,9 +82,10 @@ class Report:
                 f"<h2>Held-out episodes</h2><p>Step {errors['step']:,}: {escape(verdict.describe(errors, False))}.</p>"
             )
             scores = [[label, f"{errors[key]:.3g}"] for key, label in verdict.LABELS.items() if key in errors]
-            scores += [
-                [f"error over a chunk, with {c['name']}", f"{c['chunk_error']:.3g}"] for c in errors.get("changes", [])
-            ]
+            for change in errors.get("changes", []):
+                scores.append(
+                    [f"error over a chunk, with {verdict.label_of(change['name'])}", f"{change['chunk_error']:.3g}"]
+                )
             parts.append(page.table([["score", "value"], *scores]) + "<br>")
             parts += [
                 page.table(rows) + "<br>" for rows in (verdict.joint_table(errors), verdict.task_table(errors)) if rows
@@ -120,9 +123,12 @@ class Report:
         parts = [_picture("What the policy sees", pictures.contact_sheet(self._dataset))]
         if is_finished:
             looks = by_camera(saliency.where_it_looks(model, self._split, pictures.SHEET_IMAGES))
-            parts.append(_picture("Where it looks", looks, "The glow marks the pixels that sway its actions most."))
-            caption = "All the training episodes' first frames in one. Record more where things may lie, but never did."
-            parts.append(_picture("Where things lay", by_camera(saliency.where_objects_lay(self._split)), caption))
+            parts.append(_picture("Where it looks", looks, "The highlighted pixels affect its actions the most."))
+            caption = (
+                "The first images of all training episodes, overlaid. Record episodes with objects in the empty areas."
+            )
+            overlay = by_camera(saliency.where_objects_lay(self._split))
+            parts.append(_picture("Where the objects were", overlay, caption))
         return parts
 
     def _rollouts(self) -> str:

@@ -29,7 +29,7 @@ from vqtrain.video_writer import VideoWriter
 
 RESULTS = "eval.json"
 VIDEOS = "videos"
-# Rounding depends on a batch's size, and contact physics magnifies it. So a seed always runs at the same place in a
+# Rounding depends on a batch's size, and contact physics magnifies it. So a seed always runs at the same index in a
 # batch of the same size, however many episodes or ranks there are.
 _BATCH_SIZE = 10
 
@@ -39,7 +39,7 @@ class Rollout:
     seed: int
     success: bool | None = None  # None where the environment does not say
     rewards: list[float] = field(default_factory=list)
-    outcome: str | None = None  # the environment's own word for how it ended
+    outcome: str | None = None  # the environment's description of how it ended
     info: dict[str, float] = field(default_factory=dict)  # the last value of each number that the environment gave
     video: bytes | None = None
     status_times: status_scores.StatusTimes | None = None  # None for a policy without a status
@@ -64,10 +64,11 @@ class _Episode:
     def __init__(self, environment: Environment, env: gymnasium.Env[Any, Any], seed: int, fps: float | None) -> None:
         self.environment = environment
         self.env = env
-        self.episode = Rollout(seed)
+        self.rollout = Rollout(seed)
         self.is_over = False
         self.observation = environment.observe(env.reset(seed=seed)[0], seed)
-        self._n_steps = self._n_after = 0
+        self._n_steps = 0
+        self._n_after = 0  # control steps left to run after a success
         self.video = VideoWriter(fps) if fps and env.render_mode == "rgb_array" else None
         self._record_frame()
 
@@ -76,38 +77,38 @@ class _Episode:
             if self.video:
                 self.video.add(np.asarray(self.env.render()))
         except gymnasium.error.Error as error:
-            console.warn(f"Rollouts are not filmed: {error}")
+            console.warn(f"Rollout videos cannot be recorded: {error}")
             self.video = None
 
     def step(self, action: np.ndarray, status: Status, is_watched: bool) -> None:
-        """`is_watched` is whether the policy will look at the frames that follow."""
+        """`is_watched` is whether the policy will use the next images."""
         if status.progress is not None:
-            self.episode.status_times = self.episode.status_times or status_scores.StatusTimes(
+            self.rollout.status_times = self.rollout.status_times or status_scores.StatusTimes(
                 self.environment.features.fps or 10, self.environment.config.seconds_after_success
             )
-            self.episode.status_times.note(self._n_steps, status)
+            self.rollout.status_times.note(self._n_steps, status)
         self._n_steps += 1
         if hasattr(arm := self.env.unwrapped, "is_watched"):
             arm.is_watched = is_watched
         space: Any = self.env.action_space
         bounded = action.reshape(space.shape).clip(space.low, space.high).astype(space.dtype)
         observation, reward, terminated, truncated, info = self.env.step(bounded)
-        self.observation = self.environment.observe(observation, self.episode.seed)
-        episode = self.episode
+        self.observation = self.environment.observe(observation, self.rollout.seed)
+        rollout = self.rollout
         if self._n_after:
             self._n_after -= 1
             self.is_over = not self._n_after or bool(status.is_finished)
             return
-        episode.rewards.append(float(reward))
-        episode.info |= _numbers_in(info)
+        rollout.rewards.append(float(reward))
+        rollout.info |= _numbers_in(info)
         if (success := info.get("is_success", info.get("success"))) is not None:
-            episode.success = bool(episode.success or success)
+            rollout.success = bool(rollout.success or success)
         self._record_frame()
         if terminated or truncated:
-            episode.outcome = info["outcome"] if isinstance(info.get("outcome"), str) else None
-            episode.video = self.video.finish() if self.video else None
-            # The simulated arms can go on, which gives the policy time to end its task.
-            goes_on = episode.success and episode.status_times and not status.is_finished and hasattr(arm, "is_watched")
+            rollout.outcome = info["outcome"] if isinstance(info.get("outcome"), str) else None
+            rollout.video = self.video.finish() if self.video else None
+            # The simulated arms can continue after a success, which gives the policy time to finish its task.
+            goes_on = rollout.success and rollout.status_times and not status.is_finished and hasattr(arm, "is_watched")
             seconds = self.environment.config.seconds_after_success + 1
             self._n_after = round(seconds * (self.environment.features.fps or 10)) + 1 if goes_on else 0
             self.is_over = not self._n_after
@@ -127,23 +128,22 @@ def roll_out(
     runner = Runner(spec, TorchNetwork(model), console.warn, replace(options or Options(), trusts_readings=True))
     for seeds in groups:
         with contextlib.ExitStack() as open_envs:
-            slots = {}
+            by_slot = {}
             for seed in seeds:
                 env = open_envs.enter_context(environment.make(seed in filmed))
-                slots[seed % _BATCH_SIZE] = _Episode(
-                    environment, env, seed, (model.features.fps or 10) if seed in filmed else None
-                )
+                video_fps = (model.features.fps or 10) if seed in filmed else None
+                by_slot[seed % _BATCH_SIZE] = _Episode(environment, env, seed, video_fps)
             runner.reset(seed=seeds.start - seeds.start % _BATCH_SIZE)
             batch: list[dict[str, Any]] = []
-            while running := {place: slot for place, slot in slots.items() if not slot.is_over}:
+            while running := {slot: episode for slot, episode in by_slot.items() if not episode.is_over}:
                 if should_stop():
                     return episodes
-                # An empty place keeps its last state. It gets live images, or it would seem to have a frozen camera.
+                # An empty slot keeps its last state. It gets live images, or it would seem to have a frozen camera.
                 live = running[min(running)].observation
                 images = {camera.key: live[camera.key] for camera in model.features.cameras}
                 batch = [
-                    running[place].observation if place in running else last | images
-                    for place, last in enumerate(batch or [live] * _BATCH_SIZE)
+                    running[slot].observation if slot in running else last | images
+                    for slot, last in enumerate(batch or [live] * _BATCH_SIZE)
                 ]
                 stacked: dict[str, Any] = {
                     key: np.stack([seen[key] for seen in batch]) for key in model.features.input_keys
@@ -151,14 +151,14 @@ def roll_out(
                 stacked[TASK] = [seen[TASK] for seen in batch]
                 with our_errors():
                     actions = runner.act(read_observation(stacked, spec))
-                for place, slot in running.items():
-                    slot.step(actions[place], runner.statuses[place], is_watched=runner.needs_images)
-        episodes += [slot.episode for slot in slots.values()]
+                for slot, episode in running.items():
+                    episode.step(actions[slot], runner.statuses[slot], is_watched=runner.needs_images)
+        episodes += [episode.rollout for episode in by_slot.values()]
         show(len(episodes))
     if runner.n_waits:
         console.warn(
-            f"With a delay of {runner.options.delay} ticks, the robot ran out of actions and had to wait, which this "
-            "score leaves out. Train with a longer --policy.action_chunk_size."
+            f"With a delay of {runner.options.delay} control steps, the robot ran out of actions and had to wait, "
+            "which this score leaves out. Train with a longer --policy.action_chunk_size."
         )
     return episodes
 
@@ -167,7 +167,7 @@ def score(episodes: list[Rollout]) -> dict[str, Any]:
     episodes = sorted(episodes, key=lambda episode: episode.seed)
     successes = sum(bool(episode.success) for episode in episodes)
     n = len(episodes)
-    is_told = any(episode.success is not None for episode in episodes)
+    is_success_known = any(episode.success is not None for episode in episodes)
     info_names = sorted({name for episode in episodes for name in episode.info})
     rows = [
         {
@@ -183,14 +183,14 @@ def score(episodes: list[Rollout]) -> dict[str, Any]:
     ]
     return {
         "n_episodes": n,
-        "success_rate": successes / n if is_told else None,
-        "success_interval": wilson_interval(successes, n) if is_told else None,
+        "success_rate": successes / n if is_success_known else None,
+        "success_interval": wilson_interval(successes, n) if is_success_known else None,
         "mean_max_reward": sum(max(episode.rewards) for episode in episodes) / n,
         "mean_final_reward": sum(episode.rewards[-1] for episode in episodes) / n,
         "mean_info": {name: mean(e.info[name] for e in episodes if name in e.info) for name in info_names},
         "episodes": rows,
     } | status_scores.score(
-        [(e.success, len(e.rewards), e.status_times) for e in episodes if e.status_times and is_told]
+        [(e.success, len(e.rewards), e.status_times) for e in episodes if e.status_times and is_success_known]
     )
 
 
@@ -218,11 +218,11 @@ def write_results(folder: Path, results: dict[str, Any], episodes: list[Rollout]
 
 
 def _replace_unless_open(path: Path, content: bytes) -> bool:
-    """Windows replaces no file that another program has open, such as a video in a player."""
+    """Windows cannot replace a file that another program has open, such as a video in a player."""
     try:
         replace_file(path, content)
     except PermissionError as error:
-        if error.filename2 is None:  # It was the writing that failed, and not the renaming.
+        if error.filename2 is None:  # The write failed, not the rename.
             raise
         console.warn(f"{path} is open in another program, so it still shows an earlier evaluation.")
         return False

@@ -1,4 +1,4 @@
-"""Pictures that show a person what to record more of: where the policy looks, and where things have lain."""
+"""Images that show what to record more of: where the policy looks, and where the objects were."""
 
 import numpy as np
 import torch
@@ -17,48 +17,49 @@ _AROUND = 21  # pixels
 _GLOW = torch.tensor([0, 255, 255.0])
 
 
-def influence(model: VQBeT, split: Split, rows: NDArray[np.int64]) -> list[torch.Tensor]:
-    """Per camera (B, H, W): how much the chunk at each row owes to what stands out at each place."""
-    seen = split.dataset.windows(rows, model.config).observation
+def influence(model: VQBeT, split: Split, timesteps: NDArray[np.int64]) -> list[torch.Tensor]:
+    """Per camera, a saliency map (B, H, W): how much the detail at each pixel affects each timestep's chunk."""
+    seen = split.dataset.windows(timesteps, model.config).observation
     pixels = [stack.float().requires_grad_() for stack in seen.images]
-    even_noise = torch.full((len(rows), model.config.vqvae_n_layers, model.config.vqvae_n_embed), 0.5)
+    even_noise = torch.full((len(timesteps), model.config.vqvae_n_layers, model.config.vqvae_n_embed), 0.5)
     with torch.enable_grad():
         chunks = model.predict_chunk(seen._replace(images=[stack.clone() for stack in pixels]), even_noise)
         scaled = model.targets.scaler(chunks).mean(dim=1).cpu()
     directions = torch.randn(_DIRECTIONS, *scaled.shape, generator=torch.Generator().manual_seed(0))
-    slopes = [
+    gradients = [
         torch.autograd.grad(scaled, pixels, direction, retain_graph=True, materialize_grads=True)
         for direction in directions
     ]
-    sways = []
-    for stack, own in zip(seen.images, zip(*slopes, strict=True), strict=True):
-        pictures = as_pictures(stack[:, -1].numpy())
-        # A slope alone would light up a bare table, where the policy would notice a thing but sees none.
-        detail = pictures - F.avg_pool2d(pictures, _AROUND, 1, _AROUND // 2, count_include_pad=False)
-        shares = (torch.stack(own)[:, :, -1].movedim(-1, -3) * detail).sum(dim=2)
-        sways.append(F.avg_pool2d(F.avg_pool2d(shares, 7, 1, 3).square(), 5, 1, 2).sum(dim=0).sqrt())
-    return sways
+    maps = []
+    for stack, camera_gradients in zip(seen.images, zip(*gradients, strict=True), strict=True):
+        images = as_pictures(stack[:, -1].numpy())
+        # The gradient alone would highlight an empty table, where the policy would notice an object but sees none.
+        detail = images - F.avg_pool2d(images, _AROUND, 1, _AROUND // 2, count_include_pad=False)
+        shares = (torch.stack(camera_gradients)[:, :, -1].movedim(-1, -3) * detail).sum(dim=2)
+        maps.append(F.avg_pool2d(F.avg_pool2d(shares, 7, 1, 3).square(), 5, 1, 2).sum(dim=0).sqrt())
+    return maps
 
 
-def where_it_looks(model: VQBeT, split: Split, n_frames: int) -> list[Images]:
-    """Per camera, frames from across one episode, dimmed, and glowing where they sway the policy."""
+def where_it_looks(model: VQBeT, split: Split, n_images: int) -> list[Images]:
+    """Per camera, dimmed images from across one episode, with the saliency highlighted."""
     span = split.dataset.episodes[(split.held_out or split.training)[0]]
-    rows = np.linspace(span[0], span[-1], n_frames, endpoint=False, dtype=int)
+    timesteps = np.linspace(span[0], span[-1], n_images, endpoint=False, dtype=int)
     strips = []
-    for images, saliency in zip(split.dataset.images_at(rows), influence(model, split, rows), strict=True):
+    for images, saliency in zip(split.dataset.images_at(timesteps), influence(model, split, timesteps), strict=True):
         glow = (saliency / saliency.amax(dim=(1, 2), keepdim=True).clamp(min=1e-30))[..., None] ** 2
         strips.append(torch.lerp(0.7 * torch.from_numpy(images), _GLOW, 0.8 * glow).byte().numpy())
     return strips
 
 
 def where_objects_lay(split: Split) -> list[Images]:
-    """Per camera, the training episodes' first frames as one: each pixel is from the one that differs most there."""
+    """Per camera, an overlay of the training episodes' first images. Each pixel is from the one that differs most."""
     starts = np.array([split.dataset.episodes[episode].start for episode in split.training])
     overlays = []
     for images in split.dataset.images_at(starts[:: len(starts) // _MOST_STARTS + 1]):
         usual = as_pictures(np.median(images, axis=0).astype(np.uint8))
         overlay = usual
-        for picture in (relit(as_pictures(image), usual) for image in images):
-            overlay = torch.where(difference(picture, usual) > difference(overlay, usual), picture, overlay)
+        for image in images:
+            candidate = relit(as_pictures(image), usual)
+            overlay = torch.where(difference(candidate, usual) > difference(overlay, usual), candidate, overlay)
         overlays.append(overlay.clamp(0, 255).byte().permute(1, 2, 0).numpy()[None])
     return overlays

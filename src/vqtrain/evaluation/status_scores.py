@@ -16,10 +16,10 @@ _LABELS = {
 
 @dataclass
 class StatusTimes:
-    """The first ticks at which an episode was called finished and lost."""
+    """The first control steps at which an episode was called finished and lost."""
 
     fps: float
-    seconds_after_success: float = 0  # for which the demonstrations go on
+    seconds_after_success: float = 0  # how long the demonstrations continue after a success
     finished_at: int | None = None
     lost_at: int | None = None
 
@@ -31,21 +31,24 @@ class StatusTimes:
 
 
 def score(episodes: list[tuple[bool | None, int, StatusTimes]]) -> dict[str, Any]:
-    """Of each episode: its success, its length and its course."""
-    successes, failures = ([(n, c) for success, n, c in episodes if bool(success) == own] for own in (True, False))
+    """Each episode is given as its success, its length and its status times."""
+    successes = [(length, times) for success, length, times in episodes if success]
+    failures = [(length, times) for success, length, times in episodes if not success]
     calls = {
         "successes_called_finished": [
-            c.finished_at is not None and abs((c.finished_at - n) / c.fps - c.seconds_after_success) <= 1
-            for n, c in successes
+            times.finished_at is not None
+            and abs((times.finished_at - length) / times.fps - times.seconds_after_success) <= 1
+            for length, times in successes
         ],
-        "successes_called_lost": [c.lost_at is not None and c.lost_at < n for n, c in successes],
-        "failures_called_finished": [c.finished_at is not None for _, c in failures],
-        "failures_called_lost": [c.lost_at is not None for _, c in failures],
+        "successes_called_lost": [times.lost_at is not None and times.lost_at < length for length, times in successes],
+        "failures_called_finished": [times.finished_at is not None for _, times in failures],
+        "failures_called_lost": [times.lost_at is not None for _, times in failures],
     }
-    early = [c.lost_at / n for n, c in failures if c.lost_at is not None]
-    return {name: mean(map(float, own)) for name, own in calls.items() if own} | (
-        {"lost_after": median(early)} if early else {}
-    )
+    scores = {name: mean(map(float, flags)) for name, flags in calls.items() if flags}
+    lost_after = [times.lost_at / length for length, times in failures if times.lost_at is not None]
+    if lost_after:
+        scores["lost_after"] = median(lost_after)
+    return scores
 
 
 def describe(scores: dict[str, Any]) -> str:

@@ -29,7 +29,7 @@ _TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no
 
 
 def _newest(run: Path) -> dict[str, Any]:
-    """What a trial of the run's newest checkpoint is stored with."""
+    """The fields that tie a trial to the run's newest checkpoint."""
     step = max(checkpoints.saved_steps(run), default=0)
     return {"step": step, "weights": checkpoints.weights_digest(checkpoints.checkpoint_folder(run, step) / POLICY)}
 
@@ -44,7 +44,7 @@ def tried_steps(run: Path) -> set[int]:
 
 
 def read_trials(run: Path) -> list[bool]:
-    """Those of its newest checkpoint: a run that was trained further, or again, is another policy."""
+    """The trials of the newest checkpoint only: a run that was trained further, or again, is another policy."""
     outcomes = list[bool]()
     newest = _newest(run)
     for number, text in enumerate(_lines(run), 1):
@@ -67,7 +67,9 @@ def _append(run: Path, line: dict[str, bool]) -> None:
     with writing_to(run):
         is_cut = (run / TRIALS).exists() and not (run / TRIALS).read_bytes().endswith(b"\n")
         with (run / TRIALS).open("a") as file:
-            file.write("\n" * is_cut + json.dumps({"time": time.strftime("%FT%T")} | _newest(run) | line) + "\n")
+            if is_cut:
+                file.write("\n")
+            file.write(json.dumps({"time": time.strftime("%FT%T")} | _newest(run) | line) + "\n")
         flush(run / TRIALS)
 
 
@@ -85,12 +87,12 @@ def _answers() -> Iterator[str]:
 
 def summary(runs: list[Path]) -> list[str]:
     outcomes = {str(run): read_trials(run) for run in runs}
-    rates = [f"{name}: {chance.rate_in_words(own)} trials" for name, own in outcomes.items() if own]
+    rates = [f"{name}: {chance.rate_in_words(results)} trials" for name, results in outcomes.items() if results]
     return rates + [difference["text"] for difference in chance.differences(outcomes)]
 
 
 def section_for(run: Path) -> str:
-    """For a run's report, which a line that cannot be read must not hold up."""
+    """The trials section of a run's report. An unreadable line must not stop the report."""
     try:
         return as_html(summary([run]))
     except UsageError as error:
@@ -99,7 +101,8 @@ def section_for(run: Path) -> str:
 
 def as_html(lines: list[str]) -> str:
     body = "".join(f"<p>{escape(line)}</p>" for line in lines)
-    return f'<section id="trials">{"<h2>Trials on the robot</h2>" * bool(lines)}{body}</section>'
+    heading = "<h2>Trials on the robot</h2>" if lines else ""
+    return f'<section id="trials">{heading}{body}</section>'
 
 
 def _update_report(run: Path, lines: list[str]) -> None:
@@ -112,14 +115,15 @@ def _update_report(run: Path, lines: list[str]) -> None:
 def run_trials(runs: list[Path]) -> None:
     if not runs or len({run.resolve() for run in runs}) < len(runs):
         raise UsageError("Name each run once: vqtrain trials RUN [RUN...]")
-    for run in (run for run in runs if not checkpoints.saved_steps(run)):
-        raise UsageError(f"{run} is not a run with a checkpoint. Name the folder that was its --output_dir.")
-    console.say("Lay out the scene first, and only then look which policy is next.")
+    for run in runs:
+        if not checkpoints.saved_steps(run):
+            raise UsageError(f"{run} is not a run with a checkpoint. Name the folder that was its --output_dir.")
+    console.say("Set up the scene first, and only then check which policy is next.")
     done: list[Path] = []
     answers = _answers()
     try:
         while True:
-            # One of those that are behind, so that the order is balanced and yet cannot be foreseen.
+            # Choose among the runs with the fewest trials, so that the order is balanced but unpredictable.
             counts = {run: len(read_trials(run)) for run in runs}
             run = random.choice([run for run in runs if counts[run] == min(counts.values())])
             console.say(f"Trial {counts[run] + 1}: run {console.one_line(str(run))}  [{_KEYS}]")

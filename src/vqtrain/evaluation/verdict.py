@@ -14,29 +14,37 @@ LABELS = {
     "lookup_heading": "the same, of a lookup that sees only the joints",
     "drift": "drift",
     "chunk_error": "error over a chunk",
-    "pushed_error": "the same, pushed off the path",
+    "pushed_error": "the same, with the state perturbed",
     "training_chunk_error": "the same, on training episodes",
     "held_out_relative_error": "error of the executed actions",
     "new_error": "error over a chunk, on new or corrected episodes",
     "old_error": "the same, on the others",
-    "dry_run_stalls": "share of dry runs that stall",
+    "dry_run_stalls": "share of offline replays that stall",
     "dry_run_runaways": "share that run away",
+}
+# How some stored names of baselines and scene changes are shown.
+_DISPLAY_NAMES = {
+    "mean_action": "mean action",
+    "staying": "hold still",
+    "moving_on": "constant velocity",
+    "other light": "different lighting",
+    "added things": "added objects",
 }
 _MOST_RUNAWAYS = 0.25
 _MOST_STALLS = 0.5
 _MOST_DRIFT = 0.6
 # Each of these is a multiple of the error over a chunk.
 _BRITTLE_ABOVE = 4
-_SEEING_ABOVE = 1.1
+_USES_CAMERA_ABOVE = 1.1
 _MEMORIZING_BELOW = 0.7
-_TROUBLED_ABOVE = 1.4
+_NOT_ROBUST_ABOVE = 1.4
 _FOLLOWS_TASK_ABOVE = 1.2
 _NEGLIGIBLE_ERROR = 0.01
-# Against the lookup's heading. A sound policy can trail it, by taking another good route than the person did.
+# Relative to the lookup's heading. A good policy can score lower, by taking another valid route than the person did.
 _LEAST_LEAD = 0.05
 _MOST_LAG = 0.1
 _NO_BETTER = 0.95
-# A fine-tune is worse if its error, or else its drift, grows by this factor. Few held-out rows make less of it noise.
+# A fine-tune is worse if its error, or else its drift, grows by this factor. With little held-out data, less is noise.
 _WORSE_ERROR = 1.6
 _WORSE_DRIFT = 1.25
 _CAVEAT = (
@@ -50,24 +58,28 @@ class Remark(NamedTuple):
     is_warning: bool = False
 
 
+def label_of(name: str) -> str:
+    return _DISPLAY_NAMES.get(name, name)
+
+
 def judge(errors: Line, start: Line | None = None) -> list[Remark]:
     """Warnings first. `start` holds the scores of the policy that a fine-tune began with."""
     if "joints" not in errors:
         return [*_change(errors, start), Remark("Nothing was scored on held-out episodes, so there is no more to say.")]
-    checks = (_learning, _replay, _cameras, _rooms, _task_following, _what_helps)
+    checks = (_learning, _replay, _cameras, _scene_changes, _task_following, _what_helps)
     remarks = [*(remark for check in checks for remark in check(errors)), *_change(errors, start)]
     return [*sorted(remarks, key=lambda remark: not remark.is_warning), Remark(_CAVEAT)]
 
 
 def judge_run(lines: list[Line]) -> list[Remark]:
-    """By the newest offline scores among a run's metrics, or else its newest rollouts."""
+    """Judge by the newest offline scores among a run's metrics, or else by its newest rollouts."""
     scored = [line for line in lines if "joints" in line] or [line for line in lines if "success_rate" in line]
     start = scored[0] if scored and scored[0]["step"] == 0 < scored[-1]["step"] else None
     return judge(scored[-1] if scored else {}, start)
 
 
 def _factor(error: float, usual: float) -> float:
-    """How many times as large. Twice next to nothing is still next to nothing."""
+    """The ratio of two errors. Both have a floor, because a multiple of a negligible error is still negligible."""
     return max(error, _NEGLIGIBLE_ERROR) / max(usual, _NEGLIGIBLE_ERROR)
 
 
@@ -76,13 +88,13 @@ def _lacks_episodes(errors: Line) -> bool:
 
 
 def _remedy(errors: Line) -> str:
-    """One and the same for every remark, so that they never contradict each other."""
+    """Every remark uses the same remedy, so that they never contradict each other."""
     return "Record more episodes, or corrections." if _lacks_episodes(errors) else "Train for more --steps."
 
 
 def _learning(errors: Line) -> list[Remark]:
     remedy = f"{_remedy(errors)} Look at the data with `vqtrain check`."
-    # Most joints, and not their mean: a gripper alone is easy, and would hide an arm that has learned nothing.
+    # Use the median over joints, not the mean: a gripper is easy, and would hide an arm that has learned nothing.
     shares = [
         joint["policy"] / joint["mean_action"]
         for joint in errors["joints"]
@@ -90,18 +102,25 @@ def _learning(errors: Line) -> list[Remark]:
     ]
     ratios = [joint["policy"] / joint["staying"] for joint in errors["joints"] if joint["staying"]]
     lead = errors.get("heading", 0) - errors.get("lookup_heading", 0)
-    # A person's timing can spoil an error taken tick by tick, even of a policy that knows the way.
-    knows_the_way = lead > _LEAST_LEAD
-    if max(errors["held_out_relative_error"], float(np.median(shares or [0]))) >= _NO_BETTER and not knows_the_way:
+    # A person's timing can inflate the per-step error, even for a policy that moves in the right direction.
+    has_right_direction = lead > _LEAST_LEAD
+    if (
+        max(errors["held_out_relative_error"], float(np.median(shares or [0]))) >= _NO_BETTER
+        and not has_right_direction
+    ):
         return [Remark(f"The policy is no better than always taking the mean action. {remedy}", True)]
-    if ratios and np.median(ratios) >= 1 and not knows_the_way:
-        return [Remark(f"The policy is no better than staying at the current state. {remedy}", True)]
+    if ratios and np.median(ratios) >= 1 and not has_right_direction:
+        return [Remark(f"The policy is no better than holding still. {remedy}", True)]
     if lead < -_MOST_LAG:
-        return [Remark(f"It heads the right way less often than a lookup that sees only the joints. {remedy}", True)]
+        return [
+            Remark(
+                f"It moves in the right direction less often than a lookup that sees only the joints. {remedy}", True
+            )
+        ]
     if (factor := _factor(errors.get("pushed_error", 0), errors.get("chunk_error", 0))) > _BRITTLE_ABOVE:
         text = (
-            f"The policy does not find its way back: a small push off the demonstration makes its error {factor:.0f} "
-            f"times as large. Its low error flatters it. {_remedy(errors)}"
+            f"The policy does not recover: a small perturbation of the state makes its error {factor:.0f} times as "
+            f"large, so its low error is misleading. {_remedy(errors)}"
         )
         return [Remark(text, True)]
     return []
@@ -109,51 +128,62 @@ def _learning(errors: Line) -> list[Remark]:
 
 def _replay(errors: Line) -> list[Remark]:
     if "dry_run_stalls" not in errors:
-        return [Remark("The state follows too few of the actions, so there was no dry run to find stalls or runaways.")]
+        text = "The state follows too few of the actions, so there was no offline replay to find stalls or runaways."
+        return [Remark(text)]
     stalls = errors["dry_run_stalls"]
     runaways = errors["dry_run_runaways"]
     remarks = []
     if runaways > _MOST_RUNAWAYS:
-        text = f"On its own actions, it runs away from the demonstrated range in {runaways:.0%} of dry runs."
+        text = f"On its own actions, it runs away from the demonstrated range in {runaways:.0%} of offline replays."
         remarks.append(Remark(f"{text} Do not put it on a robot. {_remedy(errors)}", True))
     elif errors["dry_run_departure"] > _MOST_DRIFT:
         text = "On its own actions, it strays far from the demonstrations."
-        remarks.append(Remark(f"{text} That is no fault if the task has many routes. {_remedy(errors)}", True))
+        remarks.append(Remark(f"{text} That is fine if the task has many routes. {_remedy(errors)}", True))
     if stalls > _MOST_STALLS:
-        text = f"On its own actions, it stalls in {stalls:.0%} of dry runs."
+        text = f"On its own actions, it stalls in {stalls:.0%} of offline replays."
         remedy = "Correct it where it stops, or make --policy.action_chunk_size longer than the waits that were kept."
         remarks.append(Remark(f"{text} {remedy}", True))
-    if remarks or not (stalls or runaways):
-        return remarks or [Remark("In dry runs on its own actions, it neither stalls nor runs away.")]
-    return [Remark(f"In dry runs on its own actions, {stalls:.0%} stall and {runaways:.0%} run away: watch for that.")]
+    if remarks:
+        return remarks
+    if stalls or runaways:
+        return [Remark(f"In offline replays, {stalls:.0%} stall and {runaways:.0%} run away: watch for that.")]
+    return [Remark("In offline replays on its own actions, it neither stalls nor runs away.")]
 
 
 def _cameras(errors: Line) -> list[Remark]:
     factors = {c["name"]: _factor(c["shuffled_error"], errors["chunk_error"]) for c in errors.get("cameras", [])}
-    is_blind = all(factor < _SEEING_ABOVE for factor in factors.values())
+    is_blind = all(factor < _USES_CAMERA_ABOVE for factor in factors.values())
     advice = (
         "If the scene differs between episodes, it will miss: check that objects show, or raise --policy.image_size."
         if is_blind
         else "Leaving it out of --dataset.camera_keys would save time."
     )
-    return [
-        Remark(f"It uses {name}: another episode's frames make its error {factor:.1f} times as large.")
-        if factor >= _SEEING_ABOVE
-        else Remark(f"It hardly uses {name}: another episode's frames serve about as well. {advice}", is_blind)
-        for name, factor in factors.items()
-    ]
+    remarks = []
+    for name, factor in factors.items():
+        if factor >= _USES_CAMERA_ABOVE:
+            remarks.append(
+                Remark(f"It uses {name}: another episode's images make its error {factor:.1f} times as large.")
+            )
+        else:
+            text = f"It hardly uses {name}: another episode's images work about as well."
+            remarks.append(Remark(f"{text} {advice}", is_blind))
+    return remarks
 
 
-def _rooms(errors: Line) -> list[Remark]:
-    factors = {c["name"]: _factor(c["chunk_error"], errors["chunk_error"]) for c in errors.get("changes", [])}
-
-    def listed(is_troubled: bool) -> str:
-        return ", ".join(f"{name} ({f:.1f})" for name, f in factors.items() if (f > _TROUBLED_ABOVE) == is_troubled)
-
-    remedy = "Keep those as they were recorded, or record episodes with them changed, and use the default encoder."
-    remarks = [Remark(f"It cannot bear, with its error so many times as large: {listed(True)}. {remedy}", True)]
-    remarks.append(Remark(f"It bears, with its error so many times as large: {listed(False)}."))
-    return [remark for remark in remarks if listed(remark.is_warning)]
+def _scene_changes(errors: Line) -> list[Remark]:
+    harmful: list[str] = []
+    harmless: list[str] = []
+    for change in errors.get("changes", []):
+        factor = _factor(change["chunk_error"], errors["chunk_error"])
+        group = harmful if factor > _NOT_ROBUST_ABOVE else harmless
+        group.append(f"{label_of(change['name'])} ({factor:.1f} times the error)")
+    remarks = []
+    if harmful:
+        remedy = "Keep those as they were recorded, or record episodes with them changed, and use the default encoder."
+        remarks.append(Remark(f"It is not robust to {', '.join(harmful)}. {remedy}", True))
+    if harmless:
+        remarks.append(Remark(f"It is robust to {', '.join(harmless)}."))
+    return remarks
 
 
 def _task_following(errors: Line) -> list[Remark]:
@@ -162,9 +192,9 @@ def _task_following(errors: Line) -> list[Remark]:
     factor = _factor(errors["wrong_task_start_error"], errors["start_error"])
     evidence = f"at an episode's start, another task's sentence makes its error {factor:.1f} times as large."
     if factor >= _FOLLOWS_TASK_ABOVE:
-        return [Remark(f"It heeds its task: {evidence}")]
+        return [Remark(f"It follows its task: {evidence}")]
     remedy = "Unless the scene alone tells the task, it will do the wrong one: record more of each, in the same scenes."
-    return [Remark(f"It hardly heeds its task: {evidence} {remedy}", True)]
+    return [Remark(f"It hardly follows its task: {evidence} {remedy}", True)]
 
 
 def _what_helps(errors: Line) -> list[Remark]:
@@ -174,7 +204,7 @@ def _what_helps(errors: Line) -> list[Remark]:
     new = errors["chunk_error"]
     text = f"Its error is {known:.1%} on the episodes that it trained on and {new:.1%} on new ones, so"
     if _lacks_episodes(errors):
-        return [Remark(f"{text} more episodes would help more than more steps. Vary where things lie.")]
+        return [Remark(f"{text} more episodes would help more than more steps. Vary the positions of the objects.")]
     return [Remark(f"{text} it is not short of episodes like these. If it fails, try twice the --steps.")]
 
 
@@ -186,11 +216,11 @@ def _change(errors: Line, start: Line | None) -> list[Remark]:
         change = f"success went from {start['success_rate']:.0%} to {errors['success_rate']:.0%}"
     elif "new_error" in start and "new_error" in errors:
         is_worse = any(errors[k] > _WORSE_ERROR * start[k] + 0.05 for k in ("new_error", "old_error") if k in start)
-        change = f"its error on held-out new rows went from {start['new_error']:.3g} to {errors['new_error']:.3g}"
+        change = f"its error on new held-out data went from {start['new_error']:.3g} to {errors['new_error']:.3g}"
         if "old_error" in start:
             change += f", and on the rest from {start['old_error']:.3g} to {errors['old_error']:.3g}"
     elif "drift" in start and "drift" in errors:
-        # A policy that has learned to recover keeps less closely to the old paths, so a small rise means nothing.
+        # A policy that has learned to recover follows the old paths less closely, so a small rise means nothing.
         is_worse = errors["drift"] > _WORSE_DRIFT * start["drift"] + 0.05
         change = f"drift went from {start['drift']:.3g} to {errors['drift']:.3g}"
     else:
@@ -208,12 +238,14 @@ def as_text(remarks: list[Remark]) -> str:
 
 
 def joint_table(errors: Line) -> list[list[str]]:
-    guesses = [guess for guess in ("policy", "mean_action", "staying", "moving_on") if guess in errors["joints"][0]]
+    predictors = [
+        predictor for predictor in ("policy", "mean_action", "staying", "moving_on") if predictor in errors["joints"][0]
+    ]
     rows = [
-        [joint["name"], *("-" if joint[guess] is None else f"{joint[guess]:.4g}" for guess in guesses)]
+        [joint["name"], *("-" if joint[predictor] is None else f"{joint[predictor]:.4g}" for predictor in predictors)]
         for joint in errors["joints"]
     ]
-    return [["joint", *(guess.replace("_", " ") for guess in guesses)], *rows]
+    return [["joint", *map(label_of, predictors)], *rows]
 
 
 def task_table(errors: Line) -> list[list[str]]:

@@ -1,1 +1,1 @@
-"""Handing a policy on: to LeRobot, to ONNX, to the Hub."""
+"""Exporting a policy: to LeRobot, to ONNX, and to the Hub."""

@@ -55,24 +55,24 @@ def run_export(config: ExportConfig) -> Path:
         raise UsageError(
             "In ONNX, force and hold_still are arguments of OnnxPolicy. Drop the flags, and pass them there."
         )
-    # Written aside, so that a failed export leaves nothing that looks like a policy.
-    aside = output / f".export{PARTIAL}"
+    # Written to a temporary folder, so that a failed export leaves nothing that looks like a policy.
+    staging = output / f".export{PARTIAL}"
     with writing_to(output):
-        _remove_killed_export(aside)
+        _remove_killed_export(staging)
         if output.exists() and os.listdir(output):
             raise UsageError(f"{output} is not empty. Choose a new --output_dir.")
         try:
-            aside.mkdir(parents=True, exist_ok=True)
+            staging.mkdir(parents=True, exist_ok=True)
             write = _for_lerobot if config.format == "lerobot" else _for_onnx
-            message = write(aside, model, config, output)
-            names = os.listdir(aside)
-            replace_file(aside / _MOVING, json_bytes({"names": names}))
+            message = write(staging, model, config, output)
+            names = os.listdir(staging)
+            replace_file(staging / _MOVING, json_bytes({"names": names}))
             for name in names:
-                rename(aside / name, output / name, patience=30)
-            (aside / _MOVING).unlink()
+                rename(staging / name, output / name, patience=30)
+            (staging / _MOVING).unlink()
         finally:
             with contextlib.suppress(OSError):
-                _remove_killed_export(aside)
+                _remove_killed_export(staging)
     console.say(message)
     if not is_guarded:
         console.warn("This export has no guards, as asked. Keep it off a real robot.")
@@ -82,10 +82,11 @@ def run_export(config: ExportConfig) -> Path:
     return output
 
 
-def _remove_killed_export(aside: Path) -> None:
-    """With any of its files that it had already moved into place."""
-    moved = read_json(aside / _MOVING)["names"] if (aside / _MOVING).exists() else []
-    for path in [*(own for own in aside.parent.glob("*") if own.name in moved), aside]:
+def _remove_killed_export(staging: Path) -> None:
+    """Remove an unfinished export, including the files that it had already moved into place."""
+    moved = read_json(staging / _MOVING)["names"] if (staging / _MOVING).exists() else []
+    moved_paths = [path for path in staging.parent.glob("*") if path.name in moved]
+    for path in [*moved_paths, staging]:
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
@@ -107,7 +108,7 @@ def _for_lerobot(folder: Path, model: VQBeT, config: ExportConfig, output: Path)
     rollout = ["lerobot-rollout", "--strategy.type=base", *flags, *_robot_flags(features)]
     message = (
         f"Wrote {output}. Install vqtrain beside LeRobot to run it.\n"
-        f"{_terms(features)}\nOn a robot, with your own in place of the capitals:\n"
+        f"{_terms(features)}\nOn a robot, with your own values in place of the words in capitals:\n"
         f"  {shell.command(rollout)}"
     )
     if simulator := _pusht_flags(features):
@@ -116,7 +117,7 @@ def _for_lerobot(folder: Path, model: VQBeT, config: ExportConfig, output: Path)
 
 
 def _pusht_flags(features: Features) -> list[str]:
-    """None for a policy that cannot act there."""
+    """Empty for a policy that cannot act in PushT."""
     if (
         len(features.action_names) != 2
         or features.input_keys[0] != "observation.state"
@@ -124,7 +125,7 @@ def _pusht_flags(features: Features) -> list[str]:
     ):
         return []
     if features.input_keys[1:] == ["observation.environment_state"] and features.states[1].width == 16:
-        # LeRobot films its rollouts unless it records them, and cannot film without a camera.
+        # LeRobot renders videos of its rollouts unless it records them, and cannot render without a camera.
         return ["--env.type=pusht", "--env.obs_type=environment_state_agent_pos", "--eval.recording=true"]
     return ["--env.type=pusht"] if features.input_keys[1:] == ["observation.image"] else []
 
@@ -147,8 +148,11 @@ def _robot_flags(features: Features) -> list[str]:
         "--robot.port=PORT",
         "--robot.id=RECORDING_ID",
     ]
-    flags += [f"--task={features.tasks[0]}"] if features.takes_task else []
-    return flags + [f"--robot.cameras={shell.mapping(cameras)}"] * bool(cameras)
+    if features.takes_task:
+        flags.append(f"--task={features.tasks[0]}")
+    if cameras:
+        flags.append(f"--robot.cameras={shell.mapping(cameras)}")
+    return flags
 
 
 def _terms(features: Features) -> str:
@@ -165,5 +169,5 @@ def _for_onnx(folder: Path, model: VQBeT, config: ExportConfig, output: Path) ->
         f"On the same inputs and noise, its actions are within {gap:.2g} of PyTorch's.\n{_terms(model.features)}\n"
         "Copy the whole folder to the robot. There, from within it, and with only onnxruntime and NumPy:\n"
         f"  from {onnx.LOOP} import OnnxPolicy\n  policy = OnnxPolicy('.')\n"
-        "  action = policy.select_action(observation)  # once a tick"
+        "  action = policy.select_action(observation)  # once per control step"
     )

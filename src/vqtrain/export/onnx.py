@@ -23,7 +23,7 @@ DESCRIPTION = "policy.json"
 LOOP = "onnx_policy"
 _NOISE = "noise"
 _HISTORY = "history"
-_OUTPUTS = ["action_chunk", "progress", "strangeness"]
+_OUTPUTS = ["action_chunk", "progress", "strangeness"]  # The last one is the novelty score.
 _TRIALS = 4
 # As a share of each action column's spread.
 _TOLERANCE = 2e-3
@@ -36,29 +36,34 @@ class _Graph(nn.Module):
         self.lowest, self.highest = action_bounds(model)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """From each state (N, S), each camera's frames (N, H, W, 3), noise (G, K), any task (1,) and any history."""
+        """Takes each state (N, S), each camera's images (N, H, W, 3), noise (G, K), any task (1,) and any history."""
         model = self.model
         n_states = len(self.model.features.states)
-        inputs, history = (inputs[:-1], inputs[-1][None]) if model.history else (inputs, None)
-        inputs, task = (inputs[:-1], inputs[-1]) if model.task else (inputs, None)
+        history = None
+        if model.history:
+            history = inputs[-1][None]
+            inputs = inputs[:-1]
+        task = None
+        if model.task:
+            task = inputs[-1]
+            inputs = inputs[:-1]
         states = inputs[:n_states]
         stacks = inputs[n_states:-1]
         noise = inputs[-1]
         state = torch.cat(states, dim=-1) if states else noise.new_zeros(model.config.n_obs_steps, 0)
-        # Resized whatever their size, so that the graph takes any.
+        # Always resized, so that the graph accepts any image size.
         sizes = [camera.resized for camera in model.features.cameras]
         newest = slice(-model.config.n_frames, None)
         encoded = model.encode_images(
             [resampled(stack[newest], size)[None] for stack, size in zip(stacks, sizes, strict=True)]
         )
-        chunk, progress, novelty = (
-            part[0] for part in model.plan(state[None], encoded, task, history, noise[None])[:3]
-        )
+        outputs = model.plan(state[None], encoded, task, history, noise[None])
+        chunk, progress, novelty = (output[0] for output in outputs[:3])
         return torch.minimum(torch.maximum(chunk, self.lowest), self.highest), progress, novelty
 
 
 def _example(model: VQBeT, seed: int) -> list[Tensor]:
-    """Inputs of a usual size: states within their statistics, and frames with shapes in them."""
+    """Typical inputs: states within their statistics, and images with smooth shapes in them."""
     config = model.config
     features = model.features
     generator = torch.Generator().manual_seed(seed)
@@ -89,15 +94,15 @@ def write_onnx(folder: Path, model: VQBeT) -> float:
     """Returns the largest difference from PyTorch, in the dataset's units."""
     runtime = import_extra("onnxruntime", "onnx")
     import_extra("onnxscript", "onnx")
-    own_inputs = [_NOISE]
+    extra_inputs = [_NOISE]
     if model.task:
-        own_inputs.append(TASK)
+        extra_inputs.append(TASK)
     if model.history:
-        own_inputs.append(_HISTORY)
-    if taken := {*own_inputs, *_OUTPUTS, TASK} & set(model.features.input_keys):
+        extra_inputs.append(_HISTORY)
+    if taken := {*extra_inputs, *_OUTPUTS, TASK} & set(model.features.input_keys):
         raise UsageError(f"The graph needs the name {taken.pop()} for itself. Train with --rename_map to free it.")
     graph = _Graph(model).eval()
-    names = [*model.features.input_keys, *own_inputs]
+    names = [*model.features.input_keys, *extra_inputs]
     example = _example(model, 0)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(), torch.no_grad():

@@ -26,21 +26,21 @@ def check_credentials(config: PolicyConfig) -> None:
     from huggingface_hub import HfApi, get_token
 
     repo_id = config.repo_id or ""
-    way_out = "or drop --policy.push_to_hub"
+    alternative = "or drop --policy.push_to_hub"
     if not hub.is_hub_id(repo_id) or "@" in repo_id:
         raise UsageError(f"--policy.repo_id takes USER/NAME, not '{repo_id}'.")
     if not get_token():
-        raise UsageError(f"Uploading needs a Hub token. Run `hf auth login` or set HF_TOKEN, {way_out}.")
+        raise UsageError(f"Uploading needs a Hub token. Run `hf auth login` or set HF_TOKEN, {alternative}.")
     try:
         account = HfApi().whoami()
     except Exception as error:
         raise UsageError(
             f"The Hub did not confirm the token ({first_line(error)}). "
-            f"Check the network and run `hf auth login`, {way_out}."
+            f"Check the network and run `hf auth login`, {alternative}."
         ) from error
     if not _can_write(account.get("auth", {}).get("accessToken", {}), repo_id):
         raise UsageError(
-            f"The Hub token can only read {repo_id}. Run `hf auth login` with one that can write, {way_out}."
+            f"The Hub token can only read {repo_id}. Run `hf auth login` with one that can write, {alternative}."
         )
     owners = [account["name"], *(organization["name"] for organization in account.get("orgs", []))]
     if repo_id.partition("/")[0].lower() not in map(str.lower, owners):
@@ -51,7 +51,7 @@ def check_credentials(config: PolicyConfig) -> None:
 
 
 def _refuse_if_public(config: PolicyConfig) -> None:
-    """The Hub would take a private upload to a public repository without a word, and leave it public."""
+    """The Hub would silently accept a private upload to a public repository, and leave it public."""
     from huggingface_hub import HfApi, errors
 
     if config.private is False:
@@ -63,7 +63,7 @@ def _refuse_if_public(config: PolicyConfig) -> None:
             return
     if is_public:
         raise UsageError(
-            f"{config.repo_id} is public, and the policy holds pictures of your room. Make it private in its settings "
+            f"{config.repo_id} is public, and the policy holds images of your scene. Make it private in its settings "
             "on the Hub, choose another --policy.repo_id, or publish with --policy.private=false."
         )
 
@@ -79,7 +79,7 @@ def _can_write(token: dict[str, Any], repo_id: str) -> bool:
 
 
 def _starts_from_imagenet(config: PolicyConfig) -> bool:
-    """A fine-tune does not know where its policy's ResNet came from, so it may have."""
+    """A fine-tune does not know where its policy's ResNet came from, so it is assumed to be from ImageNet."""
     is_default = config.pretrained_backbone_weights == "auto" or "in1k" in (config.pretrained_backbone_weights or "")
     return is_default and (config.has_default_encoder or (config.has_resnet and config.takes_pretrained_weights))
 
@@ -90,14 +90,20 @@ def _code_block(language: str, text: str) -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
+def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    return [value] if value else []
+
+
 def model_card(
     folder: Path, config: PolicyConfig, dataset: DatasetConfig, step: int, lines: list[dict[str, Any]]
 ) -> str:
     from huggingface_hub import ModelCardData
 
     features = read_json(folder / CONFIG)["features"]
-    roots = dataset.root if isinstance(dataset.root, list) else [dataset.root] if dataset.root else []
-    ids = [] if roots else [dataset.repo_id] if isinstance(dataset.repo_id, str) else dataset.repo_id or []
+    roots = _as_list(dataset.root)
+    ids = [] if roots else _as_list(dataset.repo_id)
     header = ModelCardData(
         library_name="vqtrain",
         pipeline_tag="robotics",
@@ -127,8 +133,8 @@ def model_card(
         f"## Data\n\n{_code_block('text', console.table(rows))}",
         "## What it keeps of the recordings",
         "The tasks' sentences, the joints' names and ranges, a 12 by 12 thumbnail of each "
-        "camera, a picture or an outline of its usual scene, samples of the demonstrated paths, and the states and "
-        "keypoints of up to 2,048 rows.",
+        "camera, an image or the edges of its usual scene, samples of the demonstrated paths, and the states and "
+        "keypoints of up to 2,048 timesteps.",
         *([_IMAGENET_TERMS] if features["cameras"] and _starts_from_imagenet(config) else []),
         f"## Scores\n\n{_code_block('text', console.table(scores)) if scores else 'The policy was not evaluated.'}",
         f"## Loading it\n\n{_code_block('python', usage)}",
@@ -144,12 +150,13 @@ def push(folder: Path, config: PolicyConfig, dataset: DatasetConfig, step: int, 
     repo_id = config.repo_id or ""
     try:
         saved = read_folder(folder)
-        with tempfile.TemporaryDirectory() as aside:
-            native.write_policy(Path(aside), saved)
+        with tempfile.TemporaryDirectory() as staging:
+            native.write_policy(Path(staging), saved)
             files = [
-                CommitOperationAdd(name, Path(aside, name).read_bytes()) for name in (CONFIG, WEIGHTS, POLICY_CHECKSUMS)
+                CommitOperationAdd(name, Path(staging, name).read_bytes())
+                for name in (CONFIG, WEIGHTS, POLICY_CHECKSUMS)
             ]
-            card = model_card(Path(aside), config, dataset, step, lines)
+            card = model_card(Path(staging), config, dataset, step, lines)
         files.append(
             CommitOperationAdd(TRAIN_CONFIG, json_bytes(without_local_paths(read_json(folder / TRAIN_CONFIG))))
         )

@@ -25,7 +25,7 @@ CODEBOOK_BUFFERS = {"codebooks": "embed", "running_sums": "embed_avg", "running_
 CODE_HEAD = "action_head.map_to_cbet_preds_bin.0"
 SEQUENTIAL_CODE_HEADS = [f"action_head.map_to_cbet_preds_{which}_bin.0" for which in ("primary", "secondary")]
 
-# How our names begin, and how LeRobot's do. `#` stands for a block's number.
+# Maps our name prefixes to LeRobot's. `#` stands for a block's number.
 _PREFIXES = {
     "cameras.0.backbone.conv1": "rgb_encoder.backbone.0",
     "cameras.0.backbone.bn1": "rgb_encoder.backbone.1",
@@ -76,8 +76,8 @@ def read_policy(folder: Path, content: dict[str, Any]) -> SavedPolicy:
         settings |= {n: v for n, v in content.items() if n in flags_of(PolicyConfig) and n not in LAUNCH_FIELDS}
         settings |= {"normalization_mapping": scalings}
         config = saved_policy_config(settings, folder / CONFIG)
-        (camera, (_, height, width)) = shapes["VISUAL"]
-        (state, (state_width,)) = shapes["STATE"]
+        camera, (_, height, width) = shapes["VISUAL"]
+        state, (state_width,) = shapes["STATE"]
         action, (action_width,) = shapes["ACTION"]
         config = replace(config, image_size=max(height, width))  # LeRobot never resizes.
         features = Features(
@@ -97,18 +97,25 @@ def read_policy(folder: Path, content: dict[str, Any]) -> SavedPolicy:
         raise UsageError(f"{folder} is not a whole LeRobot VQ-BeT policy: {problem}.") from error
 
 
+def _feature_kind(key: str, shape: list[int]) -> str:
+    if key == "action":
+        return "ACTION"
+    return "VISUAL" if len(shape) == 3 else "STATE"
+
+
 def _features(content: dict[str, Any]) -> tuple[dict[str, tuple[str, list[int]]], dict[str, str]]:
     """The key and shape of each kind of feature, and how each kind is scaled."""
     if "input_shapes" in content:
         shapes = content["input_shapes"] | content["output_shapes"]
         modes = content["input_normalization_modes"] | content["output_normalization_modes"]
-        kinds = {key: "ACTION" if key == "action" else "VISUAL" if len(shapes[key]) == 3 else "STATE" for key in shapes}
+        kinds = {key: _feature_kind(key, shapes[key]) for key in shapes}
         scalings = {kinds[key]: mode.upper() for key, mode in modes.items() if key in kinds}
     else:
         tables = content["input_features"] | content["output_features"]
-        shapes, kinds = ({key: table[field] for key, table in tables.items()} for field in ("shape", "type"))
+        shapes = {key: table["shape"] for key, table in tables.items()}
+        kinds = {key: table["type"] for key, table in tables.items()}
         scalings = content["normalization_mapping"]
-    # LeRobot's model reads no state but this one, whatever else its dataset had.
+    # LeRobot's model reads only this state, whatever else its dataset had.
     used = {kind: (key, shapes[key]) for key, kind in kinds.items() if kind != "STATE" or key == "observation.state"}
     return used, {kind: scalings.get(kind, "IDENTITY") for kind in ("VISUAL", "STATE", "ACTION")}
 

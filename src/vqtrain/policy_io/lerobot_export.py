@@ -38,7 +38,7 @@ def _write_processors(folder: Path) -> None:
 
 
 def write_for_plugin(folder: Path, saved: SavedPolicy, options: dict[str, bool]) -> None:
-    """Our own folder, inside one that tells LeRobot to hand it raw observations."""
+    """Write our policy folder inside one that tells LeRobot to pass it raw observations."""
     settings = {"type": PLUGIN_TYPE, "n_obs_steps": 1} | options
     settings |= _common_settings(saved.features.without_goals) | {"action_feature_names": saved.features.action_names}
     native.write_policy(folder / PLUGIN_POLICY, saved)

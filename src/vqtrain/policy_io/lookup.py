@@ -1,4 +1,4 @@
-"""From whatever names a policy to the policy, in any format that can be read."""
+"""Finds and reads a policy by its path or Hub id, in any supported format."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,7 @@ from vqtrain.policy_io import lerobot, native
 from vqtrain.policy_io.native import SavedPolicy
 
 PLUGIN_POLICY = "vqtrain_policy"
-"""Where our own folder lies inside one that was exported for LeRobot's plugin."""
+"""The subfolder that holds our policy in an export for LeRobot's plugin."""
 
 
 def find_policy(name: str | Path) -> Path:

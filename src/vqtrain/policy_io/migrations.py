@@ -1,4 +1,4 @@
-"""The features of a policy of an older format, in today's terms."""
+"""Converts the features of an older policy format to the current one."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ def migrated_features(features: dict[str, Any], weights: dict[str, Tensor], is_m
         followed, steps, gaps = (shown.pop(name) for name in ("followed", "largest_steps", "largest_gaps"))
         lags = [gap and max(0.0, gap - 2 * (step or 0)) for gap, step in zip(gaps, steps, strict=True)]
     else:
-        # Format 1 knows only how far a chunk's targets ever lay from their joint, and no step was longer than that.
+        # Format 1 stores only the largest distance between a chunk's targets and their joint. That bounds a step too.
         followed = features["anchors"]
         origin = weights["targets.scaler.origin"]
         spread = weights["targets.scaler.spread"]

@@ -20,7 +20,7 @@ from vqtrain.policy_io.migrations import migrated_features
 Trained = Literal["nothing", "tokenizer", "policy"]
 # Files keep the names that their first release gave these parts.
 _STORED_NAMES = {"status_table.": "memory.", "loss_terms.outline.": "outline_head."}
-_MODEL_NAMES = {stored: own for own, stored in _STORED_NAMES.items()}
+_MODEL_NAMES = {stored: current for current, stored in _STORED_NAMES.items()}
 
 
 @dataclass
@@ -38,7 +38,7 @@ def _renamed(name: str, starts: dict[str, str]) -> str:
 def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
         refuse_lfs_pointer(path)
-        # Not mapped: safetensors would refuse a path that is not UTF-8, and Windows could not remove the file.
+        # Not memory-mapped: safetensors would refuse a path that is not UTF-8, and Windows could not remove the file.
         return {_renamed(name, _MODEL_NAMES): tensor for name, tensor in load(path.read_bytes()).items()}
     except (OSError, ValueError, SafetensorError) as error:
         raise UsageError(
@@ -68,7 +68,7 @@ def write_policy(folder: Path, saved: SavedPolicy) -> None:
     }
     (folder / CONFIG).write_bytes(json_bytes(content))
     write_tensors(folder / WEIGHTS, saved.weights)
-    # Of its own, since the folder is copied to robots without the rest of its checkpoint.
+    # The folder needs separate checksums, because it is copied to robots without the rest of its checkpoint.
     (folder / POLICY_CHECKSUMS).write_bytes(json_bytes({name: sha256(folder / name) for name in (CONFIG, WEIGHTS)}))
 
 

@@ -1,4 +1,4 @@
-"""What each column of an action means, and the way between the dataset's numbers and those that a policy works in."""
+"""What each action column means, and the conversion between the dataset's values and the policy's encoding."""
 
 import functools
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from .rotations import Rotation, Values, respelled
+from .rotations import Rotation, Values, nearest_representation
 
 Kind = Literal["position", "velocity", "switch", "plain"]
 
@@ -18,17 +18,17 @@ class Joint:
 
     kind: Kind = "plain"
     state: int | None = None  # the state column that it drives
-    # In a tick, that column moves by this times a velocity, or by this share of its gap to a position.
+    # In one control step, that column moves by the gain times a velocity, or times its gap to a target position.
     gain: float = 1.0
-    levels: list[float] = field(default_factory=list)  # its only values, if it has few
+    levels: list[float] = field(default_factory=list)  # the allowed values of a discrete column
 
     # For a position: the target that holds the joint still is `scale * reading + offset`.
     scale: float = 1.0
     offset: float = 0.0
-    largest_step: float | None = None  # in a tick
-    largest_lag: float | None = None  # of the joint behind its last target
+    largest_step: float | None = None  # in one control step
+    largest_lag: float | None = None  # how far the joint lags behind its last target
 
-    # For a velocity: the demonstrated readings, and how far beyond them a second of demonstrated actions pushed.
+    # For a velocity: the range of demonstrated readings, and how far past it one second of demonstrated actions led.
     poses: list[float] = field(default_factory=list)
     overrun: float = 0.0
 
@@ -41,12 +41,14 @@ class ActionSpace:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "ActionSpace":
-        rotations = ([Rotation(**one) for one in content[name]] for name in ("rotations", "state_rotations"))
-        return cls([Joint(**one) for one in content["joints"]], *rotations)
+        rotations = [Rotation(**fields) for fields in content["rotations"]]
+        state_rotations = [Rotation(**fields) for fields in content["state_rotations"]]
+        joints = [Joint(**fields) for fields in content["joints"]]
+        return cls(joints, rotations, state_rotations)
 
     @functools.cached_property
     def drives(self) -> dict[int, int]:
-        """By action column, the state column that it moves."""
+        """Maps an action column to the state column that it moves."""
         return {action: joint.state for action, joint in enumerate(self.joints) if joint.state is not None}
 
     def mask(self, kind: Kind) -> NDArray[np.bool_]:
@@ -54,24 +56,24 @@ class ActionSpace:
 
     @functools.cached_property
     def is_followed(self) -> NDArray[np.bool_]:
-        """Per column, whether it is a position that a state column shows."""
+        """Per column, whether it is a position that a state column measures."""
         return np.array([joint.kind == "position" and joint.state is not None for joint in self.joints], bool)
 
     def arm_joints(self, grippers: list[int]) -> dict[int, int]:
-        """`drives` without the grippers, and without joints that turn endlessly, which have no one pose."""
-        endless = {column for own in self.state_rotations if own.is_endless for column in own.columns}
+        """`drives` without the grippers, and without endlessly rotating joints, whose pose has no unique value."""
+        endless = {column for rotation in self.state_rotations if rotation.is_endless for column in rotation.columns}
         return {
             action: state for action, state in self.drives.items() if action not in grippers and state not in endless
         }
 
     def encode(self, actions: Values) -> Values:
-        return respelled(self.rotations, actions)
+        return nearest_representation(self.rotations, actions)
 
     def encode_state(self, state: Values) -> Values:
-        return respelled(self.state_rotations, state)
+        return nearest_representation(self.state_rotations, state)
 
     def decode(self, actions: Values) -> Values:
-        """In the dataset's spelling, and with each switch at one of its values."""
+        """Convert to the dataset's rotation representation, and round each switch to one of its values."""
         actions = self.snapped(actions)
         for rotation in self.rotations:
             actions[..., rotation.columns] = rotation.as_recorded(actions[..., rotation.columns])
@@ -93,8 +95,8 @@ class ActionSpace:
         return actions
 
     def short_way(self, actions: Values, start: Values) -> Values:
-        """Encoded `actions`, with endless rotations spelled so that the way from `start` is the short one."""
-        return respelled([rotation for rotation in self.rotations if rotation.is_endless], actions, start)
+        """Encoded `actions`, with endless rotations represented so that they take the short way from `start`."""
+        return nearest_representation([rotation for rotation in self.rotations if rotation.is_endless], actions, start)
 
     def readings(self, state: Values) -> Values:
         """(..., S) to (..., A): the state column that each action drives, or 0."""

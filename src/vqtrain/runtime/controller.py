@@ -1,4 +1,4 @@
-"""The methods by which a robot runs a policy, alike in PyTorch and in ONNX Runtime."""
+"""The methods that a robot calls to run a policy. They are the same for PyTorch and ONNX Runtime."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,7 +20,7 @@ class Controller:
 
     @property
     def fps(self) -> float | None:
-        """The rate at which to call `select_action`. None for a policy of LeRobot's making, which does not say."""
+        """The rate at which to call `select_action`. None for a policy trained by LeRobot, which does not store it."""
         return self.spec["fps"]
 
     @property
@@ -34,24 +34,24 @@ class Controller:
 
     @property
     def status(self) -> Status:
-        """How the episode stands; in a batch, the first robot's."""
+        """The status of the episode. In a batch, that of the first robot."""
         return self._runner.statuses[0]
 
     @property
     def statuses(self) -> list[Status]:
-        """Each robot's in a batch."""
+        """The status of each robot in a batch."""
         return self._runner.statuses
 
     def reset(self, seed: int | None = None) -> None:
-        """Start an episode. With a seed the actions repeat; a batch's element i takes `seed + i`."""
+        """Start an episode. A seed makes the actions reproducible; element i of a batch uses `seed + i`."""
         self._runner.reset(seed)
         if self._pacer:
             self._pacer.reset(may_be_simulated=seed is not None)
 
     def select_action(self, observation: Observed) -> Any:
-        """The action for this tick: (A,) for one observation, (B, A) for a batch."""
+        """The action for this control step: (A,) for one observation, (B, A) for a batch."""
         inputs = self._read(observation)
-        pacer = self._pacer if len(inputs.state) == 1 else None  # A larger batch is of simulators.
+        pacer = self._pacer if len(inputs.state) == 1 else None  # A larger batch comes from simulators.
         if pacer:
             pacer.before_step()
         actions = self._like(observation, inputs, self._runner.act(inputs))
@@ -62,19 +62,18 @@ class Controller:
     def predict_action_chunk(
         self, observation: Observed | Sequence[Observed], *, n_executed: int | None = None, n_committed: int = 0
     ) -> Any:
-        """The guarded actions from this tick on: (steps, A), or (B, steps, A) for a batch.
+        """The guarded actions from this control step on: (steps, A), or (B, steps, A) for a batch.
 
-        A list gives the latest ticks' observations, oldest first. `n_executed` is how many actions of the last chunk
-        were sent since. Unset, it is `n_action_steps`, unless the robot's pose shows another number. `n_committed` is
-        how many more will be sent before this chunk is used.
+        A list holds the observations of the latest control steps, oldest first. `n_executed` is how many actions of the
+        last chunk have been sent. It defaults to `n_action_steps`, unless the robot's pose shows another number.
+        `n_committed` is how many more will be sent before this chunk is used.
         """
         observations = list(observation) if isinstance(observation, list | tuple) and observation else [observation]
         if min(n_executed or 0, n_committed) < 0:
             raise BadInput("n_executed and n_committed count actions, so neither can be negative.")
-        recent_inputs = [self._read(one) for one in observations]
-        return self._like(
-            observations[-1], recent_inputs[-1], self._runner.chunk(recent_inputs, n_executed, n_committed)
-        )
+        recent_inputs = [self._read(recent) for recent in observations]
+        chunk = self._runner.chunk(recent_inputs, n_executed, n_committed)
+        return self._like(observations[-1], recent_inputs[-1], chunk)
 
     def _read(self, observation: Any) -> Inputs:
         return read_observation(observation, self.spec)

@@ -1,4 +1,4 @@
-"""Where the robot is, compared with where it was sent. All of it is in the `ActionSpace`'s encoding."""
+"""Compares a robot's pose with its targets. All values are in the `ActionSpace`'s encoding."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,11 +6,11 @@ from numpy.typing import NDArray
 from .guards import Actions, Guards, States
 from .spec import Spec
 
-# A joint may lie this many of its largest steps beyond its demonstrated lag, and still be on its way.
+# A joint still counts as following its target if it exceeds its demonstrated lag by this many of its largest steps.
 _SLACK_STEPS = 2
 # In control steps: a robot may begin to move this much later than the demonstrations suggest.
 _EXTRA_DELAY = 2
-# Of a largest step: the precision to which a reading places the robot along its targets.
+# As a share of the largest step: how precisely a reading locates the robot along its targets.
 _PRECISION = 0.25
 
 
@@ -23,13 +23,13 @@ class Follower:
         self._starts = np.array(spec["demonstrated"]["starts"] if spec["demonstrated"] else [], np.float32)
 
     def pose(self, state: States, near: Actions) -> Actions:
-        """The action (B, A) that holds the robot at `state`. Columns that no state shows are those of `near`."""
+        """The action (B, A) that holds the robot at `state`. Columns without a state reading are taken from `near`."""
         return self.space.short_way(self.space.pose(state, near), near)
 
     def strays(self, state: States, before: States, targets: Actions) -> NDArray[np.bool_]:
         """Per robot and joint, whether it is far from where it was `before` and from all its `targets` (B, n, A)."""
-        places = np.concatenate([self.pose(before, targets[:, 0])[:, None], targets], axis=1)
-        return self._is_outside(self.pose(state, targets[:, 0]), places.min(axis=1), places.max(axis=1))
+        poses = np.concatenate([self.pose(before, targets[:, 0])[:, None], targets], axis=1)
+        return self._is_outside(self.pose(state, targets[:, 0]), poses.min(axis=1), poses.max(axis=1))
 
     def is_at_a_start(self, state: States, near: Actions) -> NDArray[np.bool_]:
         if not self._starts.size:
@@ -43,7 +43,7 @@ class Follower:
     def count_executed(self, state: States, before: States, sent: Actions, offered: Actions, assumed: int) -> int:
         """How many of the `offered` actions (B, n, A) the robot has executed: `assumed`, or the nearest that fits.
 
-        It stood at `before` with the target `sent`. Its pose must lie between a target and a lagging robot's pose.
+        The robot was at `before` with the target `sent`. Its pose must lie between a target and a lagging robot's pose.
         """
         targets = np.concatenate([sent[:, None], offered], axis=1)
         lagging = [self.pose(before, sent)] * (1 + _EXTRA_DELAY)

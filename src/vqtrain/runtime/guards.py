@@ -1,4 +1,4 @@
-"""What stands between a predicted chunk and the motors. All of it is in the `ActionSpace`'s encoding."""
+"""Safety limits between a predicted chunk and the motors. All values are in the `ActionSpace`'s encoding."""
 
 import re
 from collections.abc import Iterable
@@ -13,11 +13,11 @@ from .spec import Spec
 Actions = NDArray[np.float32]
 States = NDArray[np.float32]
 
-# Actions and poses may pass the demonstrated range by this share of it, and speeds the demonstrated one by this.
+# By what share actions and poses may exceed the demonstrated range, and speeds the demonstrated speed.
 RANGE_MARGIN = 0.05
 SPEED_MARGIN = 0.25
-# A reading this many times as large as any demonstrated target is a glitch or in other units, and no pose.
-_UNBELIEVABLE = 4
+# A reading this many times as large as any demonstrated target is a glitch or has other units, so it is not a pose.
+_IMPLAUSIBLE_FACTOR = 4
 _MOTIONS = re.compile(
     r"(?<![a-z])(q?vel|velocity|speed|deltas?|twist|base_action|wheel|linear|angular|d[xyz])(?![a-z])"
 )
@@ -37,9 +37,9 @@ def _stops_at_zero(space: ActionSpace, names: list[str], lowest: Actions, highes
             continue
         goes_both_ways = min(-lowest[column], highest[column]) > 2 * RANGE_MARGIN * (highest[column] - lowest[column])
         is_key = 0 in joint.levels and goes_both_ways
-        is_gripper_by_place = column == len(names) - 1 >= 3
-        is_stick = joint.kind == "plain" and goes_both_ways and is_led_by_velocities and not is_gripper_by_place
-        stops[column] |= bool(_MOTIONS.search(name)) or (is_key and not is_gripper_by_place) or is_stick
+        is_gripper_by_index = column == len(names) - 1 >= 3
+        is_stick = joint.kind == "plain" and goes_both_ways and is_led_by_velocities and not is_gripper_by_index
+        stops[column] |= bool(_MOTIONS.search(name)) or (is_key and not is_gripper_by_index) or is_stick
     return stops
 
 
@@ -60,7 +60,9 @@ class Guards:
         self._local_speed = LocalSpeed(motion) if motion and limits["limits_speed"] else None
         self._tapped = [action for action in limits["summed"] if joints[action].levels]
         self._fenced = [action for action, joint in enumerate(joints) if joint.poses and limits["limits_range"]]
-        self._largest_pose = _UNBELIEVABLE * np.abs([self.lowest, self.highest])[:, space.is_followed].max(initial=0)
+        self._largest_pose = _IMPLAUSIBLE_FACTOR * np.abs([self.lowest, self.highest])[:, space.is_followed].max(
+            initial=0
+        )
 
     def at_rest(self, state: States, otherwise: Actions) -> Actions:
         """The action (B, A) whose positions hold a robot where `state` (B, S) has it."""
@@ -73,14 +75,14 @@ class Guards:
         return np.where(self._stops_at_zero, np.float32(0), previous)
 
     def towards(self, target: Actions, previous: Actions, n_steps: int) -> Actions:
-        """The way (B, n_steps, A) from `previous` to `target`, at the speed limit."""
+        """The path (B, n_steps, A) from `previous` to `target`, at the speed limit."""
         reach = self.largest_step * np.arange(1, n_steps + 1, dtype=np.float32)[:, None]
         return np.asarray(previous[:, None] + (target - previous)[:, None].clip(-reach, reach))
 
     def blend(self, chunk: Actions, rest: Actions) -> Actions:
-        """Glide from the `rest` (B, n, A) of the last chunk into `chunk` (B, C, A).
+        """Blend smoothly from the `rest` (B, n, A) of the last chunk into `chunk` (B, C, A).
 
-        The glide is over before the next chunk, so the robot changes route and never keeps to one in between.
+        The blend ends before the next chunk, so the robot switches routes and never follows the average of two.
         """
         steps = np.arange(min(self.n_blended, chunk.shape[1]))
         done = (steps + 1) / (len(steps) + 1)
@@ -90,7 +92,7 @@ class Guards:
         return blended
 
     def limit(self, chunk: Actions, previous: Actions, state: States, tasks: NDArray[np.int64]) -> Actions:
-        """`chunk` (B, C, A) within the range, and no faster than allowed from `previous` (B, A) on.
+        """Limit `chunk` (B, C, A) to the allowed range and speed, starting from `previous` (B, A).
 
         A robot that starts outside the range is brought into it at that speed.
         """
@@ -117,7 +119,7 @@ class Guards:
         return chunk
 
     def _fence(self, velocities: Actions, reading: States, column: int) -> None:
-        """Stop, in place, each velocity (B, C) that would carry its joint out of the demonstrated poses."""
+        """Zero, in place, each velocity (B, C) that would move its joint out of the demonstrated range."""
         joint = self.space.joints[column]
         low, high = joint.poses + RANGE_MARGIN * np.ptp(joint.poses) * np.array([-1, 1])
         lowest = np.where(reading < low, reading, low - joint.overrun)

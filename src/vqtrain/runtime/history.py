@@ -9,7 +9,7 @@ State = NDArray[np.float32]
 
 
 class History:
-    """It keeps one state for each plan, since that is all that a server's client sends. Time is in control steps."""
+    """Keeps one state for each plan, because a server's client sends no more. Time is in control steps."""
 
     def __init__(self, n_steps: int, stride: int) -> None:
         self._ages = stride * np.arange(n_steps)[::-1]
@@ -20,7 +20,7 @@ class History:
         self._seen.clear()
 
     def add(self, state: State, n_passed: int) -> None:
-        """`n_passed` control steps after the last one. With 0, it replaces the last one."""
+        """Add a state `n_passed` control steps after the last one. With 0, it replaces the last one."""
         now = self._seen[-1][0] + n_passed if self._seen else 0
         if self._seen and not n_passed:
             self._seen.pop()
@@ -29,9 +29,9 @@ class History:
             self._seen.popleft()
 
     def states(self) -> State:
-        """(H, S), at even steps and oldest first. The first state stands in for earlier ones."""
+        """(H, S), evenly spaced and oldest first. The first state is repeated for earlier times."""
         times, states = map(np.array, zip(*self._seen, strict=True))
-        places = np.interp(times[-1] - self._ages, times, np.arange(len(times)))
-        earlier = states[np.floor(places).astype(int)]
-        later = states[np.ceil(places).astype(int)]
-        return np.asarray(earlier + (places % 1)[:, None] * (later - earlier), np.float32)
+        indices = np.interp(times[-1] - self._ages, times, np.arange(len(times)))
+        earlier = states[np.floor(indices).astype(int)]
+        later = states[np.ceil(indices).astype(int)]
+        return np.asarray(earlier + (indices % 1)[:, None] * (later - earlier), np.float32)

@@ -1,4 +1,4 @@
-"""From a robot's raw observation to checked arrays."""
+"""Validates a robot's raw observation and converts it to arrays."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from .spec import CameraSpec, Spec
 # Grey, RGB and RGBA.
 CHANNEL_COUNTS = (1, 3, 4)
 TASK = "task"
-# Before the key of a state or a camera, this names its value at the goal.
+# This prefix before the key of a state or a camera names its value at the goal.
 GOAL = "goal."
 
 
@@ -20,11 +20,11 @@ class BadInput(ValueError):
 
 
 class Refusal(BadInput):
-    """Input that is well formed, but that the policy knows it would act wrongly on."""
+    """Input that is well formed, but on which the policy would act wrongly."""
 
 
 class Inputs(NamedTuple):
-    """One step's inputs."""
+    """The inputs of one control step."""
 
     state: NDArray[np.float32]  # (B, S)
     images: list[NDArray[np.uint8]]  # per camera, (B, H, W, 3), not yet resized
@@ -54,9 +54,9 @@ def read_observation(raw: Mapping[str, Any], spec: Spec) -> Inputs:
 def _sentences(value: Any, n: int) -> list[str]:
     value = value.tolist() if isinstance(value, np.ndarray) else value
     given = value if isinstance(value, list | tuple) else [value] * n
-    if len(given) != n or not all(isinstance(one, str | bytes | None) for one in given):
+    if len(given) != n or not all(isinstance(text, str | bytes | None) for text in given):
         raise BadInput(f"{TASK} must be a sentence, or a list with one for each of the {n} in the batch.")
-    return [one.decode(errors="replace") if isinstance(one, bytes) else one or "" for one in given]
+    return [text.decode(errors="replace") if isinstance(text, bytes) else text or "" for text in given]
 
 
 def _numbers(value: Any, key: str) -> NDArray[Any]:
@@ -82,13 +82,13 @@ def _state(value: Any, key: str, names: list[str]) -> NDArray[np.float32]:
 
 def _images(value: Any, camera: CameraSpec) -> NDArray[np.uint8]:
     key = camera["key"]
-    (height, width) = camera["recorded"]
+    height, width = camera["recorded"]
     resized = camera["resized"]
     images = _numbers(value, key)
     shape = images.shape
 
     def shows_the_scene(size: tuple[int, ...]) -> bool:
-        """Any resolution of the recorded aspect ratio will do, down to the smaller of the two sizes."""
+        """Accept any resolution with the recorded aspect ratio, down to the smaller of the two sizes."""
         has_the_aspect = size[0] >= min(height, resized[0]) and abs(size[0] * width / height - size[1]) <= 1
         return has_the_aspect or size in ((height, width), tuple(resized))
 
@@ -101,30 +101,30 @@ def _images(value: Any, camera: CameraSpec) -> NDArray[np.uint8]:
     else:
         raise BadInput(
             f"{key} has shape {shape}, but was recorded at {height}x{width} (height x width). "
-            "Give frames of that shape, channels first or last, one or a batch."
+            "Give images of that shape, channels first or last, one or a batch."
         )
     try:
         return as_levels(images, camera["depth_range"])
     except ValueError as error:
         how = "in the dataset's units" if camera["depth_range"] else "as the camera does, in uint8"
-        raise BadInput(f"{key} cannot be used: {error}. Give frames {how}.") from error
+        raise BadInput(f"{key} cannot be used: {error}. Give images {how}.") from error
 
 
 def as_levels(images: NDArray[Any], depth_range: Sequence[float] | None) -> NDArray[np.uint8]:
-    """Frames (..., channels) in grey or colour, with or without alpha, or of depths, as uint8 (..., 3)."""
+    """Convert grey, colour or depth images (..., channels), with or without alpha, to uint8 (..., 3)."""
     levels = _depth_levels(images, *depth_range) if depth_range else _as_bytes(images)
     return levels[..., :3] if levels.shape[-1] >= 3 else levels[..., :1].repeat(3, axis=-1)
 
 
 def is_reading(depths: NDArray[Any]) -> NDArray[np.bool_]:
-    """Cameras mark a pixel that has none by 0, NaN, infinity or the largest number of 16 bits."""
+    """Cameras mark a pixel without a depth reading by 0, NaN, infinity or the largest 16-bit number."""
     return np.asarray(np.isfinite(depths) & (depths > 0) & (depths != 2**16 - 1))
 
 
 def _depth_levels(depths: NDArray[Any], nearest: float, farthest: float) -> NDArray[np.uint8]:
     """From 1 at `nearest` to 255 at `farthest`, and 0 where there is no reading."""
     if depths.shape[-1] != 1 or depths.dtype == np.uint8:
-        raise ValueError("it is a picture, but the policy takes a depth map: one channel, of 16 bits or floats")
+        raise ValueError("it is an ordinary image, but the policy takes a depth map: one channel, of 16 bits or floats")
     depths = depths.astype(np.float32)
     is_read = is_reading(depths)
     # Catch metres given for millimetres, or the reverse. A real scene's depths never differ by that much.

@@ -8,9 +8,9 @@ from .spec import Motion
 
 Values = NDArray[np.float32]
 
-# A limit holds only where this many episodes pass close by, in about the same direction.
+# A limit applies only where this many episodes pass nearby, in about the same direction.
 N_WITNESSES = 5
-# In units of each joint's largest step, as are the speeds.
+# The radius and the speeds are in units of each joint's largest step.
 _RADIUS = 6.0
 _LEAST_COSINE = 0.7
 _MARGIN = 1.5
@@ -32,7 +32,7 @@ class LocalSpeed:
         self._squares = np.square(self._poses).sum(axis=0)
 
     def limited(self, wanted: Values, previous: Values, tasks: NDArray[np.int64]) -> Values:
-        """The actions `wanted` (B, A), or as far towards them from `previous` as the limit there allows."""
+        """The actions `wanted` (B, A), shortened towards `previous` where they exceed the local limit."""
         pose = previous[:, self._columns] / self._units
         step = wanted[:, self._columns] / self._units - pose
         speed = np.linalg.norm(step, axis=1, keepdims=True)
@@ -42,7 +42,7 @@ class LocalSpeed:
         return np.where(speed > limit, slowed, wanted)
 
     def _fastest_nearby(self, pose: Values, direction: Values, tasks: NDArray[np.int64]) -> Values:
-        """Each episode counts once, by its nearest sample. Otherwise slow parts, with more samples, would win."""
+        """Each episode counts once, by its nearest sample. Otherwise slow parts, with more samples, would dominate."""
         squares = self._squares - 2 * pose @ self._poses + np.square(pose).sum(axis=1, keepdims=True)
         squares[direction @ self._directions < _LEAST_COSINE] = np.inf
         squares = squares.reshape(-1, *self._shape)

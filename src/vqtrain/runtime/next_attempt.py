@@ -1,4 +1,4 @@
-"""Noticing that somebody has prepared the next attempt, in a task whose end looks like its start."""
+"""Detects that somebody has prepared the next attempt, in a task whose end looks like its start."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ _THUMBNAIL_SIDE = 24
 
 
 class SceneWatch:
-    """Compares what a robot observes with what it observed when it came to rest, after its task."""
+    """Compares a robot's observation with the one from when it stopped after its task."""
 
     def __init__(self, ranges: NDArray[np.floating], settling_steps: float) -> None:
         """`ranges` are those of the state's columns in the demonstrations."""

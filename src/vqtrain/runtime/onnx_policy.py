@@ -31,21 +31,22 @@ class _Graph:
     ) -> Prediction:
         spec = self.spec
         ends = np.cumsum([len(vector["names"]) for vector in self.spec["states"]], dtype=int)
-        # The graph takes frames for every observed step, and reads the newest.
+        # The graph takes images for every observed step, and reads the newest.
         steps = steps[:1] * (spec["n_obs_steps"] - len(steps)) + steps
-        cameras = [np.stack(own, axis=1) for own in zip(*steps, strict=True)]
+        cameras = [np.stack(images, axis=1) for images in zip(*steps, strict=True)]
         values = [*np.split(states, ends, axis=-1)[:-1], *cameras, noise]
         if spec["tasks"]:
             values.append(tasks[:, None])
         if spec["memory_steps"]:
             values.append(history)
-        names = [item.name for item in self.session.get_inputs()]
-        outputs = [self.session.run(None, dict(zip(names, one, strict=True))) for one in zip(*values, strict=True)]
+        names = [graph_input.name for graph_input in self.session.get_inputs()]
+        by_robot = zip(*values, strict=True)
+        outputs = [self.session.run(None, dict(zip(names, inputs, strict=True))) for inputs in by_robot]
         return Prediction(*map(np.stack, zip(*outputs, strict=True)))
 
 
 class OnnxPolicy(Controller):
-    """Checks, guards and acts as vqtrain's `Policy` does. `folder` is the export's."""
+    """Has the same checks, guards and actions as vqtrain's `Policy`. `folder` is the exported folder."""
 
     def __init__(
         self,
@@ -58,7 +59,7 @@ class OnnxPolicy(Controller):
         providers: Sequence[Any] | None = None,
         threads: int | None = None,
     ) -> None:
-        """`providers` are ONNX Runtime's. Unset, `threads` are as many as the cores."""
+        """`providers` are ONNX Runtime's execution providers. `threads` defaults to the number of cores."""
         spec = json.loads(Path(folder, "policy.json").read_bytes())
         path = Path(folder, "policy.onnx")
         if spec["sha256"] != hashlib.sha256(content := path.read_bytes()).hexdigest():

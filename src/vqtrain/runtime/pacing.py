@@ -13,7 +13,7 @@ _NOTABLE_FACTOR = 1.5
 
 
 class Pacer:
-    """It leaves a simulator alone, which is a loop that gave a seed and that computes where a robot's would wait."""
+    """Does not slow down a simulator: a loop that gave a seed, and that computes between steps instead of waiting."""
 
     def __init__(self, fps: float, warn: Callable[[str], None]) -> None:
         self.fps = fps
@@ -26,8 +26,8 @@ class Pacer:
         self._may_be_simulated = may_be_simulated
         self._due = 0.0
         self._began: float | None = None
-        self._returned: tuple[float, float] | None = None  # by the clock, and in this thread's CPU time
-        self._periods: list[float] = []  # the loop's own, without what it was held up here
+        self._returned: tuple[float, float] | None = None  # wall-clock time, and this thread's CPU time
+        self._periods: list[float] = []  # of the loop, without the time that it slept here
 
     def before_step(self) -> None:
         now = perf_counter()

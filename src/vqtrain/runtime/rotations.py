@@ -1,4 +1,4 @@
-"""Columns in which one rotation has several spellings: an angle and that plus a turn, a quaternion and its negative."""
+"""Columns in which one rotation has several representations, such as a quaternion and its negative."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,15 +15,15 @@ RotationKind = Literal["angle", "quaternion", "rotvec"]
 class Rotation:
     kind: RotationKind
     columns: list[int]
-    centre: list[float]  # the middle of the demonstrated rotations; a policy works in the spelling nearest to it
-    turn: float = 2 * np.pi  # a whole one, in the columns' unit
-    start: float = -np.pi  # the dataset writes an angle from here to a turn later
-    positive: int | None = None  # the one of a quaternion's four numbers that the dataset keeps positive
-    wraps: bool = True  # False where the demonstrations only come near the change of spelling
-    is_endless: bool = False  # whether they go all the way round, so that no one spelling suits them all
+    centre: list[float]  # the middle of the demonstrated rotations; a policy uses the representation nearest to it
+    turn: float = 2 * np.pi  # a full turn, in the columns' unit
+    start: float = -np.pi  # the dataset's angles lie between this and one turn more
+    positive: int | None = None  # which of a quaternion's four numbers the dataset keeps positive
+    wraps: bool = True  # False if the demonstrations come near the wrap-around point, but never cross it
+    is_endless: bool = False  # whether they go all the way round, so that no single representation suits them all
 
     def nearest(self, values: Values, to: Values) -> Values:
-        """`values` (..., width) in the spelling that lies nearest to `to`."""
+        """`values` (..., width) in the representation that is nearest to `to`."""
         if self.kind == "angle":
             return np.asarray(values + self.turn * np.round((to - values) / self.turn))
         other = self._other(values)
@@ -49,10 +49,11 @@ def _lengths(values: Values) -> Values:
     return np.asarray(np.linalg.norm(values, axis=-1, keepdims=True).clip(min=1e-9))
 
 
-def respelled(rotations: Sequence[Rotation], values: Values, to: Values | None = None) -> Values:
-    """Whole rows, with each rotation spelled nearest to the rows `to`, or else to its centre."""
+def nearest_representation(rotations: Sequence[Rotation], values: Values, to: Values | None = None) -> Values:
+    """Whole vectors, with each rotation in the representation nearest to `to`, or by default to its centre."""
     values = values.copy() if rotations else values
     for rotation in rotations:
-        own = rotation.columns
-        values[..., own] = rotation.nearest(values[..., own], np.array(rotation.centre) if to is None else to[..., own])
+        columns = rotation.columns
+        reference = np.array(rotation.centre) if to is None else to[..., columns]
+        values[..., columns] = rotation.nearest(values[..., columns], reference)
     return values

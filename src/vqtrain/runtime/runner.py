@@ -1,4 +1,4 @@
-"""A policy at work: its history, the chunk being executed, and the next one on its way."""
+"""A running policy: its history, the chunk that is being executed, and the prediction of the next one."""
 
 import functools
 import time
@@ -22,7 +22,7 @@ from .sentences import TaskBook
 from .spec import Spec
 from .status import Status, StatusTracker
 
-# A caller that is silent for this long beyond its actions has paused, and the robot may have been moved meanwhile.
+# A caller that is this late after its actions ran out has paused, and the robot may have been moved meanwhile.
 _PAUSE_SECONDS = 1.0
 # A robot has moved once a joint has crossed this share of its range.
 _LEAST_TRAVEL = 0.1
@@ -35,12 +35,12 @@ class Prediction(NamedTuple):
     # An ONNX graph gives none of these:
     codes: NDArray[np.int64] | None = None  # (B, G)
     probabilities: NDArray[np.float32] | None = None  # (B, G, K), before the temperature
-    offsets: Actions | None = None  # (B, C, A): the chunk, less what its codes decode to
+    offsets: Actions | None = None  # (B, C, A): the chunk minus what its codes decode to
 
 
 class Network(Protocol):
     def encode(self, images: list[NDArray[np.uint8]]) -> Any:
-        """Whatever `predict` needs of one step's frames."""
+        """Whatever `predict` needs from the images of one control step."""
 
     def predict(
         self, states: States, steps: list[Any], tasks: NDArray[np.int64], history: States, noise: NDArray[np.float32]
@@ -51,21 +51,22 @@ class Network(Protocol):
 @dataclass(frozen=True)
 class Options:
     background: bool = False  # predict in a thread
-    delay: int = 0  # stands in for that: each prediction takes so many ticks
+    delay: int = 0  # simulates `background`: each prediction takes this many control steps
     force: bool = False  # act on input that would be refused
-    hold_still: bool | None = None  # None: once finished. True: once lost, too. False: neither
+    hold_still: bool | None = None  # None: when finished. True: also when lost. False: never
     trusts_readings: bool = False  # for a simulator, whose state may jump but is never misread
 
 
 class Runner:
-    """Takes and gives the dataset's numbers, and works in the `ActionSpace`'s encoding in between."""
+    """Takes and returns values in the dataset's units, and uses the `ActionSpace`'s encoding internally."""
 
     def __init__(
         self, spec: Spec, network: Network, warn: Callable[[str], None], options: Options | None = None
     ) -> None:
         self.spec = spec
         self.network = network
-        self.options = (options := options or Options())
+        options = options or Options()
+        self.options = options
         self.space = ActionSpace.from_json(spec["space"])
         self.guards = Guards(self.space, spec)
         self.follower = Follower(spec, self.guards)
@@ -74,12 +75,11 @@ class Runner:
         self._worker = ThreadPoolExecutor(1) if options.background else None
         if options.hold_still and spec["longest_stall"] is None:
             raise BadInput("This policy has no status, so it cannot hold still. Fine-tune it, or drop hold_still.")
-        # While a chunk is predicted, the robot lives on the rest of the last one, so there must be a rest.
-        most = (
-            max(1, spec["output"]["shape"][0] // 2) if options.background or options.delay else spec["n_action_steps"]
-        )
-        self._interval: int = min(spec["n_action_steps"], most)
-        self.n_waits = 0  # ticks, but for each episode's first, that had to wait for a chunk
+        self._interval: int = spec["n_action_steps"]
+        if options.background or options.delay:
+            # While a chunk is predicted, the robot executes the rest of the last one, so some actions must be left.
+            self._interval = min(self._interval, max(1, spec["output"]["shape"][0] // 2))
+        self.n_waits = 0  # control steps that had to wait for a chunk, not counting each episode's first
         self.reset()
 
     def reset(self, seed: int | None = None) -> None:
@@ -88,14 +88,14 @@ class Runner:
         self._states: deque[NDArray[np.float32]] = deque(maxlen=self.spec["n_obs_steps"])
         self._images: deque[Callable[[], Any]] = deque(maxlen=self.spec["n_frames"])
         self._sent: Actions | None = None  # the latest action
-        self._queue: Actions = np.zeros((1, 0, 1), np.float32)  # those to come
+        self._queue: Actions = np.zeros((1, 0, 1), np.float32)  # the next actions
         self._pending: Future[Prediction] | None = None
         self.prediction: Prediction | None = None  # the one that the queue comes from
         self._step = 0
         self._asked_at = -self._interval
-        self._expected_by = 0.0  # by the clock
-        self._doubted: States | None = None  # the last reading, if it was refused
-        self._believed: States = np.zeros((1, 0), np.float32)  # the last one that was not
+        self._expected_by = 0.0  # in `time.monotonic` seconds
+        self._refused_state: States | None = None  # the last reading, if it was refused
+        self._accepted_state: States = np.zeros((1, 0), np.float32)  # the last reading that was accepted
         self._for_robots(1)
         self.monitor.reset()
 
@@ -118,11 +118,12 @@ class Runner:
 
     @property
     def needs_images(self) -> bool:
-        """Whether a prediction will see the frames of the coming tick."""
-        return bool(min(self._asked_at + self._interval - self._step, self._queue.shape[1]) < self.spec["n_frames"])
+        """Whether a prediction will use the images of the next control step."""
+        steps_to_prediction = min(self._asked_at + self._interval - self._step, self._queue.shape[1])
+        return bool(steps_to_prediction < self.spec["n_frames"])
 
     def act(self, inputs: Inputs) -> Actions:
-        """This tick's actions (B, A)."""
+        """The actions (B, A) for this control step."""
         [inputs] = self._admitted([inputs])
         self._notice_changes(inputs, n_offered=0)
         self._remember(inputs, self.needs_images)
@@ -141,9 +142,9 @@ class Runner:
     ) -> Actions:
         """The chunk (B, C, A) from the newest inputs on, for a caller that has sent `n_executed` of the last chunk.
 
-        Its first `n_committed` actions stay the last chunk's: the caller will have sent those before it has this one.
-        If `n_executed` is None, the robot's pose tells it. Then, and with `from_pose`, the chunk starts within the
-        demonstrated lag of the robot.
+        Its first `n_committed` actions come from the last chunk: the caller sends those before it gets this one.
+        If `n_executed` is None, it is estimated from the robot's pose. In that case, and with `from_pose`, the chunk
+        starts within the demonstrated lag of the robot.
         """
         recent_inputs = self._admitted(recent_inputs)
         self._pending = None
@@ -155,12 +156,11 @@ class Runner:
             n_executed = self._count_executed(state)
         n_passed = self._step + n_executed - self._asked_at
         self._notice_changes(recent_inputs[-1], n_offered=self._queue.shape[1], n_executed=n_executed)
-        for inputs in [*self._in_between(recent_inputs[0], n_executed - len(recent_inputs)), *recent_inputs][
-            -self.spec["n_obs_steps"] :
-        ]:
-            self._remember(inputs, with_frames=True)
+        observed = [*self._in_between(recent_inputs[0], n_executed - len(recent_inputs)), *recent_inputs]
+        for inputs in observed[-self.spec["n_obs_steps"] :]:
+            self._remember(inputs, with_images=True)
         prediction = self._ask(recent_inputs[-1], n_passed).result()
-        # Only now, so that a caller who asks again after an error does not advance twice.
+        # Advance only now, so that a caller who retries after an error does not advance twice.
         self._advance(n_executed if self._queue.size else 0)
         if self._sent is not None:
             shift = self._near(state, self._sent, reach) - self._sent
@@ -181,7 +181,7 @@ class Runner:
         return self.space.decode(self._queue)
 
     def drop_queue(self) -> None:
-        """Predict afresh at the next tick."""
+        """Predict again at the next control step."""
         self._queue = self._queue[:, :0]
         self._pending = None
 
@@ -223,67 +223,66 @@ class Runner:
             self._sent = np.where(is_elsewhere, pose, self._sent)
 
     def _notice_next_attempts(self, inputs: Inputs, step: int) -> None:
-        """Once a task is finished, a change of the scene or a silent caller makes the policy forget it."""
+        """After a task is finished, a scene change or a paused caller clears the policy's memory."""
         has_paused = time.monotonic() > self._expected_by
         for robot, watch in enumerate(self._watches):
             if not self._trackers[robot].status.is_finished:
                 watch.clear()
-            elif (
-                watch.sees_a_change(step, inputs.state[robot], [stack[robot] for stack in inputs.images]) or has_paused
-            ):
+                continue
+            images = [stack[robot] for stack in inputs.images]
+            if watch.sees_a_change(step, inputs.state[robot], images) or has_paused:
                 self._histories[robot].clear()
 
     def _were_put_back(self, was_moved: NDArray[np.bool_], state: States) -> NDArray[np.bool_]:
-        """Moved to where episodes start. A person who leaves the robot elsewhere has only helped with its task."""
+        """Per robot, whether it was moved to a start pose. Moving it elsewhere counts as help with the same task."""
         if not was_moved.any():
             return was_moved
         target = self._queue[:, 0] if self._sent is None else self._sent
         return was_moved & self.follower.is_at_a_start(state, target)
 
     def _were_moved(self, state: States, n_offered: int) -> NDArray[np.bool_]:
-        """Per robot, whether it is suddenly far from where it was sent. Raises where that may be a bad reading.
+        """Per robot, whether it is suddenly far from its target. Raises if that may be a bad reading.
 
-        Going on from the last target would make a moved robot leap, and starting from a bad reading any other.
+        A moved robot would jump if it went on from its last target. Any other would jump if we trusted a bad reading.
         """
         targets = self._queue[:, :n_offered]
         if self._sent is not None:
             targets = np.concatenate([self._sent[:, None], targets], axis=1)
         if not (self._states and targets.size):
             return np.zeros(len(state), bool)
-        doubted = self._doubted
-        self._doubted = None
-        self._believed = self._states[-1] if doubted is None else self._believed
-        strays = self.follower.strays(state, self._believed, targets)
+        refused = self._refused_state
+        self._refused_state = None
+        self._accepted_state = self._states[-1] if refused is None else self._accepted_state
+        strays = self.follower.strays(state, self._accepted_state, targets)
         was_moved = np.asarray(strays.any(axis=1))
         if not was_moved.any() or self.options.trusts_readings:
             return was_moved
         pose = self.follower.pose(state, targets[:, 0])
-        is_believable = self.follower.is_at_a_start(state, targets[:, 0]) | (time.monotonic() > self._expected_by)
-        if doubted is not None:
-            is_believable |= ~self.follower.strays(state, doubted, self.follower.pose(doubted, pose)[:, None]).any(
-                axis=1
-            )
-        for robot in np.flatnonzero(was_moved & ~is_believable):
-            self._doubted = state
+        is_plausible = self.follower.is_at_a_start(state, targets[:, 0]) | (time.monotonic() > self._expected_by)
+        if refused is not None:
+            refused_pose = self.follower.pose(refused, pose)
+            is_plausible |= ~self.follower.strays(state, refused, refused_pose[:, None]).any(axis=1)
+        for robot in np.flatnonzero(was_moved & ~is_plausible):
+            self._refused_state = state
             joint = int(strays[robot].argmax())
             if self.options.force:
-                return was_moved & is_believable
+                return was_moved & is_plausible
             raise Refusal(
                 f"{self.spec['output']['names'][joint]} reads {pose[robot, joint]:g}, far from where it was sent, so "
                 "no action is given. Ask again: after a second such reading, or a reset, the robot goes on from there."
             )
-        for own in state[was_moved]:
-            self.monitor.admit_state(own)
+        for moved_state in state[was_moved]:
+            self.monitor.admit_state(moved_state)
         return was_moved
 
     def _near(self, state: States, target: Actions, reach: Actions | None = None) -> Actions:
-        """`target`, brought within `reach` of the robot, or else within the most that it ever lags."""
+        """`target`, clipped to within `reach` of the robot. The default `reach` is the robot's largest lag."""
         pose = self.space.short_way(self.guards.at_rest(state, target), target)
         reach = self.follower.slack if reach is None else reach
         return target.clip(pose - reach, pose + reach)
 
     def _in_between(self, later: Inputs, n_unseen: int) -> list[Inputs]:
-        """Stand-ins for the ticks that nobody showed: states on the straight line, and the newer frames."""
+        """Inputs for control steps without an observation: linearly interpolated states, and the newer images."""
         if not self._states:
             return []
         backs = range(min(n_unseen, self.spec["n_obs_steps"] - 1), 0, -1)
@@ -291,7 +290,7 @@ class Runner:
         return [later._replace(state=later.state - back * step) for back in backs]
 
     def _admitted(self, recent_inputs: Sequence[Inputs]) -> list[Inputs]:
-        """Checked, with their states encoded."""
+        """The inputs, checked and with their states encoded."""
         recent_inputs = [inputs._replace(state=self.space.encode_state(inputs.state)) for inputs in recent_inputs]
         size = len(recent_inputs[-1].state)
         self.tasks.numbers(recent_inputs[-1].sentences)
@@ -305,18 +304,18 @@ class Runner:
             raise BadInput(f"The batch went from {len(self._generators)} to {size}. Call reset() in between.")
         return recent_inputs
 
-    def _remember(self, inputs: Inputs, with_frames: bool) -> None:
-        # An episode's first observation stands in for those before it.
+    def _remember(self, inputs: Inputs, with_images: bool) -> None:
+        # An episode's first observation is repeated for the steps before it.
         self._states.extend([inputs.state] * (1 if self._states else self.spec["n_obs_steps"]))
-        if with_frames:
-            # A copy, since a camera reuses its buffer. Each frame is encoded once: as it arrives, or by the worker.
+        if with_images:
+            # Copied, because a camera reuses its buffer. Each image is encoded once: here, or by the worker.
             encoded = functools.cache(functools.partial(self.network.encode, [stack.copy() for stack in inputs.images]))
             if not self._worker:
                 encoded()
             self._images.extend([encoded] * (1 if self._images else self.spec["n_frames"]))
 
     def _ask(self, inputs: Inputs, n_passed: int) -> Future[Prediction]:
-        """`n_passed` control steps after the last plan."""
+        """Request a prediction, `n_passed` control steps after the last one."""
         self._faults = self.monitor.camera_faults(inputs, self._asked_at + n_passed)
         noise = np.stack([source.random(self.spec["noise"]["shape"], dtype=np.float32) for source in self._generators])
         states = np.stack(self._states, axis=1)
@@ -339,18 +338,19 @@ class Runner:
         return finished
 
     def _extend_histories(self, inputs: Inputs, n_passed: int) -> States:
-        """The histories (B, H, S) up to `inputs`. No time passes in that of a robot that is held or has finished."""
+        """The histories (B, H, S) up to `inputs`. A history does not advance while its robot is held or finished."""
         for robot, history in enumerate(self._histories):
             is_over = self._is_held[robot] or self._trackers[robot].status.is_finished
             history.add(inputs.state[robot], 0 if is_over else n_passed)
         return np.stack([history.states() for history in self._histories])
 
     def _collect(self) -> None:
-        """Take up the pending chunk if it is ready, or if there is nothing else to do."""
+        """Use the pending chunk if it is ready. If the queue is empty, wait for it."""
         age = self._step - self._asked_at
         is_ready = self._pending and self._pending.done() and age >= self.options.delay
         if self._pending and (is_ready or not self._queue.size):
-            self.n_waits += not is_ready and self._sent is not None
+            if not is_ready and self._sent is not None:
+                self.n_waits += 1
             pending = self._pending
             self._pending = None
             self._join(pending.result(), age)
@@ -360,16 +360,14 @@ class Runner:
         state = self._states[-1]
         self.prediction = prediction
         self._update_statuses(prediction, state)
-        previous = (
-            self.guards.at_rest(state, chunk[:, 0].clip(self.guards.lowest, self.guards.highest))
-            if self._sent is None
-            else self._sent
-        )
-        if self._sent is not None:
+        if self._sent is None:
+            previous = self.guards.at_rest(state, chunk[:, 0].clip(self.guards.lowest, self.guards.highest))
+        else:
+            previous = self._sent
             chunk = self.guards.blend(chunk, self._queue if self._queue.size else self._sent[:, None])
         self._queue = self.guards.limit(chunk, previous, state, self._task_numbers)
         if self._is_held.any():
-            # The target follows an arm that is pushed aside, which would otherwise leap back when it is let go.
+            # The target follows an arm that is pushed aside. Otherwise the arm would jump back when released.
             held = self.guards.holding(self.guards.towards(self._near(state, previous), previous, chunk.shape[1]))
             self._queue[self._is_held] = held[self._is_held]
 
@@ -389,7 +387,7 @@ class Runner:
             self._is_held[robot] = self._must_hold(tracker, self._faults[robot])
 
     def _may_end(self, robot: int) -> bool:
-        """Not before it has moved, as its start may look like its end, and not before its last grasp or release."""
+        """Only after the robot has moved, as the start may look like the end, and after its last grasp or release."""
         grips = self.spec["demonstrated"]["final_grips"] if self.spec["demonstrated"] else []
         if self._sent is None or self._travels[robot] < _LEAST_TRAVEL:
             return False

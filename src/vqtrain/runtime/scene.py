@@ -1,4 +1,4 @@
-"""Finding a camera's usual scene in an image by its edges, which change little with the light or a tablecloth."""
+"""Finds a camera's usual scene in an image by its edges, which change little with the lighting or a tablecloth."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ Edges = NDArray[np.float32]
 
 _SIDE = 64
 _SAMPLES = 2
-# As a share of the mean brightness. Edges well above this count alike.
+# As a share of the mean brightness. All edges well above this count the same.
 _FAINT_EDGE = 0.07
 # A line that stands out from its surroundings by less than this is noise.
 _NOISE = 0.06
@@ -23,27 +23,27 @@ _PADDED = 3 * _SIDE // 2
 
 
 class Match(NamedTuple):
-    """1 if all of the scene's lines are there, and 0 if none is."""
+    """A score is 1 if all of the scene's lines are present, and 0 if none is."""
 
     in_place: float
     shifted: float  # the best at any larger shift
 
 
 def edges_of(image: NDArray[np.uint8]) -> Edges:
-    """Of an image (H, W, 3) of any resolution."""
+    """The edges of an image (H, W, 3) of any resolution."""
     n_samples = _SIDE * _SAMPLES
     rows, columns = (((np.arange(n_samples) + 0.5) * length / n_samples).astype(int) for length in image.shape[:2])
     sampled = image.take(rows, axis=0).take(columns, axis=1).transpose(2, 0, 1).astype(np.float32, order="C")
     small = sum(sampled[:, down::_SAMPLES, across::_SAMPLES] for down, across in np.ndindex(_SAMPLES, _SAMPLES))
     padded = np.pad(small, [(0, 0), (1, 1), (1, 1)], "edge")
-    steps = np.abs([padded[:, 1:-1, 2:] - padded[:, 1:-1, :-2], padded[:, 2:, 1:-1] - padded[:, :-2, 1:-1]]).mean(
-        axis=1
-    )
+    horizontal_steps = padded[:, 1:-1, 2:] - padded[:, 1:-1, :-2]
+    vertical_steps = padded[:, 2:, 1:-1] - padded[:, :-2, 1:-1]
+    steps = np.abs([horizontal_steps, vertical_steps]).mean(axis=1)
     return np.asarray(steps / (steps + _FAINT_EDGE * padded.mean() + 1e-3), np.float32)
 
 
 def lines_of(edges: list[Edges]) -> Edges | None:
-    """The lines that most images share, scaled so that the usual image matches by 1. None if there are too few."""
+    """The lines that most images share, scaled so that the median image scores 1. None if there are too few."""
     usual = np.median(edges, axis=0)
     padded = np.pad(usual, [(0, 0), (3, 3), (3, 3)], "edge")
     lines = usual - np.mean([padded[:, y : y + _SIDE, x : x + _SIDE] for y, x in np.ndindex(7, 7)], axis=0)

@@ -1,4 +1,4 @@
-"""From the sentence that a policy is given to the task that it knows. Task 0 is none; the known ones count from 1."""
+"""Maps a sentence to the number of a known task. 0 means no task, and the known tasks count from 1."""
 
 import difflib
 import functools
@@ -18,17 +18,17 @@ _JOINER = re.compile(r"(?<=[^\W\d_])[-_](?=[^\W\d_])")
 
 
 def plain(sentence: str) -> str:
-    """Without what does not matter: case, spacing and a final full stop."""
+    """Normalize case and spacing, and drop a final full stop."""
     return " ".join(unicodedata.normalize("NFKC", sentence).casefold().split()).removesuffix(".").rstrip()
 
 
 def words_of(sentence: str) -> str:
-    """One for "pick-place", "pick_place" and "Pick place", as people type a task anew for each recording."""
+    """The same for "pick-place", "pick_place" and "Pick place", because people retype a task for each recording."""
     return _JOINER.sub(" ", plain(sentence))
 
 
 class TaskNumbers:
-    """Finds a sentence among tasks. The very spelling comes first, since a stored policy may know two as two tasks."""
+    """Finds a sentence among tasks. An exact match wins, because a saved policy may treat two variants as two tasks."""
 
     def __init__(self, tasks: Iterable[str]) -> None:
         self.tasks: list[str] = []
@@ -47,13 +47,13 @@ class TaskNumbers:
 
 
 def nearest_known(sentence: str, known: Iterable[str]) -> str:
-    def likeness(other: str) -> tuple[int, float]:
+    def similarity(other: str) -> tuple[int, float]:
         ours = plain(sentence)[:300]
         theirs = plain(other)[:300]
         shared_words = set(re.findall(r"\w+", ours)) & set(re.findall(r"\w+", theirs))
         return len(shared_words), difflib.SequenceMatcher(None, ours, theirs).ratio()
 
-    return "The nearest known: " + "; ".join(map(repr, sorted(known, key=likeness, reverse=True)[:3])) + "."
+    return "The nearest known: " + "; ".join(map(repr, sorted(known, key=similarity, reverse=True)[:3])) + "."
 
 
 class TaskBook:
@@ -62,7 +62,7 @@ class TaskBook:
         self.warn = warn
         self.force = force
         self._known = TaskNumbers(spec["tasks"])
-        # So that each sentence is warned of once.
+        # Cached, so that each sentence causes at most one warning.
         self._number = functools.lru_cache(_SENTENCES_REMEMBERED)(self._look_up)
 
     def numbers(self, sentences: list[str]) -> NDArray[np.int64]:

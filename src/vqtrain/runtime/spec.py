@@ -1,4 +1,4 @@
-"""All that the code around the network needs of a policy. An export's policy.json holds it."""
+"""Everything that the runtime needs to know about a policy. An export stores it in policy.json."""
 
 from typing import Any, TypedDict
 
@@ -29,10 +29,10 @@ class CameraRecord(TypedDict):
     """What a camera showed in training."""
 
     lines: str  # of its usual scene, packed; empty if it has too few
-    least_match: float  # of any image with those lines
+    least_match: float  # the lowest match of any training image with those lines
     least_contrast: float
     still_travel: float  # the share of its range that a joint may cross while the image stays the same
-    excused: list[str]  # the faults that its own images seem to have
+    excused: list[str]  # the faults that its training images seem to have, which are therefore ignored
 
 
 class Motion(TypedDict):
@@ -45,7 +45,7 @@ class Motion(TypedDict):
 
 
 class Shown(TypedDict):
-    """What the demonstrations' inputs were like."""
+    """Statistics of the demonstrations' inputs."""
 
     lowest: list[float]
     highest: list[float]
@@ -80,6 +80,6 @@ class Spec(TypedDict):
     space: dict[str, Any]  # an `ActionSpace`
     limits: Limits
     demonstrated: Shown | None
-    # The most ticks that a demonstration went without progress. None for a policy without a status.
+    # The most timesteps that a demonstration went without progress. None for a policy without a status.
     longest_stall: float | None
     end_error: float  # by how much its progress may be too high near the end

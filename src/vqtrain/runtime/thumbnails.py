@@ -1,4 +1,4 @@
-"""Telling from a thumbnail that a frame is surely not as the dataset's were, whatever the light and the cloth."""
+"""Detects from a thumbnail that an image clearly differs from the dataset's, under any lighting or tablecloth."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,8 @@ _FAINTEST_PATTERN = 6
 _FAINTEST_HUE = 0.06
 _SIDE = 12
 _SAMPLES = 4
-# A wrong frame matches the usual view this well once put right, and misses it this many times as widely as it is.
+# A fault is reported if the corrected image matches the usual one this well, and if the uncorrected image's mismatch
+# is this many times as large.
 _LEAST_MATCH = 0.8
 _CLEARER = 3
 _TURNS: dict[str, slice | tuple[slice, slice]] = {
@@ -25,7 +26,7 @@ _TURNS: dict[str, slice | tuple[slice, slice]] = {
 
 
 def thumbnail(image: NDArray[np.uint8], side: int = _SIDE) -> View:
-    """Of a frame (H, W, 3) of any resolution."""
+    """The thumbnail of an image (H, W, 3) of any resolution."""
     n_samples = side * _SAMPLES
     rows, columns = (((np.arange(n_samples) + 0.5) * length / n_samples).astype(int) for length in image.shape[:2])
     return np.asarray(image[rows[:, None], columns].reshape(side, _SAMPLES, side, _SAMPLES, 3).mean(axis=(1, 3)))
@@ -48,13 +49,14 @@ def _hues(view: View) -> View:
     return np.asarray(view / (view.sum(axis=-1, keepdims=True) + 3 * BLACK_BELOW))
 
 
-def colours_say(view: View, usual: View) -> bool | None:
-    """Whether red and blue are swapped; None if the scene cannot tell. A cloth changes some colours, and never all."""
+def has_swapped_colours(view: View, usual: View) -> bool | None:
+    """Whether red and blue are swapped, or None if unclear. A new tablecloth changes some colours, but never all."""
     found = _hues(view)
     known = _hues(usual)
-    is_telling = np.abs(known[..., 0] - known[..., 2]) > _FAINTEST_HUE
-    right, swapped = (np.abs(own - known).max(axis=-1)[is_telling] for own in (found, found[..., ::-1]))
-    if is_telling.sum() < 3:
+    is_informative = np.abs(known[..., 0] - known[..., 2]) > _FAINTEST_HUE
+    right = np.abs(found - known).max(axis=-1)[is_informative]
+    swapped = np.abs(found[..., ::-1] - known).max(axis=-1)[is_informative]
+    if is_informative.sum() < 3:
         return None
     if (swapped < right / _CLEARER).mean() > 0.75 and (right < swapped / 2).mean() < 0.03:
         return True
@@ -62,7 +64,7 @@ def colours_say(view: View, usual: View) -> bool | None:
 
 
 def other_cause(view: View, usual: View, others: dict[str, View]) -> str | None:
-    """How the frame is turned, or which of the `others` cameras took it, if that explains it far better."""
+    """How the image is rotated or flipped, or which of the `others` took it, if that matches much better."""
     matches = {f"{how}. Give it as the dataset has it": _mismatch(view[turn], usual) for how, turn in _TURNS.items()}
     matches |= {
         f"{how}. Give it as the dataset has it": _mismatch(np.rot90(view, n), usual)

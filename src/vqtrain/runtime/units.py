@@ -1,4 +1,4 @@
-"""Telling a change of units from the size of the numbers."""
+"""Detects a change of units from the size of the numbers."""
 
 import re
 from collections.abc import Sequence
@@ -18,8 +18,12 @@ def is_force(key: str, name: str) -> bool:
 
 
 def _unit(largest: float) -> str:
-    """Two turns bound an angle."""
-    return "radians" if largest < 13 else "degrees" if largest < 720 else "raw encoder ticks"
+    """Assumes that an angle stays within two turns."""
+    if largest < 13:
+        return "radians"
+    if largest < 720:
+        return "degrees"
+    return "raw encoder ticks"
 
 
 def likely_mix_up(largest: float, largest_in_training: float) -> str:
@@ -33,7 +37,7 @@ def likely_mix_up(largest: float, largest_in_training: float) -> str:
 def wrong_size(values: Values, low: Values, high: Values, sizes: Sequence[float]) -> str | None:
     """Why a state vector is far too large or small, if it is. `sizes` are its smallest, usual and largest length."""
     size = float(np.linalg.norm(values))
-    (smallest, usual, largest) = sizes
+    smallest, usual, largest = sizes
     if not (size > _USUAL_FACTOR * largest > 0 or size * _USUAL_FACTOR < smallest > usual / _USUAL_FACTOR):
         return None
     cause = (
@@ -43,14 +47,14 @@ def wrong_size(values: Values, low: Values, high: Values, sizes: Sequence[float]
 
 
 def beyond_reach(values: Values, low: Values, high: Values) -> Values:
-    """How far each column is past a whole range outside of its range."""
-    # A joint that hardly moved may well rest elsewhere today, so it gets the room of its fellows.
+    """How far each column is outside its range, minus a margin as wide as that range."""
+    # A joint that hardly moved in training may rest elsewhere now, so its margin is at least the median range.
     excess: Values = np.maximum(low - values, values - high) - np.maximum(high - low, np.median(high - low))
     return excess
 
 
 def misfit(values: Values, names: Sequence[str], low: Values, high: Values, sizes: Sequence[float]) -> str | None:
-    """Why a state vector cannot be in the terms of the demonstrated ones, if it cannot."""
+    """Why a state vector cannot have the same units and order as the demonstrated ones, or None if it can."""
     excess = beyond_reach(values, low, high)
     if (fault := wrong_size(values, low, high, sizes)) or excess.max() <= 0 or not (high > low).any():
         return fault

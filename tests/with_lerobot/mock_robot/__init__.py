@@ -1,4 +1,4 @@
-"""A LeRobot robot in place of an SO-101. Each joint closes 40% of its gap in a tick, and the port is a log file.
+"""A LeRobot robot in place of an SO-101. Each joint closes 40% of its gap per control step, and the port is a log file.
 
 Its cameras show a block, whose place is the goal, and a dot for the hand.
 """

@@ -1,4 +1,4 @@
-"""What the simulated arms share: their cameras, their room, and the form of their observations."""
+"""What the simulated arms share: their cameras, their scene variations, and the form of their observations."""
 
 import atexit
 from abc import abstractmethod
@@ -11,16 +11,17 @@ from numpy.typing import NDArray
 
 from vqtrain.config.features import Size
 from vqtrain.evaluation.arms import MAIN_CAMERA, WRIST_CAMERA, no_opengl
-from vqtrain.evaluation.arms.variations import ROOMS, Day, Frame
+from vqtrain.evaluation.arms.variations import VARIATIONS, Image, SampledScene
 
-# Making one uploads every mesh, which takes as long as an episode. So episodes of one task share it.
+# Creating a renderer uploads every mesh, which takes as long as an episode. So the episodes of a task share one.
 _renderers: dict[tuple[str, Size, bool], mujoco.Renderer] = {}
 
 
 class Arm(gymnasium.Env[Any, Any]):
-    """`size` and `wrist_size` are each camera's height and width, or None to go without it.
+    """`size` and `wrist_size` are each camera's height and width, or None to leave that camera out.
 
-    `effects` are shadows, reflections and smoothing. Without a `room`, every episode is drawn in the same studio.
+    `effects` are shadows, reflections and smoothing. `room` names a scene variation. Without one, the scene's look
+    never changes.
     """
 
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
@@ -43,11 +44,11 @@ class Arm(gymnasium.Env[Any, Any]):
         self.room = room
         self.render_mode = render_mode
         sizes = {MAIN_CAMERA: size, WRIST_CAMERA: wrist_size}
-        self._sizes = {name: (own[0], own[1]) for name, own in sizes.items() if own}
-        # Drawing is most of a step's time. While this is false, observations repeat the last frames.
+        self._sizes = {name: (shape[0], shape[1]) for name, shape in sizes.items() if shape}
+        # Rendering takes most of a step's time. While this is false, observations repeat the last images.
         self.is_watched = True
-        self._frames: dict[str, Frame] = {}
-        self._day: Day | None = None
+        self._images: dict[str, Image] = {}
+        self._sampled_scene: SampledScene | None = None
 
     @abstractmethod
     def numbers(self) -> dict[str, NDArray[Any]]:
@@ -60,19 +61,23 @@ class Arm(gymnasium.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self.set_up(seed)
-        self._day = Day(ROOMS[self.room], self.np_random, self.free_places) if self.room else None
+        self._sampled_scene = (
+            SampledScene(VARIATIONS[self.room], self.np_random, self.free_places) if self.room else None
+        )
         return self.observe(), {}
 
     def observe(self) -> dict[str, Any]:
         if self.is_watched:
-            frames = {name: self.draw(name, size) for name, size in self._sizes.items()}
-            self._frames = {name: self._day.photograph(f) for name, f in frames.items()} if self._day else frames
-        return {name: values.astype(np.float32) for name, values in self.numbers().items()} | self._frames
+            images = {name: self.draw(name, size) for name, size in self._sizes.items()}
+            if self._sampled_scene:
+                images = {name: self._sampled_scene.add_camera_effects(image) for name, image in images.items()}
+            self._images = images
+        return {name: values.astype(np.float32) for name, values in self.numbers().items()} | self._images
 
     def render(self) -> Any:
         return self.draw(MAIN_CAMERA, (240, 320))
 
-    def draw(self, name: str, size: Size) -> Frame:
+    def draw(self, name: str, size: Size) -> Image:
         renderer = self._renderer(size)
         camera = mujoco.MjvCamera()
         camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
@@ -81,8 +86,8 @@ class Arm(gymnasium.Env[Any, Any]):
         mujoco.mjv_updateScene(self.model, self.data, mujoco.MjvOption(), None, camera, everything, renderer.scene)
         for flag in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
             renderer.scene.flags[flag] = self.effects
-        if self._day:
-            self._day.furnish(renderer.scene, self.model, is_fixed_camera=name == MAIN_CAMERA)
+        if self._sampled_scene:
+            self._sampled_scene.apply_to(renderer.scene, self.model, is_fixed_camera=name == MAIN_CAMERA)
         return np.asarray(renderer.render())
 
     def _renderer(self, size: Size) -> mujoco.Renderer:

@@ -14,7 +14,7 @@ from vqtrain.config.features import Size
 from vqtrain.errors import UsageError, did_you_mean
 from vqtrain.evaluation.arms import MAIN_CAMERA, WRIST_CAMERA
 from vqtrain.evaluation.arms.arm import Arm
-from vqtrain.evaluation.arms.variations import Frame
+from vqtrain.evaluation.arms.variations import Image
 
 # Where LeRobot moves the camera to.
 _CAMERA_POSITION = (0.75, 0.075, 0.7)
@@ -24,7 +24,7 @@ _compiled = functools.cache(mujoco.MjModel.from_xml_path)
 
 
 def _fresh_scene(env: Any) -> tuple[mujoco.MjModel, mujoco.MjData]:
-    """In place of gymnasium's, which compiles the scene for every episode: a third of a rollout's time."""
+    """Replaces gymnasium's method, which compiles the scene for every episode: a third of a rollout's time."""
     model = copy.copy(_compiled(env.fullpath))
     return model, mujoco.MjData(model)
 
@@ -55,15 +55,15 @@ class MetaWorld(Arm):
         state = self._state
         return {"agent_pos": state[:4], "environment_state": state, "objects": np.concatenate([state[4:7], state[-3:]])}
 
-    def draw(self, name: str, size: Size) -> Frame:
-        frame = super().draw(name, size)
-        return np.ascontiguousarray(np.rot90(frame, 2)) if name == MAIN_CAMERA else frame  # It hangs upside down.
+    def draw(self, name: str, size: Size) -> Image:
+        image = super().draw(name, size)
+        return np.ascontiguousarray(np.rot90(image, 2)) if name == MAIN_CAMERA else image  # It is mounted upside down.
 
     def set_up(self, seed: int | None) -> None:
         if seed is not None:
             self._env.seed(seed)
         self._state: NDArray[np.float64] = self._env.reset()[0]
-        mujoco.mj_forward(self.model, self.data)  # Or the first frame shows the goal where it was before.
+        mujoco.mj_forward(self.model, self.data)  # Otherwise the first image shows the goal at its old position.
 
     def step(self, action: NDArray[np.float32]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._state, reward, _, is_out_of_time, info = self._env.step(action)

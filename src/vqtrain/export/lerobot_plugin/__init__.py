@@ -28,13 +28,13 @@ def _only_runs(*arguments: Any, **options: Any) -> NoReturn:
 
 @dataclass
 class VQTrainConfig(PreTrainedConfig):  # type: ignore[misc]
-    clip_actions: bool = False  # stored in exports of formats 1 and 2; the range guard does its work
+    clip_actions: bool = False  # stored in exports of formats 1 and 2; replaced by the range guard
     n_action_steps: int | None = None  # unset: as exported
     chunk_size: int | None = None  # set from the policy
     force: bool = False  # act on input that would be refused
-    hold_still: bool | None = None  # unset: once finished; true: once lost, too
+    hold_still: bool | None = None  # unset: when finished; true: also when lost
     limit_rate: bool = True  # wait if the loop runs faster than the recordings
-    speak: bool = True  # say so aloud
+    speak: bool = True  # say aloud when the policy is finished or lost
     goal: str | None = None  # an .npz file with one observation's goal.KEY arrays, which LeRobot has no way to pass
     action_feature_names: list[str] | None = None  # LeRobot warns if the robot's differ
 
@@ -62,7 +62,7 @@ class VQTrainPolicy(PreTrainedPolicy):  # type: ignore[misc]
         self._queue = RealTimeQueue(self._policy)
         self._remote = RemoteQueue(self._policy, self._queue.fps)
         self._is_served = False
-        # The policy keeps its own history, so LeRobot need hand it none.
+        # The policy keeps its own history, so LeRobot does not need to pass one.
         config.chunk_size = self._queue.size
         config.n_action_steps = self._policy.spec["n_action_steps"]
         config.n_obs_steps = 1
@@ -100,10 +100,14 @@ class VQTrainPolicy(PreTrainedPolicy):  # type: ignore[misc]
 
     def _announce(self) -> None:
         status = self._policy.status
-        text = "Finished." if status.is_finished else "I am lost." if status.is_lost else ""
+        text = ""
+        if status.is_finished:
+            text = "Finished."
+        elif status.is_lost:
+            text = "I am lost."
         if text and text != self._said:
             console.say(f"{text} {status.reason}")
-            with contextlib.suppress(OSError, RuntimeError):  # The computer may have no voice.
+            with contextlib.suppress(OSError, RuntimeError):  # The computer may have no text-to-speech.
                 log_say(text, self.config.speak)
             self._said = text
 

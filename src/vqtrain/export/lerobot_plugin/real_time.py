@@ -1,6 +1,6 @@
-"""Feeding the queue of LeRobot's real-time chunking, so that the robot gets each guarded action in its turn.
+"""Fills the queue of LeRobot's real-time chunking, so that the robot gets each guarded action at the right time.
 
-LeRobot asks again at once while its queue is short, and drops from each answer the ticks that it has executed since.
+While its queue is short, LeRobot asks again at once. It drops from each answer the steps that it has executed since.
 """
 
 import math
@@ -25,7 +25,7 @@ class RealTimeQueue:
     def reset(self) -> None:
         self._chunk = torch.zeros(0, len(self.policy.action_names))
         self._asked_at = time.perf_counter()
-        self._most_steps = 1  # that a prediction has taken, but for the first
+        self._most_steps = 1  # the most control steps that a prediction has taken, not counting the first
 
     def refill(self, batch: dict[str, Tensor], left_over: Tensor | None) -> Tensor:
         """The queue's next content (1, size, A). `left_over` is the start of what it still holds."""
@@ -48,10 +48,10 @@ class RealTimeQueue:
         return torch.cat([self._chunk, rest])[start : start + count]
 
     def _count_sent(self, left_over: Tensor | None) -> int:
-        """Where `left_over` lies in the chunk. Among equal actions, the clock decides."""
+        """The index of `left_over` in the chunk. Among equal actions, the elapsed time decides."""
         if left_over is None or not len(self._chunk):
             return len(self._chunk)
-        places = np.arange(len(self._chunk))
-        is_match = [torch.equal(self._chunk[place], left_over[0].to(self._chunk.device)) for place in places]
+        indices = np.arange(len(self._chunk))
+        is_match = [torch.equal(self._chunk[index], left_over[0].to(self._chunk.device)) for index in indices]
         due = (time.perf_counter() - self._asked_at) * self.fps
-        return int(min(places[is_match], key=lambda place: abs(place - due), default=len(self._chunk)))
+        return int(min(indices[is_match], key=lambda index: abs(index - due), default=len(self._chunk)))

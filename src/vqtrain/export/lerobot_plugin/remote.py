@@ -22,8 +22,8 @@ class RemoteQueue:
         self.reset()
 
     def reset(self) -> None:
-        self._plan: Actions | None = None  # (1, n, A), encoded like all that follows
-        self._n_done = 0  # of the plan
+        self._plan: Actions | None = None  # (1, n, A); this and the values below are encoded
+        self._n_done = 0  # executed actions of the plan
         self._task: object = None
         # Of the last request: when its reply began, the robot's state and target, and the part that a client keeps.
         self._last: tuple[float, States, Actions, Actions] | None = None
@@ -66,9 +66,9 @@ class RemoteQueue:
         rest = guards.holding(plan[:, -1:]).repeat(self._n_done, axis=1)
         chunk = np.concatenate([plan, rest], axis=1)[:, self._n_done :]
         previous = offered[:, 0]
-        for place, action in enumerate(chunk.swapaxes(0, 1)):
+        for index, action in enumerate(chunk.swapaxes(0, 1)):
             wanted = self.runner.space.short_way(action, previous)
-            if place < offered.shape[1]:
-                wanted = wanted.clip(offered[:, place] - reach, offered[:, place] + reach)
+            if index < offered.shape[1]:
+                wanted = wanted.clip(offered[:, index] - reach, offered[:, index] + reach)
             previous = action[:] = wanted.clip(previous - reach, previous + reach)
         return chunk
