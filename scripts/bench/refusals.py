@@ -17,7 +17,7 @@ import numpy as np
 from vqtrain import TrainConfig
 from vqtrain.config.commands import EnvConfig
 from vqtrain.control.description import describe
-from vqtrain.data.assembly import with_frames
+from vqtrain.data.assembly import with_images
 from vqtrain.data.dataset import Split
 from vqtrain.data.findings import Findings
 from vqtrain.evaluation.environments import Environment
@@ -41,7 +41,7 @@ def plan_for(root: str) -> RunPlan:
     ):
         request, dataset = preparation.survey(config, preparation.Start(), None, Findings())
         request.finds_unusual = False
-        return preparation.plan_run(config, preparation.Start(), request, with_frames(dataset, request), launch)
+        return preparation.plan_run(config, preparation.Start(), request, with_images(dataset, request), launch)
 
 
 def at_a_start(monitor: Monitor, tick: Inputs) -> str:

@@ -47,7 +47,7 @@ def train(dataset: Dataset, seed: int) -> MLP:
     torch.manual_seed(seed)
     model = MLP(dataset)
     window = PolicyConfig(n_obs_steps=1, action_chunk_size=CHUNK)
-    observation, chunks, _ = dataset.windows(np.arange(len(dataset.actions)), window, with_frames=False)
+    observation, chunks, _ = dataset.windows(np.arange(len(dataset.actions)), window, with_images=False)
     optimizer = torch.optim.AdamW(model.parameters(), RATE)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, RATE, total_steps=STEPS, pct_start=0.05)
     for rows in torch.randint(len(chunks), (STEPS, BATCH)):

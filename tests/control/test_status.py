@@ -75,6 +75,21 @@ def test_the_robot_gets_time_for_the_rest_and_more_where_the_end_is_hard_to_tell
     assert tick == finishes_at
 
 
+def test_an_end_that_comes_between_two_plans_stands():
+    tracker = StatusTracker(longest_stall=20, fps=10)
+    for step, progress, may_end in [(0, 0.5, True), (12, 0.97, True), (24, 0.2, False)]:
+        tracker.update(step, progress, 0.5, may_end=may_end)
+    assert tracker.status.is_finished
+
+
+@pytest.mark.parametrize(("n_odd_plans", "is_lost"), [(2, False), (6, True)])
+def test_only_a_lasting_oddity_is_lost(n_odd_plans, is_lost):
+    tracker = StatusTracker(longest_stall=20, fps=10)
+    for step, novelty in enumerate([0.7] * 10 + [1.25] * n_odd_plans):
+        tracker.update(step, 0.5, novelty)
+    assert tracker.was_lost == is_lost
+
+
 def test_an_older_policy_has_no_status():
     run = PROJECT / "tests/releases/format_2/defaults"
     assert Policy.from_pretrained(run, "cpu").status == Status(None, None, None, None)

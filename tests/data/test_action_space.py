@@ -70,7 +70,7 @@ def test_a_rotation_is_smooth_once_encoded_and_decoding_undoes_that(tmp_path, re
 
 def test_a_joint_that_goes_all_the_way_round_is_learned_the_short_way(tmp_path):
     dataset = load(rolling(tmp_path, wrap, reach=4))
-    windows = dataset.windows(np.arange(len(dataset.actions)), PolicyConfig(n_obs_steps=1), with_frames=False)
+    windows = dataset.windows(np.arange(len(dataset.actions)), PolicyConfig(n_obs_steps=1), with_images=False)
     assert dataset.space.rotations[0].is_endless
     assert (windows.actions[..., 2] - windows.observation.state[..., 2]).abs().max() < np.pi + 1e-3
     assert dataset.space.joints[2].largest_step < 0.6

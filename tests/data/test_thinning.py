@@ -51,12 +51,12 @@ def test_each_timestep_uses_the_nearest_image_that_is_kept(tmp_path, version, st
     request = Request(
         DatasetConfig(write_dataset(tmp_path / "d", LENGTHS, version, fps=30, **stored)), PolicyConfig(), {}
     )
-    thin = load_dataset(replace(request, thins_frames=True))
+    thin = load_dataset(replace(request, thins_images=True))
     rows, shown = np.arange(sum(LENGTHS)), np.array(frame_numbers(frames_of(thin)[0]))
     kept = sorted({row for own in thin.episodes.values() for row in (*own[::4], own[-1])})
     assert thin.with_own_images(rows).tolist() == shown[kept].tolist() == kept
     assert np.abs(shown - rows).max() == 2
-    assert (thin.episode_places(shown) == thin.episode_places(rows)).all()
+    assert (thin.episode_indices(shown) == thin.episode_indices(rows)).all()
     whole = load_dataset(request)
     assert frame_numbers(frames_of(whole)[0]) == rows.tolist()
     assert (thin.fingerprint, thin.frames.n_bytes / len(kept)) == (whole.fingerprint, whole.frames.n_bytes / len(rows))

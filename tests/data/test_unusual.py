@@ -96,12 +96,12 @@ def test_check_advises_training_warns_and_a_finished_run_adds_its_errors(tmp_pat
     episodes[3] |= FAULTS["shaky"](episodes[3], source)
     root = write(tmp_path / "<b>data", [*episodes, episodes[5]])
     printed = cli("check", f"--dataset.root={root}", "--dataset.exclude_episodes=[0]", "--output_dir=out")
-    assert "Suspect: episode 12. It is a copy of episode 5." in printed
+    assert "Unusual: episode 12. It is a copy of episode 5." in printed
     page = Path("out/check.html").read_text()
     assert page.count("<img") == 4 and "<b>" not in page
     [flag] = shlex.split(unescape(re.search("<pre>(.*)</pre>", page)[1]))
     assert flag == "--dataset.exclude_episodes=[0,3,12]"
-    assert "Suspect" not in cli("check", f"--dataset.root={root}", flag)
+    assert "Unusual:" not in cli("check", f"--dataset.root={root}", flag)
 
     assert "Warning: Unusual episodes may make the policy worse: episodes 3, 12" in cli(*tiny(root, "run"))
     cli("check", f"--dataset.root={root}", "--policy.path=run", "--output_dir=again")

@@ -79,7 +79,7 @@ def test_no_chunk_runs_across_a_takeover_or_a_gap(tmp_path_factory, takeovers, g
     edit_table(next(root.glob("data/*/*")), lambda c: c.update(timestamp=np.tile(ROWS + 9 * (gap <= ROWS), 2) / 10))
     dataset = learned(root)
     windows = dataset.windows(
-        np.array(dataset.episodes.get(0, []), int), PolicyConfig(n_obs_steps=1), with_frames=False
+        np.array(dataset.episodes.get(0, []), int), PolicyConfig(n_obs_steps=1), with_images=False
     )
     for chunk, is_padding in zip(windows.actions[..., 0].long().numpy(), windows.is_padding.numpy(), strict=True):
         rows = chunk[~is_padding]

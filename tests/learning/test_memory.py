@@ -15,10 +15,12 @@ from vqtrain.control.description import describe
 from vqtrain.control.session import Session
 from vqtrain.learning.curriculum import imitated
 from vqtrain.learning.memory_need import why_memory_is_needed
+from vqtrain.learning.reversals import reversals
 from vqtrain.policy.weights import load_model
 from vqtrain.runtime.history import History
+from vqtrain.runtime.next_attempt import SceneWatch
 
-from support import arm, assert_same_weights, buttons, finish, gripper, load, metrics, tiny, torchrun
+from support import arm, assert_same_weights, buttons, finish, gripper, load, metrics, tiny, torchrun, write_dataset
 from support.buttons import ABOVE, BUTTON, EXIT, HOME, drive, n_presses
 from support.exports import onnx_policy
 
@@ -87,6 +89,40 @@ def test_a_second_attempt_needs_no_reset(presses):
     states = drive(policy, STARTS[0], 400)
     assert policy.status.is_finished
     assert n_presses(drive(policy, states[-1] + [-0.011, 0, 0], 400)) == 3
+
+
+def table_with(block_at, hand_at=None, exposure=1.0, glint=False):
+    image = np.full((96, 96, 3), 100.0)
+    image[40:48, block_at : block_at + 8] = 200, 20, 20
+    if hand_at is not None:
+        image[20:60, hand_at : hand_at + 20] = 220, 170, 140
+    if glint:
+        image[:4, :4] = 255
+    return (exposure * image).clip(0, 255).astype(np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("scene", "restarts_at"),
+    [
+        (lambda step: table_with(16, exposure=1 - 0.4 * (step > 30)), None),
+        (lambda step: table_with(16, glint=step > 30), None),
+        (lambda step: table_with(16, hand_at=step if 30 < step < 60 else None), None),
+        (lambda step: table_with(16 if step < 40 else 64, hand_at=step if 30 < step < 60 else None), 72),
+    ],
+    ids=["dimmer light", "a glint", "somebody passes", "somebody moves the block"],
+)
+def test_a_finished_robot_starts_again_only_once_the_scene_is_changed_and_the_hand_is_gone(scene, restarts_at):
+    watch = SceneWatch(np.ones(3), settling_steps=12)
+    changes = (step for step in range(100) if watch.sees_a_change(step, np.zeros(3), [scene(step)]))
+    assert next(changes, None) == restarts_at
+
+
+def test_a_reversal_is_a_waypoint_unless_the_gripper_moves_there(tmp_path):
+    corners = np.array([[0, 0, 1], [1, 0, 1], [1, 0, 0], [1, 0, 1], [1, 1, 1], [1, 1, 0], [1, 1, 1]])
+    path = np.stack([np.interp(np.arange(61), 10 * np.arange(7), column) for column in corners.T], axis=1)
+    dataset = load(write_dataset(tmp_path / "data", [61], cameras={}, numbers={arm.STATE: path, "action": path}))
+    assert reversals(dataset, [0, 1, 2], np.arange(0)).tolist() == [20, 50]
+    assert reversals(dataset, [0, 1, 2], np.array([52])).tolist() == [20]
 
 
 def test_an_attempt_that_is_broken_off_starts_again_from_home(presses):

@@ -12,7 +12,7 @@ from vqtrain.policy.encoder import Draws, crop_each
 from vqtrain.policy.heads import drawn_codes
 from vqtrain.policy.normalization import Scaler
 from vqtrain.policy.tokenizer import ResidualQuantizer
-from vqtrain.policy.vision import places_on_a_map, spatial_softmax
+from vqtrain.policy.vision import cell_positions, spatial_softmax
 
 from support import DEVICE, make_batch, make_model
 
@@ -80,7 +80,7 @@ def test_padding_is_left_out_of_the_loss_when_asked(masked):
 def test_spatial_softmax_gives_x_along_the_width():
     maps = torch.zeros(1, 2, 3, 5)
     maps[0, 0, 0, 3] = maps[0, 1, 1, 0] = 100
-    assert spatial_softmax(maps, places_on_a_map(*maps.shape[2:])).tolist() == [[0.5, -1, -1, 0]]
+    assert spatial_softmax(maps, cell_positions(*maps.shape[2:])).tolist() == [[0.5, -1, -1, 0]]
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 6)), min_size=1, max_size=4))

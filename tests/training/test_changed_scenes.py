@@ -54,23 +54,25 @@ def test_its_verdict_says_that_it_follows_its_task_and_knows_the_way(blocks):
     assert errors["heading"] > max(0.9, errors["lookup_heading"])
     assert verdict.describe(errors, per_joint=False).startswith("heading")
     page = (blocks[1] / "report.html").read_text()
-    assert "It heeds its task" in page
-    assert re.search("It bears[^<]*other light", page)
-    assert {"Where it looks", "Where things lay"} <= set(re.findall("<h2>(.*?)</h2>", page))
+    assert "It follows its task" in page
+    assert re.search("It is robust to[^<]*different lighting", page)
+    assert {"Where it looks", "Where the objects were"} <= set(re.findall("<h2>(.*?)</h2>", page))
 
 
 def test_the_verdict_warns_of_a_policy_that_ignores_its_task(blocks):
     model = load_model(blocks[1])
     model.task.vectors.data.zero_()
     model.cameras[0].task_gains.data.zero_()
-    assert "hardly heeds its task" in warnings_of(held_out.measure(model, split_of(load(blocks[0]), 0.2, True)))
+    assert "hardly follows its task" in warnings_of(held_out.measure(model, split_of(load(blocks[0]), 0.2, True)))
 
 
 def test_the_verdict_warns_of_a_policy_that_needs_the_scene_as_it_was(cli, blocks):
     data = [f"--dataset.root={blocks[0]}", f"--dataset.tasks=[{table.SENTENCES[0]}]"]
     Path("stored.yaml").write_text("policy: {vision_backbone: foreground}")  # It subtracts the usual scene.
     cli(*data, "--output_dir=run", *FLAGS, "--steps=400", "--config_path=stored.yaml")
-    assert re.search("cannot bear.*other light.*another tablecloth", warnings_of(metrics("run", evaluations=True)[-1]))
+    assert re.search(
+        "not robust to.*different lighting.*another tablecloth", warnings_of(metrics("run", evaluations=True)[-1])
+    )
 
 
 def test_the_report_shows_it_looking_at_the_blocks(blocks):

@@ -39,8 +39,8 @@ def test_one_outlier_is_named_and_spoils_nothing(cli, tmp_path, key):
         columns[key][2 * 38 + 20, 1] *= 1000
 
     root = arm.write_reaches(tmp_path / "data", spoil=spoil)
-    assert "in row 20 of episode 2" in cli("check", f"--dataset.root={root}")
-    assert f"{key}'s lift has wild values" in cli(f"--dataset.root={root}", "--output_dir=run", *arm.QUICK)
+    assert "at timestep 20 of episode 2" in cli("check", f"--dataset.root={root}")
+    assert f"{key}'s lift has outliers" in cli(f"--dataset.root={root}", "--output_dir=run", *arm.QUICK)
     policy = Policy.from_pretrained("run", "cpu")
     assert arm.arrivals(policy) >= 0.9
     assert policy._runner.guards.highest[1] < 45

@@ -41,7 +41,7 @@ class Request:
     # A trained policy's features, which the data must then supply.
     required: Features | None = None
     handed: Any = None  # a datasets.Dataset, in place of what `dataset` names
-    thins_frames: bool = False  # whether a subset of a long recording's images is enough
+    thins_images: bool = False  # whether a subset of a long recording's images is enough
     finds_unusual: bool = True
     input_size: InputSize = DEFAULT_INPUT_SIZE
 
@@ -52,10 +52,10 @@ class Request:
 
 def load_dataset(request: Request) -> Dataset:
     """The data with its images, or an error that lists its problems."""
-    return with_frames(survey_dataset(request, Findings()), request)
+    return with_images(survey_dataset(request, Findings()), request)
 
 
-def with_frames(dataset: Dataset, request: Request) -> Dataset:
+def with_images(dataset: Dataset, request: Request) -> Dataset:
     """Print what `survey_dataset` found, then decode the images."""
     findings = dataset.findings
     findings.raise_problems()
@@ -66,13 +66,13 @@ def with_frames(dataset: Dataset, request: Request) -> Dataset:
         console.warn(warning)
     dataset.frames.open(request.threads, findings)
     findings.raise_problems()
-    look_at_frames(dataset, request, findings)
+    inspect_images(dataset, request, findings)
     for warning in findings.warnings[n_printed:]:
         console.warn(warning)
     return dataset
 
 
-def look_at_frames(dataset: Dataset, request: Request, findings: Findings) -> None:
+def inspect_images(dataset: Dataset, request: Request, findings: Findings) -> None:
     """The checks that need the decoded images."""
     dataset.cameras = with_mounts(dataset, request.policy.fixed_cameras)
     if request.finds_unusual:
@@ -121,7 +121,7 @@ def survey_dataset(request: Request, findings: Findings) -> Dataset:
         n: e for recording in recordings for n, e in recording.episodes.items() if n not in findings.bad_episodes
     }
     if not episodes:
-        findings.is_any_episode_sound = False
+        findings.is_any_episode_usable = False
         findings.raise_problems()
         raise UsageError("There is no episode to use: the dataset is empty, or the flags exclude all of it.")
     dataset = _joined(recordings, episodes, sizes, request, findings)
@@ -315,7 +315,7 @@ def _attach_frames(dataset: Dataset, frame_files: list[list[FrameFile]], request
                 f"{camera.key}'s image. To see the whole scene, pass --policy.crop_shape=auto."
             )
     lengths = list(map(len, dataset.episodes.values()))
-    stride = frame_stride(dataset.fps, lengths) if request.thins_frames and dataset.cameras else 1
+    stride = frame_stride(dataset.fps, lengths) if request.thins_images and dataset.cameras else 1
     dataset.frames = FrameStore(dataset.cameras, frame_files, dataset.episodes, stride)
 
 

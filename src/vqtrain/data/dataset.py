@@ -80,7 +80,7 @@ class Dataset:
     def _stretch_edges(self) -> NDArray[np.int64]:
         return np.flatnonzero(np.append(self.is_first, True))
 
-    def stretch_places(self, timesteps: NDArray[np.int64]) -> NDArray[np.int64]:
+    def stretch_indices(self, timesteps: NDArray[np.int64]) -> NDArray[np.int64]:
         return np.asarray(np.cumsum(self.is_first)[timesteps] - 1)
 
     def stretch_bounds(self, timesteps: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -100,7 +100,7 @@ class Dataset:
     def timeline(self) -> Timeline:
         recorded, kept = self.cut_from or (self, np.arange(len(self.actions)))
         timesteps = np.union1d(kept, np.flatnonzero(recorded.roles == Role.POLICY))
-        keys = np.stack([recorded.episode_places(timesteps), recorded.task_numbers[timesteps]])
+        keys = np.stack([recorded.episode_indices(timesteps), recorded.task_numbers[timesteps]])
         starts = np.flatnonzero(np.diff(keys, prepend=-1).any(axis=0))
         places = np.searchsorted(timesteps, kept)
         return Timeline(
@@ -167,7 +167,7 @@ class Dataset:
         return self.state[:, : sum(vector.width for vector in self.state_vectors if vector.key not in self.goal_keys)]
 
     def _last_timesteps(self, timesteps: NDArray[np.int64]) -> NDArray[np.int64]:
-        return self._edges[self.episode_places(timesteps) + 1] - 1
+        return self._edges[self.episode_indices(timesteps) + 1] - 1
 
     def images_at(self, timesteps: NDArray[np.int64]) -> list[NDArray[np.uint8]]:
         """Each camera's resized images at `timesteps` (...), as (..., H, W, 3)."""
@@ -205,16 +205,16 @@ class Dataset:
             [np.arange(0), *(np.arange(self.episodes[e].start, self.episodes[e].stop) for e in episodes)]
         )
 
-    def episode_places(self, timesteps: NDArray[np.int64]) -> NDArray[np.int64]:
+    def episode_indices(self, timesteps: NDArray[np.int64]) -> NDArray[np.int64]:
         """The index of each timestep's episode in `episodes`."""
         return np.searchsorted(self._edges, timesteps, side="right") - 1
 
-    def windows(self, timesteps: NDArray[np.int64], config: PolicyConfig, with_frames: bool = True) -> Windows:
+    def windows(self, timesteps: NDArray[np.int64], config: PolicyConfig, with_images: bool = True) -> Windows:
         """The sample at each timestep. Beyond the ends of its stretch, the nearest timestep is repeated."""
         wanted = timesteps[:, None] + np.arange(config.n_window_actions) - (config.n_obs_steps - 1)
         taken = wanted.clip(*self.stretch_bounds(timesteps[:, None]))
         observed = taken[:, : config.n_obs_steps]
-        images = self.images_at(observed[:, -config.n_frames :]) if with_frames else []
+        images = self.images_at(observed[:, -config.n_frames :]) if with_images else []
         state = torch.from_numpy(self.state.take(observed, axis=0))
         task = torch.from_numpy(self.task_numbers[timesteps])
         observation = Observation(state, list(map(torch.from_numpy, images)), task=task)

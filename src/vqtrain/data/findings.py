@@ -38,7 +38,7 @@ class Findings:
     episode_errors: dict[int, float] = field(default_factory=dict)  # under a trained policy
     cameras: list[str] = field(default_factory=list)
     bad_cameras: set[str] = field(default_factory=set)
-    is_any_episode_sound: bool = True
+    is_any_episode_usable: bool = True
     has_lost_episodes: bool = False
 
     def note(self, text: str) -> None:
@@ -87,7 +87,7 @@ class Findings:
 
     def remedy(self) -> list[str]:
         ways = []
-        if self.bad_episodes and self.is_any_episode_sound:
+        if self.bad_episodes and self.is_any_episode_usable:
             skipped = sorted({*self.already_excluded, *self.bad_episodes})
             ways.append(f"To go on without those episodes: {as_flag('dataset.exclude_episodes', skipped)}")
         if self.bad_cameras:

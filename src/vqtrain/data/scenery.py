@@ -33,11 +33,11 @@ _STEADY_SHARE = 0.6
 
 
 class Scene(NamedTuple):
-    picture: Tensor
-    tolerance: Tensor  # (1, H, W): how far from `picture` a pixel varies while nothing is in front of it
+    image: Tensor
+    tolerance: Tensor  # (1, H, W): how far from `image` a pixel varies while nothing is in front of it
 
 
-def as_pictures(images: NDArray[np.uint8], device: torch.device | str = "cpu") -> Tensor:
+def as_image_tensors(images: NDArray[np.uint8], device: torch.device | str = "cpu") -> Tensor:
     return torch.from_numpy(images).to(device, non_blocking=True).movedim(-1, -3).contiguous().float()
 
 
@@ -62,7 +62,7 @@ def _edges(images: Tensor) -> Tensor:
 
 def _share_of_edges_moved(pixels: NDArray[np.uint8]) -> float:
     """Compares edges, because a plain table looks the same from everywhere."""
-    images = F.adaptive_avg_pool2d(as_pictures(pixels), (48, 64))
+    images = F.adaptive_avg_pool2d(as_image_tensors(pixels), (48, 64))
     usual = images.median(dim=0).values
     edges = _edges(images).amax(dim=0)
     changes = torch.stack([difference(image, relit(usual, image)) for image in images]).amax(dim=0)
@@ -105,7 +105,7 @@ def find_scenes(split: Split) -> list[Scene]:
         np.linspace(0, len(split.training_timesteps) - 1, _IMAGES_FOR_A_SCENE, dtype=int)
     ]
     return [
-        (_most_common_colour if camera.mount == "moving" else _steady_scene)(as_pictures(images))
+        (_most_common_colour if camera.mount == "moving" else _steady_scene)(as_image_tensors(images))
         for camera, images in zip(split.dataset.cameras, split.dataset.images_at(timesteps), strict=True)
     ]
 

@@ -90,7 +90,7 @@ def _check_outliers(
     if not len(timesteps):
         return
     numbers = list(dataset.episodes)
-    episodes = [numbers[place] for place in dataset.episode_places(timesteps)]
+    episodes = [numbers[place] for place in dataset.episode_indices(timesteps)]
     places = [
         f"{column[timestep]:g} at timestep {timestep - dataset.episodes[episode].start} of episode {episode}"
         for timestep, episode in zip(timesteps[:_OUTLIERS_NAMED], episodes, strict=False)

@@ -34,7 +34,7 @@ def load_chunks(path_or_hub_id: str | Path, /, **flags: Any) -> Chunks:
     size = policy.config.action_chunk_size
     every = np.arange(len(dataset.actions))
     starts = every[every + size - 1 <= dataset.stretch_bounds(every)[1]]
-    episode_indices = dataset.episode_places(starts)
+    episode_indices = dataset.episode_indices(starts)
     first_timesteps = np.array([span.start for span in dataset.episodes.values()])
     return Chunks(
         actions=dataset.space.decode(dataset.actions[starts[:, None] + np.arange(size)]),

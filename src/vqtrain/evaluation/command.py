@@ -79,7 +79,7 @@ def run_evaluation(config: EvalConfig) -> dict[str, Any]:
 def _recordings(config: EvalConfig, model: VQBeT, folder: Path) -> Split:
     chosen = with_demo_written(config.dataset)
     request = Request(chosen, model.config, config.rename_map, config.num_workers, model.features)
-    dataset = load_dataset(replace(request, thins_frames=needs_few_images(model.config), finds_unusual=False))
+    dataset = load_dataset(replace(request, thins_images=needs_few_images(model.config), finds_unusual=False))
     if model.task and (unknown := dataset.tasks[len(model.features.tasks) :]):
         console.warn(f"The policy is scored without a task on those that it does not know, such as {unknown[0]!r}.")
     if config.dataset.eval_split is None:

@@ -105,7 +105,7 @@ class _Scorer:
         most = int(np.clip(in_all // len(self.active), 4, 32))
         timesteps = np.concatenate([self._sampled(span, most) for span in self.active.values()])
         recorded, is_real = self._recorded(timesteps)
-        episode_indices = self.dataset.episode_places(timesteps)
+        episode_indices = self.dataset.episode_indices(timesteps)
         misses = np.abs(self._predict(self._observe(timesteps)) - recorded)
         scales = self._scales(recorded, is_real)
         errors = [
@@ -119,7 +119,7 @@ class _Scorer:
 
     def _recorded(self, timesteps: Timesteps) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         """The chunks (B, C, A) that follow `timesteps`, and which of their steps (B, C) lie inside the episode."""
-        windows = self.dataset.windows(timesteps, self.config, with_frames=False)
+        windows = self.dataset.windows(timesteps, self.config, with_images=False)
         first = self.config.n_obs_steps - 1
         steps = slice(first, first + self.config.action_chunk_size)
         return windows.actions[:, steps].numpy(), ~windows.is_padding[:, steps].numpy()
@@ -295,7 +295,7 @@ class _Scorer:
     def _as_far_into_another_episode(self, timesteps: Timesteps) -> Timesteps:
         """Timesteps equally far into another episode. The pose is similar there, so mainly the scene differs."""
         starts, lengths = np.array([(span[0], len(span)) for span in self.active.values()]).T
-        current = self.dataset.episode_places(timesteps)
+        current = self.dataset.episode_indices(timesteps)
         other = (current + generator(0, "shuffle").integers(1, len(starts), len(timesteps))) % len(starts)
         offsets = (timesteps - starts[current]) * lengths[other] // lengths[current]
         return np.asarray(starts[other] + np.minimum(offsets, lengths[other] - 1))

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from vqtrain.data.dataset import Split
-from vqtrain.data.scenery import as_pictures, difference, relit
+from vqtrain.data.scenery import as_image_tensors, difference, relit
 from vqtrain.policy.model import VQBeT
 
 Images = NDArray[np.uint8]
@@ -32,7 +32,7 @@ def influence(model: VQBeT, split: Split, timesteps: NDArray[np.int64]) -> list[
     ]
     maps = []
     for stack, camera_gradients in zip(seen.images, zip(*gradients, strict=True), strict=True):
-        images = as_pictures(stack[:, -1].numpy())
+        images = as_image_tensors(stack[:, -1].numpy())
         # The gradient alone would highlight an empty table, where the policy would notice an object but sees none.
         detail = images - F.avg_pool2d(images, _AROUND, 1, _AROUND // 2, count_include_pad=False)
         shares = (torch.stack(camera_gradients)[:, :, -1].movedim(-1, -3) * detail).sum(dim=2)
@@ -56,10 +56,10 @@ def where_objects_lay(split: Split) -> list[Images]:
     starts = np.array([split.dataset.episodes[episode].start for episode in split.training])
     overlays = []
     for images in split.dataset.images_at(starts[:: len(starts) // _MOST_STARTS + 1]):
-        usual = as_pictures(np.median(images, axis=0).astype(np.uint8))
+        usual = as_image_tensors(np.median(images, axis=0).astype(np.uint8))
         overlay = usual
         for image in images:
-            candidate = relit(as_pictures(image), usual)
+            candidate = relit(as_image_tensors(image), usual)
             overlay = torch.where(difference(candidate, usual) > difference(overlay, usual), candidate, overlay)
         overlays.append(overlay.clamp(0, 255).byte().permute(1, 2, 0).numpy()[None])
     return overlays

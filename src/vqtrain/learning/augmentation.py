@@ -19,7 +19,7 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from vqtrain.config.features import Camera
-from vqtrain.data.scenery import Scene, as_pictures, difference, find_scenes, relit
+from vqtrain.data.scenery import Scene, as_image_tensors, difference, find_scenes, relit
 from vqtrain.learning import settings
 from vqtrain.learning.order import generator
 from vqtrain.learning.setup import Setup
@@ -54,7 +54,7 @@ class Augmentation:
 
     def __call__(self, image: NDArray[np.uint8], camera: Camera, scene: Scene, random: Generator) -> Tensor:
         """Augment a resized image (H, W, 3). A depth image has no lighting or colour, so it is only shifted."""
-        pixels = as_pictures(image, scene.picture.device)
+        pixels = as_image_tensors(image, scene.image.device)
         is_depth = bool(camera.depth_range)
         if (self.objects or self.paint) and not is_depth:
             pixels = self._replace_background(pixels, scene, camera.mount != "moving", random)
@@ -66,7 +66,7 @@ class Augmentation:
 
     def _replace_background(self, image: Tensor, scene: Scene, is_fixed: bool, random: Generator) -> Tensor:
         """Like a green screen: only the pixels that match the camera's usual background are replaced."""
-        background = relit(scene.picture, image) if is_fixed else scene.picture
+        background = relit(scene.image, image) if is_fixed else scene.image
         replacement = _repainted(background, random) if self.paint else background
         if self.objects:
             replacement = _with_objects(replacement, 1 if is_fixed else 2, random)
@@ -143,7 +143,7 @@ def _with_objects(scene: Tensor, scale: float, random: Generator) -> Tensor:
         colour = random.uniform(0, 255, 3)
         for offset, shade in ((random.normal(0, 0.3, 2) * radii, random.uniform(0.4, 0.9)), (0, 1)):
             pen.polygon((corners + offset).ravel().tolist(), fill=(*(shade * colour).astype(int).tolist(), 255))
-    shapes = as_pictures(np.array(layer.reduce(2)), scene.device)
+    shapes = as_image_tensors(np.array(layer.reduce(2)), scene.device)
     return torch.lerp(scene, shapes[:3], shapes[3:] / 255)
 
 

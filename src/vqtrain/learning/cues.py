@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from vqtrain.data.dataset import Dataset
-from vqtrain.data.scenery import as_pictures, difference, relit
+from vqtrain.data.scenery import as_image_tensors, difference, relit
 
 # Something happened if a cell of this grid changed by this many levels.
 _GRID = (24, 32)
@@ -29,7 +29,7 @@ def shows_a_change(dataset: Dataset, timesteps: range, is_arm_still: bool) -> bo
     for camera, images in zip(dataset.cameras, dataset.images_at(shown), strict=True):
         if camera.mount == "moving" and not is_arm_still:
             continue  # It would only see its own movement.
-        first, *later = F.adaptive_avg_pool2d(as_pictures(images), _GRID)
+        first, *later = F.adaptive_avg_pool2d(as_image_tensors(images), _GRID)
         reach = _SHAKE_IN_CELLS[camera.mount or "fixed"]
         highest = F.max_pool2d(first, 2 * reach + 1, 1, reach)
         lowest = -F.max_pool2d(-first, 2 * reach + 1, 1, reach)
@@ -45,7 +45,7 @@ def are_timed(dataset: Dataset, waits: list[range], path: NDArray[np.float64]) -
     travelled = np.linalg.norm(np.diff(path, axis=0, prepend=path[:1]), axis=1).cumsum()
     starts = np.array([wait.start for wait in waits], int)
     lengths = np.array([len(wait) for wait in waits])
-    episodes = dataset.episode_places(starts)
+    episodes = dataset.episode_indices(starts)
     ends = travelled[[[timesteps[0], timesteps[-1]] for timesteps in dataset.episodes.values()]][episodes]
     positions = (travelled[starts] - ends[:, 0]) / (ends[:, 1] - ends[:, 0] + 1e-12)
     tasks = dataset.task_numbers[starts]

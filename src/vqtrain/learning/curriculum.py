@@ -119,5 +119,5 @@ class Curriculum:
 
 def _amount(dataset: Dataset, role: Role) -> str:
     timesteps = np.flatnonzero(dataset.roles == role)
-    n_episodes = len(np.unique(dataset.episode_places(timesteps)))
+    n_episodes = len(np.unique(dataset.episode_indices(timesteps)))
     return f"{count(len(timesteps), 'timestep')} in {count(n_episodes, 'episode')}"

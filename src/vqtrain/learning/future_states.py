@@ -43,7 +43,7 @@ class FutureStates:
 
     def __getitem__(self, timesteps: NDArray[np.int64]) -> NDArray[np.float32]:
         """(B, N_FUTURE_STATES, S). Past states are NaN: an image does not show where an object was before it moved."""
-        places = self.dataset.episode_places(timesteps)
+        places = self.dataset.episode_indices(timesteps)
         is_ahead = timesteps[:, None] <= self.last_timesteps[places]
         return np.where(is_ahead[..., None], self.states[places], np.float32("nan"))
 

@@ -42,7 +42,7 @@ def find_grippers(dataset: Dataset) -> list[int]:
     is_slow = _relative_speeds(dataset, candidates) < _SLOW
     grippers = []
     for column in candidates:
-        is_used = len(np.unique(dataset.episode_places(_swings(dataset, column)))) > len(dataset.episodes) / 2
+        is_used = len(np.unique(dataset.episode_indices(_swings(dataset, column)))) > len(dataset.episodes) / 2
         steps = np.abs(np.diff(dataset.actions[:, column], prepend=0)) * ~dataset.is_first
         # Judged per episode, so that a few episodes with a chattering gripper do not dominate.
         slow_steps = steps * is_slow
@@ -65,7 +65,7 @@ def grasps_and_releases(dataset: Dataset, grippers: list[int]) -> NDArray[np.int
         swings = _swings(dataset, column)
         values = dataset.actions[:, column]
         is_opening = _opening_direction(dataset, column) * (values[swings] - values[swings - 1]) > 0
-        stretches = dataset.stretch_places(swings)
+        stretches = dataset.stretch_indices(swings)
         is_first = np.diff(stretches, prepend=-1) > 0
         is_last = np.diff(stretches, append=-1) != 0
         found.append(swings[~(is_opening & is_first & ~is_last)])

@@ -37,7 +37,7 @@ _LEAST_SPACING = 0.6
 def _described(
     model: VQBeT, batches: Batches, timesteps: Timesteps, cached: list[Tensor] | None = None, noise: Tensor | float = 0
 ) -> list[Tensor]:
-    seen = batches.dataset.windows(timesteps, model.config, with_frames=not cached).observation
+    seen = batches.dataset.windows(timesteps, model.config, with_images=not cached).observation
     encoded = [own.to(model.device) for own in cached] if cached else model.encode_images(seen.images)
     return [part.cpu() for part in model.describe(seen.state + noise, encoded, seen.task)[1]]
 
@@ -81,7 +81,7 @@ def build_status_table(model: VQBeT, batches: Batches, gather: Callable[[Any], l
     parts = list(map(torch.cat, zip(*groups_parts, strict=True)))
     described = torch.cat(parts, dim=1)
     table = StatusTable(*described.shape)
-    episodes = torch.from_numpy(dataset.episode_places(timesteps))
+    episodes = torch.from_numpy(dataset.episode_indices(timesteps))
     # A force sensor's zero drifts, which makes no scene unfamiliar.
     forces = [is_force(vector.key, name) for vector in model.features.states for name in vector.names]
     table.origin = described.mean(dim=0)
@@ -114,7 +114,9 @@ def build_status_table(model: VQBeT, batches: Batches, gather: Callable[[Any], l
         trials = torch.cat([torch.cat(_described(model, batches, own, noise=noise_for(own)), dim=1) for own in groups])
         tasks = torch.from_numpy(dataset.task_numbers[trial_timesteps]) if model.task else None
         distances = table.distances(trials, tasks)
-        is_own = torch.from_numpy(dataset.episode_places(trial_timesteps)[:, None] == dataset.episode_places(timesteps))
+        is_own = torch.from_numpy(
+            dataset.episode_indices(trial_timesteps)[:, None] == dataset.episode_indices(timesteps)
+        )
         return table.recall(distances.masked_fill(is_own & ~is_own.all(), distances.max()))[1].quantile(_QUANTILE)
 
     # A few held-out episodes seldom show how far apart ordinary ones can lie, so the training episodes count too.

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from vqtrain.learning import settings
 from vqtrain.learning.grasps import grasps_and_releases
+from vqtrain.learning.reversals import reversals
 from vqtrain.learning.setup import Setup
 
 
@@ -13,7 +14,11 @@ def waypoint_targets(setup: Setup) -> NDArray[np.float32]:
     dataset = setup.dataset
     timesteps = np.arange(len(dataset.actions))
     first, last = dataset.stretch_bounds(timesteps)
-    events = np.union1d(grasps_and_releases(dataset, setup.features.grippers), last)
+    events = grasps_and_releases(dataset, setup.features.grippers)
+    # The way down and the way back up look alike, so only a policy with a memory can steer to a reversal.
+    if setup.policy.memory_steps:
+        events = np.union1d(events, reversals(dataset, list(setup.features.waypoint_joints.values()), events))
+    events = np.union1d(events, last)
     earliest = np.maximum(timesteps - round(settings.WAYPOINT_GRACE * setup.policy.action_chunk_size), first)
     reached = events[np.searchsorted(events, earliest)]
     # A demonstration's last pose is its last waypoint. The end of any other stretch is not a waypoint.

@@ -17,7 +17,7 @@ from vqtrain.policy.frozen_backbone import FrozenBackbone
 from vqtrain.policy.precision import in_float32
 from vqtrain.policy.pretrained import load_resnet
 from vqtrain.policy.tokens import one_hot_tasks
-from vqtrain.policy.vision import IMAGENET_MEAN, IMAGENET_STD, KEYPOINT_GAIN, SHARPNESS, places_on_a_map
+from vqtrain.policy.vision import IMAGENET_MEAN, IMAGENET_STD, KEYPOINT_GAIN, SHARPNESS, cell_positions
 
 # These parameters start at zero. The factors set how fast each one grows relative to the others.
 _TASK_FACTOR = 3.0
@@ -75,7 +75,7 @@ class FrozenEncoder(Encoder):
         # A cell of the map is eight pixels wide. Its features tell where an object is within the cell.
         self.offsets = nn.Parameter(torch.zeros(n_keypoints, 2, n_hidden))
         map_size = FrozenBackbone.map_size(camera.cropped)
-        places = places_on_a_map(*map_size)
+        places = cell_positions(*map_size)
         derived = {
             "pixel_mean": 255 * torch.tensor(IMAGENET_MEAN),
             "pixel_std": 255 * torch.tensor(IMAGENET_STD),

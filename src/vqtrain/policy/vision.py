@@ -19,7 +19,7 @@ SHARPNESS = 2.0
 KEYPOINT_GAIN = 3.0
 
 
-def places_on_a_map(height: int, width: int) -> Tensor:
+def cell_positions(height: int, width: int) -> Tensor:
     """The (x, y) of each cell of a feature map, from -1 to 1, as (H * W, 2)."""
     return torch.cartesian_prod(torch.linspace(-1, 1, height), torch.linspace(-1, 1, width)).flip(-1)
 
@@ -56,7 +56,7 @@ class TrainedEncoder(Encoder):
         # Converts a crop's offset (down, across) to the shift of a keypoint's (x, y).
         shift = (2 / (self.backbone.stride * (map_size - 1).clamp(min=1))).diag().flip(-1)
         derived = {
-            "places": places_on_a_map(*map_size.tolist()),
+            "places": cell_positions(*map_size.tolist()),
             "centred_corner": torch.tensor([float(axis.start) for axis in camera.centre_crop]),
             "shift_per_pixel": shift.repeat(1, self.width // 2),
         }

@@ -7,13 +7,25 @@ from .thumbnails import View, thumbnail
 
 # As a share of a state column's range.
 _MOVE = 0.03
-# In levels of 255, in a cell of the thumbnail.
+# In levels of 255, in a cell of the thumbnail. A moved object changes at least two: where it was, and where it is.
 _VISIBLE_CHANGE = 30
+_FEWEST_CELLS = 2
 _THUMBNAIL_SIDE = 24
 
 
+def _differ(views: list[View], others: list[View]) -> bool:
+    for view, other in zip(views, others, strict=True):
+        exposure = np.median((view + 1) / (other + 1), axis=(0, 1))
+        if (np.abs(view - exposure * other).max(axis=-1) > _VISIBLE_CHANGE).sum() >= _FEWEST_CELLS:
+            return True
+    return False
+
+
 class SceneWatch:
-    """Compares a robot's observation with the one from when it stopped after its task."""
+    """Compares a robot's observation with the one from when it stopped after its task.
+
+    The robot will move again, so a change counts only once the scene is steady: no hand is in it, and no shadow passing.
+    """
 
     def __init__(self, ranges: NDArray[np.floating], settling_steps: float) -> None:
         """`ranges` are those of the state's columns in the demonstrations."""
@@ -26,14 +38,20 @@ class SceneWatch:
         self._since: int | None = None
         self._state = np.zeros(0, np.float32)
         self._views: list[View] = []
+        self._steady_views: list[View] = []
+        self._steady_since = 0
 
     def sees_a_change(self, step: int, state: NDArray[np.float32], images: list[NDArray[np.uint8]]) -> bool:
         views = [thumbnail(image, _THUMBNAIL_SIDE) for image in images]
         self._since = step if self._since is None else self._since
         if step - self._since <= self._settling_steps:
             self._state = state
-            self._views = views
+            self._steady_since = self._since
+            self._views = self._steady_views = views
             return False
+        if _differ(views, self._steady_views):
+            self._steady_views = views
+            self._steady_since = step
         has_moved = (np.abs(state - self._state) > self._tolerance).any()
-        changes = [np.abs(now - then).max() for now, then in zip(views, self._views, strict=True)]
-        return bool(has_moved or max(changes, default=0) > _VISIBLE_CHANGE)
+        is_steady = step - self._steady_since >= self._settling_steps
+        return bool(is_steady and (has_moved or _differ(views, self._views)))

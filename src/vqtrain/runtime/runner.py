@@ -225,11 +225,14 @@ class Runner:
     def _notice_next_attempts(self, inputs: Inputs, step: int) -> None:
         """After a task is finished, a scene change or a paused caller clears the policy's memory."""
         has_paused = time.monotonic() > self._expected_by
+        # A camera on the arm shakes as the arm settles, so it is used only if there is no other.
+        mounts = [camera["mount"] for camera in self.spec["cameras"]]
+        cameras = [n for n, mount in enumerate(mounts) if mount == "fixed" or "fixed" not in mounts]
         for robot, watch in enumerate(self._watches):
             if not self._trackers[robot].status.is_finished:
                 watch.clear()
                 continue
-            images = [stack[robot] for stack in inputs.images]
+            images = [inputs.images[camera][robot] for camera in cameras]
             if watch.sees_a_change(step, inputs.state[robot], images) or has_paused:
                 self._histories[robot].clear()
 

@@ -10,8 +10,10 @@ _UNDER_WAY = 0.8
 # object, and the robot gets this many times the excess as extra time.
 _USUAL_END_ERROR = 0.04
 _END_PATIENCE = 6
-# Strangeness is 1 a little beyond the held-out demonstrations' highest. A finish must look more familiar than that.
+# The novelty score is 1 a little beyond the demonstrations' highest. A finish must look more familiar than that.
 _FAMILIAR = 0.9
+# The newest plan's weight in the running average of that score. A brief oddity, such as a fumbled grasp, is not lost.
+_NOVELTY_WEIGHT = 0.25
 # So much progress ends a stall, which may last this many times as long as any demonstrated one.
 PROGRESS_STEP = 0.1
 _PATIENCE = 3
@@ -60,15 +62,17 @@ class StatusTracker:
             return
         self.is_new = False
         self._lowest = min(self._lowest, progress)
-        self._novelty = ((self._novelty or min(novelty, 1)) + novelty) / 2  # One look may mislead.
+        self._novelty = (1 - _NOVELTY_WEIGHT) * (self._novelty or min(novelty, 1)) + _NOVELTY_WEIGHT * novelty
         if progress > self._mark + PROGRESS_STEP or fault:  # A robot that waits for its camera is not stalled.
             self._mark = self._mark if fault else progress
             self._marked_at = step
+        # An end that came between two plans stands, even if the robot has since begun its task again.
+        has_ended = step >= self._ends_at
         if not may_end:
             self._ends_at = math.inf
         elif max(novelty, self._novelty) < _FAMILIAR and not fault:
             self._expect_the_end(step, progress)
-        if self.status.is_finished or (step >= self._ends_at and not fault):
+        if self.status.is_finished or ((has_ended or step >= self._ends_at) and not fault):
             self.status = Status(1.0, True, False, "")
             return
         reason = fault

@@ -6,7 +6,7 @@ from typing import Any
 
 from vqtrain import console
 from vqtrain.config.commands import TrainConfig
-from vqtrain.data.assembly import Request, look_at_frames, survey_dataset
+from vqtrain.data.assembly import Request, inspect_images, survey_dataset
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.findings import Findings
 from vqtrain.data.unusual.ranking import add_policy_errors
@@ -66,7 +66,7 @@ class _Inspection:
         self.dataset = dataset = _undamaged_part(request, dataset)
         if not dataset.frames.is_open:
             return
-        look_at_frames(dataset, request, findings)
+        inspect_images(dataset, request, findings)
         with launched(config) as launch:
             plan = preparation.plan_run(config, start, request, dataset, launch)
             _describe(plan, self.folder)
@@ -84,8 +84,8 @@ def _undamaged_part(request: Request, dataset: Dataset) -> Dataset:
     if not dataset.frames.is_open:
         # Some images were damaged. The episodes without damage can still be checked.
         rest = replace(request.dataset, exclude_episodes=sorted({*findings.already_excluded, *findings.bad_episodes}))
-        findings.is_any_episode_sound = not findings.bad_episodes.issuperset(dataset.episodes)
-        if findings.is_any_episode_sound:
+        findings.is_any_episode_usable = not findings.bad_episodes.issuperset(dataset.episodes)
+        if findings.is_any_episode_usable:
             dataset = survey_dataset(replace(request, dataset=rest), Findings())
             dataset.frames.open(request.threads, findings)
     return dataset

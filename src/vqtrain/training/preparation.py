@@ -271,7 +271,7 @@ def describe(plan: RunPlan) -> list[list[str]]:
 
 def _task_rows(dataset: Dataset) -> list[list[str]]:
     counts = [
-        len(np.unique(dataset.episode_places(np.flatnonzero(dataset.task_numbers == number + 1))))
+        len(np.unique(dataset.episode_indices(np.flatnonzero(dataset.task_numbers == number + 1))))
         for number in range(min(len(dataset.tasks), _TASKS_LISTED))
     ]
     rows = [

@@ -9,7 +9,7 @@ from pathlib import Path
 from vqtrain import console
 from vqtrain.checkpoints import checkpoint_folder
 from vqtrain.config.commands import TrainConfig
-from vqtrain.data.assembly import with_frames
+from vqtrain.data.assembly import with_images
 from vqtrain.data.findings import Findings
 from vqtrain.errors import UsageError
 from vqtrain.files import dated_folder
@@ -86,7 +86,7 @@ def _run(
         with memory_explained("reading the data", config):
             request, dataset = preparation.survey(config, start, handed, Findings())
             request.finds_unusual = launch.is_main
-            plan = preparation.plan_run(config, start, request, with_frames(dataset, request), launch)
+            plan = preparation.plan_run(config, start, request, with_images(dataset, request), launch)
         if start.config:
             for change in resume.describe_changes(start.config, config, plan.config):
                 console.say(change)

@@ -29,7 +29,7 @@ def _signals(dataset: Dataset, kinds: dict[str, str]) -> tuple[Signals, Signals]
         forced = {
             n: kinds[key] for n, pair in enumerate(zip(owners, names, strict=True)) for key in pair if key in kinds
         }
-        return Signals(names, owners, table[timesteps].astype(np.float64), dataset.stretch_places(timesteps), forced)
+        return Signals(names, owners, table[timesteps].astype(np.float64), dataset.stretch_indices(timesteps), forced)
 
     both = of(dataset.action_vectors, dataset.actions), of(dataset.state_vectors, dataset.state)
     known = [name for signals in both for name in signals.names + signals.owners]
