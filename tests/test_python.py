@@ -114,3 +114,8 @@ def test_compare_averages_the_runs_that_differ_in_their_seed_alone(cli, tmp_path
     assert group["runs"] == ["a", "b"]
     assert group["drift"] == {"mean": statistics.mean(drifts), "deviation": statistics.stdev(drifts)}
     assert "Over the seeds of a, b:" in cli("compare", *runs)
+
+
+def test_a_config_shows_no_value_that_the_run_will_derive():
+    shown = repr(TrainConfig(policy={"action_chunk_size": 8}))
+    assert all(part in shown for part in (" steps=<derived>", "memory_steps=<derived>", "action_chunk_size=8"))

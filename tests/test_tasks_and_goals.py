@@ -158,7 +158,7 @@ def test_goal_noise_blurs_the_goal_alone(cli, swinging, monkeypatch):
 
 def test_a_cameras_goal_is_its_episodes_last_image(tmp_path):
     dataset = load(write_dataset(tmp_path, [2, 3]))
-    dataset.add_goals([CAMERA, arm.STATE])
+    dataset = dataset.with_goals([CAMERA, arm.STATE])
     assert list(map(frame_numbers, dataset.images_at(np.arange(5)))) == [[0, 1, 2, 3, 4], [1, 1, 4, 4, 4]]
     np.testing.assert_array_equal(dataset.state[:, 3:], dataset.state[[1, 1, 4, 4, 4], :3])
 

@@ -14,7 +14,7 @@ from vqtrain.config.parsing import recipes, to_plain
 from vqtrain.config.policy import UPLOADS
 from vqtrain.config.schema import flags_of, settings_of
 from vqtrain.errors import UsageError
-from vqtrain.training.plan import with_schedule
+from vqtrain.learning.defaults import with_schedule
 
 
 def parsed(*flags):
@@ -159,7 +159,7 @@ def test_derived_lengths_fit_any_run(steps):
 
 
 @pytest.mark.parametrize(
-    ("steps", "before_the_end"), [(600, []), (1400, []), (3500, [1000, 2000, 3000]), (6000, [1200, 2400, 3600, 4800])]
+    ("steps", "before_the_end"), [(600, []), (1400, []), (6000, [3000]), (20_000, [4000, 8000, 12_000, 16_000])]
 )
 def test_only_a_long_run_is_saved_and_scored_midway(steps, before_the_end):
     save_freq = with_schedule(TrainConfig(steps=steps)).save_freq

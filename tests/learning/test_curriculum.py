@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 from vqtrain.config.commands import DatasetConfig, TrainConfig
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.learning.curriculum import Curriculum, imitated, with_new_episodes
-from vqtrain.learning.fitting import fitted
-from vqtrain.training.plan import with_schedule
+from vqtrain.learning.defaults import fitted, with_schedule
 
 from support import (
     CAMERA,

@@ -124,7 +124,7 @@ class TrackioConfig(Group):
     private: bool | None = flag(None, "Whether a new Space is private. Unset: it is.")
 
 
-@dataclass
+@dataclass(repr=False)
 class TrainConfig(Group):
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
     policy: PolicyConfig = field(default_factory=PolicyConfig)
@@ -148,7 +148,10 @@ class TrainConfig(Group):
     )
     tokenizer_only: bool = flag(False, "Stop once the tokenizer is trained. A resume then trains the transformer.")
     global_batch_size: int | None = flag(
-        None, "Samples per training step, over all processes. Unset: 32 to 256, depending on the data.", at_least=1
+        None,
+        "Samples per training step, over all processes. Unset: 32 to 256, depending on the data.",
+        is_derived=True,
+        at_least=1,
     )
     batch_size: int | None = flag(
         None, "Samples per process and micro-batch, instead of global_batch_size.", at_least=1
@@ -168,6 +171,7 @@ class TrainConfig(Group):
     save_freq: int | None = flag(
         None,
         "Save every this many steps; 0: only at each phase's end. Unset: a fifth of the run, 3000 or more.",
+        is_derived=True,
         at_least=0,
     )
     save_minutes: float = flag(10.0, "Also save when this many minutes have passed; 0: never.", at_least=0)

@@ -34,7 +34,7 @@ class NormalizationConfig(Group):
     ACTION: Scaling = architecture("MIN_MAX", "How action columns are scaled.")
 
 
-@dataclass
+@dataclass(repr=False)
 class PolicyConfig(Group):
     device: str | None = flag("auto", "auto (CUDA, else MPS, else XPU, else the CPU), cpu, cuda, cuda:1, mps or xpu.")
     path: str | None = flag(None, "Fine-tune this policy: a run, a checkpoint, a policy folder or a Hub id.")
@@ -127,6 +127,7 @@ class PolicyConfig(Group):
     n_vqvae_training_steps: int | None = flag(
         None,
         "Training steps of the tokenizer (phase 1), out of --steps. Unset: 8% to 25%, or 0 if it is kept.",
+        is_derived=True,
         at_least=0,
     )
     vqvae_n_layers: int = architecture(1, "Residual layers, so codes per chunk.", at_least=1, at_most=64)
@@ -157,7 +158,10 @@ class PolicyConfig(Group):
     )
 
     optimizer_lr: float = flag(
-        3e-3, "Peak learning rate of phase 2. Unset, with a kept tokenizer: 0.001 at most.", above=0
+        3e-3,
+        "Peak learning rate of phase 2. Unset: 0.003, or at most 0.001 in a fine-tune that keeps its tokenizer.",
+        is_derived=True,
+        above=0,
     )
     optimizer_lr_backbone: float | None = flag(
         1e-4, "Peak learning rate of a pretrained encoder, with Adam. null: train it like the rest.", above=0
@@ -168,7 +172,7 @@ class PolicyConfig(Group):
     optimizer_vqvae_lr: float = flag(1e-3, "Learning rate of phase 1.", above=0)
     optimizer_vqvae_weight_decay: float = flag(1e-4, "Weight decay of phase 1.", at_least=0)
     scheduler_warmup_steps: int | None = flag(
-        None, "Warm-up steps of phase 2. Unset: a twentieth of it, 500 at most.", at_least=0
+        None, "Warm-up steps of phase 2. Unset: a twentieth of it, 500 at most.", is_derived=True, at_least=0
     )
 
     state_push: float = flag(

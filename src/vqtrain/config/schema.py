@@ -44,6 +44,17 @@ class Group:
         group._given = frozenset([*list(_hints(cls))[: len(values)], *named])
         return group
 
+    def __repr__(self) -> str:
+        """A derived setting that was not given shows no value, since the run will choose its own."""
+        config_class: type = type(self)
+        flags = flags_of(config_class)
+        shown = []
+        for name in _hints(type(self)):
+            value = getattr(self, name)
+            is_unset = name in flags and flags[name].is_derived and name not in self._given
+            shown.append(f"{name}=<derived>" if is_unset else f"{name}={value!r}")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_given":
             return super().__setattr__(name, value)

@@ -28,7 +28,7 @@ from vqtrain.data.recording import Columns, Recording, Role
 from vqtrain.data.scenery import with_mounts
 from vqtrain.data.tasks import check_choice, check_tasks, number_tasks
 from vqtrain.data.unusual.ranking import find_unusual
-from vqtrain.data.values import check_values, fill_uncommanded, mark_jumps
+from vqtrain.data.values import with_jumps_marked, with_uncommanded_filled, with_values_checked
 from vqtrain.errors import UsageError
 
 
@@ -66,17 +66,18 @@ def with_images(dataset: Dataset, request: Request) -> Dataset:
         console.warn(warning)
     dataset.frames.open(request.threads, findings)
     findings.raise_problems()
-    inspect_images(dataset, request, findings)
+    dataset = with_images_inspected(dataset, request, findings)
     for warning in findings.warnings[n_printed:]:
         console.warn(warning)
     return dataset
 
 
-def inspect_images(dataset: Dataset, request: Request, findings: Findings) -> None:
-    """The checks that need the decoded images."""
-    dataset.cameras = with_mounts(dataset, request.policy.fixed_cameras)
+def with_images_inspected(dataset: Dataset, request: Request, findings: Findings) -> Dataset:
+    """The checks that need the decoded images. The result has each camera's mount."""
+    dataset = dataclasses.replace(dataset, cameras=with_mounts(dataset, request.policy.fixed_cameras))
     if request.finds_unusual:
         find_unusual(dataset, findings)
+    return dataset
 
 
 def survey_dataset(request: Request, findings: Findings) -> Dataset:
@@ -125,16 +126,14 @@ def survey_dataset(request: Request, findings: Findings) -> Dataset:
         findings.raise_problems()
         raise UsageError("There is no episode to use: the dataset is empty, or the flags exclude all of it.")
     dataset = _joined(recordings, episodes, sizes, request, findings)
-    _attach_frames(dataset, [frame_files[key] for key in sizes], request, findings)
-    _ = dataset.fingerprint, dataset.digests  # Computed now, so that they describe the data as recorded.
-    _interpret(dataset, request, findings)
+    dataset = _with_frame_store(dataset, [frame_files[key] for key in sizes], request, findings).identified()
+    dataset = _interpreted(dataset, request, findings)
     if request.policy.use_tasks:
         check_tasks(dataset, findings)
-    dataset.add_goals(request.policy.goal_keys)
-    return dataset
+    return dataset.with_goals(request.policy.goal_keys)
 
 
-def _interpret(dataset: Dataset, request: Request, findings: Findings) -> None:
+def _interpreted(dataset: Dataset, request: Request, findings: Findings) -> Dataset:
     """Find what the columns mean. Rotations come first, since a wrap looks like a glitch or a gap."""
     if not dataset.is_imitated.any():
         raise UsageError(
@@ -143,16 +142,17 @@ def _interpret(dataset: Dataset, request: Request, findings: Findings) -> None:
         )
     policy = request.required
     if request.dataset.mend_wild_values:
-        fill_uncommanded(dataset, findings)
-    dataset.space = find_representation(dataset, dict(request.policy.action_kinds), policy)
-    dataset.state = dataset.space.encode_state(dataset.state)
-    dataset.actions = dataset.space.encode(dataset.actions)
-    check_values(dataset, request.dataset.mend_wild_values, findings)
-    if not (request.dataset.keep_all_rows or any(rotation.is_endless for rotation in dataset.space.state_rotations)):
-        mark_jumps(dataset)
+        dataset = with_uncommanded_filled(dataset, findings)
+    space = find_representation(dataset, dict(request.policy.action_kinds), policy)
+    dataset = dataclasses.replace(
+        dataset, space=space, state=space.encode_state(dataset.state), actions=space.encode(dataset.actions)
+    )
+    dataset = with_values_checked(dataset, request.dataset.mend_wild_values, findings)
+    if not (request.dataset.keep_all_rows or any(rotation.is_endless for rotation in space.state_rotations)):
+        dataset = with_jumps_marked(dataset)
     if policy:
         check_terms(dataset, policy)
-    dataset.space = find_space(dataset, request.policy, policy, findings)
+    return dataclasses.replace(dataset, space=find_space(dataset, request.policy, policy, findings))
 
 
 def _needs(request: Request) -> str:
@@ -298,17 +298,17 @@ def _joined(
     )
 
 
-def _attach_frames(dataset: Dataset, frame_files: list[list[FrameFile]], request: Request, findings: Findings) -> None:
+def _with_frame_store(
+    dataset: Dataset, frame_files: list[list[FrameFile]], request: Request, findings: Findings
+) -> Dataset:
     """`frame_files` are those of each camera. A trained policy's cameras keep its sizes."""
     for frame_file in itertools.chain(*frame_files):
         frame_file.frames = {n: frames for n, frames in frame_file.frames.items() if n in dataset.episodes}
     if request.required:
-        _check_fit(dataset, request, findings)
+        cameras = _cameras_of_the_policy(dataset, request, findings)
     else:
-        dataset.cameras = [
-            _with_range(camera, files) for camera, files in zip(dataset.cameras, frame_files, strict=True)
-        ]
-    for camera in dataset.cameras:
+        cameras = [_with_range(camera, files) for camera, files in zip(dataset.cameras, frame_files, strict=True)]
+    for camera in cameras:
         if camera.visible_share < 0.5:
             findings.warn(
                 f"The crop of {camera.cropped[0]}x{camera.cropped[1]} keeps only {camera.visible_share:.0%} of "
@@ -316,7 +316,9 @@ def _attach_frames(dataset: Dataset, frame_files: list[list[FrameFile]], request
             )
     lengths = list(map(len, dataset.episodes.values()))
     stride = frame_stride(dataset.fps, lengths) if request.thins_images and dataset.cameras else 1
-    dataset.frames = FrameStore(dataset.cameras, frame_files, dataset.episodes, stride)
+    return dataclasses.replace(
+        dataset, cameras=cameras, frames=FrameStore(cameras, frame_files, dataset.episodes, stride)
+    )
 
 
 def _with_range(camera: Camera, frame_files: list[FrameFile]) -> Camera:
@@ -324,7 +326,8 @@ def _with_range(camera: Camera, frame_files: list[FrameFile]) -> Camera:
     return dataclasses.replace(camera, depth_range=depth_range(depth_files)) if depth_files else camera
 
 
-def _check_fit(dataset: Dataset, request: Request, findings: Findings) -> None:
+def _cameras_of_the_policy(dataset: Dataset, request: Request, findings: Findings) -> list[Camera]:
+    """Raises if the data does not have the policy's features."""
     assert request.required
     required = request.required.without_goals
     ours = dataset.state_vectors + dataset.action_vectors
@@ -340,4 +343,4 @@ def _check_fit(dataset: Dataset, request: Request, findings: Findings) -> None:
             "For another robot or other cameras, pass --policy.strict=false, which loads the parts that fit."
         )
     pairs = zip(required.cameras, dataset.cameras, strict=True)
-    dataset.cameras = [dataclasses.replace(needed, recorded=found.recorded) for needed, found in pairs]
+    return [dataclasses.replace(needed, recorded=found.recorded) for needed, found in pairs]

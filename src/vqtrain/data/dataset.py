@@ -29,8 +29,17 @@ class Windows(NamedTuple):
     is_padding: Tensor  # (B, L)
 
 
-@dataclass
+class Identity(NamedTuple):
+    """Of the data as it was recorded, wherever it is stored."""
+
+    fingerprint: str
+    digests: dict[int, str]  # by episode
+
+
+@dataclass(frozen=True)
 class Dataset:
+    """Each stage of reading it returns a new one: see `assembly.survey_dataset`."""
+
     name: str
     fps: float
     state_vectors: list[Vector]
@@ -47,6 +56,7 @@ class Dataset:
     is_first: NDArray[np.bool_]
     findings: Findings  # what was found while reading it
     frames: FrameStore
+    recorded_identity: Identity | None = None
     own_held_out: list[int] = field(default_factory=list)  # the dataset's own validation episodes
     space: ActionSpace = field(default_factory=ActionSpace)  # `state` and `actions` are encoded by it
     goal_keys: list[str] = field(default_factory=list)  # those of the states and cameras that are goals
@@ -112,22 +122,27 @@ class Dataset:
         recorded = self.as_recorded
         return bool((recorded.roles[recorded.episodes[episode]] == Role.DEMONSTRATION).mean() > 0.9)
 
-    @functools.cached_property
+    @property
     def digests(self) -> dict[int, str]:
-        """By episode, an identifier that does not depend on its position in the data."""
-        return {e: xxh32_hexdigest(self.actions[timesteps].tobytes()) for e, timesteps in self.episodes.items()}
+        assert self.recorded_identity
+        return self.recorded_identity.digests
 
     @functools.cached_property
     def _edges(self) -> NDArray[np.int64]:
         return np.array([timesteps.start for timesteps in self.episodes.values()] + [len(self.actions)])
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> str:
-        """The same for the same data, wherever it is stored."""
+        assert self.recorded_identity
+        return self.recorded_identity.fingerprint
+
+    def identified(self) -> "Dataset":
+        """With an identity that the later stages, which repair and encode values, do not change."""
         digest = hashlib.sha256(self.frames.digest.encode())
         for array in (self._edges, self.state, self.actions):
             digest.update(np.ascontiguousarray(array).ravel().data)
-        return digest.hexdigest()[:16]
+        by_episode = {e: xxh32_hexdigest(self.actions[timesteps].tobytes()) for e, timesteps in self.episodes.items()}
+        return replace(self, recorded_identity=Identity(digest.hexdigest()[:16], by_episode))
 
     @functools.cached_property
     def episodes_by_task(self) -> dict[int, list[int]]:
@@ -137,8 +152,8 @@ class Dataset:
             groups.setdefault(int(np.bincount(self.task_numbers[timesteps]).argmax()), []).append(episode)
         return dict(sorted(groups.items()))
 
-    def add_goals(self, keys: list[str]) -> None:
-        """Add a state or a camera `goal.KEY` for each key. It always holds the episode's last value."""
+    def with_goals(self, keys: list[str]) -> "Dataset":
+        """With a state or a camera `goal.KEY` for each key. It always holds the episode's last value."""
         vectors = {v.key: v for v in self.state_vectors}
         cameras = {camera.key: camera for camera in self.cameras}
         if unknown := [key for key in keys if key not in vectors and key not in cameras]:
@@ -148,18 +163,22 @@ class Dataset:
             )
         owners = np.repeat(list(vectors), [vector.width for vector in vectors.values()])
         last = self.state[self._last_timesteps(np.arange(len(self.state)))] if keys else self.state
-        self.state = np.hstack([self.state, *(last[:, owners == key] for key in keys if key in vectors)])
-        self.goal_keys = [GOAL + key for key in keys]
-        for key in keys:
-            if key in vectors:
-                shift = sum(vector.width for vector in self.state_vectors) - int((owners == key).argmax())
-                rotations = [
-                    r for r in self.space.state_rotations if r.columns[0] < len(owners) and owners[r.columns[0]] == key
-                ]
-                self.space.state_rotations.extend(replace(r, columns=[c + shift for c in r.columns]) for r in rotations)
-                self.state_vectors.append(Vector(GOAL + key, [GOAL + name for name in vectors[key].names]))
-            else:
-                self.cameras.append(replace(cameras[key], key=GOAL + key))
+        state_vectors = list(self.state_vectors)
+        rotations = list(self.space.state_rotations)
+        for key in filter(vectors.__contains__, keys):
+            shift = sum(vector.width for vector in state_vectors) - int((owners == key).argmax())
+            for rotation in self.space.state_rotations:
+                if rotation.columns[0] < len(owners) and owners[rotation.columns[0]] == key:
+                    rotations.append(replace(rotation, columns=[column + shift for column in rotation.columns]))
+            state_vectors.append(Vector(GOAL + key, [GOAL + name for name in vectors[key].names]))
+        return replace(
+            self,
+            state=np.hstack([self.state, *(last[:, owners == key] for key in keys if key in vectors)]),
+            state_vectors=state_vectors,
+            cameras=self.cameras + [replace(cameras[key], key=GOAL + key) for key in keys if key not in vectors],
+            space=replace(self.space, state_rotations=rotations),
+            goal_keys=[GOAL + key for key in keys],
+        )
 
     @property
     def present_state(self) -> NDArray[np.float32]:

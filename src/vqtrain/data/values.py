@@ -1,10 +1,13 @@
 """Problems in the recorded values that checking the file format cannot find."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.findings import Findings
+from vqtrain.runtime.column_stats import ColumnStats
 
 # An outlier is this many band widths outside the band from its column's 1st to its 99th percentile.
 _OUTLIER_BEYOND = 3
@@ -16,8 +19,9 @@ _LONGEST_GLITCH = 2
 _FEWEST_TARGETS = 10
 
 
-def check_values(dataset: Dataset, replaces: bool, findings: Findings) -> None:
+def with_values_checked(dataset: Dataset, replaces: bool, findings: Findings) -> Dataset:
     """Warn about outliers and constant columns. With `replaces`, replace the outliers."""
+    dataset = replace(dataset, state=dataset.state.copy(), actions=dataset.actions.copy())
     for vectors, table, effect in (
         (dataset.state_vectors, dataset.state, "Constant state columns, which the policy will ignore"),
         (dataset.action_vectors, dataset.actions, "Constant action columns, which the policy will repeat"),
@@ -29,7 +33,7 @@ def check_values(dataset: Dataset, replaces: bool, findings: Findings) -> None:
             _check_outliers(
                 dataset, label, column, _outlier_timesteps(column, table is dataset.actions, jumps), replaces, findings
             )
-        flags = np.ptp(table, axis=0) <= 1e-6 * np.maximum(1, np.abs(table).max(axis=0))
+        flags = ColumnStats(table).is_constant
         if constant := [name for (_, name), flag in zip(names, flags, strict=True) if flag]:
             findings.warn(f"{effect}: {', '.join(constant)}.")
     if not np.ptp(dataset.actions, axis=0).any():
@@ -37,6 +41,7 @@ def check_values(dataset: Dataset, replaces: bool, findings: Findings) -> None:
             "No action ever changes, so the policy will never move. Check that the leader arm or joystick was read "
             "while recording, or name the right columns with --dataset.action_keys."
         )
+    return dataset
 
 
 def _widths_outside(values: NDArray[np.float32], low: float, high: float) -> NDArray[np.float64]:
@@ -118,8 +123,9 @@ def _check_outliers(
         column[timestep] = column[normal[np.abs(normal - timestep).argmin()]] if len(normal) else np.median(others)
 
 
-def fill_uncommanded(dataset: Dataset, findings: Findings) -> None:
+def with_uncommanded_filled(dataset: Dataset, findings: Findings) -> Dataset:
     """Some recorders write 0 as the target of a joint that nobody commands. Use its position as the target."""
+    dataset = replace(dataset, actions=dataset.actions.copy())
     actions = [name for vector in dataset.action_vectors for name in vector.names]
     states = [name for vector in dataset.state_vectors for name in vector.names]
     for column, name in enumerate(actions):
@@ -144,12 +150,14 @@ def fill_uncommanded(dataset: Dataset, findings: Findings) -> None:
                 f"The action {name} is exactly 0 in {is_zero.mean():.0%} of the timesteps, while its joint stays where "
                 "it is. Those timesteps are learned as holding the joint there."
             )
+    return dataset
 
 
-def mark_jumps(dataset: Dataset) -> None:
+def with_jumps_marked(dataset: Dataset) -> Dataset:
     """Begin a stretch wherever several joints jump at once: the recorder paused, and no clock shows it."""
     joints = dataset.state[:, : dataset.state_vectors[0].width] if dataset.state_vectors else dataset.state
     steps = _steps(joints, dataset)
     neighbours = np.maximum(np.roll(steps, 1, axis=0), np.roll(steps, -1, axis=0))
     least = np.maximum(8 * np.quantile(steps, 0.95, axis=0), 0.1 * np.ptp(joints, axis=0))
-    dataset.is_first |= (steps > np.maximum(least, 4 * neighbours)).sum(axis=1) >= 2
+    is_jump = (steps > np.maximum(least, 4 * neighbours)).sum(axis=1) >= 2
+    return replace(dataset, is_first=dataset.is_first | is_jump)

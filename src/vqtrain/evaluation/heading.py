@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from vqtrain.data.dataset import Split
 from vqtrain.evaluation.drives import Drives
+from vqtrain.runtime.column_stats import ColumnStats
 
 Timesteps = NDArray[np.int64]
 Directions = NDArray[np.float64]
@@ -25,9 +26,7 @@ class DirectionScorer:
         self.known = split.training_timesteps[:: len(split.training_timesteps) // _MOST_KNOWN_TIMESTEPS + 1]
         self.drives = Drives.of(self.dataset.space)
         joints = self.dataset.state[:, self.drives.columns].astype(np.float64)
-        deviations = joints[self.known].std(axis=0)
-        # A joint that only jitters gets a small weight.
-        self.scales = 1 / np.maximum(deviations, 0.25 * np.median(deviations) + 1e-12)
+        self.scales = 1 / ColumnStats(joints[self.known]).scales(floor=0.25)
         self.poses = joints * self.scales
         later = np.minimum(self.known + chunk_size, self.dataset.stretch_bounds(self.known)[1])
         self.usual_move = np.linalg.norm(self.poses[later] - self.poses[self.known], axis=1).mean() + 1e-12

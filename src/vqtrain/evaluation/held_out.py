@@ -20,6 +20,7 @@ from vqtrain.learning.order import generator
 from vqtrain.learning.pauses import active_stretches
 from vqtrain.observation import Observation
 from vqtrain.policy.model import VQBeT
+from vqtrain.runtime.column_stats import ColumnStats
 
 Errors = dict[str, Any]
 Timesteps = NDArray[np.int64]
@@ -85,6 +86,7 @@ class _Scorer:
         self.drives = self.dataset.space.drives
         self.mean_action = self.dataset.actions[timesteps].mean(axis=0, dtype=np.float64)
         self.ranges = np.ptp(self.dataset.actions[timesteps], axis=0)
+        self.is_constant = ColumnStats(self.dataset.actions[self.split.training_timesteps]).is_constant
         self.stretches = active_stretches(self.dataset, self.config)
         self.active = {e: np.concatenate(list(map(np.array, spans))) for e, spans in self.stretches.items()}
 
@@ -158,7 +160,7 @@ class _Scorer:
     def _scales(self, recorded: NDArray[np.float32], is_real: NDArray[np.bool_]) -> NDArray[np.float64]:
         """Joints have different units, so each is divided by the mean action's error. An idle joint gets weight 0."""
         mean = np.abs(self.mean_action - recorded)[is_real].mean(axis=0)
-        moves = (mean > _IDLE_BELOW * self.ranges) & (self.ranges > 1e-6 * np.maximum(1, np.abs(self.mean_action)))
+        moves = (mean > _IDLE_BELOW * self.ranges) & ~self.is_constant
         return np.asarray(1 / np.where(moves, mean * moves.sum(), np.inf))
 
     def _relative(self, guess: NDArray[Any], recorded: NDArray[np.float32], is_real: NDArray[np.bool_]) -> float:

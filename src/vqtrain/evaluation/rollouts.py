@@ -24,6 +24,7 @@ from vqtrain.files import json_bytes, replace_file
 from vqtrain.policy.model import VQBeT
 from vqtrain.runtime.inputs import TASK, read_observation
 from vqtrain.runtime.runner import Options, Runner
+from vqtrain.runtime.spec import ASSUMED_FPS
 from vqtrain.runtime.status import Status
 from vqtrain.video_writer import VideoWriter
 
@@ -84,7 +85,7 @@ class _Episode:
         """`is_watched` is whether the policy will use the next images."""
         if status.progress is not None:
             self.rollout.status_times = self.rollout.status_times or status_scores.StatusTimes(
-                self.environment.features.fps or 10, self.environment.config.seconds_after_success
+                self.environment.features.fps or ASSUMED_FPS, self.environment.config.seconds_after_success
             )
             self.rollout.status_times.note(self._n_steps, status)
         self._n_steps += 1
@@ -110,7 +111,7 @@ class _Episode:
             # The simulated arms can continue after a success, which gives the policy time to finish its task.
             goes_on = rollout.success and rollout.status_times and not status.is_finished and hasattr(arm, "is_watched")
             seconds = self.environment.config.seconds_after_success + 1
-            self._n_after = round(seconds * (self.environment.features.fps or 10)) + 1 if goes_on else 0
+            self._n_after = round(seconds * (self.environment.features.fps or ASSUMED_FPS)) + 1 if goes_on else 0
             self.is_over = not self._n_after
 
 
@@ -131,7 +132,7 @@ def roll_out(
             by_slot = {}
             for seed in seeds:
                 env = open_envs.enter_context(environment.make(seed in filmed))
-                video_fps = (model.features.fps or 10) if seed in filmed else None
+                video_fps = (model.features.fps or ASSUMED_FPS) if seed in filmed else None
                 by_slot[seed % _BATCH_SIZE] = _Episode(environment, env, seed, video_fps)
             runner.reset(seed=seeds.start - seeds.start % _BATCH_SIZE)
             batch: list[dict[str, Any]] = []

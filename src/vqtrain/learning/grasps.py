@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vqtrain.data.dataset import Dataset
+from vqtrain.runtime.column_stats import ColumnStats
 
 _GRIPPER_NAMES = re.compile("grip|jaw|finger|claw", re.IGNORECASE)
 # An arm with a gripper has at least this many action columns.
@@ -170,7 +171,5 @@ def _relative_speeds(dataset: Dataset, grippers: list[int]) -> NDArray[np.float6
     before = (timesteps - _SPEED_SPAN).clip(first, last)
     after = (timesteps + _SPEED_SPAN).clip(first, last)
     moves = joints[after] - joints[before]
-    # A joint that barely moves counts for little.
-    deviations = joints.std(axis=0)
-    speeds = np.linalg.norm(moves / (np.maximum(deviations, np.median(deviations)) + 1e-12), axis=1)
+    speeds = np.linalg.norm(moves / ColumnStats(joints).scales(), axis=1)
     return np.asarray(speeds / (speeds.mean() + 1e-12))

@@ -12,6 +12,7 @@ from vqtrain.learning.alignment import N_STAGES, stage_timesteps
 from vqtrain.learning.grasps import possible_grippers
 from vqtrain.learning.pauses import leading_pauses
 from vqtrain.learning.waits import has_timed_waits
+from vqtrain.runtime.column_stats import ColumnStats
 
 Floats = NDArray[np.float64]
 
@@ -65,8 +66,7 @@ def _without_rests(dataset: Dataset, spans: list[range]) -> list[NDArray[np.int6
 def _scaled(dataset: Dataset, timesteps: NDArray[np.int64]) -> Floats:
     """The states (episodes, stages, S). A joint that hardly moves counts for little."""
     states = dataset.present_state[timesteps].astype(np.float64)
-    deviations = states.std(axis=(0, 1))
-    return np.asarray(states / (np.maximum(deviations, np.median(deviations) / 2) + 1e-12))
+    return np.asarray(states / ColumnStats(states).scales(floor=0.5))
 
 
 def _revisits(states: Floats, robot: list[int]) -> float:

@@ -5,6 +5,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from vqtrain.data.dataset import Dataset
+from vqtrain.runtime.column_stats import ColumnStats
 
 # The moves before and after a timestep are measured over this time.
 _MOVE_SECONDS = 0.4
@@ -20,9 +21,7 @@ def reversals(dataset: Dataset, joints: list[int], gripper_events: NDArray[np.in
     span = max(1, round(_MOVE_SECONDS * dataset.fps))
     timesteps = np.arange(len(dataset.actions))
     poses = dataset.state[:, joints].astype(np.float64)
-    # A joint that barely moves counts for little.
-    deviations = poses.std(axis=0)
-    poses /= np.maximum(deviations, np.median(deviations)) + 1e-12
+    poses /= ColumnStats(poses).scales()
 
     before, after = np.stack([timesteps - span, timesteps + span]).clip(*dataset.stretch_bounds(timesteps))
     way_in = poses - poses[before]
@@ -36,4 +35,4 @@ def reversals(dataset: Dataset, joints: list[int], gripper_events: NDArray[np.in
     found = timesteps[is_peak & is_sharp & (way_back > _LEAST_RETURN * length_in.mean())]
     clearance = round(_CLEAR_SECONDS * dataset.fps)
     n_near = np.searchsorted(gripper_events, found + clearance) - np.searchsorted(gripper_events, found - clearance)
-    return found[n_near == 0]
+    return np.asarray(found[n_near == 0])

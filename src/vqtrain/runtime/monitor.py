@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from .action_space import ActionSpace
 from .cameras import CameraChecks, Fault, Image
+from .column_stats import with_floor
 from .guards import States
 from .inputs import GOAL, Inputs, Refusal
-from .spec import Shown, Spec
+from .spec import ASSUMED_FPS, Shown, Spec
 from .units import beyond_reach, is_force, misfit, wrong_size
 
 # A camera is frozen if its image stays the same for this long, while the robot moves further than it ever did
@@ -31,7 +32,7 @@ class _NewestImage(NamedTuple):
 def travel(space: ActionSpace, ranges: NDArray[np.floating], moves: NDArray[np.floating]) -> NDArray[np.floating]:
     """The largest share of its range that a joint has crossed in `moves` (..., S). Idle joints count for little."""
     columns = list(space.drives.values()) or list(range(len(ranges)))
-    spans = np.maximum(ranges[columns], 0.25 * np.median(ranges[columns]) + 1e-12) if columns else 1
+    spans = with_floor(ranges[columns], 0.25) if columns else 1
     return np.asarray((np.abs(moves[..., columns]) / spans).max(axis=-1, initial=0))
 
 
@@ -128,6 +129,6 @@ class Monitor:
         if newest is None or not np.array_equal(image, newest.image):
             self._newest[robot, index] = _NewestImage(image.copy(), step, state)
             return None
-        is_long = step - newest.step >= _FROZEN_SECONDS * (self.spec["fps"] or 30)
+        is_long = step - newest.step >= _FROZEN_SECONDS * (self.spec["fps"] or ASSUMED_FPS)
         is_far = travel(self.space, self.ranges, state - newest.state) > self._cameras.records[index]["still_travel"]
         return "is frozen: the robot moves, and its images stay the same. Reconnect it" if is_long and is_far else None

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from .column_stats import with_floor
 from .thumbnails import View, thumbnail
 
 # As a share of a state column's range.
@@ -24,13 +25,12 @@ def _differ(views: list[View], others: list[View]) -> bool:
 class SceneWatch:
     """Compares a robot's observation with the one from when it stopped after its task.
 
-    The robot will move again, so a change counts only once the scene is steady: no hand is in it, and no shadow passing.
+    The robot will move again, so a change counts only once the scene is steady: no hand is in it, and no shadow.
     """
 
     def __init__(self, ranges: NDArray[np.floating], settling_steps: float) -> None:
         """`ranges` are those of the state's columns in the demonstrations."""
-        # An idle column's range is only its noise.
-        self._tolerance = _MOVE * np.maximum(ranges, np.median(ranges) / 4) if ranges.size else np.inf
+        self._tolerance = _MOVE * with_floor(ranges, 0.25) if ranges.size else np.inf
         self._settling_steps = settling_steps
         self.clear()
 

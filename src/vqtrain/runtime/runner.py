@@ -19,7 +19,7 @@ from .inputs import BadInput, Inputs, Refusal
 from .monitor import Monitor
 from .next_attempt import SceneWatch
 from .sentences import TaskBook
-from .spec import Spec
+from .spec import ASSUMED_FPS, Spec
 from .status import Status, StatusTracker
 
 # A caller that is this late after its actions ran out has paused, and the robot may have been moved meanwhile.
@@ -101,7 +101,7 @@ class Runner:
 
     def _for_robots(self, n_robots: int) -> None:
         self._trackers = [
-            StatusTracker(self.spec["longest_stall"], self.spec["fps"] or 30, self.spec["end_error"])
+            StatusTracker(self.spec["longest_stall"], self.spec["fps"] or ASSUMED_FPS, self.spec["end_error"])
             for _ in range(n_robots)
         ]
         self._histories = [History(self.spec["memory_steps"], self.spec["memory_stride"]) for _ in range(n_robots)]
@@ -194,7 +194,7 @@ class Runner:
         return self.follower.count_executed(state, before, sent, self._queue, assumed)
 
     def _expect_a_call(self, n_actions: int) -> None:
-        self._expected_by = time.monotonic() + n_actions / (self.spec["fps"] or 10) + _PAUSE_SECONDS
+        self._expected_by = time.monotonic() + n_actions / (self.spec["fps"] or ASSUMED_FPS) + _PAUSE_SECONDS
 
     def _notice_changes(self, inputs: Inputs, n_offered: int, n_executed: int = 0) -> None:
         """A new task, or a robot that something else has moved, makes the rest of the last chunk useless."""

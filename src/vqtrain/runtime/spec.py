@@ -2,6 +2,9 @@
 
 from typing import Any, TypedDict
 
+# For a policy that LeRobot trained, which does not store its rate. A low guess only makes the runner more patient.
+ASSUMED_FPS = 10
+
 
 class VectorSpec(TypedDict):
     key: str

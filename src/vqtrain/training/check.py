@@ -6,7 +6,7 @@ from typing import Any
 
 from vqtrain import console
 from vqtrain.config.commands import TrainConfig
-from vqtrain.data.assembly import Request, inspect_images, survey_dataset
+from vqtrain.data.assembly import Request, survey_dataset, with_images_inspected
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.findings import Findings
 from vqtrain.data.unusual.ranking import add_policy_errors
@@ -66,7 +66,7 @@ class _Inspection:
         self.dataset = dataset = _undamaged_part(request, dataset)
         if not dataset.frames.is_open:
             return
-        inspect_images(dataset, request, findings)
+        self.dataset = dataset = with_images_inspected(dataset, request, findings)
         with launched(config) as launch:
             plan = preparation.plan_run(config, start, request, dataset, launch)
             _describe(plan, self.folder)

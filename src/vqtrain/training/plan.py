@@ -13,8 +13,8 @@ from vqtrain.data.action_space.space import choose_anchors
 from vqtrain.data.dataset import Split
 from vqtrain.errors import UsageError
 from vqtrain.learning.curriculum import Curriculum, imitated, with_new_episodes
+from vqtrain.learning.defaults import fitted, tokenizer_length, with_schedule
 from vqtrain.learning.demonstrated import demonstrated
-from vqtrain.learning.fitting import fitted, tokenizer_length
 from vqtrain.learning.grasps import find_grippers
 from vqtrain.learning.method import check_names
 from vqtrain.learning.setup import Setup
@@ -26,15 +26,6 @@ from vqtrain.registry import discover
 from vqtrain.training.launch import Launch
 from vqtrain.training.own_data import derived_by_its_run, with_settings_kept
 from vqtrain.training.reuse import tokenizer_fits
-
-_DERIVABLE = (
-    *(name for name, flag in flags_of(TrainConfig).items() if flag.is_derived),
-    "global_batch_size",
-    "save_freq",
-    "policy.n_vqvae_training_steps",
-    "policy.scheduler_warmup_steps",
-    "policy.optimizer_lr",
-)
 
 
 @dataclass(frozen=True)
@@ -183,7 +174,8 @@ def resolve(
         compile=launch.is_compiled or config.compile,
     )
     values = settings_of(config)
-    config.derived = config.derived | {name: values[name] for name in _DERIVABLE if name not in given}
+    derived = [name for name, flag in flags_of(TrainConfig).items() if flag.is_derived and name not in given]
+    config.derived = config.derived | {name: values[name] for name in derived}
     change = (config.policy.n_vqvae_training_steps or 0) + 1
     steps = range(1, change), range(change, config.steps + 1)
     return RunPlan(config, features, curriculum, identity, *steps, global_size, derivations + curriculum.describe())
@@ -232,35 +224,3 @@ def _with_action_roles(features: Features, required: Features | None, policy: Po
             "one of them. Pass --policy.waypoint_loss_weight=0."
         )
     return replace(features, grippers=grippers, waypoint_joints=features.space.arm_joints(grippers))
-
-
-def with_schedule(config: TrainConfig, saved: TrainConfig | None = None) -> TrainConfig:
-    """`config` with the lengths that were left unset: the resumed run's, or else derived from `steps`."""
-    policy = config.policy
-    steps = config.steps
-    length = policy.n_vqvae_training_steps
-    warmup = policy.scheduler_warmup_steps
-    save_freq = config.save_freq
-    if saved:
-        length = saved.policy.n_vqvae_training_steps
-        warmup = saved.policy.scheduler_warmup_steps if warmup is None else warmup
-        save_freq = saved.save_freq if save_freq is None else save_freq
-    if length is None:
-        length = 0 if policy.path else tokenizer_length(steps)
-    if length == 0 and not policy.path:
-        raise UsageError("--policy.n_vqvae_training_steps=0 needs a trained tokenizer, from --policy.path.")
-    if length >= steps:
-        raise UsageError(
-            f"This run would never train the transformer: --steps={steps} counts both phases, and the tokenizer "
-            f"takes {length}. Raise --steps, or in a new run lower --policy.n_vqvae_training_steps. For the tokenizer "
-            "alone, drop --steps and pass --tokenizer_only=true."
-        )
-    warmup = min(500, (steps - length) // 20) if warmup is None else warmup
-    if save_freq is None:
-        # Each save is scored, which in a short run would take a tenth of the time.
-        save_freq = max(3000, steps // 5)
-    return replace(
-        config,
-        policy=replace(policy, n_vqvae_training_steps=length, scheduler_warmup_steps=warmup),
-        save_freq=save_freq,
-    )

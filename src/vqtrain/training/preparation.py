@@ -22,6 +22,7 @@ from vqtrain.demo.dataset import with_demo_written
 from vqtrain.errors import UsageError
 from vqtrain.export import upload
 from vqtrain.learning.batches import Batches
+from vqtrain.learning.defaults import with_schedule
 from vqtrain.learning.feature_cache.features import needs_few_images
 from vqtrain.learning.method import add_loss_terms
 from vqtrain.learning.statistics import fit_statistics
@@ -41,7 +42,7 @@ from vqtrain.training.own_data import (
     with_episodes_left_out,
     without_trained_episodes,
 )
-from vqtrain.training.plan import RunPlan, resolve, with_schedule
+from vqtrain.training.plan import RunPlan, resolve
 from vqtrain.training.preflight import preflight
 from vqtrain.training.run_folder import Snapshot
 from vqtrain.training.trackers import trackers_for

@@ -40,7 +40,7 @@ def _signals(dataset: Dataset, kinds: dict[str, str]) -> tuple[Signals, Signals]
 
 def find_representation(dataset: Dataset, kinds: dict[str, str], policy: Features | None) -> ActionSpace:
     """Only the rotations. Those of a trained `policy` are kept, because it has learned their representation."""
-    (actions, state) = _signals(dataset, kinds)
+    actions, state = _signals(dataset, kinds)
     known = policy.space if policy else ActionSpace()
     kept = [rotation for rotation in known.state_rotations if max(rotation.columns) < len(state.names)]
     state_rotations = find_rotations(state, kept)

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from vqtrain.config.features import Motion
 from vqtrain.data.dataset import Split
+from vqtrain.runtime.column_stats import with_floor
 from vqtrain.runtime.local_speed import N_WITNESSES
 from vqtrain.runtime.packing import pack
 
@@ -38,7 +39,7 @@ def sample_motion(split: Split) -> Motion | None:
     if not steps or len(tasks) < N_WITNESSES:
         return None
     units = np.array(list(steps.values()))
-    units = np.maximum(units, _MIN_UNIT * np.median(units))
+    units = with_floor(units, _MIN_UNIT)
     stride = max(1, round(_STRIDE_SECONDS * dataset.fps))
     samples = [_samples(dataset.actions[dataset.episodes[e]][:, list(steps)] / units, stride) for e in tasks]
     return Motion(list(steps), units.tolist(), list(tasks.values()), pack(np.array(samples, np.float32)))

@@ -8,7 +8,7 @@ import pytest
 from vqtrain import TrainConfig
 from vqtrain.config.layers import over_saved_policy
 from vqtrain.config.policy import PolicyConfig
-from vqtrain.learning.fitting import fitted
+from vqtrain.learning.defaults import fitted
 from vqtrain.policy.frozen_backbone import HUB_ID
 
 from support import edit_json, load, make_model, split_of, tiny, weights, write_dataset

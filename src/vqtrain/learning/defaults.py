@@ -1,4 +1,4 @@
-"""The defaults that depend on the data's frame rate, episode lengths and size. None depends on a task's name."""
+"""The rule for each setting that is declared with `is_derived`. They depend on the data, and never on a task's name."""
 
 import math
 from dataclasses import replace
@@ -10,6 +10,7 @@ from vqtrain.config.policy import PolicyConfig
 from vqtrain.config.schema import given_settings
 from vqtrain.console import count
 from vqtrain.data.dataset import Split
+from vqtrain.errors import UsageError
 from vqtrain.learning.grasps import find_grippers
 from vqtrain.learning.memory_need import why_memory_is_needed
 from vqtrain.learning.taps import is_tapped
@@ -110,3 +111,35 @@ def _relearns_tokenizer(split: Split, steps: int, start: PolicyConfig) -> bool:
     """Corrections need new codes. New codes invalidate the code head, so the run must be long enough to retrain it."""
     is_long = steps >= _MIN_STEPS and 2 * tokenizer_length(steps) >= (start.n_vqvae_training_steps or 0)
     return is_long and not all(map(split.dataset.is_whole, split.new))
+
+
+def with_schedule(config: TrainConfig, saved: TrainConfig | None = None) -> TrainConfig:
+    """`config` with the lengths that were left unset: the resumed run's, or else derived from `steps`."""
+    policy = config.policy
+    steps = config.steps
+    length = policy.n_vqvae_training_steps
+    warmup = policy.scheduler_warmup_steps
+    save_freq = config.save_freq
+    if saved:
+        length = saved.policy.n_vqvae_training_steps
+        warmup = saved.policy.scheduler_warmup_steps if warmup is None else warmup
+        save_freq = saved.save_freq if save_freq is None else save_freq
+    if length is None:
+        length = 0 if policy.path else tokenizer_length(steps)
+    if length == 0 and not policy.path:
+        raise UsageError("--policy.n_vqvae_training_steps=0 needs a trained tokenizer, from --policy.path.")
+    if length >= steps:
+        raise UsageError(
+            f"This run would never train the transformer: --steps={steps} counts both phases, and the tokenizer "
+            f"takes {length}. Raise --steps, or in a new run lower --policy.n_vqvae_training_steps. For the tokenizer "
+            "alone, drop --steps and pass --tokenizer_only=true."
+        )
+    warmup = min(500, (steps - length) // 20) if warmup is None else warmup
+    if save_freq is None:
+        # Each save is scored, which takes as long as a few hundred steps.
+        save_freq = max(3000, steps // 5)
+    return replace(
+        config,
+        policy=replace(policy, n_vqvae_training_steps=length, scheduler_warmup_steps=warmup),
+        save_freq=save_freq,
+    )
