@@ -14,7 +14,7 @@ EXTRAS := pusht,aloha,metaworld,so101,hdf5,zarr,lance,serve,tensorboard,wandb,tr
 # The tests never reach the Hub, so the default encoder's weights are put in its cache first.
 FETCH_WEIGHTS := -c "from vqtrain import hub; from vqtrain.policy.frozen_backbone import HUB_ID; hub.download_model(HUB_ID, ['model.safetensors'])"
 
-.PHONY: train test test-lowest test-lerobot test-windows suite bench gpu-check lint format with-lerobot
+.PHONY: train test test-quick test-lowest test-lerobot test-windows suite bench gpu-check lint format with-lerobot
 
 # Flags go in ARGS: make train ARGS="--dataset.root=my_dataset"
 train: $(VENV)/.installed
@@ -23,6 +23,10 @@ train: $(VENV)/.installed
 test: $(VENV)/.installed-all $(OPENPI_VENV)/.installed
 	$(BIN)/python $(FETCH_WEIGHTS)
 	VQTRAIN_OPENPI_PYTHON=$(abspath $(OPENPI_VENV))/bin/python $(BIN)/pytest --numprocesses=2 --dist=worksteal $(ARGS)
+
+test-quick: $(VENV)/.installed-all
+	$(BIN)/python $(FETCH_WEIGHTS)
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m 'not slow' $(ARGS)
 
 test-lowest: $(LOWEST_VENV)/.installed
 	$(LOWEST_VENV)/bin/python $(FETCH_WEIGHTS)

@@ -81,8 +81,9 @@ def time_a_step(recipe: str | None, cameras: list[str], device: str, flags: dict
     with launched(config) as launch:
         request = preparation.data_request(config, start, None)
         plan = preparation.plan_run(config, start, request, load_dataset(request), launch)
-        model, _, _, batches = preparation.build(plan, start, launch)
-        phase = transformer_phase(model, plan.setup)
+        parts = preparation.build(plan, start, launch)
+        batches = parts.batches
+        phase = transformer_phase(parts.model, plan.setup)
         updater = updater_for(phase, launch, plan)
         batches.prepare_features(phase.model)  # The timed steps are early ones, so they also encode frames.
         stream = zip(phase.steps, batches.stream(phase.steps, 0, True), strict=True)

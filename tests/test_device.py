@@ -53,6 +53,7 @@ def test_accelerate_gets_the_device_that_was_asked_for(machine, asked, wanted):
         assert launch.device == launch.accelerator.device == torch.device(wanted)
 
 
+@pytest.mark.slow
 def test_cpu_means_the_cpu_where_accelerate_would_take_a_gpu(cli, toy, monkeypatch):
     monkeypatch.setattr("vqtrain.device._count", lambda kind: 1)
     monkeypatch.setattr("accelerate.state.PartialState.default_device", torch.device("meta"))
@@ -112,6 +113,7 @@ def test_auto_skips_a_card_without_kernels_and_says_why(machine, cards, wanted):
             choose_device("cuda")
 
 
+@pytest.mark.slow
 def test_a_robots_program_is_warned_of_a_skipped_card(machine, capsys, reaching):
     for cards, device, is_warned in (([(7, 0)], "auto", True), ([(7, 0)], "cpu", False), ([], "auto", False)):
         machine(cuda=len(cards), cards=cards)
@@ -119,6 +121,7 @@ def test_a_robots_program_is_warned_of_a_skipped_card(machine, capsys, reaching)
         assert ("no kernels for cuda:0" in capsys.readouterr().err) == is_warned
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "habit",
     [
@@ -158,6 +161,7 @@ def test_the_callers_settings_come_back_whichever_interface_made_them(habit):
     finish([sys.executable, "-c", program])
 
 
+@pytest.mark.slow
 def test_a_resume_or_a_load_resolves_the_device_again(machine, cli, toy, monkeypatch):
     cli(*tiny(toy, "run", device="cpu"))
     for file in Path("run").rglob("train_config.json"):

@@ -95,6 +95,7 @@ def forget(monkeypatch, tmp_path):
     forget()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", [EXAMPLE, FROZEN], ids=["manual", "frozen"])
 def test_a_packages_encoder_trains_resumes_loads_and_exports(cli, toy, forget, module):
     assert len(module.splitlines()) < 30
@@ -117,6 +118,7 @@ def test_a_packages_encoder_trains_resumes_loads_and_exports(cli, toy, forget, m
     np.testing.assert_allclose(*(policy.predict_action_chunk(seen) for policy in policies), atol=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("title", "flag", "own_weight", "robot_needs_it"),
     [
@@ -148,6 +150,7 @@ def test_the_manuals_parts_train_resume_and_export(cli, toy, forget, title, flag
     np.testing.assert_allclose(*(policy.predict_action_chunk(seen) for policy in policies), atol=1e-2)
 
 
+@pytest.mark.slow
 def test_a_fine_tune_adds_a_weighted_loss_term_and_a_built_in_name_is_refused(cli, toy, forget):
     Path("my_encoders.py").write_text(EXAMPLES["A loss term"])
     cli(*tiny(toy, "run"))
@@ -158,6 +161,7 @@ def test_a_fine_tune_adds_a_weighted_loss_term_and_a_built_in_name_is_refused(cl
     assert "is built in" in cli(*tiny(toy, "other"), "--policy.loss_terms={waypoint: 1}", status=2)
 
 
+@pytest.mark.slow
 def test_the_manuals_callback_runs_through_training_and_resume(toy, capsys):
     example = EXAMPLES["A callback"].replace('"my_dataset"}', f"{str(toy)!r}}}, steps=STEPS, batch_size=4")
     assert len(example.splitlines()) < 30
@@ -167,6 +171,7 @@ def test_the_manuals_callback_runs_through_training_and_resume(toy, capsys):
     assert vqtrain.export_policy("outputs/my_run", format="lerobot", output_dir="out").exists()
 
 
+@pytest.mark.slow
 def test_callbacks_hear_every_event_in_order_and_cannot_change_the_metrics(toy):
     events = []
 
@@ -208,6 +213,7 @@ def test_callbacks_hear_every_event_in_order_and_cannot_change_the_metrics(toy):
         vqtrain.train(config, callbacks=[Listener])
 
 
+@pytest.mark.slow
 def test_an_encoder_may_load_a_file_and_leave_a_layer_unused(cli, toy, forget):
     Path("my_encoders.py").write_text(UNTIDY)
     torch.save(unused := torch.nn.Conv2d(8, 8, 3).state_dict(), "mine.pt")
@@ -225,6 +231,7 @@ def test_an_encoders_own_dropout_is_not_taken_for_a_faulty_device(forget):
     assert largest_difference(model, make_batch(model, size=2), setup, torch.device("cpu"))[1] == 0
 
 
+@pytest.mark.slow
 def test_a_batch_norm_that_does_more_still_does_it_among_ranks():
     program = """if True:
         import torch, torch.distributed as dist
@@ -245,6 +252,7 @@ def test_a_batch_norm_that_does_more_still_does_it_among_ranks():
     finish([*torchrun(2), "norms.py"])
 
 
+@pytest.mark.slow
 def test_nothing_that_is_saved_imports_a_module(cli, toy, forget):
     Path("my_encoders.py").write_text(EXAMPLE)
     cli(*tiny(toy, "run"), DISCOVER, "--policy.vision_backbone=pooled")
@@ -265,6 +273,7 @@ def test_mistakes_with_encoders_are_named(cli, toy):
         vqtrain.register_encoder("small")(type("Other", (vqtrain.Encoder,), {}))
 
 
+@pytest.mark.slow
 def test_the_tokenizer_takes_chunks_to_codes_and_back_from_the_end_of_phase_1(reaching):
     root, run = reaching
     after_phase_1 = min(path for path in (run / "checkpoints").glob("0*"))
@@ -288,6 +297,7 @@ def test_the_tokenizer_takes_chunks_to_codes_and_back_from_the_end_of_phase_1(re
             wrong()
 
 
+@pytest.mark.slow
 def test_a_datasets_chunks_the_codebook_and_each_plan_can_be_studied(reaching):
     root, run = reaching
     tokenizer, dataset = Tokenizer.from_pretrained(run), load(root)
@@ -325,6 +335,7 @@ class Quadrants(vqtrain.Encoder):
 """
 
 
+@pytest.mark.slow
 def test_an_encoder_declares_its_input_size_its_tokens_and_its_rate(cli, toy, forget):
     Path("my_encoders.py").write_text(DECLARING)
     printed = cli(*tiny(toy, "run"), DISCOVER, "--policy.vision_backbone=pooled", "--policy.token_layout=per_input")

@@ -2,7 +2,11 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
+
 from support import DEVICE, PROJECT, finish
+
+pytestmark = pytest.mark.slow
 
 
 def checks(*arguments, status):

@@ -3,7 +3,11 @@
 import ast
 import sys
 
+import pytest
+
 from support import PROJECT, finish
+
+pytestmark = pytest.mark.slow
 
 SOURCE = PROJECT / "src/vqtrain"
 # A package may import itself and the packages on later lines.

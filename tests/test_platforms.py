@@ -47,6 +47,7 @@ class ApplesFaults(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backbone", ["foreground", "resnet18"])
 def test_on_mps_the_faulty_kernels_are_avoided(monkeypatch, backbone):
     def gradients():
@@ -64,6 +65,7 @@ def test_on_mps_the_faulty_kernels_are_avoided(monkeypatch, backbone):
     assert (found - expected).norm() < 0.02 * expected.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_faulty", [True, False])
 def test_a_device_that_disagrees_with_the_cpu_stops_before_step_1(cli, toy, monkeypatch, is_faulty):
     gpu, results = torch.device("cpu:0"), preflight._results
@@ -81,6 +83,7 @@ def test_a_device_that_disagrees_with_the_cpu_stops_before_step_1(cli, toy, monk
     assert Path("run").exists() != is_faulty
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backbone", ["frozen", "small", "resnet50"])
 def test_rounding_is_no_disagreement(monkeypatch, backbone):
     """Other kernels, and the other layout in memory, stand in for another device."""
@@ -98,6 +101,7 @@ def test_rounding_is_no_disagreement(monkeypatch, backbone):
     assert preflight.largest_difference(model, make_batch(model, size=2), setup, torch.device("cpu:0"))[1] < 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "named"),
     [
@@ -146,6 +150,7 @@ def held_open(monkeypatch):
     return held
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_on_windows_open_files_do_not_end_a_run(cli, held_open):
     flags = ["--config_path=demo", "--output_dir=run", "--resume=true", "--keep_checkpoints=1", "--save_freq=2"]
@@ -159,6 +164,7 @@ def test_on_windows_open_files_do_not_end_a_run(cli, held_open):
     assert metrics("run")[-1]["step"] == 8
 
 
+@pytest.mark.slow
 def test_on_windows_a_virus_scanner_only_delays_a_checkpoint(cli, toy, monkeypatch):
     looked_at = set()
 
@@ -178,6 +184,7 @@ def test_on_windows_a_virus_scanner_only_delays_a_checkpoint(cli, toy, monkeypat
     assert Path("run/checkpoints/.000008.partial") in looked_at
 
 
+@pytest.mark.slow
 def test_on_mps_no_two_threads_encode_at_once(cli, toy, monkeypatch):
     inside, counts, forward = [], [], FrozenBackbone.forward
 
@@ -210,6 +217,7 @@ def without_locks(request, monkeypatch):
     monkeypatch.setattr(locks, "LEASE_SECONDS", 0.6)
 
 
+@pytest.mark.slow
 def test_without_locks_a_live_run_keeps_its_folder_and_a_dead_one_does_not(cli, toy, without_locks, empty_cache):
     Path("run").mkdir()
     with locks.lock_at(Path("run/.lock")):
@@ -281,6 +289,7 @@ run()
 """
 
 
+@pytest.mark.slow
 def test_a_torch_built_without_distributed_trains(cli, toy):
     finish([sys.executable, "-c", WITHOUT_DISTRIBUTED, *tiny(toy, "without", steps=3)])
     cli(*tiny(toy, "with", steps=3))

@@ -38,6 +38,7 @@ def test_a_group_may_be_a_dict_and_a_misspelt_field_is_refused():
         TrainConfig(dataset={"rot": "data"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names_the_data", [False, True])
 def test_a_resume_keeps_the_saved_settings(cli, toy, names_the_data):
     for run in ("command", "python"):
@@ -49,6 +50,7 @@ def test_a_resume_keeps_the_saved_settings(cli, toy, names_the_data):
     assert content("python/train_config.json") == content("command/train_config.json")
 
 
+@pytest.mark.slow
 def test_a_value_that_equals_the_default_still_overrides_the_saved_one(cli, toy):
     cli(*tiny(toy, "run"), "--keep_checkpoints=3")
     config = TrainConfig(resume=True, output_dir="run", steps=9, log_freq=TrainConfig().log_freq)
@@ -59,6 +61,7 @@ def test_a_value_that_equals_the_default_still_overrides_the_saved_one(cli, toy)
     assert found["env"]["kwargs"] == {"edited": "in place"}
 
 
+@pytest.mark.slow
 def test_a_fine_tune_takes_the_policys_architecture(cli, toy):
     cli(*tiny(toy, "base"))
     cli("--policy.path=base", f"--dataset.root={toy}", "--steps=3", "--output_dir=command", "--policy.device=cpu")
@@ -67,11 +70,12 @@ def test_a_fine_tune_takes_the_policys_architecture(cli, toy):
     assert (saved(run), content(run / "train_config.json")["policy"]["gpt_n_head"]) == ([3], SMALL_MODEL["gpt_n_head"])
 
 
+@pytest.mark.slow
 def test_evaluate_and_export(cli, toy):
     cli(*tiny(toy, "run"))
     cli("eval", "--policy.path=run", f"--dataset.root={toy}", "--policy.n_action_steps=1", "--output_dir=out")
     scores = evaluate(Path("run"), dataset={"root": toy}, policy={"n_action_steps": 1})
-    assert scores == content("out/eval.json")
+    assert scores | {"provenance": None} == content("out/eval.json") | {"provenance": None}
     assert scores["held_out_error"] != metrics("run", evaluations=True)[-1]["held_out_error"]
     assert Policy.from_pretrained(export_policy("run", format="lerobot", output_dir="exported"))
     with pytest.raises(ValueError, match="not empty"):
@@ -88,6 +92,7 @@ def test_check_returns_what_the_command_writes(cli, tmp_path):
     assert check_dataset(TrainConfig(dataset={"root": root, "exclude_episodes": [1]}))["problems"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the allocator is glibc's")
 @pytest.mark.parametrize(("call", "is_mapped"), [("vqtrain.train(train_config(sys.argv[1:]))", True), ("run()", False)])
 def test_only_the_command_changes_the_allocator(toy, call, is_mapped):
@@ -100,6 +105,7 @@ def test_only_the_command_changes_the_allocator(toy, call, is_mapped):
     assert f"mapped: {is_mapped}" in finish([sys.executable, "-c", program, *tiny(toy, "run", steps=2)])
 
 
+@pytest.mark.slow
 def test_compare_averages_the_runs_that_differ_in_their_seed_alone(cli, tmp_path):
     root = write_dataset(tmp_path / "data", [12] * 5, cameras={})
     runs = {"a": ["--seed=1"], "b": ["--seed=2", "--num_workers=1"], "other": ["--seed=3", "--policy.optimizer_lr=0.1"]}

@@ -67,12 +67,14 @@ def test_it_acts_the_same(expected):
     np.testing.assert_allclose(actions_of("run"), expected["actions"], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_it_resumes(expected, cli):
     assert f"after step {expected['step']}," in cli(*RESUME)
     losses = np.array([line["loss"] for line in metrics("run")])
     assert (losses < 1.2 * np.array(expected["losses"])).all()
 
 
+@pytest.mark.slow
 def test_a_resume_starts_from_every_stored_weight_and_optimizer_state(expected, cli, monkeypatch):
     stored, held, run = weights("run"), {}, Loop.run
     stored = {name.replace(":outline_head.", ":loss_terms.outline."): value for name, value in stored.items()}
@@ -93,6 +95,7 @@ def test_a_resume_starts_from_every_stored_weight_and_optimizer_state(expected, 
     assert [name for name, value in stored.items() if not torch.equal(value, held[name])] == []
 
 
+@pytest.mark.slow
 def test_its_config_repeats_the_run(expected, cli):
     cli("--config_path=run/train_config.json", "--dataset.root=data", "--output_dir=again")
     assert len(metrics("again")) == len(expected["losses"])

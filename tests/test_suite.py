@@ -5,7 +5,11 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
+
 from support import PROJECT, finish, tiny
+
+pytestmark = pytest.mark.slow
 
 FLAGS = ["--rows=aloha-hesitant", "--seeds=1", "--demonstrations=2", "--episodes=1", "--flag=--steps=4"]
 

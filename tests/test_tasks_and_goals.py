@@ -44,6 +44,7 @@ def swinging(tmp_path_factory):
     return root, run
 
 
+@pytest.mark.slow
 def test_it_does_what_it_is_told_and_without_a_word_moves_only_by_force(swinging, capsys):
     policy = Policy.from_pretrained(swinging[1], "cpu", temperature=1)
     assert policy.tasks == [LEFT, RIGHT]
@@ -67,6 +68,7 @@ def test_a_policy_of_one_task_ignores_the_key(cli, tmp_path):
     assert (policy.tasks, policy.select_action({arm.STATE: arm.HOME, "task": 3}).shape) == ([], (3,))
 
 
+@pytest.mark.slow
 def test_scores_are_given_by_task_on_the_episodes_that_the_run_held_out(cli, swinging):
     root, run = swinging
     assert repr(RIGHT) in cli("eval", f"--policy.path={run}", f"--dataset.root={root}", "--output_dir=out")
@@ -77,6 +79,7 @@ def test_scores_are_given_by_task_on_the_episodes_that_the_run_held_out(cli, swi
     assert "Swing right." in (run / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_onnx_and_the_server_take_the_task(cli, swinging):
     assert repr(RIGHT) in cli("export", f"--policy.path={swinging[1]}", "--format=onnx", "--output_dir=out")
     assert [arm.sides(onnx_policy("out"), 2, task=task) for task in (LEFT, RIGHT)] == [{-1}, {1}]
@@ -89,6 +92,7 @@ def test_onnx_and_the_server_take_the_task(cli, swinging):
         assert side * state[0] > 12
 
 
+@pytest.mark.slow
 def test_a_fine_tune_adds_a_task_and_keeps_the_old_ones(cli, swinging, tmp_path):
     roots = [str(arm.write_swings(tmp_path / "lifts", [LIFT])), str(swinging[0])]
     cli(f"--policy.path={swinging[1]}", f"--dataset.root={json.dumps(roots)}", "--output_dir=run", *arm.QUICK)
@@ -98,6 +102,7 @@ def test_a_fine_tune_adds_a_task_and_keeps_the_old_ones(cli, swinging, tmp_path)
     assert Policy.from_pretrained("alone", "cpu").tasks == [LEFT, RIGHT, LIFT]
 
 
+@pytest.mark.slow
 def test_a_policy_of_format_1_learns_tasks_in_a_fine_tune(cli):
     release = PROJECT / "tests/releases/format_1"
     root = Path(shutil.copytree(release / "data", "data"))
@@ -125,6 +130,7 @@ gymnasium.register("tests/Swing-v0", Swing, max_episode_steps=40)
 ROLL_OUT = ["--env.type=tests/Swing-v0", "--eval.n_episodes=10"]
 
 
+@pytest.mark.slow
 def test_rollouts_are_told_their_task(cli, swinging):
     flags = ["eval", f"--policy.path={swinging[1]}", *ROLL_OUT]
     assert "success rate 100.0%" in cli(*flags, f"--eval.task={RIGHT}")
@@ -132,6 +138,7 @@ def test_rollouts_are_told_their_task(cli, swinging):
     assert "does not know the task" in cli(*flags, "--eval.task=dance", status=2)
 
 
+@pytest.mark.slow
 def test_a_goal_alone_tells_the_way(cli, swinging):
     data = f"--dataset.root={swinging[0]}"
     assert "not among the states" in cli(data, "--policy.goal_keys=[nothing]", status=2)
@@ -148,6 +155,7 @@ def test_a_goal_alone_tells_the_way(cli, swinging):
             arm.sides(policy)
 
 
+@pytest.mark.slow
 def test_goal_noise_blurs_the_goal_alone(cli, swinging, monkeypatch):
     sizes, draw = [], StatePerturbation.draw
     monkeypatch.setattr(StatePerturbation, "draw", lambda *a: sizes.append((d := draw(*a)).std(axis=(0, 1))) or d)
@@ -163,6 +171,7 @@ def test_a_cameras_goal_is_its_episodes_last_image(tmp_path):
     np.testing.assert_array_equal(dataset.state[:, 3:], dataset.state[[1, 1, 4, 4, 4], :3])
 
 
+@pytest.mark.slow
 def test_with_tasks_and_goals_two_ranks_resume_exactly_and_other_tasks_are_refused(cli, tmp_path):
     root = name_tasks(write_dataset(tmp_path / "data", [6] * 6), [LEFT, RIGHT] * 3)
     told = ["--policy.use_tasks=true", f"--policy.goal_keys=[{CAMERA}]", "--save_freq=5", "--resume=true"]

@@ -73,7 +73,7 @@ def vqtrain_samples(root: Path, device: str) -> float:
     keep_freed_memory()
     with launched(config) as launch:
         setup = resolve(config, None, None, dataset.holding_out([]), launch).setup
-        batches = Batches(setup, VQBeT(setup.policy, setup.features), rank=0, n_ranks=1)
+        batches = Batches(setup, VQBeT(setup.policy, setup.features), torch.device("cpu"), rank=0, n_ranks=1)
         return samples_a_second(batches.stream(range(1, 10**9), 0, observes=True))
 
 

@@ -11,6 +11,7 @@ from vqtrain.config.schema import flags_of
 from support import VQTRAIN, finish, tiny
 
 
+@pytest.mark.slow
 def test_help_is_short_and_imports_no_torch():
     printed = finish([sys.executable, "-X", "importtime", "-m", "vqtrain", "--help"])
     assert "--dataset.root" in printed
@@ -32,6 +33,7 @@ def test_a_mistyped_command_gets_the_nearest(cli):
     assert "Did you mean check?" in cli("chek", status=2)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_for_each_phase_and_users_text_stays_text(toy):
     ours, theirs = pty.openpty()
     command = [*VQTRAIN, *tiny(toy, "[red]run\x1b[5m")]

@@ -41,6 +41,7 @@ def test_what_is_not_supported_is_refused_with_what_to_use(cli, flag, advice):
     assert advice in cli("--dataset.root=x", flag, status=2)
 
 
+@pytest.mark.slow
 def test_a_config_that_lerobot_wrote_trains_lerobots_model(cli, real_data):
     folder = real_data / "lerobot_checkpoints/groupnorm_sequential/pretrained_model"
     flags = [
@@ -53,7 +54,7 @@ def test_a_config_that_lerobot_wrote_trains_lerobots_model(cli, real_data):
         f"--{name}" in printed for name in ("tolerance_s", "dataset.video_backend", "eval.batch_size", "output_dir")
     )
     shapes = [{name: value.shape for name, value in load_model(path).state_dict().items()} for path in ("run", folder)]
-    assert {name: shape for name, shape in shapes[0].items() if not name.startswith("memory.")} == shapes[1]
+    assert {name: shape for name, shape in shapes[0].items() if not name.startswith("status_table.")} == shapes[1]
     assert metrics("run")[-1]["loss"] > 10_000 * metrics("run")[-1]["offset_loss"]
 
 

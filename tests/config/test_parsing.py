@@ -118,6 +118,7 @@ def test_a_bad_file_is_named(cli, name, text, message):
     assert message in cli(f"--config_path={name}", status=2)
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from(sorted(set(flags_of(TrainConfig)) - {"policy.path", "derived"})),
     st.text("01e.-[]{},: nulé'!&*\\", max_size=8),
@@ -140,6 +141,7 @@ def test_recipes_are_valid_and_draccus_reads_their_saved_form(name):
     assert draccus.decode(TrainConfig, json.loads(json.dumps(to_plain(config)))) == config
 
 
+@pytest.mark.slow
 def test_the_lerobot_recipe_has_the_published_settings(real_data):
     published = json.loads((real_data / "lerobot_configs/2025_pusht.json").read_text())
     config = train_config(["--config_path=pusht_lerobot"])
@@ -174,6 +176,7 @@ def test_toml_is_read_as_the_same_flags(encoding):
     assert parsed("--config_path=c.toml") == parsed(*flags) != parsed()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", ["3", "0.25", "1e-3", "true", "null", "auto", "MIN_MAX", "[4, 5]", "[a, b]", "{a: b}"])
 def test_draccus_agrees_on_what_both_accept(text):
     accepted = {}

@@ -8,6 +8,8 @@ from vqtrain.cli.main import main
 
 from support import CAMERA, arm, encoded, tiny, write_dataset
 
+pytestmark = pytest.mark.slow
+
 LENGTH, N_EPISODES = 30, 10
 STATES = arm.HOME + np.arange(LENGTH)[:, None]
 

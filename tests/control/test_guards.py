@@ -55,6 +55,7 @@ def runner_of(spec, plan, **options):
     return Runner(spec, Scripted(plan), lambda warning: None, Options(force=True, **options))
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6), st.sampled_from([0.1, 30, 1e6]), st.integers(0, 4))
 def test_whatever_the_network_says_actions_keep_to_the_range_and_the_speed(spec, shown, seed, wildness, delay):
     (low, high, steps), source = shown, np.random.default_rng(seed)
@@ -65,6 +66,7 @@ def test_whatever_the_network_says_actions_keep_to_the_range_and_the_speed(spec,
     assert (np.abs(np.diff([start, *actions], axis=0)) <= 1.25 * steps + 1e-4).all()
 
 
+@pytest.mark.slow
 def test_an_arm_that_starts_out_of_range_is_brought_in_slowly(reaching, shown):
     start = arm.HOME - [40, 0, 0]
     _, actions = arm.drive(Policy.from_pretrained(reaching[1], "cpu"), arm.goals(1, seed=1), start=start)
@@ -72,6 +74,7 @@ def test_an_arm_that_starts_out_of_range_is_brought_in_slowly(reaching, shown):
     assert actions[-1, 0, 0] > shown[0][0]
 
 
+@pytest.mark.slow
 def test_each_guard_can_be_switched_off(reaching, shown):
     def first_actions(**options):
         policy = Policy.from_pretrained(reaching[1], "cpu", temperature=0, **options)
@@ -84,6 +87,7 @@ def test_each_guard_can_be_switched_off(reaching, shown):
     assert (first_actions(limit_speed=False, limit_range=False) > high + (high - low)).all()
 
 
+@pytest.mark.slow
 def test_a_change_of_route_is_blended_into_and_never_averaged(spec):
     def route(state):
         return arm.HOME + np.array([2.0 * (state[3] >= 4), 0, 0])
@@ -102,6 +106,7 @@ def ramp(state):
     return arm.HOME + (state[3] + np.arange(8))[:, None] * [0.5, 0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delay", range(5))
 def test_a_late_plan_is_joined_at_the_right_step_and_no_step_waits(spec, delay):
     runner = runner_of(spec, ramp, delay=delay)
@@ -110,6 +115,7 @@ def test_a_late_plan_is_joined_at_the_right_step_and_no_step_waits(spec, delay):
     assert runner.n_waits == 0
 
 
+@pytest.mark.slow
 def test_a_plan_that_outlasts_the_chunk_is_counted_as_a_wait(spec):
     runner = runner_of(spec, ramp, delay=6)
     for clock in range(9):
@@ -117,6 +123,7 @@ def test_a_plan_that_outlasts_the_chunk_is_counted_as_a_wait(spec):
     assert runner.n_waits == 1
 
 
+@pytest.mark.slow
 def test_control_steps_go_on_while_a_plan_is_made_in_the_background(spec):
     may_finish, threads = threading.Event(), []
 
@@ -135,10 +142,12 @@ def test_control_steps_go_on_while_a_plan_is_made_in_the_background(spec):
     assert threading.current_thread() not in threads
 
 
+@pytest.mark.slow
 def test_a_policy_that_plans_in_the_background_gets_there(reaching):
     assert arm.arrivals(Policy.from_pretrained(reaching[1], "cpu", background=True)) >= 0.9
 
 
+@pytest.mark.slow
 def test_chunks_are_what_select_action_would_give(reaching):
     policy = Policy.from_pretrained(reaching[1], "cpu")
     assert (policy.fps, policy.action_names) == (10, arm.JOINTS)
@@ -151,6 +160,7 @@ def test_chunks_are_what_select_action_would_give(reaching):
     np.testing.assert_array_equal(later[:3], chunks[-1][2:5])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
 def test_a_folder_damaged_on_its_way_to_the_robot_is_refused(reaching, name):
     shutil.copytree(reaching[1] / "checkpoints/last/pretrained_model", "copy")
@@ -163,11 +173,13 @@ def test_a_folder_damaged_on_its_way_to_the_robot_is_refused(reaching, name):
     assert Policy.from_pretrained("copy").action_names == arm.JOINTS
 
 
+@pytest.mark.slow
 def test_a_reading_that_can_be_no_pose_is_not_sent_back_as_a_target(spec, shown):
     runner = runner_of(spec, lambda state: arm.HOME)
     assert runner.act(inputs_at([2048, 40, -20]))[0, 0] < 1.05 * shown[1][0]
 
 
+@pytest.mark.slow
 def test_asking_again_after_an_error_skips_nothing(spec):
     runner = runner_of(spec, lambda state: [np.nan if state[3] else 60, 40, -20])
     first = runner.chunk([inputs_at()], 0)[0, :, 0]

@@ -20,6 +20,8 @@ from vqtrain.runtime.runner import Options, Prediction, Runner
 
 from support import arm, write_episodes
 
+pytestmark = pytest.mark.slow
+
 GOAL = np.array([40.0, 12, 10])
 
 

@@ -11,6 +11,8 @@ from vqtrain.cli.main import main
 
 from support import arm, encoded, tiny, write_dataset
 
+pytestmark = pytest.mark.slow
+
 TOP, SIDE = "observation.images.top", "observation.images.side"
 
 

@@ -71,6 +71,7 @@ def test_images_may_come_in_any_usual_form(form):
     np.testing.assert_array_equal(act(model, [plain | {"camera0": form(plain["camera0"])}]), act(model, [plain]))
 
 
+@pytest.mark.slow
 def test_a_batch_acts_as_its_elements_do_and_seeds_repeat():
     model = make_model(bet_softmax_temperature=5)
     batch = raw_observation(model, batch=(3,))
@@ -113,6 +114,7 @@ def test_actions_are_finite_and_can_be_held_to_the_training_range():
         act(model, seen)
 
 
+@pytest.mark.slow
 def test_an_image_takes_the_same_path_on_the_robot_as_into_the_cache(cli, tmp_path):
     frames = np.random.default_rng(0).integers(256, size=(6, 150, 200, 3), dtype=np.uint8)
     root = write_dataset(
@@ -126,12 +128,14 @@ def test_an_image_takes_the_same_path_on_the_robot_as_into_the_cache(cli, tmp_pa
     np.testing.assert_array_equal(seen[0], frames_of(load(root))[0][4])
 
 
+@pytest.mark.slow
 def test_a_robot_imports_no_trainer():
     heavy = "{'accelerate', 'av', 'pyarrow', 'matplotlib', 'gymnasium'}"
     program = f"import sys; from vqtrain import Policy; print({heavy} & set(sys.modules))"
     assert finish([sys.executable, "-c", program]).strip() == "set()"
 
 
+@pytest.mark.slow
 def test_pretrained_weights_come_from_a_file_or_the_flag_that_goes_without_is_named(cli, toy):
     flags = [*tiny(toy, "run", steps=2), "--policy.vision_backbone=resnet18", "--optimizer.type=adamw"]
     stored = make_backbone(PolicyConfig(vision_backbone="resnet18")).state_dict()

@@ -48,6 +48,7 @@ def ask(socket, request):
     return reply if isinstance(reply, str) else wire.unpack(reply)
 
 
+@pytest.mark.slow
 def test_each_connection_acts_as_a_policy_of_its_own(address, reaching):
     goals = arm.goals(2, seed=1)
     episodes = [arm.drive(Policy.from_pretrained(reaching[1], "cpu"), goal, n_steps=24) for goal in goals]
@@ -60,6 +61,7 @@ def test_each_connection_acts_as_a_policy_of_its_own(address, reaching):
                 np.testing.assert_allclose(reply["actions"], actions[step : step + 4], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_arm_that_was_put_back_home_is_not_sent_on_from_the_last_episode(address, reaching):
     states, _ = arm.drive(Policy.from_pretrained(reaching[1], "cpu"), SEEN[arm.GOAL], n_steps=40)
     with client(address) as socket:
@@ -68,6 +70,7 @@ def test_an_arm_that_was_put_back_home_is_not_sent_on_from_the_last_episode(addr
         assert np.abs(ask(socket, SEEN)["actions"][0] - arm.HOME).max() < 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sends_history", [True, False])
 def test_a_policy_with_history_gets_it_although_it_is_asked_now_and_then(sends_history):
     model = make_model(n_cameras=0, n_obs_steps=3, n_action_steps=4, state_movement=True, bet_softmax_temperature=0)
@@ -104,6 +107,7 @@ BAD_MESSAGES = [
 ]
 
 
+@pytest.mark.slow
 def test_a_bad_message_gets_a_clear_error_and_everyone_goes_on(address):
     with client(address) as other, client(address) as socket:
         assert [words for message, words in BAD_MESSAGES if words not in ask(socket, message)] == []
@@ -113,11 +117,13 @@ def test_a_bad_message_gets_a_clear_error_and_everyone_goes_on(address):
         assert ask(other, SEEN)["actions"].shape == (4, 3)
 
 
+@pytest.mark.slow
 def test_wrong_input_is_refused_to_the_client(address):
     with client(address) as socket:
         assert "radians in place of degrees" in ask(socket, SEEN | {arm.STATE: np.radians(arm.HOME)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("options", "status"), [({"key": "another"}, 401), ({"origin": "http://localhost"}, 403)])
 def test_a_wrong_key_and_a_web_page_are_refused(address, options, status):
     with pytest.raises(InvalidStatus, match=str(status)), client(address, **options):
@@ -126,6 +132,7 @@ def test_a_wrong_key_and_a_web_page_are_refused(address, options, status):
     assert direct.open(address.replace("ws", "http") + "/healthz").read() == b"OK\n"
 
 
+@pytest.mark.slow
 def test_beyond_loopback_it_demands_a_key_and_a_busy_port_is_named(cli, address, reaching, monkeypatch):
     monkeypatch.delenv("VQTRAIN_API_KEY", raising=False)
     # There is no such policy, so nothing could be bound even without the refusal.
@@ -152,6 +159,7 @@ for episode in range(2):
 """
 
 
+@pytest.mark.slow
 def test_the_real_openpi_client_drives_an_arm_to_its_goal(address):
     if not (python := os.environ.get("VQTRAIN_OPENPI_PYTHON")):
         pytest.skip("`make test` builds the environment that openpi-client needs")
@@ -169,6 +177,7 @@ def reply_of(session, request):
     return wire.unpack(session.answer(wire.pack(request)))
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.integers(0, 4), st.sampled_from(["right", "right", "zero", "wild", "anew"])), max_size=9))
 def test_whatever_a_client_does_the_first_action_is_near_the_robot(model, turns):
     """It executes any part of a reply without saying so, misreads a joint now and then, and reconnects."""
@@ -191,6 +200,7 @@ def test_whatever_a_client_does_the_first_action_is_near_the_robot(model, turns)
         was_misread = is_misread
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reset", [True, 1, np.array([1]), np.array(True)])
 def test_reset_is_obeyed_however_it_is_packed(model, reset):
     session = Session(model, describe(model))

@@ -28,6 +28,7 @@ def share(statuses, name):
     return np.mean([getattr(status, name) for status in statuses])
 
 
+@pytest.mark.slow
 def test_progress_rises_to_a_finish_without_a_false_alarm(reaching):
     statuses, _ = path(Policy.from_pretrained(reaching[1], "cpu"))
     progress = [share(own, "progress") for own in statuses[:32:8]]
@@ -37,6 +38,7 @@ def test_progress_rises_to_a_finish_without_a_false_alarm(reaching):
     assert max(share(own, "is_lost") for own in statuses[:38]) <= 0.1  # A demonstration's length.
 
 
+@pytest.mark.slow
 def test_a_blocked_arm_and_a_strange_scene_are_lost_and_say_why(reaching):
     policy = Policy.from_pretrained(reaching[1], "cpu")
     blocked = path(policy, move=lambda state, _: state)[0][-1]
@@ -46,6 +48,7 @@ def test_a_blocked_arm_and_a_strange_scene_are_lost_and_say_why(reaching):
     assert all(status.is_lost and "unlike" in status.reason for status in strange)
 
 
+@pytest.mark.slow
 def test_an_option_holds_a_lost_arm_still(reaching):
     moves = [
         np.ptp(
@@ -97,6 +100,7 @@ def test_an_older_policy_has_no_status():
         Policy.from_pretrained(run, "cpu", hold_still=True)
 
 
+@pytest.mark.slow
 def test_an_untrained_transformer_does_not_move_the_arm(reaching):
     first = min((reaching[1] / "checkpoints").glob("0*"))
     with pytest.raises(ValueError, match="before its transformer's first update"):

@@ -126,6 +126,7 @@ class Wild:
         return Prediction(np.float32(self.source.normal(0, self.size, (1, 8, 6))), np.zeros(1), np.zeros(1))
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6), st.sampled_from([0.1, 3, 1e4]), st.sampled_from([0, 0.5, 1e3]))
 def test_no_network_and_no_reading_gets_past_the_guards(mixed, seed, size, misreading):
     model, source = load_model(mixed[1]), np.random.default_rng(seed)
@@ -152,11 +153,13 @@ def test_no_network_and_no_reading_gets_past_the_guards(mixed, seed, size, misre
     assert all(2.7 * (misreading != 0.5) < abs(action[2]) <= np.pi + 1e-5 for action in actions)
 
 
+@pytest.mark.slow
 def test_an_idle_joints_jitter_does_not_saturate_the_input(mixed):
     scaler = load_model(mixed[1]).state.scaler
     assert scaler.spread[3] > 0.2
 
 
+@pytest.mark.slow
 def test_onnx_acts_and_says_the_same(cli, mixed):
     cli("export", f"--policy.path={mixed[1]}", "--format=onnx", "--output_dir=out")
     policies = [Policy.from_pretrained(mixed[1], "cpu"), onnx_policy("out", threads=1)]
@@ -168,6 +171,7 @@ def test_onnx_acts_and_says_the_same(cli, mixed):
     assert policies[0].status.progress == pytest.approx(policies[1].status.progress, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_few_fast_moves_are_kept_and_do_not_squeeze_the_rest(cli, tmp_path):
     steps = [np.diff(path, axis=0, append=path[-1:]) for path in paths()]
     steps[0][20:24, 0] = 3
@@ -177,6 +181,7 @@ def test_a_few_fast_moves_are_kept_and_do_not_squeeze_the_rest(cli, tmp_path):
     assert (targets.highest[0], targets.scaler.spread[0] < 0.3) == (3, True)
 
 
+@pytest.mark.slow
 def test_a_fine_tune_converts_what_names_make_certain_and_refuses_the_rest(cli, reaching, tmp_path):
     def tune(name, change, names=arm.JOINTS, fps=10, status=0):
         recorded = load(reaching[0], episodes=[0, 1])

@@ -68,6 +68,7 @@ def refused(root, *told, **flags):
     return json.loads((re.findall(r"exclude_episodes='(.*)'", str(caught.value)) or ["[]"])[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_gives_the_same_timesteps_and_images(tmp_path, name):
     root = FORMATS[name](tmp_path / "my [data] é")
@@ -75,6 +76,7 @@ def test_every_format_gives_the_same_timesteps_and_images(tmp_path, name):
     assert_whole(load(root, fps=10, episodes=[2, 10]), [2, 10])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["robomimic", "ALOHA", "zip", "saved"])
 def test_every_format_trains_and_resumes_exactly_after_a_move(tmp_path, cli, name):
     root = FORMATS[name](tmp_path / "data")
@@ -92,6 +94,7 @@ def test_formats_mix_under_lerobots_names(tmp_path):
     assert frame_numbers(frames_of(dataset)[0]) == [*range(6, 21), *range(5, N_ROWS)]
 
 
+@pytest.mark.slow
 def test_robomimics_masks_rate_and_observations(tmp_path):
     path = write_robomimic(tmp_path / "image.hdf5")
     dataset = load(path)
@@ -174,6 +177,7 @@ def test_hdf5_that_points_outside_is_refused(tmp_path, link):
     refused(tmp_path / "data", "action in", "leads outside")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_zipped", [False, True])
 @pytest.mark.parametrize(("version", "chunk"), [(2, "action/1.0"), (2, "img/1.0.0.0"), (3, "state/c/1/0")])
 def test_a_missing_chunk_is_never_read_as_zeros(tmp_path, version, chunk, is_zipped):
@@ -256,6 +260,7 @@ def test_a_dataset_that_cannot_be_read_correctly_is_refused(told, change):
         handed(change(hugging_face()))
 
 
+@pytest.mark.slow
 def test_a_run_on_a_dataset_in_memory_resumes_exactly_and_notices_other_data():
     def config(folder):
         return TrainConfig.load(
@@ -279,6 +284,7 @@ def test_a_run_on_a_dataset_in_memory_resumes_exactly_and_notices_other_data():
     assert_same_weights("straight", "resumed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Parquet", "ACT"])
 def test_a_repository_without_lerobots_metadata(tmp_path, hub, name):
     hub.publish("lab/plain", FORMATS[name](tmp_path / "data"))
@@ -292,6 +298,7 @@ def test_a_lerobot_dataset_that_lost_its_metadata_is_not_taken_for_plain_tables(
     refused(root, "has no meta/info.json")
 
 
+@pytest.mark.slow
 def test_the_real_zarr_has_the_episodes_and_actions_of_its_lerobot_copy(real_data):
     ours = load(real_data / "pusht_corner.zarr", fps=10, camera_keys=[])
     theirs = load(real_data / "pusht_keypoints_corner")
@@ -300,6 +307,7 @@ def test_the_real_zarr_has_the_episodes_and_actions_of_its_lerobot_copy(real_dat
     np.testing.assert_array_equal(ours.state[:, :2], theirs.state[:, :2])
 
 
+@pytest.mark.slow
 def test_the_real_robomimic_files(real_data):
     dataset = load(real_data / "robomimic/franka_reach.hdf5", fps=20)
     assert (dataset.state.shape, dataset.actions.shape, split_of(dataset, None).held_out) == (

@@ -76,6 +76,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_bad_episode_is_named_with_the_flag_that_skips_it(cli, tmp_path, fault):
     root, (spoil, message) = write_dataset(tmp_path / "data", version="v2.1"), FAULTS[fault]
@@ -110,6 +111,7 @@ def test_a_bad_image_is_named_by_row(cli, tmp_path, cell):
     assert f"{TABLE}, episode 1, row 2, column {CAMERA}" in cli(*tiny(root, "run"), status=2)
 
 
+@pytest.mark.slow
 def test_a_camera_without_files_is_dropped_only_while_another_remains(cli, tmp_path):
     root = write_dataset(tmp_path / "data", cameras={CAMERA: (32, 48), "observation.images.b": (16, 16)})
     shutil.rmtree(root / "videos/observation.images.b")
@@ -178,6 +180,7 @@ def test_a_bad_choice_is_refused(cli, toy, flags, message):
     assert message in cli("check", f"--dataset.root={toy}", *flags.split(), status=2)
 
 
+@pytest.mark.slow
 def test_check_tells_everything_at_once(cli, tmp_path):
     def draw(key, row):
         return numbered_frame(0) // 30 if row < 6 else numbered_frame(7 if row < 12 else row)

@@ -60,6 +60,7 @@ def test_a_cut_cache_is_rebuilt(toy, empty_cache):
     assert frame_numbers(frames_of(load(toy))[0]) == list(range(56))
 
 
+@pytest.mark.slow
 def test_a_build_that_is_killed_is_done_again_by_one_process_while_the_others_wait(tmp_path, empty_cache):
     root = write_dataset(tmp_path / "data", [400], cameras={CAMERA: (240, 320)}, cell=encoded)
     with ranks(1, tiny(root, "run")) as [process]:
@@ -89,6 +90,7 @@ def test_a_cache_damaged_at_the_same_size_and_time_is_rebuilt(toy, empty_cache, 
     assert [path.read_bytes() == bytes(damaged) for path in empty_cache.rglob("*.rgb")] == [False]
 
 
+@pytest.mark.slow
 def test_a_cache_that_is_cut_under_a_run_ends_it_with_a_message_and_it_resumes(toy, empty_cache, cli):
     reads_at_every_step = ["--policy.n_vqvae_training_steps=2", "--policy.vision_backbone=small"]
     with ranks(1, [*tiny(toy, "run", steps=100_000), *reads_at_every_step]) as [process]:
@@ -120,6 +122,7 @@ def test_another_decoder_decodes_again(toy, monkeypatch, capsys):
     assert capsys.readouterr().out.count("56/56") == 2
 
 
+@pytest.mark.slow
 def test_what_was_used_longest_ago_is_dropped_but_never_what_is_in_use(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("VQTRAIN_CACHE_GB", str(3.5 * 10 * 32 * 48 * 3 / 1e9))
     roots = [
@@ -150,6 +153,7 @@ def test_a_pack_gives_back_exactly_what_it_took(tmp_path_factory, frames, is_com
     np.testing.assert_array_equal(pack.take(pack.episodes[7], frames.shape[1:3]), frames)
 
 
+@pytest.mark.slow
 def test_frames_beyond_the_limit_are_compressed_and_a_run_cannot_tell(toy, empty_cache, monkeypatch, cli):
     cli(*tiny(toy, "raw"), "--save_freq=4")
     shutil.rmtree(empty_cache)
@@ -185,6 +189,7 @@ def test_files_that_the_cache_did_not_write_stay(toy, empty_cache, monkeypatch):
     assert [path.read_bytes() for path in theirs] == [b"the only copy"] * 4
 
 
+@pytest.mark.slow
 def test_each_demo_keeps_its_own_frames_as_files_come_and_go(tmp_path):
     import h5py
 

@@ -94,6 +94,7 @@ def test_depth_is_left_out_unless_chosen_and_then_scaled_as_on_the_robot(tmp_pat
     np.testing.assert_allclose(tick.images[0], levels, atol=1)
 
 
+@pytest.mark.slow
 def test_depth_in_hdf5(tmp_path):
     for path in archives.write_act(tmp_path).iterdir():
         with h5py.File(path, "a") as file:
@@ -102,6 +103,7 @@ def test_depth_in_hdf5(tmp_path):
     assert len(np.unique(frames_of(load(tmp_path, fps=50, camera_keys=["depth/top"]))[0])) > 48
 
 
+@pytest.mark.slow
 def test_a_policy_and_its_export_take_raw_depth_and_refuse_other_units(tmp_path, cli, monkeypatch):
     cli(*tiny(in_a_video(tmp_path / "data"), "run"), f"--dataset.camera_keys=[{CAMERA},{KEY}]")
     export_policy("run", format="onnx", output_dir="export")

@@ -68,11 +68,13 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_reads_alike(tmp_path, plain, layout):
     assert_reads_as(write_dataset(tmp_path / "a [1]: {b}", **LAYOUTS[layout]), plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_struct", [False, True])
 def test_images_may_be_paths_and_a_changed_one_is_noticed(tmp_path, plain, as_struct):
     def cell(frame):
@@ -142,6 +144,7 @@ SLOPPY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
 @pytest.mark.parametrize("fault", SLOPPY)
 def test_the_data_is_trusted_over_the_metadata(tmp_path, plain, capsys, version, fault):
@@ -153,12 +156,14 @@ def test_the_data_is_trusted_over_the_metadata(tmp_path, plain, capsys, version,
     assert notes or fault not in ("no fps", "no episode table", "wrong templates")
 
 
+@pytest.mark.slow
 def test_a_file_name_wins_over_its_episode_index(tmp_path, plain):
     root = write_dataset(tmp_path, version="v2.1")
     tables(lambda columns: columns.update(episode_index=[0] * len(columns["action"])))(root)
     assert_reads_as(root, plain)
 
 
+@pytest.mark.slow
 def test_without_an_episode_table_frame_counts_place_episodes_in_shared_videos(tmp_path, plain):
     root = write_dataset(tmp_path)
     remove_episode_table(root)
@@ -178,6 +183,7 @@ def test_rows_get_their_own_frames_with_or_without_cores_to_spare(tmp_path, empt
     assert frame_numbers(frames_of(dataset)[0]) == list(range(77))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spare", [0, 3])
 def test_rows_get_their_own_frames_late_in_a_long_shared_video(tmp_path, spare):
     root = write_dataset(tmp_path, [1500, 1403, 97], cameras={CAMERA: (16, 16)})
@@ -211,6 +217,7 @@ def test_other_videos_are_matched_by_time(tmp_path, fps, n_frames, start, wanted
     assert frame_numbers(frames_of(load(root, episodes=[1]))[0]) == list(wanted)
 
 
+@pytest.mark.slow
 @given(st.integers(1, 9), st.integers(1, 3), st.integers(1, 9), st.sampled_from(["per_step", "per_input"]))
 def test_a_window_never_leaves_its_episode(plain, n_obs, n_pred, chunk, layout):
     config = PolicyConfig(n_obs_steps=n_obs, n_action_pred_token=n_pred, action_chunk_size=chunk, token_layout=layout)
@@ -225,6 +232,7 @@ def test_a_window_never_leaves_its_episode(plain, n_obs, n_pred, chunk, layout):
             assert frame_numbers(windows.observation.images[0][row].numpy()) == nearest[:n_obs][-config.n_frames :]
 
 
+@pytest.mark.slow
 def test_keys_are_joined_in_order_and_what_is_not_chosen_is_not_read(tmp_path, plain):
     root = write_dataset(tmp_path, version="v2.1", cameras={CAMERA: (32, 48), "observation.images.b": (16, 16)})
     (root / SECOND_TABLE).write_bytes(b"junk")
@@ -240,6 +248,7 @@ def test_keys_are_joined_in_order_and_what_is_not_chosen_is_not_read(tmp_path, p
     assert (dataset.state.shape, frames_of(dataset)[0].shape) == ((6, 0), (6, 16, 16, 3))
 
 
+@pytest.mark.slow
 def test_several_datasets_train_together_if_they_agree(tmp_path):
     first, second = write_dataset(tmp_path / "a"), write_dataset(tmp_path / "b", [4, 5], "v2.1", {CAMERA: (64, 96)})
     dataset = load([first, second], exclude_episodes=[3])
@@ -280,6 +289,7 @@ def test_position_targets_are_found_from_the_data(tmp_path):
     assert followed(dataset) == [2, None]
 
 
+@pytest.mark.slow
 def test_an_empty_episode_table_file_does_no_harm(tmp_path, plain):
     root = write_dataset(tmp_path)
     write_table(root / EPISODES, {"episode_index": []})
@@ -344,6 +354,7 @@ def reverse_without_frame_index(columns):
     columns.update({name: values[::-1] for name, values in columns.items()})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("version", "change"),
     [

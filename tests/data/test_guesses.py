@@ -68,6 +68,7 @@ def test_a_gripper_that_is_closed_to_0_on_an_object_keeps_its_command(tmp_path):
     assert load(with_joint(tmp_path, targets, lagging(targets).clip(min=35), "jaw")).actions[-1, 3] == 0
 
 
+@pytest.mark.slow
 def test_a_trackers_zeros_cut_nothing_and_its_jitter_hides_no_place(cli, tmp_path):
     source = np.random.default_rng(0)
     poses = source.uniform([0.3, -0.15, -90], [0.5, 0.15, 90], (8, 1, 3)) + source.normal(0, 0.0005, (8, 60, 3))
@@ -78,6 +79,7 @@ def test_a_trackers_zeros_cut_nothing_and_its_jitter_hides_no_place(cli, tmp_pat
     assert load_model("run").state.scaler.spread[3:5].max() < 0.2
 
 
+@pytest.mark.slow
 def test_a_force_sensor_whose_zero_has_drifted_changes_little(cli, tmp_path):
     source = np.random.default_rng(0)
     episodes = [e | {"observation.force": source.normal(0, 0.15, (60, 3))} for e in reaches()]
@@ -153,6 +155,7 @@ def suspects_in(root):
     return sorted(own["episode"] for own in found if "In a group" in " ".join(own["reasons"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("keys", "expected"), [([], []), ([STATE], range(12, 20)), ([STATE, "action"], range(12, 20))])
 def test_a_second_day_with_a_new_calibration_is_found(tmp_path, keys, expected):
     episodes = reaches(20)
@@ -161,6 +164,7 @@ def test_a_second_day_with_a_new_calibration_is_found(tmp_path, keys, expected):
     assert suspects_in(write_episodes(tmp_path / "data", episodes)) == list(expected)
 
 
+@pytest.mark.slow
 def test_a_second_day_with_a_moved_camera_is_found(tmp_path):
     def draw(key, row):
         image = np.full((48, 64, 3), 150, np.uint8)
@@ -171,6 +175,7 @@ def test_a_second_day_with_a_moved_camera_is_found(tmp_path):
     assert suspects_in(root) == [7, 8, 9, 10, 11]
 
 
+@pytest.mark.slow
 def test_a_lance_dataset_reads_as_the_one_that_it_was_made_from(toy):
     shutil.copytree(toy / "meta", "lance/meta")
     edit_json(Path("lance/meta/info.json"), lambda info: info.update(storage_format="lance"))

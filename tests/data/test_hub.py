@@ -31,6 +31,7 @@ def test_only_the_needed_files_are_fetched_from_the_formats_tag(hub, published):
     ]
 
 
+@pytest.mark.slow
 def test_offline_what_is_cached_works_and_nothing_else_is_silently_dropped(hub, published, monkeypatch):
     online = load(None, repo_id="lab/task", camera_keys=[CAMERA])
     hub.close()
@@ -42,6 +43,7 @@ def test_offline_what_is_cached_works_and_nothing_else_is_silently_dropped(hub, 
         load(None, repo_id="lab/task")
 
 
+@pytest.mark.slow
 def test_lerobots_own_copy_or_a_folder_needs_no_network(cli, hub, published, tmp_path, monkeypatch):
     hub.close()
     cli(*tiny(published, "run"), "--dataset.repo_id=lab/task", "--policy.vision_backbone=small")
@@ -70,6 +72,7 @@ def test_a_limited_rate_says_to_wait_or_log_in(hub, cli):
     assert "Wait a few minutes" in cli("check", "--dataset.repo_id=lab/busy", status=2)
 
 
+@pytest.mark.slow
 def test_a_policys_nested_checkpoints_are_not_fetched(hub, cli, toy):
     cli(*tiny(toy, "run"), "--policy.vision_backbone=small")
     hub.publish("lab/policy", Path("run/checkpoints/last/pretrained_model"))

@@ -180,6 +180,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", WRITERS)
 @settings(max_examples=4)
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("abc-+")), min_size=3, max_size=5))

@@ -100,6 +100,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     st.dictionaries(st.sampled_from(list(DAMAGE)), st.integers(0, 4), max_size=2),
@@ -202,6 +203,7 @@ def originals(tmp_path_factory):
     return roots
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mishap", MISHAPS)
 @pytest.mark.parametrize(
     ("version", "pattern", "at_stake"),

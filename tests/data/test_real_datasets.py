@@ -3,6 +3,8 @@ import pytest
 
 from support import assert_same_weights, followed, load, metrics, tiny
 
+pytestmark = pytest.mark.slow
+
 FRANKA = "--dataset.action_keys=action.joints,action.gripper_close --dataset.state_keys=state.joints"
 
 

@@ -25,12 +25,14 @@ def mounts(printed):
     }
 
 
+@pytest.mark.slow
 def test_each_mount_is_found_shown_and_stored(cli, table):
     assert mounts(cli(*tiny(table, "run", steps=2))) == {FRONT: "fixed", WRIST: "moving"}
     saved = json.loads(Path("run/checkpoints/last/pretrained_model/config.json").read_text())
     assert [camera["mount"] for camera in saved["features"]["cameras"]] == ["fixed", "moving"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "expected"),
     [
@@ -43,6 +45,7 @@ def test_a_flag_overrides_one_mount_or_all(cli, table, flag, expected):
     assert list(mounts(cli("check", f"--dataset.root={table}", f"--policy.fixed_cameras={flag}")).values()) == expected
 
 
+@pytest.mark.slow
 def test_a_fine_tune_keeps_the_mounts_whatever_its_few_episodes_show(cli, table, tmp_path):
     cli(*tiny(table, "run", steps=2))
     resting = write_table(tmp_path / "data", n_episodes=2, cameras=(FRONT, "observation.images.other"))
@@ -69,20 +72,24 @@ def test_check_reports_data_in_which_every_episode_has_a_damaged_frame(cli, tmp_
     assert "damaged" in cli("check", f"--dataset.root={root}", status=2)
 
 
+@pytest.mark.slow
 def test_a_mount_for_an_unknown_camera_is_refused(cli, table):
     printed = cli(*tiny(table, "run"), "--policy.fixed_cameras={wrist: false}", status=2)
     assert f"names wrist, but the cameras are: {FRONT}, {WRIST}" in printed
 
 
+@pytest.mark.slow
 def test_a_goal_has_the_mount_of_its_camera(cli, table):
     assert mounts(cli("check", f"--dataset.root={table}", f"--policy.goal_keys=[{WRIST}]"))[f"goal.{WRIST}"] == "moving"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "mount"), [("cr5_v21", "moving"), ("pusht", "fixed")])
 def test_real_cameras(real_data, name, mount):
     assert load(real_data / name, episodes=[0, 1]).cameras[0].mount == mount
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("colour", [RED, BLUE])
 def test_objects_keep_their_colour_while_the_table_changes(table, colour):
     dataset = load(table)
@@ -96,6 +103,7 @@ def test_objects_keep_their_colour_while_the_table_changes(table, colour):
     assert (changes.amax(dim=0) > 40).float().mean() > 0.9
 
 
+@pytest.mark.slow
 def test_light_never_turns_red_into_blue(table):
     dataset = load(table)
     scene, frame = find_scenes(split_of(dataset, 0))[0], np.full((48, 64, 3), RED, np.uint8)

@@ -70,6 +70,7 @@ def test_chosen_tasks_keep_their_own_images(tmp_path):
         load(root, tasks=["pick up the blue block"])
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(1, 25), min_size=2, max_size=4), st.sampled_from([0.05, 0.1, 0.9]))
 def test_every_task_with_an_episode_to_spare_is_held_out_and_none_wholly(tmp_path_factory, sizes, share):
     sentences = [f"task {number}" for number, size in enumerate([*sizes, 2]) for _ in range(size)]
@@ -95,6 +96,7 @@ def test_sentences_that_cannot_serve_as_tasks_get_a_warning(tmp_path, capsys, se
     assert warning in printed if warning else not re.search("typo|sentence", printed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "start"),
     [

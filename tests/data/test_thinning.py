@@ -34,6 +34,7 @@ def test_only_long_fast_recordings_are_thinned(fps, lengths, stride):
     assert thinning.frame_stride(fps, lengths) == stride
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("thins_short_data")
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
 @pytest.mark.parametrize(
@@ -62,6 +63,7 @@ def test_each_timestep_uses_the_nearest_image_that_is_kept(tmp_path, version, st
     assert (thin.fingerprint, thin.frames.n_bytes / len(kept)) == (whole.fingerprint, whole.frames.n_bytes / len(rows))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("thins_short_data")
 def test_a_run_learns_only_from_timesteps_with_their_own_images(cli, tmp_path, monkeypatch):
     root, seen, encode = write_dataset(tmp_path / "data", LENGTHS, fps=30), [], CachedFeatures._encode
@@ -80,6 +82,7 @@ def test_a_run_learns_only_from_timesteps_with_their_own_images(cli, tmp_path, m
     assert "is kept" not in cli(*tiny(root, "history"), "--policy.token_layout=per_input", "--policy.n_obs_steps=2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [{}, {"codec": "mjpeg"}, {"colorspace": "bt709"}])
 def test_training_and_the_robot_see_the_same_pixels_to_a_few_levels(tmp_path, stored):
     """The augmentation's faintest change, its noise, reaches three levels. Small objects keep their colours."""

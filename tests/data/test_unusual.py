@@ -13,6 +13,8 @@ from vqtrain import TrainConfig, check_dataset
 
 from support import CAMERA, arm, name_tasks, tiny, write_dataset
 
+pytestmark = pytest.mark.slow
+
 SIDE, STATE, FPS = "observation.images.side", "observation.state", 20
 
 

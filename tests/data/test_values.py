@@ -18,6 +18,7 @@ def warnings_about(root, action):
     return " ".join(check_dataset(TrainConfig(dataset={"root": root}))["warnings"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "action",
     [
@@ -60,6 +61,7 @@ def test_a_sudden_movement_of_an_idle_joint_is_kept_if_a_gradual_one_goes_as_far
     np.testing.assert_array_equal(load(root).actions, action)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 60), st.sampled_from([1e-3, 1, 1e3]))
 def test_a_pause_is_found_whatever_its_length_and_units(tmp_path_factory, pause, scale):
     dataset = load(arm.write_reaches(tmp_path_factory.mktemp("pause"), 4, (pause, pause + 1), scale=scale))

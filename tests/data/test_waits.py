@@ -81,6 +81,7 @@ def test_a_gripper_that_the_state_lacks_gets_time_to_close(tmp_path):
     assert 4 <= (np.abs(closed[:, 0] - closed[0, 0]) < 0.7).sum() <= 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "lowest", "highest"), [([], 0.9, 1), (["--dataset.skip_waits=false"], 0, 0.5)])
 def test_a_policy_gets_past_the_place_where_people_waited(cli, tmp_path, flags, lowest, highest):
     episodes = []

@@ -3,6 +3,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from vqtrain.demo.task import Detour, demonstrate
 
@@ -17,6 +18,7 @@ def test_averaging_the_demonstrations_crashes():
     assert "crashed" in outcomes
 
 
+@pytest.mark.slow
 def test_the_demo_succeeds_by_both_routes_without_a_network():
     printed = finish([*VQTRAIN, "--policy.device=auto"])
     assert all(text in printed for text in ("This is the demo", "success rate", "--dataset.root=", "report.html"))

@@ -21,6 +21,7 @@ from support import PROJECT, VQTRAIN, finish, frames_of, load, make_model, tiny
 PLAIN = "--env.kwargs={effects: false}"
 
 
+@pytest.mark.slow
 def test_a_recording_replays_to_success_in_the_environment_that_scores(cli):
     finish([sys.executable, PROJECT / "scripts/suite/record.py", "reach", "data", 1])
     env = ["--env.type=metaworld", "--env.task=reach-v3", PLAIN, "--env.episode_length=5", "--eval.n_episodes=1"]
@@ -46,6 +47,7 @@ def aloha_policy():
     return ["eval", "--policy.path=policy", "--env.type=aloha", "--env.features_map={agent_pos: state0}"]
 
 
+@pytest.mark.slow
 def test_alohas_joint_angles_are_not_clipped_to_a_box(cli, aloha_policy, monkeypatch):
     flags = [*aloha_policy, "--env.episode_length=2", "--eval.n_episodes=1", "--eval.n_videos=0", "--output_dir=out"]
     assert "--env.task=AlohaTransferCube-v0" in cli(*flags, status=2)
@@ -58,12 +60,14 @@ def test_alohas_joint_angles_are_not_clipped_to_a_box(cli, aloha_policy, monkeyp
     assert json.loads(Path("out/eval.json").read_text())["success_rate"] == 0
 
 
+@pytest.mark.slow
 def test_a_missing_opengl_is_named_with_its_remedy(aloha_policy):
     printed = finish([*VQTRAIN, *aloha_policy, "--env.task=AlohaTransferCube-v0"], 2, env={"MUJOCO_GL": "none-such"})
     assert "apt install libosmesa6" in printed
     assert "Traceback" not in printed
 
 
+@pytest.mark.slow
 def test_an_so101_is_recorded_and_scored_with_both_cameras(cli):
     finish([sys.executable, PROJECT / "scripts/suite/record.py", "so101-pick-red", "data", 1, "--wrist"])
     env = ["--env.type=so101", "--env.task=pick-red", "--env.room=tomorrow", PLAIN, "--env.episode_length=3"]
@@ -123,6 +127,7 @@ def replayed(arm, seed, actions):
     return [arm.step(action)[4] for action in actions]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", arms.CHORE_STEPS)
 def test_a_chore_succeeds_by_its_script_and_not_with_an_open_gripper_or_in_another_scene(task, monkeypatch):
     arm = chore(task)
@@ -146,6 +151,7 @@ def test_two_dips_are_not_three(monkeypatch):
     assert infos[-1]["outcome"] == "dipped 2 times"
 
 
+@pytest.mark.slow
 def test_a_chore_is_scored_through_the_command_and_an_unknown_one_is_refused(cli):
     finish([sys.executable, PROJECT / "scripts/suite/record.py", "so101-stack", "data", 1, "--no-cameras"])
     flags = ["--env.type=so101", "--env.episode_length=3", "--eval.n_episodes=1", "--eval.n_videos=0"]

@@ -58,6 +58,7 @@ class Counting(gymnasium.Env):
 gymnasium.register("tests/Counting-v0", Counting)
 
 
+@pytest.mark.slow
 def test_any_gymnasium_environment_is_scored_through_a_map(cli, stateful):
     flags = ["eval", f"--policy.path={stateful[1]}", "--env.type=tests/Counting-v0", "--output_dir=out"]
     assert "--env.episode_length" in cli(*flags, status=2)
@@ -87,6 +88,7 @@ def test_groups_hold_each_seed_once_and_the_interval_holds_the_rate(first, n, da
     assert 0 <= low <= successes / n <= high <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["pusht", "pusht_keypoints"])
 def test_pusht_runs_as_the_policy_needs_and_an_episode_depends_on_its_seed_alone(cli, real_data, name):
     env = ["--env.type=pusht", "--env.episode_length=12", "--eval.n_videos=1"]
@@ -106,6 +108,7 @@ def test_pusht_runs_as_the_policy_needs_and_an_episode_depends_on_its_seed_alone
         assert len(list(video.decode(video=0))) == 13
 
 
+@pytest.mark.slow
 def test_rollouts_never_change_a_run_and_a_frequency_of_0_means_none(cli):
     for run, frequency in (("quiet", 0), ("busy", 3)):
         flags = [
@@ -120,6 +123,7 @@ def test_rollouts_never_change_a_run_and_a_frequency_of_0_means_none(cli):
     assert [Path(run, "eval.json").exists() for run in ("quiet", "busy")] == [False, True]
 
 
+@pytest.mark.slow
 def test_held_out_errors_are_what_they_say(cli, stateful):
     root, run = stateful
     cli("eval", f"--policy.path={run}", f"--dataset.root={root}", "--output_dir=out")
@@ -143,6 +147,7 @@ def test_held_out_errors_are_what_they_say(cli, stateful):
     assert results()["held_out_episodes"] == [0, 1]
 
 
+@pytest.mark.slow
 def test_the_report_is_one_file_and_users_text_stays_text(cli, tmp_path, report):
     root = write_dataset(tmp_path / "data", [6] * 5, numbers={"action": np.repeat([[0.0], [1.0]], 15, axis=0)})
     edit_json(root / "meta/info.json", lambda info: info["features"]["action"].update(names=["<b>$\\nope$"]))
@@ -167,6 +172,7 @@ def test_the_report_is_one_file_and_users_text_stays_text(cli, tmp_path, report)
     )
 
 
+@pytest.mark.slow
 def test_the_report_is_kept_current_during_the_run(cli, toy, monkeypatch):
     monkeypatch.setattr("vqtrain.evaluation.report._SECONDS_BEFORE_FIRST_REFRESH", 0)
     steps = []
@@ -177,6 +183,7 @@ def test_the_report_is_kept_current_during_the_run(cli, toy, monkeypatch):
     assert (steps[0], steps[-1]) == (1, 8)
 
 
+@pytest.mark.slow
 def test_other_episodes_than_the_runs_are_not_passed_off_as_held_out(cli, stateful):
     flags = ["eval", f"--policy.path={stateful[1]}", f"--dataset.root={stateful[0]}"]
     assert "look too low" not in cli(*flags)

@@ -13,6 +13,7 @@ from vqtrain.evaluation.trials import read_trials
 from support import saved, tiny
 
 
+@pytest.mark.slow
 def test_trials_are_balanced_kept_and_taken_up_again(cli, reaching, monkeypatch):
     runs, order = [shutil.copytree(reaching[1], Path(name)) for name in ("a", "b<i>")], []
     for keys in ("y\ny\nx\ny\nn\nu\nq\n", "yyy"):
@@ -31,6 +32,7 @@ def first_verdict(source, rates, n_trials):
     return next(filter(None, looks), None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [0.5, 0.8])
 def test_a_look_after_every_trial_finds_a_false_win_in_under_one_of_twenty(rate, monkeypatch):
     monkeypatch.setattr("vqtrain.evaluation.chance._MOST_TRIALS", 1)
@@ -52,6 +54,7 @@ def answer(cli, monkeypatch, typed, status=0):
     return cli("trials", "run", status=status)
 
 
+@pytest.mark.slow
 def test_a_word_is_one_answer_and_a_corrected_line_is_understood_or_refused(cli, reaching, monkeypatch):
     tally = shutil.copytree(reaching[1], Path("run")) / "trials.jsonl"
     answer(cli, monkeypatch, "yes\nFailure\nmaybe\nsuccess\nundo\nno\n")
@@ -62,6 +65,7 @@ def test_a_word_is_one_answer_and_a_corrected_line_is_understood_or_refused(cli,
     assert "line 1 of" in answer(cli, monkeypatch, "q", status=2)
 
 
+@pytest.mark.slow
 def test_trials_and_scores_stay_with_their_weights_and_those_are_kept(cli, toy, monkeypatch):
     flags = [*tiny(toy, "run"), "--save_freq=2", "--keep_checkpoints=1", "--eval_steps=0", "--resume=true"]
     cli(*flags, "--keep_checkpoints=0")

@@ -21,6 +21,7 @@ def flowing(text):
     return " ".join(text.split())
 
 
+@pytest.mark.slow
 def test_a_good_policy_gets_no_warning_and_the_verdict_tops_the_report(reaching):
     errors = metrics(reaching[1], evaluations=True)[-1]
     assert warnings_of(errors) == ""
@@ -31,6 +32,7 @@ def test_a_good_policy_gets_no_warning_and_the_verdict_tops_the_report(reaching)
     assert "No offline score can know" in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "warning"),
     [
@@ -47,6 +49,7 @@ def test_the_offline_replay_finds_stalls_and_runaways(reaching, monkeypatch, fau
     assert faulty["drift"] > sound["drift"]
 
 
+@pytest.mark.slow
 def test_a_joint_that_hardly_moves_neither_swamps_the_score_nor_runs_away(cli, tmp_path):
     def add_idle_joints(columns):
         waver = 1e-3 * np.sin(np.arange(len(columns["action"])) / 9)
@@ -62,6 +65,7 @@ def test_a_joint_that_hardly_moves_neither_swamps_the_score_nor_runs_away(cli, t
     assert warnings_of(errors) == ""
 
 
+@pytest.mark.slow
 def test_it_tells_which_camera_is_used(cli, tmp_path):
     places = np.random.default_rng(0).integers(4, 26, 40).repeat(6)
 
@@ -80,12 +84,14 @@ def test_it_tells_which_camera_is_used(cli, tmp_path):
     assert "there was no offline replay" in printed
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_is_the_one_that_drifts_least(cli, reaching):
     cli(f"--dataset.root={reaching[0]}", "--output_dir=run", *arm.QUICK, "--steps=120", "--save_freq=20")
     best = min(metrics("run", evaluations=True), key=lambda line: line["drift"])
     assert json.loads(Path("run/checkpoints/best.json").read_text())["step"] == best["step"]
 
 
+@pytest.mark.slow
 def test_a_fine_tune_scores_its_start_and_says_if_it_ended_worse(cli, reaching):
     root, run = reaching
     flags = [f"--policy.path={run}", f"--dataset.root={root}", "--steps=3", "--policy.ema_decay=0"]
@@ -96,6 +102,7 @@ def test_a_fine_tune_scores_its_start_and_says_if_it_ended_worse(cli, reaching):
     assert (start["step"], start["drift"]) == (0, pytest.approx(metrics(run, evaluations=True)[-1]["drift"]))
 
 
+@pytest.mark.slow
 def test_a_fine_tune_in_other_units_is_refused(cli, reaching, tmp_path):
     root = arm.write_reaches(tmp_path / "data", scale=np.pi / 180)
     flags = [f"--policy.path={reaching[1]}", f"--dataset.root={root}"]
@@ -103,6 +110,7 @@ def test_a_fine_tune_in_other_units_is_refused(cli, reaching, tmp_path):
     assert "radians in place of degrees" in cli("check", *flags, status=2)
 
 
+@pytest.mark.slow
 def test_an_export_repeats_the_warnings(cli, reaching):
     cli(f"--dataset.root={reaching[0]}", "--output_dir=short", *arm.QUICK, "--steps=4")
     warning = verdict.judge_run(metrics("short", evaluations=True))[0]
@@ -130,6 +138,7 @@ def test_a_good_gripper_hides_no_idle_arm_and_the_advice_agrees_with_itself(trai
     assert [words for words in ("more episodes", "--steps") if words in text] == [advice]
 
 
+@pytest.mark.slow
 def test_compare_shows_what_differs_and_the_scores(cli, reaching):
     root, run = reaching
     cli(f"--dataset.root={root}", "--output_dir=short", *arm.QUICK, "--steps=20")

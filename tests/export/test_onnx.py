@@ -21,6 +21,7 @@ def save(**settings):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -61,6 +62,7 @@ def test_skipping_past_the_end_of_the_chunk_is_refused(cli):
     assert "(3) cannot exceed --policy.action_chunk_size (4)" in cli(*EXPORT, "--policy.n_skipped_actions=3", status=2)
 
 
+@pytest.mark.slow
 def test_a_graph_that_disagrees_is_not_left_behind(cli, monkeypatch):
     save(n_cameras=0)
     monkeypatch.setattr("onnxruntime.InferenceSession.run", lambda *arguments: [np.zeros((4, 3), "f4")])
@@ -88,6 +90,7 @@ policy.select_action({key: seen[key][0] * np.nan for key in seen})
 """
 
 
+@pytest.mark.slow
 def test_the_folder_carries_its_loop_which_guards_and_refuses_as_the_policy_does(cli, reaching):
     printed = cli("export", f"--policy.path={reaching[1]}", "--format=onnx", "--output_dir=out")
     assert "10 fps" in printed

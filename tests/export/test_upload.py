@@ -20,6 +20,7 @@ def tiny(*arguments, **options):
     return [*support.tiny(*arguments, **options), "--policy.vision_backbone=small"]
 
 
+@pytest.mark.slow
 def test_an_uploaded_policy_has_a_card_and_loads_by_its_id(cli, hub, toy, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
     cli(*tiny(toy, "private"), "--policy.repo_id=lab/policy")
@@ -50,6 +51,7 @@ def test_credentials_are_checked_before_step_1(cli, hub, toy, monkeypatch, token
     assert saved("run") == []
 
 
+@pytest.mark.slow
 def test_a_failed_upload_does_not_fail_the_run_and_a_resume_retries_it(cli, hub, toy, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
     hub.refuses_uploads = True
@@ -59,6 +61,7 @@ def test_a_failed_upload_does_not_fail_the_run_and_a_resume_retries_it(cli, hub,
     assert "model.safetensors" in hub.repositories["lab/policy"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "is_private"), [([], True), (["--policy.private=false"], False)])
 def test_an_upload_is_private_by_default_and_holds_no_local_path(
     cli, hub, toy, monkeypatch, tmp_path, flags, is_private
@@ -77,6 +80,7 @@ def test_an_upload_is_private_by_default_and_holds_no_local_path(
         assert str(toy.parents[1]).encode() not in content
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "permission", "status"),
     [("lab", "repo.write", 0), ("lab", "repo.content.read", 2), ("x", "repo.write", 2)],
@@ -89,6 +93,7 @@ def test_a_fine_grained_token_must_write_to_this_repository(cli, hub, toy, monke
     assert ("can only read" in printed, not saved("run")) == (bool(status),) * 2
 
 
+@pytest.mark.slow
 def test_a_private_upload_to_a_public_repository_is_refused_before_step_1(cli, hub, toy, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
     hub.repositories["lab/policy"] = {}
@@ -98,6 +103,7 @@ def test_a_private_upload_to_a_public_repository_is_refused_before_step_1(cli, h
     assert "model.safetensors" in hub.repositories["lab/policy"]
 
 
+@pytest.mark.slow
 def test_no_run_takes_an_upload_over_from_another(cli, hub, toy, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
     cli(*tiny(toy, "first", steps=2), *PUSH)
@@ -110,6 +116,7 @@ def test_no_run_takes_an_upload_over_from_another(cli, hub, toy, monkeypatch):
     assert hub.repositories["lab/policy"] == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backbone", "has_terms"), [("frozen", True), ("small", False)])
 def test_the_card_gives_imagenets_terms_and_only_its_own_weights_scores(cli, toy, backbone, has_terms):
     cli(*support.tiny(toy, "run", steps=2), f"--policy.vision_backbone={backbone}")

@@ -71,6 +71,7 @@ def test_discarded_episodes_and_a_policys_own_recordings(cli, tmp_path):
     assert "--dataset.keep_all_rows" in cli(f"--dataset.root={numbered(tmp_path / 'rollout_b')}", status=2)
 
 
+@pytest.mark.slow
 @given(st.sets(st.integers(1, N_ROWS - 1), min_size=1, max_size=5), st.integers(1, N_ROWS - 1))
 def test_no_chunk_runs_across_a_takeover_or_a_gap(tmp_path_factory, takeovers, gap):
     is_corrected = np.isin(ROWS, list(takeovers)).cumsum() % 2 == 0
@@ -97,6 +98,7 @@ def test_an_episode_at_another_rate_is_left_out(tmp_path, capsys):
     assert "timestamps of episode 3 show another rate" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_long_recording_that_lost_a_few_frames_is_usable(tmp_path, capsys):
     root = write_dataset(tmp_path, [600], "v2.1", {CAMERA: (16, 16)})
     write_video(
@@ -130,6 +132,7 @@ def test_what_is_held_out_is_spread_and_stays_when_data_is_added(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_fine_tune_is_gentler_than_a_first_run_but_no_gentler_each_round(cli, toy):
     def peak_rate(run):
         return max(line["lr"] for line in metrics(run) if line["phase"] == "transformer")
@@ -161,6 +164,7 @@ def test_only_corrections_in_a_run_of_full_length_get_a_new_tokenizer(tmp_path, 
     assert (config.steps, config.policy.n_vqvae_training_steps, config.policy.optimizer_lr) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n_new", "steps"), [(1, 1900), (4, 3400)])
 def test_a_fine_tune_on_demonstrations_grows_with_the_new_timesteps_alone(tmp_path, n_new, steps):
     rows = np.arange(4000)
@@ -169,6 +173,7 @@ def test_a_fine_tune_on_demonstrations_grows_with_the_new_timesteps_alone(tmp_pa
     assert fitted(TrainConfig.load({"policy.path": "run"}), split, 1, PolicyConfig())[0].steps == steps
 
 
+@pytest.mark.slow
 def test_corrections_alone_bring_the_policys_own_data(cli, reaching, tmp_path):
     def correct(columns):
         columns["action"] += 1
@@ -187,6 +192,7 @@ def test_corrections_alone_bring_the_policys_own_data(cli, reaching, tmp_path):
     assert "Name its demonstrations too" in cli(*flags, "--dataset.episodes=[0]", status=2)
 
 
+@pytest.mark.slow
 def test_a_fine_tune_leaves_out_what_its_policys_run_left_out(cli, tmp_path):
     demos, more = arm.write_reaches(tmp_path / "demos", 6), arm.write_reaches(tmp_path / "more", 2, scale=1.01)
     cli(*tiny(demos, "first"), "--dataset.exclude_episodes=[1,4]")

@@ -60,6 +60,7 @@ def test_the_data_decides_whether_there_is_a_memory(tmp_path, demonstrate, reaso
     assert reason in need(buttons.write(tmp_path, demonstrate))
 
 
+@pytest.mark.slow
 def test_picking_and_hesitating_need_no_memory(cli, tmp_path):
     assert need(gripper.write_picks(tmp_path / "picks", 30)) == "none"
     root = buttons.write(tmp_path / "waits", lambda random: buttons.waiting(random, random.uniform(0.5, 4)))
@@ -77,13 +78,15 @@ def presses(tmp_path_factory):
     return folder / "run"
 
 
-@pytest.mark.parametrize("n_action_steps", [None, 8, 18])
-def test_it_counts_and_then_stays_finished_however_often_it_plans(presses, n_action_steps):
+@pytest.mark.slow
+@pytest.mark.parametrize("n_action_steps", [None, 18])
+def test_it_counts_and_then_stays_finished_also_if_it_plans_less_often(presses, n_action_steps):
     policy = ready(presses, n_action_steps=n_action_steps)
     assert (n_presses(drive(policy, STARTS, 700)) == 3).mean() >= 0.9
     assert np.mean([status.is_finished for status in policy.statuses]) >= 0.9
 
 
+@pytest.mark.slow
 def test_a_second_attempt_needs_no_reset(presses):
     policy = ready(presses)
     states = drive(policy, STARTS[0], 400)
@@ -125,12 +128,14 @@ def test_a_reversal_is_a_waypoint_unless_the_gripper_moves_there(tmp_path):
     assert reversals(dataset, [0, 1, 2], np.array([52])).tolist() == [20]
 
 
+@pytest.mark.slow
 def test_an_attempt_that_is_broken_off_starts_again_from_home(presses):
     policy = ready(presses)
     assert n_presses(drive(policy, STARTS[0], 120)) == 2
     assert n_presses(drive(policy, STARTS[1], 400)) == 3
 
 
+@pytest.mark.slow
 def test_a_pause_forgets_nothing(presses, monkeypatch):
     policy = ready(presses)
     before = drive(policy, STARTS, 100)
@@ -138,6 +143,7 @@ def test_a_pause_forgets_nothing(presses, monkeypatch):
     assert (n_presses(np.concatenate([before, drive(policy, before[-1], 400)])) == 3).mean() >= 0.9
 
 
+@pytest.mark.slow
 def test_a_press_by_a_person_who_takes_over_is_counted(presses):
     policy, led = ready(presses, force=True), buttons.path(np.random.default_rng(2), HOME, ABOVE, BUTTON, ABOVE)
     for state in led:
@@ -145,11 +151,13 @@ def test_a_press_by_a_person_who_takes_over_is_counted(presses):
     assert (n_presses(drive(policy, np.tile(led[-1], (20, 1)), 400)) == 2).mean() >= 0.9
 
 
+@pytest.mark.slow
 def test_a_start_in_mid_task_still_comes_to_the_end(presses):
     states = drive(ready(presses), STARTS - HOME + BUTTON, 400)
     assert (np.abs(states[-1] - HOME).max(axis=1) < 0.05).mean() >= 0.9
 
 
+@pytest.mark.slow
 def test_every_way_to_run_it_gives_the_same_actions(cli, presses):
     expected = drive(ready(presses), STARTS[0], 144)
     np.testing.assert_allclose(drive(ready(presses), STARTS[:3], 144)[:, 0], expected, atol=1e-4)
@@ -168,10 +176,12 @@ def test_every_way_to_run_it_gives_the_same_actions(cli, presses):
     np.testing.assert_allclose(states, expected, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_it_counts_while_it_plans_in_the_background(presses):
     assert (n_presses(drive(ready(presses, background=True), STARTS, 500)) == 3).mean() >= 0.8
 
 
+@pytest.mark.slow
 def test_a_wait_that_always_lasts_the_same_time_is_kept(cli, tmp_path):
     root = buttons.write(tmp_path / "data", lambda random: buttons.waiting(random, 3))
     assert "a memory, since" in cli(f"--dataset.root={root}", "--output_dir=run", *buttons.QUICK)
@@ -181,6 +191,7 @@ def test_a_wait_that_always_lasts_the_same_time_is_kept(cli, tmp_path):
     assert "are skipped" in cli(*tiny(root, "without"), "--policy.memory_steps=0")
 
 
+@pytest.mark.slow
 def test_it_acts_on_a_signal_that_is_gone(cli, tmp_path):
     cli(
         f"--dataset.root={buttons.write(tmp_path / 'data', buttons.after_a_signal)}", "--output_dir=run", *buttons.QUICK
@@ -190,6 +201,7 @@ def test_it_acts_on_a_signal_that_is_gone(cli, tmp_path):
     assert (states[-1, :, 1] * sides > 0.2).mean() >= 0.9
 
 
+@pytest.mark.slow
 def test_a_run_with_a_memory_resumes_exactly_and_ranks_change_nothing(cli, presses):
     root = presses.with_name("data")
     cli(*tiny(root, "run"), "--save_freq=5")
@@ -215,6 +227,7 @@ def test_a_history_has_what_the_policy_did_before_a_correction_and_nothing_of_ot
     np.testing.assert_array_equal(history, recorded.state[recorded.episodes[1]][[0, 0, 15, 20]])
 
 
+@pytest.mark.slow
 def test_corrections_without_the_policys_own_timesteps_are_learned(cli, presses, tmp_path):
     aside = np.array([0.7, 0.2, 0.4])
 

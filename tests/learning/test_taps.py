@@ -45,6 +45,7 @@ def stick(random):
     return random.uniform(0.6, 1.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "is_summed", "lowest", "highest"), [(key, True, 0.9, 1), (stick, True, 0.9, 1), (stick, False, 0, 0.5)]
 )
@@ -82,6 +83,7 @@ def test_taps_are_told_from_steady_velocities_at_any_rate(tmp_path, fps, chunk_s
         assert is_tapped(load(write_episodes(tmp_path / name, [episode], fps=fps)), chunk_size) == (name == "tapped")
 
 
+@pytest.mark.slow
 @given(st.integers(0, 1000))
 def test_a_summed_chunk_turns_back_into_its_velocities(seed):
     model = make_model(n_cameras=0)

@@ -98,6 +98,7 @@ def test_the_target_is_the_commanded_pose_of_the_next_grasp_or_release(cli, tmp_
         np.testing.assert_allclose(poses[-1], [0.5, 1, 1], atol=0.1)
 
 
+@pytest.mark.slow
 def test_a_correction_that_ends_before_a_grasp_has_no_waypoint_and_still_trains(cli, tmp_path, targets):
     def corrected(episode):
         return episode | {"intervention": np.isin(np.arange(gripper.LENGTH), range(8, 20))[:, None]}
@@ -109,6 +110,7 @@ def test_a_correction_that_ends_before_a_grasp_has_no_waypoint_and_still_trains(
     assert np.isfinite(metrics("run")[-1]["waypoint_loss"])
 
 
+@pytest.mark.slow
 def test_a_policy_closes_its_gripper_on_blocks_in_new_places(cli, tmp_path):
     printed = cli(f"--dataset.root={gripper.write_picks(tmp_path / 'data', 30)}", "--output_dir=run", *arm.QUICK)
     assert "waypoints" in printed
@@ -129,6 +131,7 @@ def picks(tmp_path_factory):
     return name_tasks(gripper.write_picks(tmp_path_factory.mktemp("picks"), cameras=CAMERAS), ["a", "b"] * 3)
 
 
+@pytest.mark.slow
 def test_waypoints_from_two_cameras_resume_exactly_export_and_fine_tune(cli, picks):
     cli(*tiny(picks, "run"), MOUNTS, "--save_freq=5")
     before, after = weights("run", 5), weights("run")
@@ -154,6 +157,7 @@ def test_waypoints_from_two_cameras_resume_exactly_export_and_fine_tune(cli, pic
     assert "observation.images.wrist as a moving camera" in refusal
 
 
+@pytest.mark.slow
 def test_ranks_do_not_change_what_waypoints_learn(picks):
     def flags(run, batch_size):
         rates = ["--policy.optimizer_lr=1e-7", "--policy.optimizer_vqvae_lr=1e-7", "--policy.dropout=0"]
@@ -181,12 +185,13 @@ def test_a_gripper_that_chatters_in_a_few_episodes_gives_no_waypoints(tmp_path):
 def test_a_grasp_is_successful_if_the_object_keeps_the_gripper_from_closing(tmp_path):
     dataset = load(gripper.write_picks(tmp_path / "held"))
     grasps = list(successful_grasps(dataset, [3]))
-    assert [grasp.row % gripper.LENGTH in gripper.CLOSING for grasp in grasps] == [True] * 6
+    assert [grasp.timestep % gripper.LENGTH in gripper.CLOSING for grasp in grasps] == [True] * 6
     assert [grasp.empty_reading for grasp in grasps] == pytest.approx([0] * 6, abs=0.01)
     gentle = load(gripper.write_picks(tmp_path / "gentle", holds_at=gripper.BLOCK_WIDTH))
     assert list(successful_grasps(gentle, [3])) == []
 
 
+@pytest.mark.slow
 def test_a_policy_whose_gripper_closes_on_nothing_tries_again(cli, tmp_path):
     cli(
         f"--dataset.root={gripper.write_picks(tmp_path / 'data', 30, lifts_first=True)}", "--output_dir=run", *arm.QUICK

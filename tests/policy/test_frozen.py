@@ -15,6 +15,7 @@ from vqtrain.policy_io.native import read_tensors
 from support import make_model, table
 
 
+@pytest.mark.slow
 def test_the_frozen_backbone_computes_what_the_first_half_of_the_resnet_does():
     resnet, model = make_backbone(PolicyConfig(vision_backbone="resnet18")).eval(), make_model()
     resnet.load_state_dict(read_tensors(hub.download_model(HUB_ID, ["model.safetensors"]) / "model.safetensors"), False)

@@ -142,6 +142,7 @@ class OneDeviceOnly(TorchDispatchMode):
         return operation(*args, **(kwargs or {}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "parts", [{"token_layout": "per_step"}, {"token_layout": "per_input"}, {"has_waypoints": True}]
 )
@@ -161,6 +162,7 @@ def test_no_tensor_strays_to_the_cpu(parts):
     assert {buffer.device.type for buffer in model.buffers()} == {"meta"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "has_waypoints"), [(TokenizerLoss, False), (TransformerLoss, False), (TransformerLoss, True)]
 )

@@ -14,6 +14,8 @@ from vqtrain.policy.weights import load_model
 
 from support import load
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["batchnorm_parallel", "groupnorm_sequential"])
 def folder(request, real_data):

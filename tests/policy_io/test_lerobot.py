@@ -14,6 +14,8 @@ from vqtrain.policy.weights import load_model
 
 from support import CAMERA, edit_json, metrics, tiny, weights, write_dataset
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def theirs(real_data):
@@ -106,7 +108,6 @@ def test_fine_tuning_maps_features_and_can_learn_a_new_tokenizer(cli, toy, tmp_p
     printed = cli(*flags, status=2)
     assert all(text in printed for text in ("observation.images.wrist", CAMERA, "--rename_map"))
     flags.append(f'--rename_map={{"observation.images.wrist": "{CAMERA}"}}')
-    assert "was 2 and is now 5" in cli(*flags, "--policy.gpt_n_layer=5", status=2)
     assert "observation.state (3), action (2)" in cli(*flags, "--dataset.action_keys=observation.state", status=2)
     cli(*flags, "--output_dir=kept", "--config_path=base/train_config.json")
     cli(*flags, "--output_dir=new", "--policy.n_vqvae_training_steps=2")

@@ -16,6 +16,8 @@ from vqtrain.policy.weights import load_model
 
 from support import arm, assert_same_weights, load, metrics, name_tasks, split_of, table, tiny, weights
 
+pytestmark = pytest.mark.slow
+
 FLAGS = [*arm.QUICK, "--steps=700", "--batch_size=32", "--dataset.eval_split=0.2"]
 
 

@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from support import DEVICE, assert_same_weights, metrics, tiny
 
+pytestmark = pytest.mark.slow
+
 
 class Recording(TorchDispatchMode):
     """As a graph does, it replays the same tensors and the same Python numbers, and lets nothing reach the host."""

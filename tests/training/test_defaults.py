@@ -32,6 +32,7 @@ def test_what_is_given_stays_and_the_rest_grows_to_fit(tmp_path):
     assert fit(tmp_path, policy={"state_movement": True}).policy.n_obs_steps == 2
 
 
+@pytest.mark.slow
 def test_a_run_says_what_it_derived_and_a_resume_keeps_it(cli, tmp_path):
     root = write_dataset(tmp_path / "data", [80] * 2, cameras={})
     printed = cli(f"--dataset.root={root}", "--steps=4", "--output_dir=run")
@@ -41,10 +42,12 @@ def test_a_run_says_what_it_derived_and_a_resume_keeps_it(cli, tmp_path):
     assert json.loads(Path("run/train_config.json").read_text()) == before | {"steps": 6}
 
 
+@pytest.mark.slow
 def test_a_long_first_phase_is_not_measured_against_steps_that_nobody_gave(cli, toy):
     assert "15,500 steps" in cli("check", f"--dataset.root={toy}", "--policy.n_vqvae_training_steps=12000")
 
 
+@pytest.mark.slow
 def test_either_size_of_a_batch_replaces_the_other_on_a_resume(cli, tmp_path):
     flags = [f"--dataset.root={write_dataset(tmp_path / 'data', [80] * 2, cameras={})}", "--output_dir=run", "--resume"]
     assert "128 = 64 x 1 ranks x 2" in cli(*flags, "--steps=4", "--gradient_accumulation_steps=2")
@@ -54,6 +57,7 @@ def test_either_size_of_a_batch_replaces_the_other_on_a_resume(cli, tmp_path):
     assert "Drop one" in cli(*flags, "--steps=7", "--global_batch_size=8", "--batch_size=4", status=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "is_spared"), [([], True), (["--policy.optimizer_lr_backbone=null"], False)])
 def test_a_pretrained_backbone_is_not_trained_at_muons_rate(cli, toy, flags, is_spared):
     one_update = ["--policy.n_vqvae_training_steps=1", "--policy.scheduler_warmup_steps=0", "--eval_steps=0"]

@@ -7,6 +7,8 @@ from vqtrain import Policy
 
 from support import arm
 
+pytestmark = pytest.mark.slow
+
 
 def share_that_leaves_home(temperature):
     states, _ = arm.drive(Policy.from_pretrained("run", "cpu", temperature=temperature), arm.goals(30, seed=1))

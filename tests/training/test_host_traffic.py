@@ -4,6 +4,7 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -12,6 +13,8 @@ from vqtrain.learning.losses import TransformerLoss
 from vqtrain.training import preparation
 
 from support import finish, outcomes, ranks, tiny, torchrun
+
+pytestmark = pytest.mark.slow
 
 
 class Copies(TorchDispatchMode):
@@ -32,7 +35,7 @@ def test_images_are_augmented_and_cached_on_the_device_and_later_steps_copy_only
     cli("check", *tiny(toy, "run", steps=5000))
     plan, parts = built
     model = parts.model.to("meta")
-    batches = Batches(plan.setup, model, rank=0, n_ranks=1)
+    batches = Batches(plan.setup, model, model.device, rank=0, n_ranks=1)
     batches.prepare_features(model)
     step = plan.transformer_steps.start
     [first] = next(batches.stream(range(step, step + 1), 0, observes=True))

@@ -33,6 +33,7 @@ def held_out_by(run):
     return json.loads(Path(run, "checkpoints/last/training_state/position.json").read_text())["data"]["held_out_places"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("choice", ["--dataset.exclude_episodes=[2,7]", "--dataset.episodes=[0,1,3,4,5,6]"])
 def test_left_out_episodes_stay_out_wherever_they_now_lie(cli, choice):
     cli(*tiny(record("monday", range(8)), "first"), choice, "--dataset.skip_waits=false")
@@ -46,6 +47,7 @@ def test_left_out_episodes_stay_out_wherever_they_now_lie(cli, choice):
     assert used_by("all") == list(range(9))
 
 
+@pytest.mark.slow
 def test_a_fine_tune_is_never_scored_on_what_its_policy_learned_and_resumes_so(cli):
     cli(*tiny(record("data", range(20)), "first"))
     flags = ["--policy.path=first", "--save_freq=4"]
@@ -57,6 +59,7 @@ def test_a_fine_tune_is_never_scored_on_what_its_policy_learned_and_resumes_so(c
     assert_same_weights("second", "resumed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("change", "named"), [({"fps": 10.5}, "fps"), ({"discarded_episode_indices": [7]}, "marks")])
 def test_a_resume_notices_edited_metadata(cli, change, named):
     cli(*tiny(record("data", range(8)), "run"))
@@ -64,6 +67,7 @@ def test_a_resume_notices_edited_metadata(cli, change, named):
     assert named in cli("--resume=true", "--output_dir=run", "--steps=10", status=2)
 
 
+@pytest.mark.slow
 def test_a_saved_config_derives_again_what_its_run_derived(cli):
     def settings(run):
         policy = json.loads(Path(run, "train_config.json").read_text())["policy"]
@@ -78,6 +82,7 @@ def test_a_saved_config_derives_again_what_its_run_derived(cli):
     assert settings("edited") == (3, 1)
 
 
+@pytest.mark.slow
 def test_the_suggested_renaming_works(cli, toy, tmp_path):
     cli(*tiny(toy, "first", steps=2))
     flags = [*tiny(write_dataset(tmp_path / "data", cameras={"observation.images.front": (32, 48)}), "second")]
@@ -85,6 +90,7 @@ def test_the_suggested_renaming_works(cli, toy, tmp_path):
     assert CAMERA in cli(*flags, "--policy.path=first", *shlex.split(suggestion))
 
 
+@pytest.mark.slow
 def test_a_killed_export_is_cleared_away_and_suggests_no_foreign_simulator(cli, reaching):
     Path("out/.export.partial/onnx_policy").mkdir(parents=True)
     Path("out/.export.partial/.moving.json").write_text(json.dumps({"names": ["policy.onnx", "onnx_policy"]}))
@@ -101,6 +107,7 @@ def test_a_depth_map_comes_from_its_colour_camera():
     assert (name, camera["type"], camera["use_depth"]) == ("front", "intelrealsense", True)
 
 
+@pytest.mark.slow
 def test_accelerate_without_gpus_says_how_to_start_two_ranks(toy):
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes=2", "-m", "vqtrain"]
     printed = finish([*launcher, *tiny(toy, "run")], status=1, env={"CUDA_VISIBLE_DEVICES": ""})

@@ -24,6 +24,8 @@ from support import (
     wait_until,
 )
 
+pytestmark = pytest.mark.slow
+
 BOUNDARY, STEPS = 40, 90
 
 

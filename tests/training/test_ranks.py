@@ -11,6 +11,8 @@ import torch
 
 from support import PROJECT, assert_same_weights, finish, free_port, metrics, outcomes, ranks, saved, tiny, torchrun
 
+pytestmark = pytest.mark.slow
+
 SPY = Path(__file__).with_name("spy.py")
 
 

@@ -17,6 +17,8 @@ from vqtrain.demo.task import Detour
 
 from support import metrics, tiny
 
+pytestmark = pytest.mark.slow
+
 
 def test_every_start_and_resume_records_its_versions(cli, toy):
     cli(*tiny(toy, "run"))

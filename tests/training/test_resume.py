@@ -43,6 +43,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [0, 2, 4, 6, 9])
 def test_a_resume_ends_with_the_unbroken_runs_weights_and_metrics(cli, straight, cut, step):
     cut(step)
@@ -56,6 +57,7 @@ def test_a_resume_ends_with_the_unbroken_runs_weights_and_metrics(cli, straight,
     assert list(Path("run").rglob("*.partial")) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "extra", [["--config_path=pusht_lerobot", "--policy.crop_shape=[28,40]"], ["--mixed_precision=bf16"]]
 )
@@ -66,6 +68,7 @@ def test_other_models_and_precisions_resume_exactly(cli, toy, extra):
     assert_same_weights("run", "first")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["train_config.json", "checkpoints/000002/pretrained_model/train_config.json"])
 def test_lerobots_resume_flags_continue_from_the_newest_checkpoint(cli, straight, cut, file):
     cut(6)
@@ -75,6 +78,7 @@ def test_lerobots_resume_flags_continue_from_the_newest_checkpoint(cli, straight
     assert contents("run/checkpoints/000006") == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "file",
     [
@@ -97,6 +101,7 @@ def test_a_flipped_bit_is_named_and_skipped(cli, straight, cut, file):
     assert Path("run/checkpoints/000008.damaged", file).read_bytes() == content
 
 
+@pytest.mark.slow
 def test_a_finished_run_whose_last_checkpoint_is_damaged_is_finished_again(cli, straight):
     shutil.copytree(straight, "run", symlinks=True)
     Path("run/checkpoints/000009/pretrained_model/model.safetensors").write_bytes(b"cut")
@@ -104,6 +109,7 @@ def test_a_finished_run_whose_last_checkpoint_is_damaged_is_finished_again(cli, 
     assert_same_weights("run", straight)
 
 
+@pytest.mark.slow
 def test_loading_skips_damaged_weights_or_refuses_them(cut, capsys):
     cut(9)
     with Path("run/checkpoints/000009/pretrained_model/model.safetensors").open("r+b") as file:
@@ -117,6 +123,7 @@ def test_loading_skips_damaged_weights_or_refuses_them(cut, capsys):
         Policy.from_pretrained("run/checkpoints/000002")
 
 
+@pytest.mark.slow
 def test_the_requeue_habit(cli, toy, straight):
     assert "starts from step 0" in cli(*flags(toy, "run"), "--resume=true")
     assert_same_weights("run", straight)
@@ -130,6 +137,7 @@ def test_the_requeue_habit(cli, toy, straight):
     cli(*flags(toy, "empty"))
 
 
+@pytest.mark.slow
 def test_harmless_changes_are_said(cli, toy, cut):
     cut(9)
     shutil.copytree(toy, "moved")
@@ -154,6 +162,7 @@ def test_harmless_changes_are_said(cli, toy, cut):
     assert torch.equal(*(weights("run", step)["model:state.scaler.origin"] for step in (9, 12)))
 
 
+@pytest.mark.slow
 def test_a_resume_with_another_batch_size_continues_in_the_same_order_of_samples(cli, toy, monkeypatch):
     seen, update = [], Updater.update
 
@@ -172,6 +181,7 @@ def test_a_resume_with_another_batch_size_continues_in_the_same_order_of_samples
     assert seen == unbroken
 
 
+@pytest.mark.slow
 def test_another_architecture_or_other_data_is_refused_with_both_values(cli, cut, tmp_path):
     cut(6)
     before = contents("run")
@@ -183,6 +193,7 @@ def test_another_architecture_or_other_data_is_refused_with_both_values(cli, cut
     assert contents("run") == before
 
 
+@pytest.mark.slow
 def test_a_newer_format_is_refused_by_name(cli, cut):
     cut(6)
     checkpoint = Path("run/checkpoints/000006")
@@ -194,6 +205,7 @@ def test_a_newer_format_is_refused_by_name(cli, cut):
     assert "format version 7" in cli("eval", "--policy.path=run", "--env.type=demo", status=2)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_cannot_make_us_read_outside_it(cut):
     cut(6)
     checkpoint = Path("run/checkpoints/000006")
@@ -201,6 +213,7 @@ def test_a_checkpoint_cannot_make_us_read_outside_it(cut):
     assert "leads outside" in checkpoints.damage(checkpoint)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--policy.optimizer_lr=1e15", "--policy.optimizer_vqvae_lr=1e15"])
 def test_divergence_stops_the_run_and_is_never_saved(cli, toy, flag):
     printed = cli(*flags(toy, "run"), flag, "--log_freq=0", "--save_freq=1", status=1)
@@ -210,6 +223,7 @@ def test_divergence_stops_the_run_and_is_never_saved(cli, toy, flag):
     assert all(tensor.isfinite().all() for step in saved("run") for tensor in weights("run", step).values())
 
 
+@pytest.mark.slow
 def test_the_first_bad_step_is_remembered_until_the_next_look(cli, toy):
     every = cli(*flags(toy, "a"), "--policy.optimizer_lr=1e15", status=1)
     late = cli(*flags(toy, "b"), "--policy.optimizer_lr=1e15", "--log_freq=0", "--save_freq=0", status=1)
@@ -231,6 +245,7 @@ def test_out_of_memory_names_the_flag_that_caused_it(cli, toy, flag, said, unsai
     assert unsaid not in printed
 
 
+@pytest.mark.slow
 def test_pruning_keeps_the_newest_the_best_and_what_others_wrote(cli, toy, cut):
     cut(8)
     Path("run/checkpoints/000002/notes.txt").write_text("mine")
@@ -242,6 +257,7 @@ def test_pruning_keeps_the_newest_the_best_and_what_others_wrote(cli, toy, cut):
     assert Path("run/checkpoints/best").resolve().name == "000006"
 
 
+@pytest.mark.slow
 def test_nothing_needs_symbolic_links(cli, toy, monkeypatch):
     def refuse(*arguments, **options):
         raise OSError(errno.EPERM, "no links here")
@@ -256,11 +272,13 @@ def test_nothing_needs_symbolic_links(cli, toy, monkeypatch):
     assert saved("run")[-1] == 10
 
 
+@pytest.mark.slow
 def test_it_saves_by_the_clock_too(cli, toy):
     cli(*flags(toy, "run"), "--save_freq=0", "--save_minutes=1e-9")
     assert saved("run") == list(range(1, 10))
 
 
+@pytest.mark.slow
 def test_saves_by_the_clock_do_not_push_out_those_that_were_asked_for(cli, toy):
     cli(*flags(toy, "run"), "--save_freq=4", "--save_minutes=1e-9", "--keep_checkpoints=3", "--eval_steps=0")
     assert saved("run") == [4, 7, 8, 9]
@@ -271,6 +289,7 @@ def test_an_unwritable_folder_is_refused_before_step_1(cli, toy):
     assert "Cannot write to file/run" in cli(*flags(toy, "file/run"), status=2)
 
 
+@pytest.mark.slow
 def test_what_would_throw_work_away_is_refused(cli, straight, cut):
     cut(6)
     config = Path("run/checkpoints/000006/pretrained_model/train_config.json")
@@ -285,17 +304,20 @@ def test_what_would_throw_work_away_is_refused(cli, straight, cut):
     assert saved("run") == [2, 4, 6]
 
 
+@pytest.mark.slow
 def test_a_branch_can_be_requeued(cli, straight):
     branch = [*RESUME, f"--config_path={straight}/checkpoints/000002/pretrained_model/train_config.json"]
     cli(*branch, "--steps=6")
     assert "after step 6" in cli(*branch, "--steps=7")
 
 
+@pytest.mark.slow
 def test_a_config_outside_a_run_does_not_make_its_folder_one(cli, straight):
     shutil.copytree(straight / "checkpoints/000009/pretrained_model", "robot")
     assert "pass --output_dir" in cli("--resume=true", "--config_path=robot/train_config.json", status=2)
 
 
+@pytest.mark.slow
 def test_the_launchers_precision_stays_with_the_run(cli, toy, monkeypatch):
     with monkeypatch.context() as launcher:
         launcher.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
@@ -303,6 +325,7 @@ def test_the_launchers_precision_stays_with_the_run(cli, toy, monkeypatch):
     assert "bf16" in cli(*RESUME, "--steps=10")
 
 
+@pytest.mark.slow
 def test_a_finished_run_without_checkpoints_is_not_trained_again(cli, toy):
     command = [*flags(toy, "run"), "--resume=true", "--save_checkpoint=false"]
     cli(*command)
@@ -316,23 +339,27 @@ def test_an_impossible_path_is_a_mistake(cli, toy, flag):
     assert "Error" in cli(*flags(toy, "run"), "--resume=true", flag, status=2)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_copied_out_of_its_run_resumes(cli, straight):
     shutil.copytree(straight / "checkpoints/000006", "run/downloaded")
     assert "after step 6" in cli(*RESUME, "--config_path=run/downloaded/pretrained_model/train_config.json")
     assert_same_weights("run", straight)
 
 
+@pytest.mark.slow
 def test_a_linked_policy_folder_loads(cli, toy, straight):
     Path("pretrained_model").symlink_to(straight / "checkpoints/000006/pretrained_model")
     assert "000006" in cli("eval", "--policy.path=pretrained_model", f"--dataset.root={toy}")
 
 
+@pytest.mark.slow
 def test_starting_over_at_another_length_derives_the_schedule_again(cli, cut):
     cut(0)
     cli(*RESUME, "--steps=4")
     assert saved("run") == [1, 4]
 
 
+@pytest.mark.slow
 def test_only_a_finished_run_is_called_complete(cli, cut):
     cut(8)
     assert "unfinished, but at step 8" in cli(*RESUME, "--steps=7", status=2)

@@ -10,6 +10,8 @@ from vqtrain.cli.main import main
 
 from support import assert_same_weights, metrics, saved, tiny, weights, write_dataset
 
+pytestmark = pytest.mark.slow
+
 FRONT, SIDE = "observation.images.front", "observation.images.side"
 LENGTHS = [12, 9, 14, 11, 10]
 # So slowly that a weight which was loaded stays what it was.

@@ -31,6 +31,7 @@ def hangups_heard():
     signal.signal(signal.SIGHUP, inherited)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("hangups_heard")
 @pytest.mark.parametrize(("prefix", "status"), [([], 128 + signal.SIGHUP), (["nohup"], 0)])
 def test_a_closed_terminal_saves_and_stops_unless_under_nohup(toy, prefix, status):
@@ -41,11 +42,13 @@ def test_a_closed_terminal_saves_and_stops_unless_under_nohup(toy, prefix, statu
     assert (saved("run")[-1] == 120) == (status == 0)
 
 
+@pytest.mark.slow
 def test_a_run_starts_with_its_streams_closed(toy):
     finish(["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh", *VQTRAIN, *tiny(toy, "run", steps=2)])
     assert saved("run") == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_finished_run_refuses_other_data_but_needs_none(cli, tmp_path):
     cli(*tiny(write_dataset(tmp_path / "data"), "run"))
     shutil.move("data", "moved")
@@ -58,6 +61,7 @@ def test_a_finished_run_refuses_other_data_but_needs_none(cli, tmp_path):
     assert "not the data that the run began with" in cli(*resume, status=2)
 
 
+@pytest.mark.slow
 def test_copies_in_place_of_the_links_do_not_go_stale(cli, toy):
     cli(*tiny(toy, "run"))
     shutil.copytree("run", "copy", symlinks=False)
@@ -66,6 +70,7 @@ def test_copies_in_place_of_the_links_do_not_go_stale(cli, toy):
     assert Path("copy/checkpoints/best").is_symlink()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, names must be Unicode")
 def test_a_folder_whose_name_is_not_utf8_resumes(cli, toy):
     run = os.fsdecode(b"caf\xe9")
@@ -73,6 +78,7 @@ def test_a_folder_whose_name_is_not_utf8_resumes(cli, toy):
     assert "after step 8" in cli("--resume=true", f"--output_dir={run}", "--steps=10")
 
 
+@pytest.mark.slow
 def test_a_joints_name_cannot_forge_a_line_or_turn_the_text(cli, tmp_path):
     root = write_dataset(tmp_path / "data", [6] * 5, cameras={})
     edit_table(root / "data/chunk-000/file-000.parquet", lambda c: c.update(action=[[1, a[0]] for a in c["action"]]))

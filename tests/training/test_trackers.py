@@ -9,6 +9,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from support import VQTRAIN, finish, metrics, saved, tiny
 
+pytestmark = pytest.mark.slow
+
 
 def test_both_real_clients_continue_one_run_across_a_resume(cli, toy, tmp_path, monkeypatch):
     for name in ("CONFIG", "CACHE", "DATA"):

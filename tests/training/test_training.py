@@ -15,6 +15,7 @@ from vqtrain.learning.order import SampleOrder
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.pretrained import load_weights
 from vqtrain.policy.weights import load_model
+from vqtrain.policy_io.lookup import load_policy
 from vqtrain.training import preparation
 from vqtrain.training.launch import launched
 from vqtrain.training.plan import resolve
@@ -23,6 +24,7 @@ from vqtrain.training.update import Updater
 from support import CAMERA, DEVICE, assert_same_weights, load, metrics, saved, split_of, tiny, weights, write_dataset
 
 
+@pytest.mark.slow
 def test_a_run_has_two_phases_and_the_documented_layout(cli, toy):
     printed = cli(*tiny(toy, "run", steps=24), "--policy.n_vqvae_training_steps=4", "--save_freq=10")
     assert all(word in printed for word in ("device", "5 episodes, 56 frames", "parameters", "global batch", "ETA"))
@@ -55,6 +57,7 @@ def test_a_run_has_two_phases_and_the_documented_layout(cli, toy):
     assert action.shape == (2,)
 
 
+@pytest.mark.slow
 def test_the_saved_config_repeats_the_run_and_logging_and_evaluating_change_nothing(cli, toy):
     cli(*tiny(toy, "first"))
     again = ["--config_path=first/train_config.json", "--output_dir=second", f"--policy.device={DEVICE}"]
@@ -70,6 +73,7 @@ def plain_losses(toy, tmp_path_factory):
     return [line["loss"] for line in metrics(run)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "first_changed_step"),
     [
@@ -97,6 +101,7 @@ def test_a_flag_takes_effect_at_its_step_and_no_sooner(cli, toy, plain_losses, f
     assert next((line["step"] for line, plain in pairs if line["loss"] != plain), None) == first_changed_step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flag", ["--dataset.image_transforms.enable=false", "--policy.crop_is_random=false", "--policy.fixed_cameras=false"]
 )
@@ -106,6 +111,7 @@ def test_an_encoder_that_is_trained_has_its_own_augmentation(cli, toy, flag):
     assert [one == other for one, other in zip(metrics("plain"), metrics("changed"), strict=True)] == [True, False]
 
 
+@pytest.mark.slow
 def test_the_launchers_settings_apply_unless_a_flag_says_otherwise(cli, toy, monkeypatch):
     steps, compile_with = [], torch.compile
 
@@ -148,6 +154,7 @@ def test_an_unsupported_launch_is_refused(cli, toy, monkeypatch, variable, value
     assert message in cli(*tiny(toy, "run"), status=2)
 
 
+@pytest.mark.slow
 def test_buffers_keep_their_identity_and_device_through_revival_the_phase_change_and_loading(cli, toy, monkeypatch):
     seen, preflight = [], preparation.preflight
 
@@ -158,13 +165,14 @@ def test_buffers_keep_their_identity_and_device_through_revival_the_phase_change
     monkeypatch.setattr(preparation, "preflight", watch)
     cli(*tiny(toy, "run", steps=32), "--policy.n_vqvae_training_steps=30")
     model, before = seen
-    load_weights(model, load_model("run").state_dict(), "The weights")
+    load_weights(model, load_policy("run").weights, "The weights")
     assert before.keys() <= dict(model.named_buffers()).keys()
     for name, buffer in (pair for pair in model.named_buffers() if pair[0] in before):
         assert buffer is before[name][0], name
         assert (buffer.data_ptr(), buffer.device.type) == (before[name][1], torch.device(DEVICE).type), name
 
 
+@pytest.mark.slow
 def test_phase_1_reads_no_image(cli, toy, monkeypatch):
     take, update, n_read = FrameStore.take, Updater.update, [0]
 
@@ -179,6 +187,7 @@ def test_phase_1_reads_no_image(cli, toy, monkeypatch):
     assert [count > 0 for count in n_read[1:11]] == [False] * 9 + [True]  # Before each update from the second on.
 
 
+@pytest.mark.slow
 def test_statistics_come_from_the_training_episodes(cli, toy):
     cli(*tiny(toy, "run"), "--dataset.eval_split=0.4", "--policy.relative_actions=none")
     model, dataset = load_model("run"), load(toy, episodes=[1, 2, 4])
@@ -186,6 +195,7 @@ def test_statistics_come_from_the_training_episodes(cli, toy):
     np.testing.assert_array_equal(model.targets.highest, dataset.actions.max(axis=0))
 
 
+@pytest.mark.slow
 def test_the_policy_is_the_average_and_the_training_state_has_the_raw_weights(cli, toy):
     cli(*tiny(toy, "run"), "--save_freq=1", "--policy.ema_decay=0.25")
     before, after, name = weights("run", 7), weights("run", 8), "offset_head.shared.weight"
@@ -195,6 +205,7 @@ def test_the_policy_is_the_average_and_the_training_state_has_the_raw_weights(cl
     assert not torch.equal(after[f"model:{name}"], after[f"raw_model:{name}"])
 
 
+@pytest.mark.slow
 def test_the_smallest_run_works_from_python_and_leaves_its_config_alone(tmp_path):
     config = TrainConfig(steps=8, batch_size=1, job_name="../a b")
     config.dataset.root = str(write_dataset(tmp_path / "[1] data", lengths=[1, 2]))
@@ -205,6 +216,7 @@ def test_the_smallest_run_works_from_python_and_leaves_its_config_alone(tmp_path
     assert config.policy.n_vqvae_training_steps is None
 
 
+@pytest.mark.slow
 def test_saving_can_be_rare_or_off(cli, toy):
     cli(*tiny(toy, "rare"), "--save_freq=0")
     cli(*tiny(toy, "off"), "--save_checkpoint=false")
@@ -219,6 +231,7 @@ def test_the_order_is_whole_epochs_however_it_is_cut(n_timesteps, seed, sizes):
     assert sorted(order.take(3 * n_timesteps, n_timesteps)) == list(range(n_timesteps))
 
 
+@pytest.mark.slow
 def test_a_target_in_a_corner_of_the_second_camera_is_learned(cli, tmp_path):
     sides = np.random.default_rng(0).choice([-1.0, 1.0], 40).repeat(3)
     sizes = {"observation.images.a": (24, 24), "observation.images.b": (120, 160)}
@@ -235,6 +248,7 @@ def test_a_target_in_a_corner_of_the_second_camera_is_learned(cli, tmp_path):
     assert metrics("run", evaluations=True)[-1]["held_out_relative_error"] < 0.2
 
 
+@pytest.mark.slow
 def test_the_lerobot_recipe_builds_the_published_model(real_data):
     config = train_config(["--config_path=pusht_lerobot", f"--dataset.root={real_data / 'pusht'}"])
     with launched(config) as launch:

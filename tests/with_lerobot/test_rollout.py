@@ -21,6 +21,8 @@ from vqtrain.cli.main import main
 
 from support import PROJECT, arm, finish, free_port, so101
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("lerobot", reason="`make test-lerobot` runs these")
 
 

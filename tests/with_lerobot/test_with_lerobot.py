@@ -14,6 +14,8 @@ from vqtrain import Policy
 
 from support import CAMERA, PROJECT, edit_json, finish, frames_of, load, tiny, write_dataset
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("lerobot", reason="`make test-lerobot` runs these")
 
 BIN = Path(sys.executable).parent

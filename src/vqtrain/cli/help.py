@@ -37,7 +37,7 @@ _COMMON = {
     "train": {
         "Data": _DATA,
         "Run": "output_dir resume steps global_batch_size seed save_freq",
-        "Device": "policy.device mixed_precision gradient_accumulation_steps compile",
+        "Device": "policy.device mixed_precision",
         "Policy": "policy.path policy.vision_backbone policy.image_size",
         "Evaluation": "dataset.eval_split env.type eval.n_episodes",
     },

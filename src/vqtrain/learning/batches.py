@@ -25,12 +25,12 @@ from vqtrain.policy.model import VQBeT
 class Batches:
     """Samples the global batch and then takes this rank's part, so results do not depend on the number of ranks."""
 
-    def __init__(self, setup: Setup, model: VQBeT, rank: int, n_ranks: int) -> None:
+    def __init__(self, setup: Setup, model: VQBeT, device: torch.device, rank: int, n_ranks: int) -> None:
         split = setup.curriculum.split
         self.setup = setup
         self.dataset = split.dataset
         self.timesteps = split.training_timesteps
-        self.device = model.device
+        self.device = device
         self.order = SampleOrder(setup.curriculum.epoch(), setup.seed)
         self.global_size = setup.global_batch_size
         micro_batches = np.array_split(np.arange(self.global_size), setup.n_micro_batches)

@@ -176,7 +176,7 @@ def build(plan: RunPlan, start: Start, launch: Launch) -> Parts:
         model.to(launch.device)
         evaluator = Evaluator(plan, launch, model)
     with memory_explained("training", plan.config):
-        batches = Batches(plan.setup, model, launch.rank, launch.n_ranks)
+        batches = Batches(plan.setup, model, launch.device, launch.rank, launch.n_ranks)
         preflight(model, batches, launch.is_bf16, plan.config.device_tolerance)
     return Parts(model, average, evaluator, batches, reused)
 
