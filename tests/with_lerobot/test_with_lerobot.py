@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 pytest.importorskip("lerobot", reason="`make test-lerobot` runs these")
 
 BIN = Path(sys.executable).parent
-STOCK = ["--config_path=pusht_lerobot", "--policy.crop_shape=auto", "--dataset.eval_split=0"]
+LEROBOTS_MODEL = ["--config_path=pusht_lerobot", "--policy.crop_shape=auto", "--dataset.eval_split=0"]
 
 
 def run_in_lerobot(folder, observations):
@@ -40,7 +40,7 @@ def run_in_lerobot(folder, observations):
 
 
 @pytest.mark.parametrize(
-    "flags", [STOCK, ["--policy.image_size=48"], ["--dataset.camera_keys=[]"], ["--policy.memory_steps=6"]]
+    "flags", [LEROBOTS_MODEL, ["--policy.image_size=48"], ["--dataset.camera_keys=[]"], ["--policy.memory_steps=6"]]
 )
 def test_lerobot_gives_our_actions(cli, tmp_path, flags):
     state = np.random.default_rng(0).normal(size=(21, 3)) * [1, 0, 5] + 2
@@ -54,7 +54,7 @@ def test_lerobot_gives_our_actions(cli, tmp_path, flags):
     observations = [
         {"observation.state": dataset.state[row] + 0.01, CAMERA: frames_of(dataset)[0][row]} for row in range(12)
     ]
-    ours = Policy.from_pretrained("run", "cpu", temperature=0)
+    ours = Policy.from_pretrained("run", "cpu", temperature=0, limit_range=True, limit_speed=True)
     np.testing.assert_allclose(
         list(run_in_lerobot("out", observations)), list(map(ours.select_action, observations)), atol=1e-3
     )
@@ -62,7 +62,11 @@ def test_lerobot_gives_our_actions(cli, tmp_path, flags):
 
 @pytest.mark.parametrize(
     ("name", "flags"),
-    [("pusht", STOCK), ("pusht", ["--config_path=pusht_cpu"]), ("pusht_keypoints", ["--config_path=pusht_keypoints"])],
+    [
+        ("pusht", LEROBOTS_MODEL),
+        ("pusht", ["--config_path=pusht_cpu"]),
+        ("pusht_keypoints", ["--config_path=pusht_keypoints"]),
+    ],
 )
 def test_the_printed_lerobot_eval_command_runs(cli, real_data, name, flags):
     short = ["--dataset.episodes=[0]", "--env_eval_freq=0", "--policy.n_vqvae_training_steps=2"]

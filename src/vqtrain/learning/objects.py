@@ -11,6 +11,8 @@ from vqtrain.config.features import Features
 
 # Columns whose standard deviations differ by more than this factor are assumed to be in different units.
 _SAME_UNIT_RATIO = 25
+# Multiplies --policy.state_noise for objects, so that the noise hides that scatter.
+OBJECT_NOISE_FACTOR = 2.0
 
 
 def object_scale_factors(features: Features, state: NDArray[np.float32]) -> NDArray[np.float64]:
