@@ -148,6 +148,12 @@ def one_thread_each() -> Iterator[None]:
         torch.set_num_threads(n_threads)
 
 
+def use_one_thread() -> None:
+    """For a new worker thread. It also sets the number for threads that start later, so restore that afterwards."""
+    torch.get_num_threads()  # Otherwise torch would replace the number at this thread's first operation.
+    torch.set_num_threads(1)
+
+
 def has_fast_cpu_bf16(device: torch.device) -> bool:
     """With these instructions a convolution in bf16 is twice as fast as in float32. Without them it is far slower."""
     return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())

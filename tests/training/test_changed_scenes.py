@@ -1,6 +1,7 @@
 """The default encoder, through the command: its robustness, its verdict, and how its augmented images are sampled."""
 
 import re
+from concurrent.futures import wait
 from pathlib import Path
 
 import numpy as np
@@ -126,10 +127,42 @@ def test_a_run_of_many_rounds_resumes_exactly_and_encodes_each_sample_once(cli, 
     monkeypatch.setattr(schedule, "_MIN_SAMPLES", 60)
     monkeypatch.setattr(schedule, "_MAX_BYTES", 70_000)
     flags = [*tiny(toy, "straight", steps=30), "--batch_size=5", "--save_freq=17"]
-    assert "Of every 8 steps, the first 4 also encode" in cli(*flags)
+    assert "Of every 8 steps, the first 4 may wait" in cli(*flags)
     assert sorted(key.augmentation for key in encoded_keys) == list(range(60))
     cli(*flags, "--output_dir=branch", "--resume=true", "--checkpoint_path=straight/checkpoints/000017")
     assert_same_weights("straight", "branch")
+
+
+@pytest.mark.slow
+def test_a_spare_core_encodes_the_next_round_and_changes_no_result(cli, toy, monkeypatch):
+    monkeypatch.setattr(schedule, "_MIN_SAMPLES", 60)
+    monkeypatch.setattr(schedule, "_MAX_BYTES", 70_000)
+    waited_for, add, start = [], CachedFeatures._add, CachedFeatures._start_prefetch
+
+    def noting(self, groups):
+        waited_for.extend(groups.ravel().tolist())
+        add(self, groups)
+
+    def to_the_end(self):
+        start(self)
+        wait(self._prefetch._running)
+
+    flags = [*tiny(toy, "ahead", steps=30), "--batch_size=5", "--save_freq=17"]
+    torch.set_num_threads(2)
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(CachedFeatures, "_add", noting)
+            patch.setattr(CachedFeatures, "_start_prefetch", to_the_end)
+            cli(*flags)
+        assert torch.get_num_threads() == 2
+        cli(*flags, "--output_dir=branch", "--resume=true", "--checkpoint_path=ahead/checkpoints/000017")
+        monkeypatch.setattr(CachedFeatures, "_start_prefetch", lambda self: None)
+        cli(*flags, "--output_dir=behind")
+    finally:
+        torch.set_num_threads(1)
+    assert sorted(waited_for) == list(range(20))
+    assert_same_weights("ahead", "branch")
+    assert_same_weights("ahead", "behind")
 
 
 def test_the_eta_counts_each_image_that_is_still_to_be_encoded(cli, toy, monkeypatch):

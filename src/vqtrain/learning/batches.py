@@ -44,12 +44,14 @@ class Batches:
     def prepare_features(self, model: VQBeT) -> None:
         """Call before phase 2. With a frozen encoder, batches then hold cached features instead of images."""
         if self.setup.has_frozen_encoder and model.cameras:
-            self._features = CachedFeatures(self.setup, model, sum(map(len, self.parts)))
+            self._features = CachedFeatures(self.setup, model, np.concatenate(self.parts))
             schedule = self._features.schedule
             if (n_slow := schedule.batches_per_round) < (n_steps := schedule.steps_per_round):
-                console.say(
-                    f"Of every {n_steps:,} steps, the first {n_slow:,} also encode images. The rest are faster."
-                )
+                console.say(f"Of every {n_steps:,} steps, the first {n_slow:,} may wait for images to be encoded.")
+
+    def close(self) -> None:
+        if self._features:
+            self._features.close()
 
     def encoding_seconds(self) -> tuple[float, float]:
         return self._features.encoding_seconds() if self._features else (0, 0)
@@ -118,7 +120,7 @@ class Batches:
                 batches = self.gather(step, n_samples_before + (step - steps.start) * self.global_size, observes)
                 return list(map(self.to_device, batches))
 
-        # A CPU has no spare core, and MPS cannot encode images during an update.
+        # On a CPU the feature cache prefetches, and MPS cannot encode images during an update.
         if self.device.type in ("cpu", "mps") or not steps:
             yield from map(prepare, steps)
             return

@@ -125,6 +125,7 @@ def _run(
     del optimizer_state
     if position.step < plan.config.steps:
         batches.prepare_features(model)
+        held.callback(batches.close)
     Loop(phase, batches, evaluator, journal, stop).run()
     journal.finish(phase.policy_model)
 

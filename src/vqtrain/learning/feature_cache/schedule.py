@@ -14,7 +14,8 @@ Integers = NDArray[np.int64]
 
 # A short run has at least this many samples, and so reuses each one less often.
 _MIN_SAMPLES = 2000
-_MAX_BYTES = 6e8
+# Of one round. A CPU holds two, since it encodes the next one ahead.
+_MAX_BYTES = 4e8
 # Samples are always encoded in the same groups, because rounding errors depend on the batch size.
 GROUP_SIZE = 4
 
@@ -73,5 +74,9 @@ class SampleSchedule:
     def _first_of_group(self, samples: Integers) -> Integers:
         return samples - samples // self.batch_size % GROUP_SIZE * self.batch_size
 
+    def of_round(self, round_: int, positions: Integers) -> Integers:
+        batches = round_ * self.batches_per_round + np.arange(self.batches_per_round)
+        return np.ravel(batches[:, None] * self.batch_size + positions)
+
     def of_last_round(self, position: int) -> Integers:
-        return np.arange(position, len(self.timesteps), self.batch_size)[-self.batches_per_round :]
+        return self.of_round(self.n_rounds - 1, np.array([position]))
