@@ -9,7 +9,7 @@ LEROBOT_VENV ?= .venv-lerobot
 OPENPI_VENV := $(VENV)/openpi
 LOWEST_VENV ?= .venv-lowest
 WINDOWS_HOME ?= .venv-windows
-EXTRAS := pusht,aloha,metaworld,so101,hdf5,zarr,lance,serve,tensorboard,wandb,trackio,onnx
+EXTRAS := pusht,aloha,metaworld,so101,hdf5,zarr,lance,serve,view,tensorboard,wandb,trackio,onnx
 
 # The tests never reach the Hub, so the default encoder's weights are put in its cache first.
 FETCH_WEIGHTS := -c "from vqtrain import hub; from vqtrain.policy.frozen_backbone import HUB_ID; hub.download_model(HUB_ID, ['model.safetensors'])"
@@ -74,7 +74,7 @@ $(VENV)/.installed-all: pyproject.toml constraints.txt | $(BIN)/pip
 # The lowest versions that pyproject.toml allows, which uv can choose and pip cannot.
 $(LOWEST_VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(LOWEST_VENV)
-	$(LOWEST_VENV)/bin/pip install uv hypothesis pytest pytest-xdist
+	$(LOWEST_VENV)/bin/pip install uv hypothesis playwright pytest pytest-xdist
 	$(LOWEST_VENV)/bin/uv pip install --python $(LOWEST_VENV) --resolution lowest-direct --editable '.[$(EXTRAS)]'
 	touch $@
 

@@ -24,13 +24,15 @@ def all_flags() -> str:
     train = grouped_flags("train")
     tables = {f"train and check: {group}": train.pop(group) for group in ("dataset", "policy")}
     tables["train and check: the run"] = [*train.pop("general"), *itertools.chain(*train.values())]
-    tables["eval, export and serve"] = grouped_flags("eval")["policy"] + [
+    tables["eval, export, serve and view"] = grouped_flags("eval")["policy"] + [
         replace(flag, help=f"For `{command}`. {flag.help}")
-        for command in ("eval", "export", "serve")
+        for command in ("eval", "export", "serve", "view")
         for flag in grouped_flags(command)["general"]
     ]
     sections = [f"## {title}\n\n{flag_table(flags)}" for title, flags in tables.items()]
-    return "\n\n".join([*sections, "`eval` also takes the `dataset`, `env` and `eval` flags above."])
+    return "\n\n".join(
+        [*sections, "`eval` also takes the `dataset`, `env` and `eval` flags above, and `view` the `dataset` flags."]
+    )
 
 
 def fate(rule: Rule) -> str:

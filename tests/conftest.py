@@ -9,7 +9,7 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 import pytest
 from hypothesis import settings
 
-from support import arm, write_dataset
+from support import arm, tiny, write_dataset
 from support.hub import serving
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
@@ -74,7 +74,7 @@ def _quick_report(request, monkeypatch):
 
     monkeypatch.setattr(Report, "_page", strictly)
     for plot in () if "report" in request.fixturenames else ("curves", "codes", "predictions"):
-        monkeypatch.setattr(f"vqtrain.evaluation.pictures.{plot}", lambda *arguments: b"")
+        monkeypatch.setattr(f"vqtrain.evaluation.pictures.{plot}", lambda *arguments: [])
 
 
 @pytest.fixture
@@ -112,3 +112,13 @@ def reaching(tmp_path_factory):
     root, run = arm.write_reaches(folder / "data"), folder / "run"
     assert main([f"--dataset.root={root}", f"--output_dir={run}", *arm.QUICK]) == 0
     return root, run
+
+
+@pytest.fixture(scope="session")
+def watching(toy, tmp_path_factory):
+    """A barely trained run with a camera. Tests must not change it."""
+    from vqtrain.cli.main import main
+
+    run = tmp_path_factory.mktemp("watching") / "run"
+    assert main([*tiny(toy, run), "--eval_steps=0"]) == 0
+    return run

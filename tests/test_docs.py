@@ -31,6 +31,8 @@ def commands():
 @pytest.mark.parametrize("arguments", list(commands()))
 def test_every_command_parses(arguments):
     command = arguments.pop(0) if arguments and arguments[0] in CONFIGS else "train"
+    if command == "view":
+        arguments = [f"--path={arguments[0]}", *arguments[1:]]
     flags = dict(split_flags([argument for argument in arguments if argument != "--help"]))
     config = flags.pop("config_path", "demo")
     assert config in recipes() or config.endswith(".json")

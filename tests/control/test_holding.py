@@ -13,7 +13,7 @@ from vqtrain.control.description import describe
 from vqtrain.control.session import Session
 from vqtrain.policy.weights import load_model
 from vqtrain.runtime import pacing
-from vqtrain.runtime.action_space import ActionSpace, Joint
+from vqtrain.runtime.action_space import ActionSpace, Joint, Position, Switch, Velocity
 from vqtrain.runtime.guards import Guards
 from vqtrain.runtime.inputs import Inputs
 from vqtrain.runtime.runner import Options, Prediction, Runner
@@ -164,13 +164,13 @@ def test_where_every_demonstration_is_slow_so_is_the_policy(cli, tmp_path):
 @pytest.mark.parametrize(
     ("joint", "name", "held"),
     [
-        (Joint("velocity"), "a", 0),
-        (Joint("switch", levels=[0, 1]), "x.vel", 0),
-        (Joint("switch", levels=[-1, 0, 1]), "a", 0),
-        (Joint("plain"), "a", 0),
-        (Joint("switch", levels=[0, 1]), "a", 1),
-        (Joint("plain"), "gripper", 1),
-        (Joint("position"), "a", 1),
+        (Velocity(), "a", 0),
+        (Switch(levels=[0, 1]), "x.vel", 0),
+        (Switch(levels=[-1, 0, 1]), "a", 0),
+        (Joint(), "a", 0),
+        (Switch(levels=[0, 1]), "a", 1),
+        (Joint(), "gripper", 1),
+        (Position(), "a", 1),
     ],
 )
 def test_holding_stops_a_motion_and_keeps_a_pose_or_a_grip(reaching, joint, name, held):

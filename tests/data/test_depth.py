@@ -15,6 +15,7 @@ from vqtrain.errors import UsageError
 from vqtrain.runtime.inputs import read_observation
 
 from support import CAMERA, archives, edit_json, edit_table, frames_of, load, tiny, write_dataset
+from support.recordings import episodes_in
 
 KEY, N_ROWS = "observation.images.depth", 12
 CODES = {
@@ -110,7 +111,7 @@ def test_a_policy_and_its_export_take_raw_depth_and_refuse_other_units(tmp_path,
     monkeypatch.syspath_prepend("export")
     monkeypatch.delitem(sys.modules, "onnx_policy", raising=False)
     policies = (
-        Policy.from_pretrained("run", force=True),
+        Policy.from_pretrained("run", force=True, record="robot_runs"),
         importlib.import_module("onnx_policy").OnnxPolicy("export", force=True),
     )
     seen = {"observation.state": np.zeros(3), CAMERA: np.full((32, 48, 3), 90, np.uint8), KEY: millimetres(3)}
@@ -120,3 +121,6 @@ def test_a_policy_and_its_export_take_raw_depth_and_refuse_other_units(tmp_path,
     for wrong, told in ((millimetres(3) / 1000, "depths are about 0.5"), (seen[CAMERA], "takes a depth map")):
         with pytest.raises(UsageError, match=told):
             policies[0].select_action(seen | {KEY: wrong})
+    policies[0].close()
+    [recorded] = episodes_in()[0].images(KEY)
+    np.testing.assert_allclose(recorded[..., 0], millimetres(3).squeeze(), rtol=0.03)

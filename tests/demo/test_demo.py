@@ -27,4 +27,4 @@ def test_the_demo_succeeds_by_both_routes_without_a_network():
     outcomes = Counter(episode["outcome"] for episode in scores["episodes"])
     assert scores["success_rate"] >= 0.9
     assert min(outcomes["arrived by the left"], outcomes["arrived by the right"]) >= 10
-    assert (run / "report.html").read_text().count("<video") == 3
+    assert (run / "report.html").read_text().count('class="small"') == 3

@@ -1,4 +1,3 @@
-import base64
 import json
 import re
 from pathlib import Path
@@ -165,11 +164,8 @@ def test_the_report_is_one_file_and_users_text_stays_text(cli, tmp_path, report)
         heading in page
         for heading in ("Phase 1", "Phase 2", "Codes", "Predicted and", "policy sees", "Config", "has collapsed")
     )
-    sources = re.findall(r'(?:src|href)="([^"]*)"', page.replace('<a href="check.html"', ""))
-    assert len(sources) == 7
-    assert all(
-        base64.b64decode(source.removeprefix("data:image/png;base64,")).startswith(b"\x89PNG") for source in sources
-    )
+    sources = re.findall(r'(?:src|href)="([^",]*)', page.replace('<a href="check.html"', ""))
+    assert set(sources) == {"data:image/png;base64", "data:video/mp4;base64"}
 
 
 @pytest.mark.slow

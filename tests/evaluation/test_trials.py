@@ -7,23 +7,30 @@ import numpy as np
 import pytest
 
 import vqtrain
+from vqtrain.data.recording import Role
 from vqtrain.evaluation.chance import differences
-from vqtrain.evaluation.trials import read_trials
+from vqtrain.evaluation.tally import Tally
 
-from support import saved, tiny
+from support import load, saved, tiny
+from support.recordings import episodes_in, reach, recording
+from support.runs import wait_until
+
+
+def read_trials(policy):
+    return Tally.of(policy).outcomes()
 
 
 @pytest.mark.slow
 def test_trials_are_balanced_kept_and_taken_up_again(cli, reaching, monkeypatch):
     runs, order = [shutil.copytree(reaching[1], Path(name)) for name in ("a", "b<i>")], []
-    for keys in ("y\ny\nx\ny\nn\nu\nq\n", "yyy"):
+    for keys in ("y\ny\nz\ny\nn\nu\nq\n", "yyy"):
         monkeypatch.setattr("sys.stdin", io.StringIO(keys))
         order += re.findall(r"Trial \d+: run (\S+)", cli("trials", *runs))
     assert order[0] != order[1]
     assert list(map(read_trials, runs)) == [[True] * 3] * 2 == vqtrain.compare(runs)["trials"]
     assert "b&lt;i&gt;: 100% (44% to 100%) of 3 trials" in Path("a/report.html").read_text()
     assert "On the robot: The difference between a and b<i> may be chance" in cli("compare", *runs)
-    assert "is not a run" in cli("trials", "nowhere", status=2)
+    assert "no policy at a/typo" in cli("trials", "a/typo", status=2)
 
 
 def first_verdict(source, rates, n_trials):
@@ -80,3 +87,53 @@ def test_trials_and_scores_stay_with_their_weights_and_those_are_kept(cli, toy, 
     shutil.rmtree("run/checkpoints")
     cli(*flags, "--steps=6", "--seed=5")
     assert read_trials(Path("run")) == []
+
+
+@pytest.mark.slow
+def test_any_policy_or_name_can_be_tried_and_compared(cli, reaching, monkeypatch):
+    cli("export", f"--policy.path={reaching[1]}", "--format=lerobot", "--output_dir=export")
+    act = Path("act/checkpoints/000100/pretrained_model")
+    act.mkdir(parents=True)
+    (act / "config.json").write_text('{"type": "act"}')
+    (act / "train_config.json").write_text('{"policy": {"type": "act", "chunk_size": 100}}')
+    (act / "model.safetensors").write_text("weights")
+    run = shutil.copytree(reaching[1], Path("run"))
+    policies = [run, "export", act, "my <b>old one", "my &b?old one"]
+    monkeypatch.setattr("sys.stdin", io.StringIO("y" * 5 + "n" * 5))
+    assert "is not a folder, so its trials are kept in outputs" in cli("trials", *policies)
+    assert vqtrain.compare([*policies, "act"])["trials"] == [[True, False]] * 6
+    assert "50% (9% to 91%) of 2" in cli("compare", run, act)
+    (act / "model.safetensors").write_text("other weights")
+    assert read_trials(act) == []
+    assert "has no trials" in cli("compare", run, "never tried", status=2)
+
+
+def test_the_help_explains_trials(cli):
+    assert "type y for a success" in cli("trials", "--help")
+
+
+@pytest.mark.slow
+def test_outcomes_reach_the_right_recorded_episodes(cli, reaching, monkeypatch):
+    cli("export", f"--policy.path={reaching[1]}", "--format=lerobot", "--output_dir=export")
+    run = shutil.copytree(reaching[1], Path("run"))
+    monkeypatch.setattr("vqtrain.recorder.listener._RESET_SECONDS", 60)
+    policy = recording("export")
+    for _ in range(3):
+        reach(policy, n_steps=5)
+    policy.reset()
+
+    def person():
+        yield from ("y", "x", "y", "u", "n")  # About the saved episodes.
+        reach(policy, n_steps=5)
+        wait_until(lambda: list(Path("robot_runs/.running").iterdir()))
+        yield "y"  # It is still running.
+        yield "n"  # Nothing was recorded.
+
+    monkeypatch.setattr("sys.stdin", person())
+    printed = cli("trials", run, "--record=robot_runs")
+    policy.close()
+    assert printed.count("No episode was recorded") == 1
+    assert [episode.success for episode in episodes_in()] == [True, None, False, True]
+    assert read_trials(run) == [True, False, True, False]
+    roles = load([reaching[0], Path("robot_runs")]).roles[-20::5]
+    assert roles.tolist() == [Role.POLICY, Role.POLICY, Role.FAILURE, Role.POLICY]

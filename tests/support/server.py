@@ -9,9 +9,9 @@ from support.runs import VQTRAIN
 
 
 @contextlib.contextmanager
-def serving(run, key=""):
+def serving(run, key="", flags=()):
     """Gives the server's address."""
-    command = [*VQTRAIN, "serve", f"--policy.path={run}", "--policy.device=cpu", "--port=0"]
+    command = [*VQTRAIN, "serve", f"--policy.path={run}", "--policy.device=cpu", "--port=0", *flags]
     environment = os.environ | {"VQTRAIN_API_KEY": key}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
         try:

@@ -10,7 +10,7 @@ import torch
 
 from vqtrain import Policy
 from vqtrain.cli.main import main
-from vqtrain.evaluation import held_out, saliency, verdict
+from vqtrain.evaluation import held_out, saliency, scores, verdict
 from vqtrain.learning.feature_cache import schedule
 from vqtrain.learning.feature_cache.features import CachedFeatures
 from vqtrain.policy.weights import load_model
@@ -36,7 +36,7 @@ def with_a_mug(frame):
 
 
 def warnings_of(errors):
-    return " ".join(remark.text for remark in verdict.judge(errors) if remark.is_warning)
+    return " ".join(map(str, verdict.judge(errors).reasons))
 
 
 def test_it_goes_to_the_named_block_in_scenes_that_it_never_saw(blocks):
@@ -55,11 +55,11 @@ def test_it_goes_to_the_named_block_in_scenes_that_it_never_saw(blocks):
 def test_its_verdict_says_that_it_follows_its_task_and_knows_the_way(blocks):
     errors = metrics(blocks[1], evaluations=True)[-1]
     assert errors["heading"] > max(0.9, errors["lookup_heading"])
-    assert verdict.describe(errors, per_joint=False).startswith("heading")
+    assert scores.headline(errors).startswith("heading")
     page = (blocks[1] / "report.html").read_text()
-    assert "It follows its task" in page
-    assert re.search("It is robust to[^<]*different lighting", page)
-    assert {"Where it looks", "Where the objects were"} <= set(re.findall("<h2>(.*?)</h2>", page))
+    assert not re.search("task|robust|camera", warnings_of(errors))
+    assert "<td>different lighting</td>" in page
+    assert {"Where it looks", "Where the objects were"} <= set(re.findall('alt="(.*?)"', page))
 
 
 def test_the_verdict_warns_of_a_policy_that_ignores_its_task(blocks):

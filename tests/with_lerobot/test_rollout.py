@@ -18,6 +18,7 @@ import torch
 
 from vqtrain import Policy
 from vqtrain.cli.main import main
+from vqtrain.recorder.folder import RecordingFolder
 
 from support import PROJECT, arm, finish, free_port, so101
 
@@ -191,3 +192,22 @@ def test_the_manuals_corrections_are_recorded_and_learned(cli, run, records_the_
     assert "in 1 episode of corrections" in printed
     assert ("driven by a policy: not imitated" in printed) == records_the_policy
     assert "31 episodes" in printed
+
+
+@pytest.mark.parametrize("flags", [[], ["--inference.type=rtc"]], ids=["sync", "rtc"])
+def test_the_plugin_records_a_dataset_that_lerobot_opens(cli, run, flags):
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    sent, _ = roll_out(cli, run, "--policy.record=robot_runs", *flags)
+    policy = Policy.from_pretrained(run, "cpu", record="robot_runs")
+    policy.select_action({"observation.state": so101.HOME, so101.CAMERA: so101.view(so101.HOME, 0)})
+    policy.close()
+    folder = RecordingFolder(Path("robot_runs"))
+    folder.set_outcome(folder.listed()[0].started, True)
+    dataset = LeRobotDataset("local/robot_runs", root="robot_runs", video_backend="pyav")
+    assert dataset.meta.episodes["success"][:] == [True, None]
+    recorded = np.stack([dataset[row]["action"] for row in range(60)])
+    assert np.abs(recorded[:, None] - sent).max(axis=2).min(axis=0)[:40].max() < 1e-3
+    last = dataset[len(dataset) - 1]
+    assert last[so101.CAMERA].shape == (3, *so101.SIZE)
+    assert (last["episode_index"], last["intervention"], last["status.reason"]) == (1, False, "")

@@ -4,7 +4,7 @@ import json
 import textwrap
 from typing import Any
 
-from vqtrain.config.commands import EvalConfig, ExportConfig, ServeConfig, TrainConfig
+from vqtrain.config.commands import EvalConfig, ExportConfig, ServeConfig, TrainConfig, ViewConfig
 from vqtrain.config.parsing import recipes
 from vqtrain.config.schema import Flag, flags_of
 
@@ -14,6 +14,7 @@ CONFIGS: dict[str, type] = {
     "eval": EvalConfig,
     "export": ExportConfig,
     "serve": ServeConfig,
+    "view": ViewConfig,
 }
 
 _USAGE = """\
@@ -25,7 +26,8 @@ Train VQ-BeT robot policies from demonstrations: LeRobot datasets, HDF5, zarr or
   vqtrain eval --policy.path=P --dataset.root=DIR | --env.type=NAME
   vqtrain export --policy.path=P --format=lerobot|onnx --output_dir=OUT
   vqtrain serve --policy.path=P [--host=127.0.0.1 --port=8000]
-  vqtrain trials RUN [RUN...]                 tally trials on a robot
+  vqtrain view PATH [--episode=N]             show a dataset or a robot's recording in Rerun
+  vqtrain trials POLICY [POLICY...]           count successes on a robot
   vqtrain compare RUN RUN... [--csv=FILE]     the settings that differ, and the scores
   vqtrain cache [clear]                       show or clear the caches
 """
@@ -48,8 +50,26 @@ _COMMON = {
         "Recorded episodes": "dataset.root dataset.repo_id dataset.episodes",
     },
     "export": {"Export": f"policy.path format output_dir {_EXECUTION}"},
-    "serve": {"Server": f"policy.path policy.device host port policy.hold_still {_EXECUTION}"},
+    "serve": {"Server": f"policy.path policy.device host port record policy.hold_still {_EXECUTION}"},
+    "view": {"View": "path episode policy.path save follow"},
 }
+_TRIALS = """\
+vqtrain trials POLICY [POLICY...] [--record=DIR]
+
+Count how often policies succeed on your robot, and find out which one is better.
+
+It names the policy to try next, in a fair random order. You set up the scene, run that policy in
+another terminal, and type y for a success or n for a failure. It does not move the robot itself.
+After each trial, it shows the success rates and whether their difference is more than chance.
+You can stop at any time. The same command goes on where you stopped.
+
+  POLICY        A run, a checkpoint, an export, or the folder of any other policy, such as LeRobot's ACT.
+                A plain name works too. The trials go in trials.jsonl in the folder, or under outputs/trials.
+  --record=DIR  Also attach each outcome to its episode in this recording. Saved episodes that have no
+                outcome are asked about first.
+
+Example: vqtrain trials outputs/my_run my_act_policy
+"""
 
 
 def show_default(value: Any) -> str:
@@ -68,6 +88,8 @@ def _line(name: str, help_text: str) -> str:
 
 
 def help_text(command: str, everything: bool) -> str:
+    if command == "trials":
+        return _TRIALS
     if command not in CONFIGS:
         return _USAGE
     flags = flags_of(CONFIGS[command])

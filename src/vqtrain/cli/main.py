@@ -12,7 +12,7 @@ import vqtrain
 from vqtrain import console
 from vqtrain.cli.help import help_text
 from vqtrain.config import layers
-from vqtrain.config.commands import DEMO, EvalConfig, ExportConfig, ServeConfig, TrainConfig
+from vqtrain.config.commands import DEMO, EvalConfig, ExportConfig, ServeConfig, TrainConfig, ViewConfig
 from vqtrain.config.parsing import BARE, SettingsReader, split_flags
 from vqtrain.errors import UsageError, VQTrainError, did_you_mean, import_extra
 
@@ -55,7 +55,8 @@ def _check(arguments: list[str]) -> None:
     findings = vqtrain.check_dataset(config)
     if problems := [f"Problem: {text}" for text in findings["problems"]]:
         raise UsageError("\n".join(["Training would not start.", *problems, *findings["remedies"]]))
-    console.say("No problems: training will start.")
+    if "diagnoses" not in findings:
+        console.say("No problems: training will start.")
 
 
 def _eval(arguments: list[str]) -> None:
@@ -82,7 +83,7 @@ def _paths_and_options(command: str, arguments: list[str], *names: str) -> tuple
         if not word.startswith("--"):
             paths.append(Path(word).expanduser())
         elif name not in names:
-            raise UsageError(f"vqtrain {command} takes the folders of runs, and no flag such as {word}.")
+            raise UsageError(f"vqtrain {command} has no flag {word}. See vqtrain {command} --help.")
         elif value := value if has_value else next(words, ""):
             options[name] = Path(value).expanduser()
         else:
@@ -113,7 +114,18 @@ def _cache(arguments: list[str]) -> None:
 def _trials(arguments: list[str]) -> None:
     from vqtrain.evaluation.trials import run_trials
 
-    run_trials(_paths_and_options("trials", arguments)[0])
+    policies, options = _paths_and_options("trials", arguments, "record")
+    run_trials(policies, **options)
+
+
+def _view(arguments: list[str]) -> None:
+    if arguments and not arguments[0].startswith("-"):
+        arguments = [f"--path={arguments[0]}", *arguments[1:]]
+    config = layers.load(ViewConfig, *_split(arguments))
+    import_extra("rerun", "view")
+    from vqtrain.viewer.command import run_view
+
+    run_view(config)
 
 
 def _serve(arguments: list[str]) -> None:
@@ -132,6 +144,7 @@ _COMMANDS = {
     "export": _export,
     "compare": _compare,
     "trials": _trials,
+    "view": _view,
     "serve": _serve,
     "cache": _cache,
 }

@@ -268,4 +268,18 @@ class ServeConfig(Group):
 
     host: str = flag("127.0.0.1", "The address to listen on. Any but loopback needs a key in VQTRAIN_API_KEY.")
     port: int = flag(8000, "The port; 0 takes a free one.", at_least=0, at_most=65535)
+    record: Path | None = flag(None, "Save each episode in this folder, as a LeRobot dataset with plans and status.")
+    discover_packages_path: str | None = flag(None, _DISCOVERS)
+
+
+@dataclass
+class ViewConfig(Group):
+    policy: SavedPolicyConfig = field(default_factory=SavedPolicyConfig)
+    dataset: DatasetConfig = field(default_factory=DatasetConfig)
+
+    path: Path | None = flag(None, "A dataset or a recording. It may also stand first, without the flag.")
+    episode: int | None = flag(None, "Unset: a dataset's first five, or a recording's last five.", at_least=0)
+    save: Path | None = flag(None, "Write this .rrd file instead of opening a window.")
+    follow: bool = flag(False, "Show a recording's running episodes as they happen, until Ctrl+C.")
+    rename_map: dict[str, str] = flag({}, "Maps the dataset's feature names to the policy's.")
     discover_packages_path: str | None = flag(None, _DISCOVERS)

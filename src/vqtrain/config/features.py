@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+import draccus
+
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.errors import UsageError
-from vqtrain.runtime.action_space import ActionSpace, Joint
+from vqtrain.runtime.action_space import ActionSpace, Joint, Position, joint_from_json
 from vqtrain.runtime.inputs import GOAL
 
 _DEFAULT_CROP_SHARE = 7 / 8
@@ -14,6 +16,8 @@ _MAX_ENLARGEMENT = 2
 Size = tuple[int, int]
 """Height, then width."""
 Mount = Literal["fixed", "moving"]
+
+draccus.decode.register(Joint, joint_from_json)
 
 
 @dataclass(frozen=True)
@@ -154,7 +158,7 @@ class Features:
 
     def __post_init__(self) -> None:
         if not self.space.joints:  # Without the data, only the anchors are known.
-            joints = [Joint() if anchor is None else Joint("position", anchor) for anchor in self.anchors]
+            joints = [Joint() if anchor is None else Position(state=anchor) for anchor in self.anchors]
             object.__setattr__(self, "space", ActionSpace(joints))
 
     @property

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vqtrain.device import one_at_a_time
 from vqtrain.policy.model import VQBeT
-from vqtrain.runtime.runner import Prediction
+from vqtrain.runtime.prediction import Prediction
 
 
 class TorchNetwork:

@@ -13,6 +13,7 @@ from torch import Tensor
 from vqtrain import console
 from vqtrain.control.description import describe
 from vqtrain.control.network import TorchNetwork
+from vqtrain.control.recording import recorder_for
 from vqtrain.device import device_for_a_robot, one_at_a_time
 from vqtrain.errors import RunError, UsageError
 from vqtrain.policy.model import VQBeT
@@ -56,10 +57,15 @@ class Policy(Controller):
     An action is a tensor if the observation holds tensors, and a NumPy array otherwise.
     """
 
-    def __init__(self, model: VQBeT, options: Options | None = None, limit_rate: bool = True) -> None:
+    def __init__(
+        self, model: VQBeT, options: Options | None = None, limit_rate: bool = True, record: str | Path | None = None
+    ) -> None:
         self._model = model
+        self._recorder = recorder_for(model, record)
         with our_errors():
-            super().__init__(Runner(describe(model), TorchNetwork(model), console.warn, options), limit_rate)
+            super().__init__(
+                Runner(describe(model), TorchNetwork(model), console.warn, options, self._recorder), limit_rate
+            )
 
     @classmethod
     def from_pretrained(
@@ -77,6 +83,7 @@ class Policy(Controller):
         force: bool = False,
         hold_still: bool | None = None,
         limit_rate: bool = True,
+        record: str | Path | None = None,
     ) -> "Policy":
         """Load a run, a checkpoint, a policy folder or a Hub id, trained by vqtrain or by LeRobot.
 
@@ -85,6 +92,7 @@ class Policy(Controller):
         With `background`, chunks are predicted in a thread. `force` acts on input that would be refused.
         The robot holds still once the task is finished. `hold_still=True` also stops it once the policy is lost, and
         `hold_still=False` lets it run on. With `limit_rate=False`, `select_action` never waits for a fast loop.
+        `record` is a folder in which each episode is saved, at the next `reset`, at `close`, or when the program ends.
         """
         chosen = device_for_a_robot(str(device or "auto"))
         model = load_model(
@@ -97,7 +105,12 @@ class Policy(Controller):
             limit_speed=limit_speed,
             blend_chunks=blend_chunks,
         ).to(chosen)
-        return cls(model, Options(background=background, force=force, hold_still=hold_still), limit_rate)
+        return cls(model, Options(background=background, force=force, hold_still=hold_still), limit_rate, record)
+
+    def close(self) -> None:
+        """Save the episode that is being recorded, and record no more."""
+        if self._recorder:
+            self._recorder.close()
 
     @property
     def plans(self) -> list[Plan]:

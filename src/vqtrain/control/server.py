@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import ipaddress
 import os
+import signal
 from http import HTTPStatus
 from typing import Any
 
@@ -65,12 +66,14 @@ def run_server(config: ServeConfig) -> None:
     discover(config.discover_packages_path)
     device = device_for_a_robot(config.policy.device)
     model = load_model(config.policy.required_path, **config.policy.changes).to(device)
+    if config.record:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the running episodes are saved.
     asyncio.run(_serve(model, describe(model), config, key))
 
 
 async def _serve(model: VQBeT, spec: Spec, config: ServeConfig, key: str | None) -> None:
     options = Options(force=config.policy.force, hold_still=config.policy.hold_still)
-    Session(model, spec, options)  # Refuses unsupported options before any client connects.
+    Session(model, spec, options, config.record).close()  # Refuses unsupported options before any client connects.
 
     def admit(connection: ServerConnection, request: Request) -> Response | None:
         if request.path == "/healthz":
@@ -80,8 +83,15 @@ async def _serve(model: VQBeT, spec: Spec, config: ServeConfig, key: str | None)
             return connection.respond(HTTPStatus.UNAUTHORIZED, f"Give the server's {KEY_VARIABLE} as api_key.\n")
         return None
 
+    def new_session() -> Session:
+        try:
+            return Session(model, spec, options, config.record)
+        except UsageError as error:
+            console.warn(f"This client is not recorded. {error}")
+            return Session(model, spec, options)
+
     async def converse(connection: ServerConnection) -> None:
-        session = Session(model, spec, options)
+        session = await asyncio.to_thread(new_session)
         try:
             await connection.send(wire.pack(_metadata(spec)))
             async for message in connection:
@@ -91,6 +101,8 @@ async def _serve(model: VQBeT, spec: Spec, config: ServeConfig, key: str | None)
                     await connection.send(str(error))  # To openpi's client, a text frame is an error.
         except ConnectionClosed:
             pass
+        finally:
+            await asyncio.to_thread(session.close)
 
     # A web page always names its origin, so `origins` keeps a browser on this machine from driving the policy.
     settings: dict[str, Any] = {"compression": None, "max_size": _LARGEST_MESSAGE, "max_queue": 1, "origins": [None]}

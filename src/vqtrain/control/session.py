@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from vqtrain.control import wire
 from vqtrain.control.images import as_recorded
 from vqtrain.control.network import TorchNetwork
 from vqtrain.control.policy import our_errors
+from vqtrain.control.recording import recorder_for
 from vqtrain.errors import UsageError
 from vqtrain.policy.model import VQBeT
 from vqtrain.runtime.inputs import TASK, Inputs, read_observation
@@ -19,11 +21,16 @@ from vqtrain.runtime.spec import Spec
 
 
 class Session:
-    def __init__(self, model: VQBeT, spec: Spec, options: Options | None = None) -> None:
+    def __init__(self, model: VQBeT, spec: Spec, options: Options | None = None, record: Path | None = None) -> None:
         self.spec = spec
         self._warnings = list[str]()
+        self._recorder = recorder_for(model, record)
         with our_errors():
-            self._runner = Runner(spec, TorchNetwork(model), self._warnings.append, options)
+            self._runner = Runner(spec, TorchNetwork(model), self._warnings.append, options, self._recorder)
+
+    def close(self) -> None:
+        if self._recorder:
+            self._recorder.close()
 
     def answer(self, message: bytes | str) -> bytes:
         request = wire.unpack(message)

@@ -50,8 +50,8 @@ def _pictures(dataset: Dataset, episode: int, unusual_episodes: set[int]) -> lis
     normal = [e for e in peers if e not in unusual_episodes]
     if not normal:
         normal = [e for e in dataset.episodes if e not in unusual_episodes]
-    parts = [page.image("Its actions and states", pictures.episode_curves(dataset, episode, normal))]
+    parts = [page.tiles(pictures.episode_curves(dataset, episode, normal))]
     if dataset.cameras and dataset.frames.is_open:
         sheet = pictures.contact_sheet(dataset, [episode, *normal[:1]])
-        parts.append(page.image("Its images, above those of a normal episode", sheet))
+        parts.append(page.strip("Its images, above those of a normal episode", sheet))
     return parts

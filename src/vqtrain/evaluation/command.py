@@ -2,26 +2,26 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from vqtrain import console
-from vqtrain.checkpoints import POSITION, TRAIN_CONFIG, step_of, weights_digest
+from vqtrain.checkpoints import TRAIN_CONFIG, step_of, weights_digest
 from vqtrain.config import layers
 from vqtrain.config.commands import EvalConfig
 from vqtrain.config.parsing import to_plain
 from vqtrain.config.schema import given_settings
-from vqtrain.data.assembly import Request, load_dataset
-from vqtrain.data.dataset import Dataset, Split
+from vqtrain.data.dataset import Split
 from vqtrain.data.findings import name_episodes
 from vqtrain.data.holding_out import split_episodes
-from vqtrain.demo.dataset import with_demo_written
 from vqtrain.device import choose_device, world_size
 from vqtrain.errors import UsageError
-from vqtrain.evaluation import held_out, provenance, rollouts, verdict
+from vqtrain.evaluation import held_out, provenance, rollouts, scores, verdict
 from vqtrain.evaluation.environments import Environment
+from vqtrain.evaluation.policy_data import Surveyed, find_training_data, saved_config, split_as_in_training
+from vqtrain.evaluation.scores import Scores
 from vqtrain.files import dated_folder, read_json, writing_to
 from vqtrain.learning.curriculum import imitated
-from vqtrain.learning.feature_cache.features import needs_few_images
+from vqtrain.learning.defaults import default_steps
 from vqtrain.policy.model import VQBeT
 from vqtrain.policy.weights import load_model
 from vqtrain.policy_io.lookup import find_policy
@@ -57,9 +57,10 @@ def run_evaluation(config: EvalConfig) -> dict[str, Any]:
 
     origin = provenance.of_an_evaluation(device, config.policy.required_path, step_of(folder), config.env)
     origin["settings"] = to_plain(config)
-    results = {"weights": weights_digest(folder), "provenance": origin}
+    results: dict[str, Any] = {"weights": weights_digest(folder), "provenance": origin}
     if split:
-        results |= _on_recordings(model, split)
+        scored = split.held_out or split.training
+        results |= {"n_episodes": len(scored), "held_out_episodes": scored, **_on_recordings(model, split, folder)}
     episodes = []
     policy = config.policy
     options = Options(delay=config.eval.planning_delay, force=policy.force, hold_still=policy.hold_still)
@@ -70,6 +71,11 @@ def run_evaluation(config: EvalConfig) -> dict[str, Any]:
             episodes = rollouts.roll_out(model, environment, groups, filmed, show=show, options=options)
         results |= rollouts.score(episodes)
         console.say(rollouts.describe(results))
+    if split:
+        found = cast(Scores, results)
+        judged = verdict.judge(found)
+        results["verdict"] = judged.level
+        console.say(f"\n{judged.as_text()}\n\n{scores.as_text(found)}\n")
     with writing_to(output):
         rollouts.write_results(output, results, episodes)
     console.say(f"Wrote {output / rollouts.RESULTS}")
@@ -77,41 +83,43 @@ def run_evaluation(config: EvalConfig) -> dict[str, Any]:
 
 
 def _recordings(config: EvalConfig, model: VQBeT, folder: Path) -> Split:
-    chosen = with_demo_written(config.dataset)
-    request = Request(chosen, model.config, config.rename_map, config.num_workers, model.features)
-    dataset = load_dataset(replace(request, thins_images=needs_few_images(model.config), finds_unusual=False))
-    if model.task and (unknown := dataset.tasks[len(model.features.tasks) :]):
+    named = Surveyed.of(model, config.dataset, config.rename_map, config.num_workers)
+    if model.task and (unknown := named.dataset.tasks[len(model.features.tasks) :]):
         console.warn(f"The policy is scored without a task on those that it does not know, such as {unknown[0]!r}.")
     if config.dataset.eval_split is None:
-        split = _as_in_training(dataset, folder)
+        split = _beside_its_training_data(model, folder, named)
     else:
-        split = split_episodes(dataset, config.dataset, model.config.tells_tasks_apart)
+        split = split_episodes(named.load(), config.dataset, model.config.tells_tasks_apart)
     skips_waits = config.dataset.skip_waits
     if "skip_waits" not in given_settings(config.dataset) and (folder / TRAIN_CONFIG).exists():
         skips_waits = read_json(folder / TRAIN_CONFIG).get("dataset", {}).get("skip_waits", False)
     return imitated(split, replace(config.dataset, skip_waits=skips_waits), bool(model.config.memory_steps))
 
 
-def _on_recordings(model: VQBeT, split: Split) -> dict[str, Any]:
-    episodes = split.held_out or split.training
-    errors = held_out.measure(model, split) or {}
-    console.say(f"On {name_episodes(episodes)}: {verdict.describe(errors, per_joint=True)}")
-    console.say(verdict.as_text(verdict.judge(errors)))
-    return {"n_episodes": len(episodes), "held_out_episodes": episodes} | errors
-
-
-def _as_in_training(dataset: Dataset, folder: Path) -> Split:
-    """The episodes that the policy's run held out, if this is its data. Otherwise none, so that all are measured."""
-    position = folder.parent / POSITION
-    trained_on = read_json(position).get("data", {}) if position.exists() else {}
-    if trained_on.get("fingerprint") != dataset.fingerprint:
+def _beside_its_training_data(model: VQBeT, folder: Path, named: Surveyed) -> Split:
+    """Episodes of the run's own data are scored within all of it, so that the scores do not depend on their naming."""
+    own = find_training_data(model, folder, named)
+    digests = set(named.dataset.digests.values())
+    if own is None or not digests <= set(own.dataset.digests.values()):
         console.say(
             "Note: This is not known as the run's own data, so every episode is measured. Training episodes make the "
             "error look too low. To measure the held-out ones, name the run and repeat its --dataset flags."
         )
-        return dataset.holding_out([])
-    if not trained_on["held_out_episodes"]:
-        console.warn("The policy was trained on all of these episodes, which makes the error look too low.")
-    n_episodes = len(dataset.episodes)
-    last = range(n_episodes - trained_on["held_out_episodes"], n_episodes)  # Format 1 saved only how many.
-    return dataset.holding_out([list(dataset.episodes)[index] for index in trained_on.get("held_out_places", last)])
+        return named.load().holding_out([])
+    split = split_as_in_training(own.load(), folder)
+    chosen = split.held_out
+    if len(named.dataset.episodes) < len(own.dataset.episodes):
+        chosen = [episode for episode, digest in own.dataset.digests.items() if digest in digests]
+    if not chosen or set(chosen) - set(split.held_out):
+        how_many = "some" if set(chosen) & set(split.held_out) else "all"
+        console.warn(f"The policy was trained on {how_many} of these episodes, which makes the error look too low.")
+    return replace(split, held_out=chosen)
+
+
+def _on_recordings(model: VQBeT, split: Split, folder: Path) -> Scores:
+    found = held_out.measure(model, split) or {}
+    saved = saved_config(folder)
+    if saved and not saved.policy.path and (step := step_of(folder)):
+        found["share_of_default_steps"] = step / default_steps(split)
+    console.say(f"On {name_episodes(split.held_out or split.training)}: {scores.headline(found)}")
+    return found

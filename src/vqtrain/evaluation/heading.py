@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from vqtrain.data.dataset import Split
 from vqtrain.evaluation.drives import Drives
+from vqtrain.evaluation.scores import Scores
 from vqtrain.runtime.column_stats import ColumnStats
 
 Timesteps = NDArray[np.int64]
@@ -54,20 +55,20 @@ class DirectionScorer:
         return np.asarray(moves[np.arange(len(timesteps)), is_far.argmax(axis=1)] / self.usual_move)
 
     def _looked_up(self, timesteps: Timesteps) -> Directions:
-        """The mean direction taken from the nearest training poses."""
+        """The mean direction taken from the nearest training poses. An episode never looks up its own answer."""
         directions = self._directions(self.known)
         is_moving = directions.any(axis=1)
         directions = directions[is_moving]
         poses = self.poses[self.known][is_moving]
+        episodes = self.dataset.episode_indices(self.known[is_moving])
         means = []
-        for timestep in timesteps:
-            nearest = np.square(poses - self.poses[timestep]).sum(axis=1).argsort()[:_NEIGHBOURS]
+        for timestep, episode in zip(timesteps, self.dataset.episode_indices(timesteps), strict=True):
+            order = np.square(poses - self.poses[timestep]).sum(axis=1).argsort()
+            nearest = order[episodes[order] != episode][:_NEIGHBOURS]
             means.append(directions[nearest].sum(axis=0) / _NEIGHBOURS)
         return np.array(means)
 
-    def scores(
-        self, timesteps: Timesteps, chunks: NDArray[np.float32], recorded: NDArray[np.float32]
-    ) -> dict[str, float]:
+    def scores(self, timesteps: Timesteps, chunks: NDArray[np.float32], recorded: NDArray[np.float32]) -> Scores:
         """The mean cosine of the policy's chunks (B, C, A) at `timesteps`, and of a lookup by the joints alone."""
         directions = self._directions(timesteps)
 
@@ -78,5 +79,7 @@ class DirectionScorer:
         # Skip timesteps where the recorded chunk itself points elsewhere, as before a turn or while a gripper closes.
         if not (is_clear := cosines(self._moves(timesteps, recorded)) > _CLEAR).any():
             return {}
-        moves = {"heading": self._moves(timesteps, chunks), "lookup_heading": self._looked_up(timesteps)}
-        return {name: float(cosines(move)[is_clear].mean()) for name, move in moves.items()}
+        return {
+            "heading": float(cosines(self._moves(timesteps, chunks))[is_clear].mean()),
+            "lookup_heading": float(cosines(self._looked_up(timesteps))[is_clear].mean()),
+        }

@@ -12,9 +12,11 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from vqtrain.data.dataset import Split
 from vqtrain.data.scenery import find_scenes
+from vqtrain.evaluation.grasp_precision import grasp_precision
 from vqtrain.evaluation.heading import DirectionScorer
 from vqtrain.evaluation.prediction import greedy_chunks
 from vqtrain.evaluation.replay import replays
+from vqtrain.evaluation.scores import ChangeScores, JointScores, Scores
 from vqtrain.learning.augmentation import Augmentation
 from vqtrain.learning.order import generator
 from vqtrain.learning.pauses import active_stretches
@@ -22,7 +24,6 @@ from vqtrain.observation import Observation
 from vqtrain.policy.model import VQBeT
 from vqtrain.runtime.column_stats import ColumnStats
 
-Errors = dict[str, Any]
 Timesteps = NDArray[np.int64]
 
 _BATCH_SIZE = 32
@@ -54,13 +55,22 @@ def measure(
     most_timesteps: int | None = None,
     should_stop: Callable[[], bool] = lambda: False,
     in_changed_scenes: bool = True,
-) -> Errors | None:
+) -> Scores | None:
     """Score the held-out episodes, or all if none is held out. None if `should_stop` interrupted it."""
     try:
         scorer = _Scorer(model, split, should_stop)
-        return scorer.errors(most_timesteps) | (scorer.in_changed_scenes() if in_changed_scenes else {})
+        scores = scorer.errors(most_timesteps)
+        if in_changed_scenes:
+            scores |= scorer.in_changed_scenes()
+        return scores
     except _Stopped:
         return None
+
+
+def chunk_error(model: VQBeT, split: Split) -> float:
+    """That one score of `measure`."""
+    scorer = _Scorer(model, split, lambda: False)
+    return scorer.chunk_error(scorer.episodes)
 
 
 def episode_errors(model: VQBeT, split: Split) -> dict[int, float]:
@@ -90,17 +100,36 @@ class _Scorer:
         self.stretches = active_stretches(self.dataset, self.config)
         self.active = {e: np.concatenate(list(map(np.array, spans))) for e, spans in self.stretches.items()}
 
-    def errors(self, most_timesteps: int | None) -> Errors:
+    def errors(self, most_timesteps: int | None) -> Scores:
         timesteps = self._sampled(self.dataset.timesteps_of(self.episodes), most_timesteps)
-        errors = (
-            self._of_joints(timesteps) | self._trials() | self._task_following() | self._replays() | self._old_and_new()
-        )
+        errors = self._of_joints(timesteps)
+        errors |= self._trials()
+        errors |= grasp_precision(self.model, self.split, lambda starts: self._predict(self._observe(starts)))
+        errors |= self._task_following()
+        errors |= self._replays()
+        errors |= self._old_and_new()
+        errors["explained_by_codes"] = self._explained_by_codes()
         if "dry_run_stalls" in errors:
             # A robot that stands still never leaves the path, so stalls count too.
-            drift = errors["dry_run_departure"] + errors["dry_run_stalls"]
+            errors["drift"] = errors["dry_run_departure"] + errors["dry_run_stalls"]
         else:
-            drift = errors["chunk_error"]
-        return {"drift": drift} | errors
+            errors["drift"] = errors["chunk_error"]
+        return errors
+
+    def chunk_error(self, episodes: list[int]) -> float:
+        timesteps = self._active_timesteps(episodes)
+        return self._relative(self._predict(self._observe(timesteps)), *self._recorded(timesteps))
+
+    @torch.no_grad()
+    def _explained_by_codes(self) -> float:
+        """The share of the chunks' variance that is left after the tokenizer has encoded and decoded them."""
+        timesteps = _spread_out(np.concatenate([self.active[e] for e in self.episodes]), _MOST_TIMESTEPS_FOR_TRIALS)
+        windows = self.dataset.windows(timesteps, self.config, with_images=False)
+        device = self.model.device
+        chunks = self.model.targets(windows.actions.to(device), windows.observation.state.to(device))
+        decoded = self.model.tokenizer.decode(self.model.tokenizer.encode(chunks))
+        variance = chunks.var(dim=0, correction=0).mean().clamp(min=1e-12)
+        return max(0.0, 1 - float((decoded - chunks).square().mean() / variance))
 
     def by_episode(self) -> dict[int, float]:
         in_all = _MOST_IMAGES_FOR_EPISODES if self.dataset.cameras else _MOST_TIMESTEPS_FOR_EPISODES
@@ -166,7 +195,7 @@ class _Scorer:
     def _relative(self, guess: NDArray[Any], recorded: NDArray[np.float32], is_real: NDArray[np.bool_]) -> float:
         return float(np.abs(guess - recorded)[is_real].mean(axis=0) @ self._scales(recorded, is_real))
 
-    def _of_joints(self, timesteps: Timesteps) -> Errors:
+    def _of_joints(self, timesteps: Timesteps) -> Scores:
         """Mean absolute errors over the executed actions, in the dataset's units."""
         dataset = self.dataset
         n_executed = self.config.n_executed_actions
@@ -189,9 +218,14 @@ class _Scorer:
         }
         moves = self._scales(recorded, is_real) > 0
         joints = [
-            {"name": name, "is_arm": bool(moves[joint]) and dataset.space.joints[joint].kind != "switch"}
-            | {guess: float(values[joint]) for guess, values in errors.items()}
-            | ({} if is_position[joint] else {"staying": None})
+            JointScores(
+                name=name,
+                is_arm=bool(moves[joint]) and dataset.space.joints[joint].kind != "switch",
+                policy=float(errors["policy"][joint]),
+                mean_action=float(errors["mean_action"][joint]),
+                staying=float(errors["staying"][joint]) if is_position[joint] else None,
+                moving_on=float(errors["moving_on"][joint]),
+            )
             for joint, name in enumerate(self.model.features.action_names)
         ]
         return {
@@ -204,14 +238,14 @@ class _Scorer:
         most = _MOST_IMAGES_FOR_TRIALS if self.dataset.cameras else _MOST_TIMESTEPS_FOR_TRIALS
         return self._sampled(np.concatenate([self.active[e] for e in episodes]), most)
 
-    def _trials(self) -> Errors:
+    def _trials(self) -> Scores:
         """Relative errors over whole chunks: as recorded, with the state perturbed, and with each camera shuffled."""
         timesteps = self._active_timesteps(self.episodes)
         seen = self._observe(timesteps)
         recorded = self._recorded(timesteps)
         chunks = self._predict(seen)
         numbers = self.dataset.task_numbers[timesteps]
-        errors: Errors = {"chunk_error": self._relative(chunks, *recorded)}
+        errors: Scores = {"chunk_error": self._relative(chunks, *recorded)}
         if len(self.dataset.episodes_by_task) > 1:
             errors["tasks"] = [
                 {
@@ -222,8 +256,7 @@ class _Scorer:
                 if number in numbers
             ]
         if self.split.held_out:
-            known = self._active_timesteps(self.split.training)
-            errors["training_chunk_error"] = self._relative(self._predict(self._observe(known)), *self._recorded(known))
+            errors["training_chunk_error"] = self.chunk_error(self.split.training)
         if self._is_mostly_driven:
             errors |= DirectionScorer(self.split, self.config.action_chunk_size).scores(timesteps, chunks, recorded[0])
         if self.drives:
@@ -243,19 +276,16 @@ class _Scorer:
                 errors["cameras"].append({"name": camera.key, "shuffled_error": error})
         return errors
 
-    def _old_and_new(self) -> Errors:
+    def _old_and_new(self) -> Scores:
         """Separate errors, because a fine-tune should improve on the new episodes and lose little on the old ones."""
-        sides = {"new_error": [e for e in self.episodes if e in self.split.new]}
-        sides["old_error"] = [e for e in self.episodes if e not in self.split.new]
-        timesteps = {
-            name: self._active_timesteps(episodes) for name, episodes in sides.items() if episodes and self.split.new
-        }
-        return {
-            name: self._relative(self._predict(self._observe(steps)), *self._recorded(steps))
-            for name, steps in timesteps.items()
-        }
+        errors: Scores = {}
+        if new := [e for e in self.episodes if e in self.split.new]:
+            errors["new_error"] = self.chunk_error(new)
+        if self.split.new and (old := [e for e in self.episodes if e not in self.split.new]):
+            errors["old_error"] = self.chunk_error(old)
+        return errors
 
-    def in_changed_scenes(self) -> Errors:
+    def in_changed_scenes(self) -> Scores:
         """The relative error over whole chunks under each change to the images."""
         if not self.dataset.cameras:
             return {}
@@ -273,10 +303,12 @@ class _Scorer:
             for name, how in CHANGES.items()
         }
         recorded = self._recorded(timesteps)
-        changes = [{"name": name, "chunk_error": self._relative(chunk, *recorded)} for name, chunk in chunks.items()]
+        changes = [
+            ChangeScores(name=name, chunk_error=self._relative(chunk, *recorded)) for name, chunk in chunks.items()
+        ]
         return {"changes": changes}
 
-    def _task_following(self) -> Errors:
+    def _task_following(self) -> Scores:
         """Errors in the first fifth of each episode, where the robot's pose does not yet reveal the task."""
         numbers = self.dataset.task_numbers
         tasks = np.unique(numbers[(numbers > 0) & (numbers <= len(self.model.features.tasks))])
@@ -289,9 +321,10 @@ class _Scorer:
             others = tasks[(np.searchsorted(tasks, numbers[part]) + 1 + part % (len(tasks) - 1)) % len(tasks)]
             return seen._replace(task=torch.from_numpy(others))
 
+        recorded = self._recorded(timesteps)
         return {
-            name: self._relative(self._predict(self._observe(timesteps, change)), *self._recorded(timesteps))
-            for name, change in (("start_error", None), ("wrong_task_start_error", misname))
+            "start_error": self._relative(self._predict(self._observe(timesteps)), *recorded),
+            "wrong_task_start_error": self._relative(self._predict(self._observe(timesteps, misname)), *recorded),
         }
 
     def _as_far_into_another_episode(self, timesteps: Timesteps) -> Timesteps:
@@ -307,7 +340,7 @@ class _Scorer:
         """If our model of the robot explains fewer actions, its errors would be blamed on the policy."""
         return 2 * len(self.drives) >= len(self.model.features.action_names)
 
-    def _replays(self) -> Errors:
+    def _replays(self) -> Scores:
         if not self._is_mostly_driven:
             return {}
         whole = list(filter(self.dataset.is_whole, self.episodes)) or self.episodes

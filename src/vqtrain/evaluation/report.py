@@ -6,24 +6,32 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from vqtrain import console
 from vqtrain.data.dataset import Split
+from vqtrain.data.findings import name_episodes
 from vqtrain.errors import first_line
-from vqtrain.evaluation import page, rollouts, saliency, trials, verdict
+from vqtrain.evaluation import page, rollouts, saliency, scores, trials, verdict
 from vqtrain.evaluation.check_page import CHECK_PAGE
+from vqtrain.evaluation.prediction_video import prediction_video
+from vqtrain.evaluation.scores import Scores
 from vqtrain.files import inside, read_json, replace_file
 from vqtrain.policy.model import VQBeT
+from vqtrain.runtime.cameras import is_black
 
 Line = dict[str, Any]
 
 _SECONDS_BEFORE_FIRST_REFRESH = 10
 # Drawing takes a second or two, and may cost this share of the run's time.
 _SHARE_OF_TIME = 0.015
-_NOT_DRAWN = ("step", "phase", "samples", "step_seconds", "n_episodes")
+_NOT_DRAWN = ("step", "phase", "samples", "step_seconds", "n_episodes", "share_of_default_steps")
 
 
-def _picture(title: str, png: bytes, caption: str = "") -> str:
-    return f"<h2>{title}</h2><p>{escape(caption)}</p>{page.image(title, png)}"
+def _verdict(judged: verdict.Verdict) -> str:
+    colour = judged.level.split()[0].lower()
+    reasons = page.bullets(list(map(str, judged.reasons)), "ol")
+    return f'<section class="verdict {colour}"><h2>{judged.level}</h2>{reasons}<p>{verdict.CAVEAT}</p></section>'
 
 
 def _collapses(model: VQBeT) -> list[str]:
@@ -41,7 +49,6 @@ class Report:
         self.path = run / "report.html"
         self._config = config
         self._dataset = split.dataset
-        self._held_out = split.held_out
         self._split = split
         self._due_at = time.monotonic() + _SECONDS_BEFORE_FIRST_REFRESH
 
@@ -59,37 +66,76 @@ class Report:
         self._due_at = started + (time.monotonic() - started) / _SHARE_OF_TIME
 
     def _page(self, model: VQBeT, lines: list[Line], step: int) -> bytes:
-        from vqtrain.evaluation import pictures  # Matplotlib is slow to import, and step 1 should not wait for it.
-
         config = self._config
         dataset = self._dataset
-        errors = next((line for line in reversed(lines) if "joints" in line), None)
+        newest = verdict.newest_scores(lines)
+        is_finished = step == config["steps"]
         parts = [f"<p>{escape(dataset.name)}, {console.count(len(dataset.episodes), 'episode')}</p>"]
-        remarks = [verdict.Remark(text, is_warning=True) for text in _collapses(model)]
-        if errors or step == config["steps"]:
-            remarks += verdict.judge_run(lines)
-        if remarks:
-            parts.append("<h2>Verdict</h2>")
-        parts += [page.remark(*remark) for remark in remarks]
+        if newest or is_finished:
+            parts.append(_verdict(verdict.judge_run(lines)))
+        if is_finished:
+            parts += [self._video(model), self._what_to_record(newest)]
         parts.append(trials.section_for(self.path.parent))
-        if step == config["steps"]:
-            n_unusual = console.count(len(dataset.findings.unusual_episodes()), "unusual episode")
-            parts.append(f'<p><a href="{CHECK_PAGE}">Which episodes to record again</a>: {n_unusual}.</p>')
-        if any("success_rate" in line for line in lines):
+        if "success_rate" in newest:
             parts.append(self._rollouts())
-        if errors:
+        if "joints" in newest:
+            caption = f"Step {newest['step']:,}: {scores.headline(newest)}."
+            parts.append(page.section("Held-out episodes", caption, *map(page.table, scores.tables(newest))))
+        parts += self._plots(model, lines, has_transformer=step > config["policy"]["n_vqvae_training_steps"])
+        if dataset.cameras:
+            parts += self._cameras(model, is_finished)
+        parts.append(f"<h2>Config</h2><pre>{escape(json.dumps(config, indent=2, ensure_ascii=False))}</pre>")
+        return page.document(f"{config['job_name']}: step {step:,} of {config['steps']:,}", parts)
+
+    def _example(self) -> tuple[int, str]:
+        """An episode to show, and its caption. If possible it is held out, not unusual, and not black."""
+        dataset = self._dataset
+        unusual = dataset.findings.unusual_episodes()
+
+        def flaws(episode: int) -> tuple[bool, bool]:
+            timesteps = dataset.episodes[episode]
+            return any(map(is_black, dataset.images_at(np.array([timesteps[len(timesteps) // 2]])))), episode in unusual
+
+        episode = min((self._split.held_out or self._split.training)[:10], key=flaws)
+        return episode, f"Episode {episode}, which was {'held out' if self._split.held_out else 'trained on'}."
+
+    def _video(self, model: VQBeT) -> str:
+        episode, caption = self._example()
+        caption += " Grey is the demonstrated motion. Orange is what the policy plans from the same observations."
+        video = page.video(prediction_video(model, self._dataset, episode), "autoplay")
+        return page.section("Predicted and demonstrated motion", caption, video)
+
+    def _what_to_record(self, newest: Scores) -> str:
+        from vqtrain.evaluation import pictures
+
+        advice = []
+        if unusual := self._dataset.findings.unusual_episodes():
+            advice.append(f"Look at the unusual {name_episodes(unusual)}, and record again any that went wrong.")
+        if verdict.lacks_episodes(newest):
+            advice.append("More episodes would help. Put the objects in places that you have not used yet.")
+            if tasks := newest.get("tasks"):
+                advice.append(f"Begin with the weakest task: {max(tasks, key=lambda t: t['chunk_error'])['task']!r}.")
+        else:
+            advice.append("The scores do not ask for more episodes like these.")
+        advice.append("When it fails on the robot, take over and record the correction.")
+        parts = [page.bullets(advice), f'<p><a href="{CHECK_PAGE}">The check of each episode</a></p>']
+        overlays = zip(self._dataset.cameras, saliency.where_objects_lay(self._split), strict=True)
+        # A moving camera sees something else in each episode.
+        if fixed := {camera.key: overlay for camera, overlay in overlays if camera.mount != "moving"}:
             parts.append(
-                f"<h2>Held-out episodes</h2><p>Step {errors['step']:,}: {escape(verdict.describe(errors, False))}.</p>"
+                "<p>The first images of all training episodes, overlaid. No object lay in the empty areas.</p>"
             )
-            scores = [[label, f"{errors[key]:.3g}"] for key, label in verdict.LABELS.items() if key in errors]
-            for change in errors.get("changes", []):
-                scores.append(
-                    [f"error over a chunk, with {verdict.label_of(change['name'])}", f"{change['chunk_error']:.3g}"]
-                )
-            parts.append(page.table([["score", "value"], *scores]) + "<br>")
-            parts += [
-                page.table(rows) + "<br>" for rows in (verdict.joint_table(errors), verdict.task_table(errors)) if rows
-            ]
+            parts.append(page.image("Where the objects were", pictures.sheet(fixed)))
+        return f"<h2>What to record next</h2>{''.join(parts)}"
+
+    def _plots(self, model: VQBeT, lines: list[Line], has_transformer: bool) -> list[str]:
+        from vqtrain.evaluation import pictures  # Matplotlib is slow to import, and step 1 should not wait for it.
+
+        parts = []
+        if has_transformer:
+            episode, caption = self._example()
+            plots = page.tiles(pictures.predictions(model, self._dataset, episode))
+            parts.append(page.section("Predicted and recorded actions", caption, plots))
         groups = {
             "Phase 1: the tokenizer": [line for line in lines if "loss" in line and line["phase"] == "vqvae"],
             "Phase 2: the transformer": [line for line in lines if "loss" in line and line["phase"] == "transformer"],
@@ -100,44 +146,29 @@ class Report:
                 names = dict.fromkeys(
                     n for line in group for n, v in line.items() if n not in _NOT_DRAWN and isinstance(v, int | float)
                 )
-                parts.append(_picture(heading, pictures.curves(group, list(names))))
+                parts.append(page.section(heading, "", page.tiles(pictures.curves(group, list(names)))))
         caption = "How often each code is used, then the chunk that each first-layer code decodes to."
-        parts.append(_picture("Codes", pictures.codes(model), caption))
-        if step > config["policy"]["n_vqvae_training_steps"]:
-            episode = (self._held_out or list(dataset.episodes))[0]
-            caption = f"Episode {episode}, which was {'held out' if self._held_out else 'trained on'}."
-            parts.append(
-                _picture("Predicted and recorded actions", pictures.predictions(model, dataset, episode), caption)
-            )
-        if dataset.cameras:
-            parts += self._cameras(model, is_finished=step == config["steps"])
-        parts.append(f"<h2>Config</h2><pre>{escape(json.dumps(config, indent=2, ensure_ascii=False))}</pre>")
-        return page.document(f"{config['job_name']}: step {step:,} of {config['steps']:,}", parts)
+        warnings = [page.remark(text, is_warning=True) for text in _collapses(model)]
+        parts.append(page.section("Codes", caption, *warnings, page.tiles(pictures.codes(model))))
+        return parts
 
     def _cameras(self, model: VQBeT, is_finished: bool) -> list[str]:
         from vqtrain.evaluation import pictures
 
-        def by_camera(strips: list[saliency.Images]) -> bytes:
-            return pictures.sheet({c.key: strip for c, strip in zip(self._dataset.cameras, strips, strict=True)})
-
-        parts = [_picture("What the policy sees", pictures.contact_sheet(self._dataset))]
+        title = "What the policy sees"
+        parts = [page.section(title, "", page.strip(title, pictures.contact_sheet(self._dataset)))]
         if is_finished:
-            looks = by_camera(saliency.where_it_looks(model, self._split, pictures.SHEET_IMAGES))
-            parts.append(_picture("Where it looks", looks, "The highlighted pixels affect its actions the most."))
-            caption = (
-                "The first images of all training episodes, overlaid. Record episodes with objects in the empty areas."
-            )
-            overlay = by_camera(saliency.where_objects_lay(self._split))
-            parts.append(_picture("Where the objects were", overlay, caption))
+            strips = saliency.where_it_looks(model, self._split, self._example()[0], pictures.SHEET_IMAGES)
+            looks = pictures.sheet({c.key: strip for c, strip in zip(self._dataset.cameras, strips, strict=True)})
+            caption = "The highlighted pixels affect its actions the most."
+            parts.append(page.section("Where it looks", caption, page.strip("Where it looks", looks)))
         return parts
 
     def _rollouts(self) -> str:
         run = self.path.parent
         if not (run / rollouts.RESULTS).exists():
             return ""
-        scores = read_json(run / rollouts.RESULTS)
-        videos = [path.read_bytes() for name in scores["videos"][:6] if (path := inside(run, name)).is_file()]
-        tags = "".join(
-            f'<video controls loop muted src="{page.embedded("video/mp4", video)}"></video>' for video in videos
-        )
-        return f"<h2>Rollouts</h2><p>Step {scores.get('step', 0):,}: {escape(rollouts.describe(scores))}.</p>{tags}"
+        results = read_json(run / rollouts.RESULTS)
+        videos = [path.read_bytes() for name in results["videos"][:6] if (path := inside(run, name)).is_file()]
+        caption = f"Step {results.get('step', 0):,}: {rollouts.describe(results)}."
+        return page.section("Rollouts", caption, *(page.video(video, 'class="small"') for video in videos))

@@ -13,6 +13,8 @@ Images = NDArray[np.uint8]
 
 _DIRECTIONS = 3
 _MOST_STARTS = 200
+_DIFFERENT = 20  # levels
+_MOST_DIFFERENT_PIXELS = 0.5
 _AROUND = 21  # pixels
 _GLOW = torch.tensor([0, 255, 255.0])
 
@@ -40,9 +42,9 @@ def influence(model: VQBeT, split: Split, timesteps: NDArray[np.int64]) -> list[
     return maps
 
 
-def where_it_looks(model: VQBeT, split: Split, n_images: int) -> list[Images]:
+def where_it_looks(model: VQBeT, split: Split, episode: int, n_images: int) -> list[Images]:
     """Per camera, dimmed images from across one episode, with the saliency highlighted."""
-    span = split.dataset.episodes[(split.held_out or split.training)[0]]
+    span = split.dataset.episodes[episode]
     timesteps = np.linspace(span[0], span[-1], n_images, endpoint=False, dtype=int)
     strips = []
     for images, saliency in zip(split.dataset.images_at(timesteps), influence(model, split, timesteps), strict=True):
@@ -60,6 +62,8 @@ def where_objects_lay(split: Split) -> list[Images]:
         overlay = usual
         for image in images:
             candidate = relit(as_image_tensors(image), usual)
+            if (difference(candidate, usual) > _DIFFERENT).float().mean() > _MOST_DIFFERENT_PIXELS:
+                continue  # A black or covered image would hide all the others.
             overlay = torch.where(difference(candidate, usual) > difference(overlay, usual), candidate, overlay)
         overlays.append(overlay.clamp(0, 255).byte().permute(1, 2, 0).numpy()[None])
     return overlays

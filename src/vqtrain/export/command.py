@@ -76,9 +76,8 @@ def run_export(config: ExportConfig) -> Path:
     console.say(message)
     if not is_guarded:
         console.warn("This export has no guards, as asked. Keep it off a real robot.")
-    for remark in verdict.judge_run(checkpoints.metrics_behind(source)):
-        if remark.is_warning:
-            console.warn(f"From its verdict: {remark.text}")
+    if evaluations := checkpoints.metrics_behind(source):
+        console.say(verdict.judge_run(evaluations).as_text())
     return output
 
 

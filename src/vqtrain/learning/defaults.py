@@ -35,6 +35,12 @@ def tokenizer_length(steps: int) -> int:
     return min(20_000, max(1, steps * 2 // 25, min(steps // 4, 1200)))
 
 
+def default_steps(split: Split) -> int:
+    """Of a run that is not a fine-tune."""
+    steps = _MIN_STEPS + len(split.training_timesteps) / _TIMESTEPS_PER_TRAINING_STEP
+    return min(_MAX_STEPS, 500 * round(steps / 500))
+
+
 def fitted(
     config: TrainConfig, split: Split, n_parts: int = 1, start: PolicyConfig | None = None
 ) -> tuple[TrainConfig, list[str]]:
@@ -85,10 +91,7 @@ def fitted(
         cameras = count(len(dataset.cameras), "camera")
         reasons.append(f"batches of {batch_size}, for {count(len(split.training), 'episode')} and {cameras}")
     if "steps" not in given:
-        steps = min(
-            _MAX_STEPS, 500 * round((_MIN_STEPS + len(split.training_timesteps) / _TIMESTEPS_PER_TRAINING_STEP) / 500)
-        )
-        steps = max(steps, (policy.n_vqvae_training_steps or 0) + _MIN_STEPS)
+        steps = max(default_steps(split), (policy.n_vqvae_training_steps or 0) + _MIN_STEPS)
     if start and policy.n_vqvae_training_steps is None and _relearns_tokenizer(split, steps, start):
         policy = replace(policy, n_vqvae_training_steps=tokenizer_length(steps))
         reasons.append("a new tokenizer, for the moves that only corrections show")

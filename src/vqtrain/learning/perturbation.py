@@ -69,9 +69,8 @@ class StatePerturbation(Transform):
 
 
 def _recovery_gains(features: Features, chunk_size: int) -> NDArray[np.float32]:
-    """(S, A): the change of each velocity that undoes a state perturbation. Position targets need no change."""
+    """(S, A): the change of each action that undoes a state perturbation."""
     gains = np.zeros((len(features.state_names), len(features.action_names)), np.float32)
-    for action, joint in enumerate(features.space.joints):
-        if joint.kind == "velocity" and joint.state is not None and not joint.levels:
-            gains[joint.state, action] = -settings.UNDONE_SHARE / (joint.gain * chunk_size)
+    for action, column in features.space.drives.items():
+        gains[column, action] = features.space.joints[action].recovery_gain(settings.UNDONE_SHARE, chunk_size)
     return gains

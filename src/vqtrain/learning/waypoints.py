@@ -28,6 +28,6 @@ def waypoint_targets(setup: Setup) -> NDArray[np.float32]:
     state = dataset.state[reached]
     for action, column in setup.features.waypoint_joints.items():
         # The command and not the reading, since closing on an object pulls a compliant arm aside.
-        if (joint := dataset.space.joints[action]).kind == "position":
-            state[:, column] = (dataset.actions[reached, action] - joint.offset) / joint.scale
+        joint = dataset.space.joints[action]
+        state[:, column] = joint.target_readings(dataset.actions[reached, action], state[:, column])
     return np.where(is_known[:, None], state, np.float32("nan"))[:, None]

@@ -70,6 +70,14 @@ class Encoder(nn.Module):
         """The features, followed by any other descriptors (B, F, D) that the status table uses to match the image."""
         return [self.look(encoded, task)]
 
+    @property
+    def n_keypoints(self) -> int:
+        return 0
+
+    def keypoints_in_image(self, encoded: Tensor, features: Tensor) -> Tensor:
+        """For display: the newest image's keypoints (B, n_keypoints, 2), with x and y as shares of its size."""
+        return features.new_zeros(len(features), 0, 2)
+
     def cropped(self, images: Tensor, corners: Tensor | None) -> Tensor:
         """As floats. Without `corners`, the crop is centred."""
         if corners is None:

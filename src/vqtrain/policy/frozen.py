@@ -138,6 +138,17 @@ class FrozenEncoder(Encoder):
             strengths = SHARPNESS * (found.detach() * self.keypoints.weight.detach()).sum(dim=-1)
         return [part.reshape(*encoded.shape[:2], -1) for part in (KEYPOINT_GAIN * points, strengths)]
 
+    @property
+    def n_keypoints(self) -> int:
+        return self.width // 2
+
+    def keypoints_in_image(self, encoded: Tensor, features: Tensor) -> Tensor:
+        points = features[:, -1].reshape(len(features), -1, 2) / KEYPOINT_GAIN
+        in_crop = (points + 1) / self.places_per_pixel + encoded[:, -1, 0, :1, _SHIFT]
+        rows, columns = self.camera.centre_crop
+        height, width = self.camera.resized
+        return torch.stack([(in_crop[..., 0] + columns.start) / width, (in_crop[..., 1] + rows.start) / height], dim=-1)
+
     def _hidden_maps(self, encoded: Tensor, task: Tensor | None) -> Tensor:
         """Maps (B, F, h, w, D) to the few channels (B * F, D, h, w) in which the keypoints are found."""
         # Standardizing the weights is the same as standardizing the features, and far less work.

@@ -43,7 +43,7 @@ class HeadOutputs(NamedTuple):
 
 
 class ModelPlan(NamedTuple):
-    """In the order of `runtime.runner.Prediction`, which describes the fields."""
+    """In the order of `runtime.prediction.Prediction`, which describes the fields."""
 
     chunk: Tensor
     progress: Tensor
@@ -51,6 +51,7 @@ class ModelPlan(NamedTuple):
     codes: Tensor
     probabilities: Tensor
     offsets: Tensor
+    keypoints: Tensor
 
 
 class VQBeT(nn.Module):
@@ -211,4 +212,8 @@ class VQBeT(nn.Module):
             past = self.summarize(history)
             progress, novelty = self.status_table(torch.cat(parts, dim=1), table_task, past.progress if past else None)
         probabilities = outputs.logits[:, 0].softmax(dim=-1)
-        return ModelPlan(chunk, progress, novelty, outputs.codes[:, 0], probabilities, chunk - decoded)
+        by_camera = [
+            encoder.keypoints_in_image(*pair) for encoder, *pair in zip(self.encoders, encoded, cameras, strict=True)
+        ]
+        keypoints = torch.stack(by_camera, dim=1) if by_camera else chunk.new_zeros(len(chunk), 0, 0, 2)
+        return ModelPlan(chunk, progress, novelty, outputs.codes[:, 0], probabilities, chunk - decoded, keypoints)

@@ -14,7 +14,10 @@ Kind = Literal["position", "velocity", "switch", "plain"]
 
 @dataclass(frozen=True)
 class Joint:
-    """One column of an action."""
+    """One column of an action. This class is for a column of no known kind, and the classes below for the others.
+
+    `commands` and `readings` are the values of this column and of the state column that it drives, over time.
+    """
 
     kind: Kind = "plain"
     state: int | None = None  # the state column that it drives
@@ -32,6 +35,78 @@ class Joint:
     poses: list[float] = field(default_factory=list)
     overrun: float = 0.0
 
+    def target_readings(self, commands: Values, readings: Values) -> Values:
+        """Where the joint is meant to be at each timestep."""
+        return readings
+
+    def commanded_path(self, commands: Values, start: float) -> Values:
+        """Where the commands would lead a joint that follows them exactly, from the reading `start`."""
+        return np.full_like(commands, start)
+
+    def executed(self, readings: Values) -> Values:
+        """What the joint did, in the commands' units."""
+        return readings
+
+    def tracking_errors(self, commands: Values, readings: Values) -> Values:
+        """By how much each move falls short of its command, in the readings' units. It has one value fewer."""
+        return np.zeros_like(readings[1:])
+
+    def recovery_gain(self, share: float, n_steps: int) -> float:
+        """The change of each command that undoes `share` of a unit displacement within `n_steps`."""
+        return 0.0
+
+
+@dataclass(frozen=True)
+class Position(Joint):
+    """A target that the joint moves to. It undoes a displacement without any change."""
+
+    kind: Kind = "position"
+
+    def target_readings(self, commands: Values, readings: Values) -> Values:
+        return self.commanded_path(commands, 0)
+
+    def commanded_path(self, commands: Values, start: float) -> Values:
+        return (commands - self.offset) / self.scale
+
+    def executed(self, readings: Values) -> Values:
+        return self.scale * readings + self.offset
+
+    def tracking_errors(self, commands: Values, readings: Values) -> Values:
+        return self.target_readings(commands, readings)[:-1] - readings[1:]
+
+
+@dataclass(frozen=True)
+class Velocity(Joint):
+    """A move in each control step. With `levels`, it comes from keys."""
+
+    kind: Kind = "velocity"
+
+    def commanded_path(self, commands: Values, start: float) -> Values:
+        return np.asarray(start + (self.gain * commands).cumsum())
+
+    def executed(self, readings: Values) -> Values:
+        return np.diff(readings) / self.gain
+
+    def tracking_errors(self, commands: Values, readings: Values) -> Values:
+        return self.gain * commands[:-1] - np.diff(readings)
+
+    def recovery_gain(self, share: float, n_steps: int) -> float:
+        return 0.0 if self.levels else -share / (self.gain * n_steps)
+
+
+@dataclass(frozen=True)
+class Switch(Joint):
+    """One of a few `levels`, such as a gripper's open and closed."""
+
+    kind: Kind = "switch"
+
+
+JOINT_CLASSES: dict[str, type[Joint]] = {joint.kind: joint for joint in (Joint, Position, Velocity, Switch)}
+
+
+def joint_from_json(fields: dict[str, Any]) -> Joint:
+    return JOINT_CLASSES[fields["kind"]](**fields)
+
 
 @dataclass(frozen=True)
 class ActionSpace:
@@ -43,7 +118,7 @@ class ActionSpace:
     def from_json(cls, content: dict[str, Any]) -> "ActionSpace":
         rotations = [Rotation(**fields) for fields in content["rotations"]]
         state_rotations = [Rotation(**fields) for fields in content["state_rotations"]]
-        joints = [Joint(**fields) for fields in content["joints"]]
+        joints = list(map(joint_from_json, content["joints"]))
         return cls(joints, rotations, state_rotations)
 
     @functools.cached_property

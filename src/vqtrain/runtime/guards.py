@@ -91,21 +91,27 @@ class Guards:
         blended[:, steps] += old_share * (rest[:, np.minimum(steps, rest.shape[1] - 1)] - blended[:, steps])
         return blended
 
-    def limit(self, chunk: Actions, previous: Actions, state: States, tasks: NDArray[np.int64]) -> Actions:
-        """Limit `chunk` (B, C, A) to the allowed range and speed, starting from `previous` (B, A).
+    def rounded(self, chunk: Actions) -> Actions:
+        """`chunk` (B, C, A) within the allowed range, and with each key or switch at one of its levels."""
+        return self.space.snapped(self._as_taps(chunk).clip(self.lowest, self.highest))
 
-        A robot that starts outside the range is brought into it at that speed.
-        """
-        limited = self.space.snapped(self._as_taps(chunk).clip(self.lowest, self.highest))
-        for action in limited.swapaxes(0, 1):
+    def slowed(self, chunk: Actions, previous: Actions, tasks: NDArray[np.int64]) -> Actions:
+        """`chunk` within the speed limit, from `previous` (B, A). A robot outside the range enters it at that speed."""
+        slowed = chunk.copy()
+        for action in slowed.swapaxes(0, 1):
             wanted = self.space.short_way(action, previous)
             if self._local_speed:
                 wanted = self._local_speed.limited(wanted, previous, tasks)
             previous = action[:] = wanted.clip(previous - self.largest_step, previous + self.largest_step)
+        return slowed
+
+    def fenced(self, chunk: Actions, state: States) -> Actions:
+        """`chunk` without the velocities that would leave the demonstrated poses."""
+        fenced = chunk.copy()
         readings = self.space.readings(state)
         for column in self._fenced:
-            self._fence(limited[..., column], readings[:, column], column)
-        return limited
+            self._fence(fenced[..., column], readings[:, column], column)
+        return fenced
 
     def _as_taps(self, chunk: Actions) -> Actions:
         """A key is down or up, so a slow move must become a few taps. Rounding each step alone would give none."""

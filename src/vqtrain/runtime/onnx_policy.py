@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from .controller import Controller
 from .guards import States
 from .inputs import BadInput
-from .runner import Options, Prediction, Runner
+from .prediction import Prediction
+from .runner import Options, Runner
 from .spec import Spec
 
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,10 @@ from .following import Follower
 from .guards import Actions, Guards, States
 from .history import History
 from .inputs import BadInput, Inputs, Refusal
+from .listener import GuardedPlan, Listener
 from .monitor import Monitor
 from .next_attempt import SceneWatch
+from .prediction import Prediction
 from .sentences import TaskBook
 from .spec import ASSUMED_FPS, Spec
 from .status import Status, StatusTracker
@@ -26,16 +28,6 @@ from .status import Status, StatusTracker
 _PAUSE_SECONDS = 1.0
 # A robot has moved once a joint has crossed this share of its range.
 _LEAST_TRAVEL = 0.1
-
-
-class Prediction(NamedTuple):
-    chunk: Actions  # (B, C, A), without the skipped actions
-    progress: NDArray[np.float32]  # (B,), from 0 to 1
-    novelty: NDArray[np.float32]  # (B,); over 1, the observation is unlike the demonstrations
-    # An ONNX graph gives none of these:
-    codes: NDArray[np.int64] | None = None  # (B, G)
-    probabilities: NDArray[np.float32] | None = None  # (B, G, K), before the temperature
-    offsets: Actions | None = None  # (B, C, A): the chunk minus what its codes decode to
 
 
 class Network(Protocol):
@@ -61,10 +53,16 @@ class Runner:
     """Takes and returns values in the dataset's units, and uses the `ActionSpace`'s encoding internally."""
 
     def __init__(
-        self, spec: Spec, network: Network, warn: Callable[[str], None], options: Options | None = None
+        self,
+        spec: Spec,
+        network: Network,
+        warn: Callable[[str], None],
+        options: Options | None = None,
+        listener: Listener | None = None,
     ) -> None:
         self.spec = spec
         self.network = network
+        self.listener = listener
         options = options or Options()
         self.options = options
         self.space = ActionSpace.from_json(spec["space"])
@@ -83,6 +81,8 @@ class Runner:
         self.reset()
 
     def reset(self, seed: int | None = None) -> None:
+        if self.listener:
+            self.listener.reset()
         self._seed = seed
         self._generators: list[np.random.Generator] = []
         self._states: deque[NDArray[np.float32]] = deque(maxlen=self.spec["n_obs_steps"])
@@ -124,8 +124,11 @@ class Runner:
 
     def act(self, inputs: Inputs) -> Actions:
         """The actions (B, A) for this control step."""
-        [inputs] = self._admitted([inputs])
+        raw = inputs
+        [inputs] = self._admitted([raw])
         self._notice_changes(inputs, n_offered=0)
+        if self.listener:
+            self.listener.observed(raw)
         self._remember(inputs, self.needs_images)
         self._collect()
         if not self._pending and (self._step >= self._asked_at + self._interval or not self._queue.size):
@@ -146,6 +149,7 @@ class Runner:
         If `n_executed` is None, it is estimated from the robot's pose. In that case, and with `from_pose`, the chunk
         starts within the demonstrated lag of the robot.
         """
+        raw = recent_inputs[-1]
         recent_inputs = self._admitted(recent_inputs)
         self._pending = None
         state = recent_inputs[-1].state
@@ -162,6 +166,8 @@ class Runner:
         prediction = self._ask(recent_inputs[-1], n_passed).result()
         # Advance only now, so that a caller who retries after an error does not advance twice.
         self._advance(n_executed if self._queue.size else 0)
+        if self.listener:
+            self.listener.observed(raw)
         if self._sent is not None:
             shift = self._near(state, self._sent, reach) - self._sent
             self._sent = self._sent + shift
@@ -208,9 +214,13 @@ class Runner:
             return
         for robot in np.flatnonzero(has_new_task | (was_moved & ~self._is_held)):
             self._trackers[robot].restart()
-        for robot in np.flatnonzero(has_new_task | self._were_put_back(was_moved, inputs.state)):
+        was_put_back = self._were_put_back(was_moved, inputs.state)
+        for robot in np.flatnonzero(has_new_task | was_put_back):
             self._histories[robot].clear()
         self._advance(n_executed if self._queue.size else 0)
+        if self.listener:
+            for robot in np.flatnonzero(was_put_back):
+                self.listener.was_put_back(int(robot))
         self.drop_queue()
         if was_moved.any():
             self._states.clear()
@@ -359,20 +369,36 @@ class Runner:
             self._join(pending.result(), age)
 
     def _join(self, prediction: Prediction, n_past: int) -> None:
-        chunk = prediction.chunk[:, n_past:]
+        planned = prediction.chunk[:, n_past:]
         state = self._states[-1]
         self.prediction = prediction
         self._update_statuses(prediction, state)
+        in_range = planned.clip(self.guards.lowest, self.guards.highest)
         if self._sent is None:
-            previous = self.guards.at_rest(state, chunk[:, 0].clip(self.guards.lowest, self.guards.highest))
+            previous = self.guards.at_rest(state, in_range[:, 0])
+            blended = planned
         else:
             previous = self._sent
-            chunk = self.guards.blend(chunk, self._queue if self._queue.size else self._sent[:, None])
-        self._queue = self.guards.limit(chunk, previous, state, self._task_numbers)
+            blended = self.guards.blend(planned, self._queue if self._queue.size else self._sent[:, None])
+        rounded = self.guards.rounded(blended)
+        slowed = self.guards.slowed(rounded, previous, self._task_numbers)
+        fenced = self.guards.fenced(slowed, state)
+        self._queue = fenced
         if self._is_held.any():
             # The target follows an arm that is pushed aside. Otherwise the arm would jump back when released.
-            held = self.guards.holding(self.guards.towards(self._near(state, previous), previous, chunk.shape[1]))
-            self._queue[self._is_held] = held[self._is_held]
+            held = self.guards.holding(self.guards.towards(self._near(state, previous), previous, planned.shape[1]))
+            self._queue = np.where(self._is_held[:, None, None], held, fenced).astype(fenced.dtype)
+        if self.listener:
+            blended = blended.clip(self.guards.lowest, self.guards.highest)
+            changes = {
+                "range": (in_range - planned) + (fenced - slowed),
+                "blend": blended - self.space.short_way(in_range, blended),
+                "rounding": rounded - blended,
+                "speed": slowed - self.space.short_way(rounded, slowed),
+                "hold": self._queue - fenced,
+            }
+            first_step = self._asked_at + n_past
+            self.listener.planned(GuardedPlan(prediction, first_step, n_past, self._queue, changes, self.statuses))
 
     def _update_statuses(self, prediction: Prediction, state: States) -> None:
         for robot, tracker in enumerate(self._trackers):
@@ -405,6 +431,8 @@ class Runner:
 
     def _advance(self, n_steps: int) -> None:
         if n_steps:
+            if self.listener:
+                self.listener.sent(self._step, self._queue[:, :n_steps])
             self._sent = self._queue[:, :n_steps][:, -1]
             self._queue = self._queue[:, n_steps:]
             self._step += n_steps

@@ -1,4 +1,4 @@
-"""`vqtrain check`: runs all of training's checks on the data, without training."""
+"""`vqtrain check`: runs all of training's checks on the data, without training. A recording is diagnosed instead."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,14 +8,18 @@ from vqtrain import console
 from vqtrain.config.commands import TrainConfig
 from vqtrain.data.assembly import Request, survey_dataset, with_images_inspected
 from vqtrain.data.dataset import Dataset
-from vqtrain.data.findings import Findings
+from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.data.unusual.ranking import add_policy_errors
+from vqtrain.diagnosis.command import diagnose_recording
 from vqtrain.errors import UsageError
 from vqtrain.evaluation.check_page import CHECK_PAGE, write_check
 from vqtrain.evaluation.held_out import episode_errors
 from vqtrain.evaluation.pictures import contact_sheet
+from vqtrain.evaluation.policy_data import find_training_data, saved_config
 from vqtrain.files import cache_folder, dated_folder, replace_file, writing_to
-from vqtrain.policy.weights import restore
+from vqtrain.policy.weights import load_model, restore
+from vqtrain.policy_io.lookup import find_policy
+from vqtrain.recorder.folder import RecordingFolder, is_recording
 from vqtrain.training import preparation, resume
 from vqtrain.training.launch import launched
 from vqtrain.training.plan import RunPlan, layered
@@ -23,8 +27,13 @@ from vqtrain.training.plan import RunPlan, layered
 
 def check_dataset(config: TrainConfig, dataset: object = None) -> dict[str, Any]:
     """Do what `vqtrain check` does, and return check.json's content. Training will start if it has no `problems`."""
-    inspection = _Inspection(layered(config, is_handed_data=dataset is not None))
-    config = inspection.config
+    config = layered(config, is_handed_data=dataset is not None)
+    roots = config.dataset.root if isinstance(config.dataset.root, list) else [config.dataset.root]
+    if len(roots) == 1 and roots[0] and is_recording(roots[0]):
+        if config.policy.path:
+            return _diagnose(config, RecordingFolder(roots[0]), config.policy.path)
+        console.say("Note: This is a recording. To find out why episodes failed, add --policy.path=RUN.")
+    inspection = _Inspection(config)
     findings = inspection.findings
     try:
         inspection.run(dataset)
@@ -47,6 +56,23 @@ def check_dataset(config: TrainConfig, dataset: object = None) -> dict[str, Any]
             write_check(inspection.folder, inspection.dataset, findings)
         console.say(f"Wrote {inspection.folder / CHECK_PAGE}")
     return findings.as_json()
+
+
+def _diagnose(config: TrainConfig, recording: RecordingFolder, policy: str) -> dict[str, Any]:
+    folder = find_policy(policy)
+    model = load_model(folder)
+    if (demonstrations := find_training_data(model, folder, may_download=True)) is None:
+        saved = saved_config(folder)
+        fix = f"Put it back, unchanged: {saved.dataset.root}" if saved else "Name the run, and not a copy or an export"
+        raise UsageError(
+            f"A recording is compared with the data that {policy} was trained on, which was not found. {fix}."
+        )
+    wanted = recording.indices if config.dataset.episodes is None else config.dataset.episodes
+    chosen = [episode for episode in wanted if episode not in config.dataset.exclude_episodes]
+    if missing := set(chosen) - set(recording.indices):
+        raise UsageError(f"{recording.root} has no {name_episodes(missing)}. Change --dataset.episodes.")
+    output = config.output_dir or dated_folder("check")
+    return diagnose_recording(recording, chosen, demonstrations.load(), model.features, output)
 
 
 class _Inspection:

@@ -11,12 +11,13 @@ from typing import Any
 
 from vqtrain import console
 from vqtrain.errors import UsageError
-from vqtrain.evaluation import chance, verdict
+from vqtrain.evaluation import chance
+from vqtrain.evaluation.scores import LABELS
 from vqtrain.files import replace_file
 from vqtrain.training.compared import read_compared
 from vqtrain.training.run_folder import Line
 
-_SCORES = {"success_rate": "success rate", "mean_max_reward": "mean max reward"} | verdict.LABELS
+_SCORES = {"success_rate": "success rate", "mean_max_reward": "mean max reward"} | LABELS
 # Prefixes of the settings that change no weight and no score.
 _BOOKKEEPING = (
     "job_name",
@@ -31,7 +32,7 @@ _BOOKKEEPING = (
 
 
 def compare(runs: Sequence[str | Path], csv: str | Path | None = None) -> dict[str, Any]:
-    """What `vqtrain compare` prints. Each of `runs` may also be a checkpoint or an evaluation.
+    """What `vqtrain compare` prints. Each of `runs` may also be a checkpoint, an evaluation, or any policy with trials.
 
     `settings` (those that differ) and `scores` have a value for each of the `runs`. `differences` says which success
     rates differ significantly, on the robot and in simulation. `seeds` has the means of runs that are at the same step
@@ -41,8 +42,9 @@ def compare(runs: Sequence[str | Path], csv: str | Path | None = None) -> dict[s
         raise UsageError("Name two runs or more: vqtrain compare RUN RUN...")
     names = list(map(str, folders))
     entries = list(map(read_compared, folders))
-    shared = [name for name in entries[0].settings if all(name in entry.settings for entry in entries)]
-    settings = [{name: entry.settings[name] for name in shared} for entry in entries]
+    known = [entry.settings for entry in entries if entry.settings] or [{}]
+    shared = [name for name in known[0] if all(name in others for others in known)]
+    settings = [{name: entry.settings.get(name, "-") for name in shared} for entry in entries]
     scores = [entry.scores for entry in entries]
     outcomes = {
         "robot": {name: entry.trials for name, entry in zip(names, entries, strict=True)},
@@ -59,8 +61,8 @@ def compare(runs: Sequence[str | Path], csv: str | Path | None = None) -> dict[s
         "runs": names,
         "settings": {
             name: [run[name] for run in settings]
-            for name, value in settings[0].items()
-            if any(run[name] != value for run in settings)
+            for name in shared
+            if any(others[name] != known[0][name] for others in known)
         },
         "scores": {
             key: values
@@ -99,7 +101,7 @@ def as_text(found: dict[str, Any]) -> str:
     names = found["runs"]
     scores = found["scores"]
     differing = [[f"--{name}", *map(_show, values)] for name, values in found["settings"].items()]
-    rows = [["setting", *names], *(differing or [["(all are the same)", *[""] * len(names)]])]
+    rows = [["setting", *names], *(differing or [["(none is known to differ)", *[""] * len(names)]])]
     rows += [
         [""] * len(rows[0]),
         ["score", *names],

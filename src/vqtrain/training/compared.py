@@ -1,17 +1,25 @@
-"""Reading what `vqtrain compare` is given: a run, one of its checkpoints, or an evaluation."""
+"""Reading what `vqtrain compare` is given: a run, one of its checkpoints, an evaluation, or any other policy."""
 
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from vqtrain import checkpoints
-from vqtrain.checkpoints import POLICY, TRAIN_CONFIG, checkpoint_folder, read_metrics, saved_steps, weights_digest
+from vqtrain.checkpoints import (
+    CONFIG,
+    POLICY,
+    TRAIN_CONFIG,
+    checkpoint_folder,
+    read_metrics,
+    saved_steps,
+    weights_digest,
+)
 from vqtrain.config.commands import EvalConfig, TrainConfig
 from vqtrain.config.parsing import SettingsReader, build
 from vqtrain.config.schema import settings_of
 from vqtrain.errors import UsageError
-from vqtrain.evaluation import trials
 from vqtrain.evaluation.rollouts import RESULTS
+from vqtrain.evaluation.tally import Tally
 from vqtrain.files import read_json
 from vqtrain.training.run_folder import Line
 
@@ -24,20 +32,31 @@ class Compared(NamedTuple):
 
 def read_compared(given: Path) -> Compared:
     path = checkpoints.follow_names(given)
-    if path.is_file():
+    if path.is_file() and path.suffix == ".json":
         return _evaluation(path)
-    if (path / POLICY / TRAIN_CONFIG).is_file():
+    if _has_our_settings(path / POLICY):
         return _checkpoint(path)
-    if path.name == POLICY and (path / TRAIN_CONFIG).is_file():
+    if path.name == POLICY and _has_our_settings(path):
         return _checkpoint(path.parent)
-    if (path / TRAIN_CONFIG).is_file():
-        return Compared(_train_settings(path), _latest_scores(path), trials.read_trials(path))
+    if _has_our_settings(path) and not (path / CONFIG).exists():
+        return Compared(_train_settings(path), _latest_scores(path), Tally.of(path).outcomes())
     if (path / RESULTS).is_file():
-        return _evaluation(path / RESULTS)
+        return _evaluation(path / RESULTS)._replace(trials=Tally.of(path).outcomes())
+    tally = Tally.of(given)
+    if tally.weights or tally.path.exists() or (path / CONFIG).is_file():
+        return Compared({}, {"step": tally.step or None}, tally.outcomes())
     raise UsageError(
-        f"{given} is not a run, a checkpoint or an evaluation: it has no {TRAIN_CONFIG} and no {RESULTS}. "
-        "Name a folder that was an --output_dir."
+        f"{given} is not a run, a checkpoint, an evaluation or a policy, and it has no trials. "
+        "Name a folder that was an --output_dir, or a name that you gave to `vqtrain trials`."
     )
+
+
+def _has_our_settings(folder: Path) -> bool:
+    """LeRobot saves a file of the same name for every kind of policy."""
+    if not (folder / TRAIN_CONFIG).is_file():
+        return False
+    policy = read_json(folder / TRAIN_CONFIG).get("policy")
+    return isinstance(policy, dict) and policy.get("type", "vqbet") in ("vqbet", "vqtrain")
 
 
 def _train_settings(folder: Path) -> dict[str, Any]:
@@ -65,8 +84,7 @@ def _checkpoint(checkpoint: Path) -> Compared:
     if (run / RESULTS).is_file() and (results := read_json(run / RESULTS)).get("weights") == weights_digest(policy):
         lines.append(results)
     scores = {key: value for line in lines for key, value in line.items()} | {"step": step}
-    is_newest = step == max(saved_steps(run), default=0)
-    return Compared(_train_settings(policy), scores, trials.read_trials(run) if is_newest else [])
+    return Compared(_train_settings(policy), scores, Tally.of(checkpoint).outcomes())
 
 
 def _latest_scores(run: Path) -> Line:

@@ -14,7 +14,7 @@ from vqtrain.config.parsing import to_plain
 from vqtrain.data.findings import name_episodes
 from vqtrain.data.unusual.ranking import add_policy_errors
 from vqtrain.errors import RunError, first_line
-from vqtrain.evaluation import held_out, provenance, rollouts, verdict
+from vqtrain.evaluation import held_out, provenance, rollouts, scores, verdict
 from vqtrain.evaluation.check_page import CHECK_PAGE, write_check
 from vqtrain.evaluation.report import Report
 from vqtrain.export import upload
@@ -128,17 +128,17 @@ class Journal:
     @_on_first_rank
     def log_evaluation(self, model: VQBeT, evaluation: Evaluation) -> None:
         step = self.position.step
-        figures = evaluation.errors
+        figures: Line = dict(evaluation.errors)
         if figures:
-            console.say(f"Step {step}: {verdict.describe(figures, per_joint=step == self.plan.config.steps)}")
+            console.say(f"Step {step}: {scores.headline(evaluation.errors)}")
         if evaluation.rollouts:
-            scores = rollouts.score(evaluation.rollouts)
+            outcomes = rollouts.score(evaluation.rollouts)
             origin = provenance.of_an_evaluation(model.device, self.folder.path, step, self.plan.config.env)
-            results = {"step": step, "provenance": origin} | scores
+            results = {"step": step, "provenance": origin} | outcomes
             with self.folder.writing():
                 rollouts.write_results(self.folder.path, results, evaluation.rollouts)
-            console.say(f"Step {step}: {rollouts.describe(scores)}")
-            figures = figures | {name: value for name, value in scores.items() if name != "episodes"}
+            console.say(f"Step {step}: {rollouts.describe(outcomes)}")
+            figures = figures | {name: value for name, value in outcomes.items() if name != "episodes"}
         self._record(model, "transformer", figures)
         self.folder.mark_and_prune(self.plan.config.keep_checkpoints, self.position.run_id, self.plan.saves_at)
 
@@ -195,4 +195,6 @@ class Journal:
         if is_uploaded:
             folder.mark_finished(step)
         console.say(f"Finished in {time.monotonic() - self._began_at:,.0f} s.\n{console.table(rows)}")
-        console.say(verdict.as_text(verdict.judge_run(folder.lines)))
+        console.say(f"\n{verdict.judge_run(folder.lines).as_text()}")
+        if numbers := scores.as_text(verdict.newest_scores(folder.lines)):
+            console.say(f"\n{numbers}")

@@ -16,7 +16,7 @@ from torch import Tensor
 from vqtrain import checkpoints
 from vqtrain.checkpoints import CHECKPOINTS, METRICS, POLICY, TRAIN_CONFIG, checkpoint_folder, read_metrics, saved_steps
 from vqtrain.errors import RunError, UsageError
-from vqtrain.evaluation.trials import tried_steps
+from vqtrain.evaluation.tally import tried_steps
 from vqtrain.files import PARTIAL, flush, json_bytes, read_json, rename, replace_file
 from vqtrain.locks import lock_at
 from vqtrain.policy_io import native

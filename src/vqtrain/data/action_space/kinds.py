@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vqtrain.data.action_space.columns import Signals
-from vqtrain.runtime.action_space import Joint
+from vqtrain.runtime.action_space import JOINT_CLASSES, Joint, Position, Switch, Velocity
 
 _VELOCITY = r"q?vel|velocity|velocities|speed|deltas?|twist|d[xyz]"
 # Columns that record commands or forces, not where the robot is.
@@ -121,7 +121,7 @@ class JointFinder:
         gap -= gap.mean()
         slope = float(scale * gap @ self._moves(0)[:, column] / (gap @ gap + 1e-30))
         # An action that equals the state was copied from it, and says nothing about the lag.
-        return Joint("position", column, float(min(slope, 1)) if slope > 0.02 else 1.0, scale=scale, offset=offset)
+        return Position(state=column, gain=float(min(slope, 1)) if slope > 0.02 else 1.0, scale=scale, offset=offset)
 
     def _pair_velocities(self, is_counterpart: bool) -> None:
         strengths = np.abs(self.follows).max(axis=0)
@@ -138,7 +138,7 @@ class JointFinder:
                 values = self.commands[:, action]
                 moves = self._moves(np.abs(self.follows[:, action, column]).argmax())
                 gain = np.cov(values, moves[:, column], bias=True)[0, 1] / values.var()
-                self.joints[action] = Joint("velocity", column, float(gain), self.actions.levels(action))
+                self.joints[action] = Velocity(state=column, gain=float(gain), levels=self.actions.levels(action))
 
     def _is_a_target(self, action: int, column: int) -> bool:
         """Whether an action that correlates with its joint's movement is still a position."""
@@ -170,18 +170,18 @@ class JointFinder:
         for action in self._may_be("position"):
             column = self._counterpart(action)
             if column in self._undriven() and np.abs(self.commands[:, action] - self.readings[:, column]).max() < near:
-                self.joints[action] = Joint("position", column)
+                self.joints[action] = Position(state=column)
 
     def _unpaired(self, action: int) -> Joint:
         levels = self.actions.levels(action)
         given = self.actions.forced.get(action)
         values = self.actions.values[:, action]
         if given in ("position", "velocity", "plain"):
-            return Joint(given)  # type: ignore[arg-type]
+            return JOINT_CLASSES[given]()
         if self.actions.is_named(action, _VELOCITY) and not given and (not levels or 0 in levels):
-            return Joint("velocity", levels=levels)
+            return Velocity(levels=levels)
         if levels:
-            return Joint("switch", levels=levels)
+            return Switch(levels=levels)
         timesteps = self.actions.timesteps_with(1)
         span = np.ptp(values)
         is_smooth = (
@@ -193,4 +193,4 @@ class JointFinder:
         is_position = self.actions.is_named(action, "q?pos|position") or not (rests_at_zero or among_velocities)
         # A target that jumps is still a position if its name says so, and it needs a speed limit.
         is_named = self.actions.is_named(action, "q?pos|position") and not among_velocities
-        return Joint("position" if given or is_named or (is_smooth and is_position) else "plain")
+        return Position() if given or is_named or (is_smooth and is_position) else Joint()

@@ -13,7 +13,7 @@ from vqtrain.data.action_space.rotations import find_rotations
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.findings import Findings
 from vqtrain.errors import UsageError, did_you_mean
-from vqtrain.runtime.action_space import ActionSpace, Joint
+from vqtrain.runtime.action_space import ActionSpace, Joint, Position
 from vqtrain.runtime.rotations import Rotation
 
 _ROTATIONS = {"angle": "an angle that wraps", "quaternion": "a quaternion", "rotvec": "a rotation vector"}
@@ -81,7 +81,7 @@ def find_space(dataset: Dataset, config: PolicyConfig, policy: Features | None, 
     if isinstance(config.relative_actions, list):
         for action, column in enumerate(choose_anchors(config.relative_actions, dataset)):
             if column is not None and (joints[action].kind, joints[action].state) != ("position", column):
-                joints[action] = Joint("position", column)
+                joints[action] = Position(state=column)
     known = policy.space.joints if policy else [Joint()] * len(joints)
     joints = [
         new if action in actions.forced else _merged(new, old, actions.values[:, action])

@@ -111,11 +111,8 @@ class MotionCheck:
             actions = self.dataset.actions[span, action]
             if len(state) < 2:
                 return 0
-            if joint.kind == "position":
-                return float(
-                    np.abs(smoothed((actions[:-1] - joint.offset) / joint.scale - state[1:], self.width)).mean()
-                )
-            return float(np.abs(smoothed(joint.gain * actions[:-1] - np.diff(state), self.width)).mean()) * self.width
+            error = float(np.abs(smoothed(joint.tracking_errors(actions, state), self.width)).mean())
+            return error * self.width if joint.kind == "velocity" else error  # A velocity's errors add up.
 
         if self.drives:
             deviations = self.dataset.state[:, list(self.drives.values())].std(axis=0) + 1e-12

@@ -34,6 +34,7 @@ class VQTrainConfig(PreTrainedConfig):  # type: ignore[misc]
     force: bool = False  # act on input that would be refused
     hold_still: bool | None = None  # unset: when finished; true: also when lost
     limit_rate: bool = True  # wait if the loop runs faster than the recordings
+    record: str | None = None  # a folder in which to save each episode
     speak: bool = True  # say aloud when the policy is finished or lost
     goal: str | None = None  # an .npz file with one observation's goal.KEY arrays, which LeRobot has no way to pass
     action_feature_names: list[str] | None = None  # LeRobot warns if the robot's differ
@@ -75,7 +76,9 @@ class VQTrainPolicy(PreTrainedPolicy):  # type: ignore[misc]
         name = str(pretrained_name_or_path)
         config = config or PreTrainedConfig.from_pretrained(name, revision=revision)
         name += f"@{revision}" if revision else ""
-        options = {key: getattr(config, key) for key in ("n_action_steps", "force", "hold_still", "limit_rate")}
+        options = {
+            key: getattr(config, key) for key in ("n_action_steps", "force", "hold_still", "limit_rate", "record")
+        }
         return cls(config, Policy.from_pretrained(name, config.device, **options)).eval()  # type: ignore[no-any-return]
 
     def reset(self) -> None:

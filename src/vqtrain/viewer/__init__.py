@@ -1,0 +1,1 @@
+"""`vqtrain view`: datasets and recordings in Rerun."""
