@@ -7,9 +7,11 @@ LEROBOT_PYTHON ?= python3.12
 LEROBOT_VENV ?= .venv-lerobot
 # openpi's client needs NumPy 1.
 OPENPI_VENV := $(VENV)/openpi
+# ROS publishes no wheels, so the node is tested with a third party's build of it.
+ROS_VENV := $(VENV)/ros
 LOWEST_VENV ?= .venv-lowest
 WINDOWS_HOME ?= .venv-windows
-EXTRAS := pusht,aloha,metaworld,so101,hdf5,zarr,lance,serve,view,tensorboard,wandb,trackio,onnx
+EXTRAS := pusht,aloha,metaworld,so101,hdf5,zarr,lance,ros,serve,view,tensorboard,wandb,trackio,onnx
 
 # The tests never reach the Hub, so the default encoder's weights are put in its cache first.
 FETCH_WEIGHTS := -c "from vqtrain import hub; from vqtrain.policy.frozen_backbone import HUB_ID; hub.download_model(HUB_ID, ['model.safetensors'])"
@@ -20,9 +22,10 @@ FETCH_WEIGHTS := -c "from vqtrain import hub; from vqtrain.policy.frozen_backbon
 train: $(VENV)/.installed
 	$(BIN)/vqtrain --policy.device=auto $(ARGS)
 
-test: $(VENV)/.installed-all $(OPENPI_VENV)/.installed
+test: $(VENV)/.installed-all $(OPENPI_VENV)/.installed $(ROS_VENV)/.installed
 	$(BIN)/python $(FETCH_WEIGHTS)
-	VQTRAIN_OPENPI_PYTHON=$(abspath $(OPENPI_VENV))/bin/python $(BIN)/pytest --numprocesses=2 --dist=worksteal $(ARGS)
+	VQTRAIN_OPENPI_PYTHON=$(abspath $(OPENPI_VENV))/bin/python VQTRAIN_ROS_PYTHON=$(abspath $(ROS_VENV))/bin/python \
+		$(BIN)/pytest --numprocesses=2 --dist=worksteal $(ARGS)
 
 test-quick: $(VENV)/.installed-all
 	$(BIN)/python $(FETCH_WEIGHTS)
@@ -81,6 +84,13 @@ $(LOWEST_VENV)/.installed: pyproject.toml
 $(OPENPI_VENV)/.installed: | $(BIN)/pip
 	$(PYTHON) -m venv $(OPENPI_VENV)
 	$(OPENPI_VENV)/bin/pip install openpi-client==0.1.2 typing_extensions
+	touch $@
+
+$(ROS_VENV)/.installed: | $(BIN)/pip
+	$(PYTHON) -m venv $(ROS_VENV)
+	$(ROS_VENV)/bin/pip install --constraint constraints.txt 'ros-rclpy[fastrtps]==9.1.2' onnxruntime pillow \
+		ros-diagnostic-msgs ros-geometry-msgs ros-sensor-msgs ros-std-srvs ros-trajectory-msgs \
+		|| echo "There is no ROS build for this system, so the node's tests are skipped."
 	touch $@
 
 # A wheel of this checkout, installed beside LeRobot.

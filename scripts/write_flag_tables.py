@@ -24,9 +24,9 @@ def all_flags() -> str:
     train = grouped_flags("train")
     tables = {f"train and check: {group}": train.pop(group) for group in ("dataset", "policy")}
     tables["train and check: the run"] = [*train.pop("general"), *itertools.chain(*train.values())]
-    tables["eval, export, serve and view"] = grouped_flags("eval")["policy"] + [
+    tables["eval, export, serve, ros and view"] = grouped_flags("eval")["policy"] + [
         replace(flag, help=f"For `{command}`. {flag.help}")
-        for command in ("eval", "export", "serve", "view")
+        for command in ("eval", "export", "serve", "ros", "view")
         for flag in grouped_flags(command)["general"]
     ]
     sections = [f"## {title}\n\n{flag_table(flags)}" for title, flags in tables.items()]

@@ -59,7 +59,7 @@ def run_episode(policy: Policy, task: str, cause: str | None, seed: int, seconds
             if cause == "joint":
                 action[faulty] = arm.joints[faulty] + share * (action[faulty] - arm.joints[faulty]) + offset
             # Drawing every image would make the simulator itself a slow loop.
-            arm.is_watched = policy._runner.needs_images
+            arm.is_watched = policy.needs_images
             for _ in range(steps_per_action):
                 observation, _, is_over, _, _ = env.step(action)
             if is_over:

@@ -1,7 +1,7 @@
 """Whether a policy gains from training on its own successful episodes, in a simulated chore.
 
-It records RUN in the simulator, and marks the successes as demonstrations in a copy. It then fine-tunes on those and the
-run's own data. As a control, it fine-tunes for as many steps on the run's own data alone.
+It records RUN in the simulator, and marks the successes as demonstrations in a copy. It then fine-tunes on those
+and the run's own data. As a control, it fine-tunes for as many steps on the run's own data alone.
 """
 
 import argparse

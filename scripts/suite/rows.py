@@ -10,6 +10,7 @@ PLAIN_FRAMES = "--env.kwargs={effects: false}"
 ALOHA = ("--env.type=aloha", "--env.task=AlohaTransferCube-v0", PLAIN_FRAMES, "--env.seconds_after_success=2.6")
 STEADY_ALOHA = (*ALOHA, "--env.seconds_after_success=3.6")
 PUSHT = ("--env.type=pusht",)
+PRESS = ("--env.type=press",)
 ROOMS = ["home", "light", "bump", "clutter", "cloth", "tomorrow"]
 TOP_CAMERA = "--dataset.camera_keys=[observation.images.top]"
 POSITIONS = ("--dataset.camera_keys=[]", "--dataset.state_keys=[observation.state,objects]")
@@ -27,7 +28,7 @@ class Row:
 
     @property
     def has_rooms(self) -> bool:
-        return not self.data[0].startswith("pusht") and self.flags != POSITIONS
+        return not self.data[0].startswith(("pusht", "press")) and self.flags != POSITIONS
 
     @property
     def has_baseline(self) -> bool:
@@ -73,6 +74,10 @@ ARM_ROWS = {
     "aloha-hesitant": single(HESITANT_ALOHA, (*ALOHA, "--env.episode_length=1000"), *POSITIONS),
     **{chore: single(f"so101-{chore}", so101(chore)) for chore in CHORES},
     **{f"{chore}-position": single(f"so101-{chore}", so101(chore), *POSITIONS) for chore in CHORES},
+    "press": Row(["press"], {"": [PRESS], "with an offset of 1 N": [(*PRESS, "--env.kwargs={offset: 1}")]}),
+    "press-without-force": single(
+        "press", PRESS, "--dataset.state_keys=[observation.state,observation.environment_state]"
+    ),
     "pusht-keypoints": single("pusht_keypoints", PUSHT),
     "pusht-camera": single("pusht", PUSHT),
 }

@@ -56,6 +56,8 @@ class Suite:
         folder = self.options.folder / "data" / identity
         if not folder.exists():
             command = [sys.executable, str(stored.SUITE / "record.py"), task, str(folder), *arguments]
+            if name == "press":
+                command = [sys.executable, str(stored.SUITE / "record_press.py"), str(folder), *arguments]
             call(command, folder.with_suffix(".log"))
         return Data(folder, identity)
 

@@ -32,8 +32,8 @@ def libraries() -> list[str]:
 
 
 def recording_code() -> str:
-    scripts = [SUITE / "record.py", *SUITE.glob("*_script*.py")]
-    simulators = [*PACKAGE.glob("evaluation/arms/*.py"), PACKAGE / "video_writer.py"]
+    scripts = [*SUITE.glob("record*.py"), *SUITE.glob("*_script*.py")]
+    simulators = [*PACKAGE.glob("evaluation/arms/*.py"), PACKAGE / "evaluation/press.py", PACKAGE / "video_writer.py"]
     return digest(of_contents(scripts + simulators), libraries())
 
 

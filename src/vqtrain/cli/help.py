@@ -4,7 +4,7 @@ import json
 import textwrap
 from typing import Any
 
-from vqtrain.config.commands import EvalConfig, ExportConfig, ServeConfig, TrainConfig, ViewConfig
+from vqtrain.config.commands import EvalConfig, ExportConfig, RosConfig, ServeConfig, TrainConfig, ViewConfig
 from vqtrain.config.parsing import recipes
 from vqtrain.config.schema import Flag, flags_of
 
@@ -14,11 +14,12 @@ CONFIGS: dict[str, type] = {
     "eval": EvalConfig,
     "export": ExportConfig,
     "serve": ServeConfig,
+    "ros": RosConfig,
     "view": ViewConfig,
 }
 
 _USAGE = """\
-Train VQ-BeT robot policies from demonstrations: LeRobot datasets, HDF5, zarr or plain tables.
+Train VQ-BeT robot policies from demonstrations: LeRobot datasets, ROS bags, HDF5, zarr or plain tables.
 
   vqtrain                                     run the demo
   vqtrain [train] --dataset.root=DIR [flags]  train
@@ -26,6 +27,7 @@ Train VQ-BeT robot policies from demonstrations: LeRobot datasets, HDF5, zarr or
   vqtrain eval --policy.path=P --dataset.root=DIR | --env.type=NAME
   vqtrain export --policy.path=P --format=lerobot|onnx --output_dir=OUT
   vqtrain serve --policy.path=P [--host=127.0.0.1 --port=8000]
+  vqtrain ros --policy.path=P [--ros-args ...]
   vqtrain view PATH [--episode=N]             show a dataset or a robot's recording in Rerun
   vqtrain trials POLICY [POLICY...]           count successes on a robot
   vqtrain compare RUN RUN... [--csv=FILE]     the settings that differ, and the scores
@@ -51,6 +53,7 @@ _COMMON = {
     },
     "export": {"Export": f"policy.path format output_dir {_EXECUTION}"},
     "serve": {"Server": f"policy.path policy.device host port record policy.hold_still {_EXECUTION}"},
+    "ros": {"Node": f"policy.path policy.device record policy.hold_still {_EXECUTION}"},
     "view": {"View": "path episode policy.path save follow"},
 }
 _TRIALS = """\

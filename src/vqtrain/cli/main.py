@@ -12,7 +12,7 @@ import vqtrain
 from vqtrain import console
 from vqtrain.cli.help import help_text
 from vqtrain.config import layers
-from vqtrain.config.commands import DEMO, EvalConfig, ExportConfig, ServeConfig, TrainConfig, ViewConfig
+from vqtrain.config.commands import DEMO, EvalConfig, ExportConfig, RosConfig, ServeConfig, TrainConfig, ViewConfig
 from vqtrain.config.parsing import BARE, SettingsReader, split_flags
 from vqtrain.errors import UsageError, VQTrainError, did_you_mean, import_extra
 
@@ -137,6 +137,14 @@ def _serve(arguments: list[str]) -> None:
     run_server(config)
 
 
+def _ros(arguments: list[str]) -> None:
+    n_ours = [*arguments, "--ros-args"].index("--ros-args")
+    config = layers.load(RosConfig, *_split(arguments[:n_ours]))
+    from vqtrain.control.ros import run_ros
+
+    run_ros(config, arguments[n_ours:])
+
+
 _COMMANDS = {
     "train": _train,
     "check": _check,
@@ -146,6 +154,7 @@ _COMMANDS = {
     "trials": _trials,
     "view": _view,
     "serve": _serve,
+    "ros": _ros,
     "cache": _cache,
 }
 

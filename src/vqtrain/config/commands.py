@@ -12,6 +12,7 @@ from vqtrain.errors import UsageError
 
 DEMO = "demo"
 """The name of the built-in recipe, dataset and environment."""
+_RECORDS = "Save each episode in this folder, as a LeRobot dataset with plans and status."
 _DISCOVERS = "A module to import, which registers encoders, heads, loss terms or transforms. It is never saved."
 
 
@@ -28,7 +29,9 @@ class DatasetConfig(Group):
     episodes: list[int] | None = flag(None, "Use only these episodes.", at_least=0)
     exclude_episodes: list[int] = flag([], "Leave these episodes out.", at_least=0)
     camera_keys: list[str] | None = flag(None, "Cameras to use; [] for none. Unset: all but depth maps.")
-    state_keys: list[str] | None = flag(None, "State columns. Unset: observation.state and .environment_state.")
+    state_keys: list[str] | None = flag(
+        None, "State columns or topics. Unset: observation.state and .environment_state, and forces that help."
+    )
     action_keys: list[str] | None = flag(None, "Action columns. Unset: action.")
     eval_split: float | None = flag(
         None,
@@ -49,7 +52,12 @@ class DatasetConfig(Group):
     )
     tasks: list[str] | None = flag(None, "Use only the episodes of these tasks, given as sentences. Unset: all.")
     mend_wild_values: bool = flag(True, "Replace each outlier with the nearest normal value.")
-    fps: float | None = flag(None, "Timesteps per second, for data that declares no rate.", above=0, at_most=100_000)
+    trim_end: dict[str, float] | float = flag(
+        0.0, "Seconds to leave out at the end of every episode, or of some, as in '{3: 1.5, 7: 2}'.", at_least=0
+    )
+    fps: float | None = flag(
+        None, "Timesteps per second, for bags or data that declares no rate.", above=0, at_most=100_000
+    )
 
     @property
     def is_given(self) -> bool:
@@ -70,7 +78,8 @@ class DatasetConfig(Group):
 @dataclass
 class EnvConfig(Group):
     type: str | None = flag(
-        None, "Roll out in: pusht, aloha, metaworld, so101, demo, or a Gymnasium id (module:Id imports the module)."
+        None,
+        "Roll out in: pusht, aloha, metaworld, so101, press, demo, or a Gymnasium id (module:Id imports the module).",
     )
     episode_length: int | None = flag(None, "Maximum steps per episode. Unset: the environment's.", at_least=1)
     features_map: dict[str, str] = flag({}, "Maps the environment's observation names to the policy's features.")
@@ -92,6 +101,8 @@ class RolloutConfig(Group):
     planning_delay: int = flag(
         0, "Control steps that each plan takes, while the robot follows the previous one.", at_least=0
     )
+    camera_delay: float = flag(0.0, "Seconds by which the policy's images are late.", at_least=0, at_most=5)
+    command_delay: float = flag(0.0, "Seconds by which its actions reach the robot late.", at_least=0, at_most=5)
 
 
 @dataclass
@@ -268,7 +279,7 @@ class ServeConfig(Group):
 
     host: str = flag("127.0.0.1", "The address to listen on. Any but loopback needs a key in VQTRAIN_API_KEY.")
     port: int = flag(8000, "The port; 0 takes a free one.", at_least=0, at_most=65535)
-    record: Path | None = flag(None, "Save each episode in this folder, as a LeRobot dataset with plans and status.")
+    record: Path | None = flag(None, _RECORDS)
     discover_packages_path: str | None = flag(None, _DISCOVERS)
 
 
@@ -282,4 +293,12 @@ class ViewConfig(Group):
     save: Path | None = flag(None, "Write this .rrd file instead of opening a window.")
     follow: bool = flag(False, "Show a recording's running episodes as they happen, until Ctrl+C.")
     rename_map: dict[str, str] = flag({}, "Maps the dataset's feature names to the policy's.")
+    discover_packages_path: str | None = flag(None, _DISCOVERS)
+
+
+@dataclass
+class RosConfig(Group):
+    policy: SavedPolicyConfig = field(default_factory=SavedPolicyConfig)
+
+    record: Path | None = flag(None, _RECORDS)
     discover_packages_path: str | None = flag(None, _DISCOVERS)

@@ -131,6 +131,20 @@ class Demonstrated:
 
 
 @dataclass(frozen=True)
+class Topic:
+    """`runtime/spec.py` describes the fields."""
+
+    topic: str
+    type: str
+    field: str
+    names: list[str]
+    rate: float
+    age: float | None = None
+    frame: str = ""
+    lead: float = 0.0
+
+
+@dataclass(frozen=True)
 class Features:
     states: list[Vector]
     cameras: list[Camera]
@@ -155,6 +169,8 @@ class Features:
     grippers: list[int] = field(default_factory=list)
     # By action column, the state column of each joint in a waypoint.
     waypoint_joints: dict[int, int] = field(default_factory=dict)
+    # For a policy that was trained on ROS bags, the source of each input and action.
+    topics: dict[str, Topic] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not self.space.joints:  # Without the data, only the anchors are known.

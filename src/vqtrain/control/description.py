@@ -67,6 +67,7 @@ def describe(model: VQBeT) -> Spec:
             "summed": features.summed_actions,
             "n_blended": n_blended if config.blend_chunks else 0,
         },
+        "topics": to_plain(features.topics),
         "demonstrated": to_plain(shown) if shown else None,
         "longest_stall": float(model.status_table.longest_stall) if model.status_table else None,
         "end_error": end_error,

@@ -17,6 +17,7 @@ from vqtrain.data.action_space.space import find_representation, find_space
 from vqtrain.data.conforming import check_terms, conform
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.findings import Findings, name_episodes
+from vqtrain.data.forces import with_forces_zeroed
 from vqtrain.data.frames.decoding import count_cores
 from vqtrain.data.frames.depth import depth_range
 from vqtrain.data.frames.frame_file import FrameFile
@@ -88,7 +89,7 @@ def survey_dataset(request: Request, findings: Findings) -> Dataset:
     known = set[int]()
     sentences = set[str]()
     try:
-        for recording, numbers, seen in read_each(config, request.handed, request.threads, findings):
+        for recording, numbers, seen in read_each(config, request.handed, request.threads, findings, request.required):
             if recording:
                 recordings.append(recording)
             known |= numbers
@@ -152,7 +153,8 @@ def _interpreted(dataset: Dataset, request: Request, findings: Findings) -> Data
         dataset = with_jumps_marked(dataset)
     if policy:
         check_terms(dataset, policy)
-    return dataclasses.replace(dataset, space=find_space(dataset, request.policy, policy, findings))
+    dataset = dataclasses.replace(dataset, space=find_space(dataset, request.policy, policy, findings))
+    return with_forces_zeroed(dataset, policy)
 
 
 def _needs(request: Request) -> str:
@@ -294,6 +296,8 @@ def _joined(
         is_first=is_first,
         findings=findings,
         frames=FrameStore([], [], spans),
+        topics={rename.get(key, key): topic for key, topic in first.topics.items()},
+        keys_with_forces=first.keys_with_forces,
         own_held_out=[episode for recording in recordings for episode in recording.held_out if episode in spans],
     )
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from xxhash import xxh32_hexdigest
 
-from vqtrain.config.features import Camera, Vector
+from vqtrain.config.features import Camera, Topic, Vector
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.findings import Findings
 from vqtrain.data.frames.store import FrameStore
@@ -60,6 +60,8 @@ class Dataset:
     own_held_out: list[int] = field(default_factory=list)  # the dataset's own validation episodes
     space: ActionSpace = field(default_factory=ActionSpace)  # `state` and `actions` are encoded by it
     goal_keys: list[str] = field(default_factory=list)  # those of the states and cameras that are goals
+    topics: dict[str, Topic] = field(default_factory=dict)  # by key, for ROS bags
+    keys_with_forces: list[str] = field(default_factory=list)  # see `Recording`
     # For a dataset that was cut from another: that dataset, and each timestep's index in it.
     cut_from: tuple["Dataset", NDArray[np.int64]] | None = None
 

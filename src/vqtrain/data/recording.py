@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from vqtrain.config.features import Vector
+from vqtrain.config.features import Topic, Vector
 from vqtrain.data.frames.frame_file import FrameFile
 
 Columns = dict[str, NDArray[np.float32]]
@@ -47,3 +47,6 @@ class Recording:
     sentences: dict[int, list[str]]  # each timestep's task; empty text where the dataset does not say
     held_out: list[int] = field(default_factory=list)  # the dataset's own validation episodes
     marks: dict[int, Marks] = field(default_factory=dict)
+    topics: dict[str, Topic] = field(default_factory=dict)  # by key, for ROS bags
+    # The `state_keys` that would add the force and touch columns which are not used. Empty if there are none.
+    keys_with_forces: list[str] = field(default_factory=list)

@@ -7,7 +7,9 @@ from numpy.typing import NDArray
 
 from vqtrain.data.dataset import Dataset
 from vqtrain.data.findings import Findings
+from vqtrain.data.forces import force_columns
 from vqtrain.runtime.column_stats import ColumnStats
+from vqtrain.runtime.units import is_force
 
 # An outlier is this many band widths outside the band from its column's 1st to its 99th percentile.
 _OUTLIER_BEYOND = 3
@@ -15,6 +17,8 @@ _OUTLIERS_NAMED = 3
 # This far out, a value is never real: it is a sensor's code for no reading.
 _ABSURD_BEYOND = 100
 _LONGEST_GLITCH = 2
+# A short peak of a force is a contact, unless it is this large: the largest signed 16-bit number, or more.
+_IMPOSSIBLE_FORCE = 2**15 - 1
 # With fewer values than this, a column is a switch or a key, for which 0 is a command.
 _FEWEST_TARGETS = 10
 
@@ -30,9 +34,10 @@ def with_values_checked(dataset: Dataset, replaces: bool, findings: Findings) ->
         names = [(vector, name) for vector in vectors for name in vector.names]
         for (vector, name), column in zip(names, table.T, strict=True):
             label = f"{vector.key}'s {name}" if vector.is_named else name
-            _check_outliers(
-                dataset, label, column, _outlier_timesteps(column, table is dataset.actions, jumps), replaces, findings
-            )
+            outliers = _outlier_timesteps(column, table is dataset.actions, jumps)
+            if table is dataset.state and is_force(vector.key, name):
+                outliers = outliers[np.abs(column[outliers]) >= _IMPOSSIBLE_FORCE]
+            _check_outliers(dataset, label, column, outliers, replaces, findings)
         flags = ColumnStats(table).is_constant
         if constant := [name for (_, name), flag in zip(names, flags, strict=True) if flag]:
             findings.warn(f"{effect}: {', '.join(constant)}.")
@@ -156,6 +161,7 @@ def with_uncommanded_filled(dataset: Dataset, findings: Findings) -> Dataset:
 def with_jumps_marked(dataset: Dataset) -> Dataset:
     """Begin a stretch wherever several joints jump at once: the recorder paused, and no clock shows it."""
     joints = dataset.state[:, : dataset.state_vectors[0].width] if dataset.state_vectors else dataset.state
+    joints = joints[:, np.logical_not(force_columns(dataset))[: joints.shape[1]]]  # A contact makes a force jump.
     steps = _steps(joints, dataset)
     neighbours = np.maximum(np.roll(steps, 1, axis=0), np.roll(steps, -1, axis=0))
     least = np.maximum(8 * np.quantile(steps, 0.95, axis=0), 0.1 * np.ptp(joints, axis=0))

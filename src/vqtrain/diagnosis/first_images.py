@@ -24,6 +24,8 @@ _LARGEST_OBJECT = 0.04
 _MOST_COLOURS = 4000
 # A colour belongs to the task's objects if they show it in this share of the demonstrations.
 _USUAL_SHARE = 0.5
+# Something new is one of those objects if this share of its pixels has their colours.
+_OBJECT_SHARE = 0.8
 _KEEP_THE_SCENE = "Restore the scene, or record some episodes in the new one and fine-tune."
 
 
@@ -74,7 +76,7 @@ class FirstImages:
         if area > _LARGEST_OBJECT:
             return Cause("scene", f"{area:.0%} of what {key} sees is unlike any demonstration. {_KEEP_THE_SCENE}")
         if area > self._most_area:
-            if self._belong_to_objects(relit(image, self._usual)[:, is_unseen].T).float().mean() > 0.5:
+            if self._belong_to_objects(relit(image, self._usual)[:, is_unseen].T).float().mean() > _OBJECT_SHARE:
                 text = f"No demonstration starts like this: {key} sees an object in a new place."
                 return Cause("start", f"{text} Put it where it was in them, or record episodes with it there.")
             return Cause("scene", f"{key} sees something that is in no demonstration. {_KEEP_THE_SCENE}")

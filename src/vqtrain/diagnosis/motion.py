@@ -6,15 +6,16 @@ from numpy.typing import NDArray
 from vqtrain.config.features import Features
 from vqtrain.data.dataset import Dataset
 from vqtrain.diagnosis.attempt import Attempt, Cause
+from vqtrain.runtime.column_stats import with_floor
 
 _SLOWEST_SHARE = 0.8
 # Longer gaps between two control steps are pauses, as when a person takes over.
 _PAUSE_SECONDS = 2.0
 # A joint's error is averaged over this time.
 _WINDOW_SECONDS = 1.0
-# It may be this many times the demonstrations' largest, plus this share of the joint's range.
+# It may be this many times the demonstrations' largest, plus this share of the joint's range: a policy is jerkier.
 _MARGIN = 1.5
-_FLOOR = 0.004
+_FLOOR = 0.04
 
 
 def slow_loop(attempt: Attempt, fps: float) -> Cause | None:
@@ -37,11 +38,12 @@ class JointFollowing:
         self._window = max(1, round(_WINDOW_SECONDS * dataset.fps))
         spans = [span for episode in dataset.episodes for span in dataset.stretches(episode)]
         self._bounds = {}
-        for action, column in features.space.drives.items():
+        drives = features.space.drives
+        ranges = with_floor(np.ptp(dataset.state[:, list(drives.values())], axis=0)) if drives else np.zeros(0)
+        for action, floor in zip(drives, _FLOOR * ranges, strict=True):
             errors = np.concatenate(
                 [self._errors(action, dataset.actions[span], dataset.state[span]) for span in spans]
             )
-            floor = _FLOOR * np.ptp(dataset.state[:, column])
             # The two sides differ: an object keeps a gripper from closing, but never from opening.
             self._bounds[action] = _MARGIN * errors.min(initial=0) - floor, _MARGIN * errors.max(initial=0) + floor
 
@@ -54,8 +56,11 @@ class JointFollowing:
         poses = space.short_way(space.pose(state, actions), actions)[:, action]
         readings = joint.target_readings(poses, state[:, space.drives[action]])
         errors = joint.tracking_errors(actions[:, action], readings).astype(np.float64)
+        asked = errors + np.diff(readings)
         if joint.kind == "position":
             errors -= (1 / joint.gain - 1) * np.diff(readings)
+        # A joint that gets further than expected, as in a slow loop, is following.
+        errors = errors.clip(np.minimum(0, asked), np.maximum(0, asked))
         return np.convolve(errors, np.full(self._window, 1 / self._window), "valid")
 
     def first_fault(self, attempt: Attempt) -> Cause | None:

@@ -47,7 +47,7 @@ def run_evaluation(config: EvalConfig) -> dict[str, Any]:
     folder = find_policy(config.policy.required_path)
     model = load_model(folder, **config.policy.changes).to(device)
     split = _recordings(config, model, folder) if config.dataset.is_given else None
-    environment = Environment(config.env, model.features, config.eval.task, split) if config.env.type else None
+    environment = Environment(config.env, model.features, config.eval, split) if config.env.type else None
     if environment:
         environment.preflight(model, config.policy.force)
     output = config.output_dir or dated_folder("eval")

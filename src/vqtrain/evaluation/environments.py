@@ -9,16 +9,19 @@ import gymnasium
 import numpy as np
 
 from vqtrain import console, shell
-from vqtrain.config.commands import DEMO, EnvConfig
+from vqtrain.config.commands import DEMO, EnvConfig, RolloutConfig
 from vqtrain.config.features import Features
 from vqtrain.control.description import describe
 from vqtrain.data.dataset import Split
 from vqtrain.demo.task import ENV_ID as DEMO_ENV_ID
 from vqtrain.errors import UsageError, first_line, import_extra
 from vqtrain.evaluation import arms
+from vqtrain.evaluation.delays import CommandDelay
+from vqtrain.evaluation.press import PRESS_ID
 from vqtrain.policy.model import VQBeT
 from vqtrain.runtime.inputs import GOAL, TASK, BadInput, Refusal, read_observation
 from vqtrain.runtime.sentences import TaskBook, TaskNumbers, nearest_known
+from vqtrain.runtime.spec import ASSUMED_FPS
 
 _VIDEO_SIDE = 256
 
@@ -32,11 +35,16 @@ def _flatten(observation: Any, name: str = "") -> dict[str, Any]:
 
 
 class Environment:
-    """`task` is the sentence for the policy, and `split` supplies its goals, unless the environment observes them."""
+    """`rollout` has the policy's sentence, and `split` supplies its goals, unless the environment observes them."""
 
     def __init__(
-        self, config: EnvConfig, features: Features, task: str | None = None, split: Split | None = None
+        self, config: EnvConfig, features: Features, rollout: RolloutConfig | None = None, split: Split | None = None
     ) -> None:
+        rollout = rollout or RolloutConfig()
+        task = rollout.task
+        fps = features.fps or ASSUMED_FPS
+        self.camera_delay = round(rollout.camera_delay * fps)  # in control steps
+        self._command_delay = round(rollout.command_delay * fps)
         self.config = config
         self.features = features
         self.task = task
@@ -49,6 +57,8 @@ class Environment:
         self._cameras = {arms.MAIN_CAMERA: features.cameras[0]} if len(features.cameras) == 1 else {}
         if config.type == DEMO:
             self.id = DEMO_ENV_ID
+        elif config.type == "press":
+            self.id = PRESS_ID
         elif config.type == "pusht":
             self.id = "gym_pusht/PushT-v0"
             self.kwargs = _pusht_arguments(features) | self.kwargs
@@ -77,8 +87,9 @@ class Environment:
                 return self.make()
             raise UsageError(
                 f"Cannot make the environment {self.id}: {first_line(error)}. --env.type takes pusht, aloha, "
-                "metaworld, so101, demo, a Gymnasium id, or module:Id; --env.kwargs holds its arguments."
+                "metaworld, so101, press, demo, a Gymnasium id, or module:Id; --env.kwargs holds its arguments."
             ) from error
+        env = CommandDelay(env, self._command_delay) if self._command_delay else env
         return env if self._target is None else _WithTarget(env, self._target)
 
     def _feature_for(self, name: str, n_names: int) -> str:

@@ -57,7 +57,9 @@ def find_training_data(
     candidates = [(own, saved.rename_map)] if own.root or own.is_demo or (own.repo_id and may_download) else []
     if named:
         config = named.request.dataset
-        config = replace(config, episodes=own.episodes, exclude_episodes=own.exclude_episodes, tasks=own.tasks)
+        config = replace(
+            config, episodes=own.episodes, exclude_episodes=own.exclude_episodes, tasks=own.tasks, trim_end=own.trim_end
+        )
         candidates.insert(0, (config, named.request.rename_map))
     for config, rename_map in candidates:
         try:

@@ -19,6 +19,7 @@ from vqtrain.control.network import TorchNetwork
 from vqtrain.control.policy import our_errors
 from vqtrain.evaluation import status_scores
 from vqtrain.evaluation.chance import wilson_interval
+from vqtrain.evaluation.delays import CameraDelay
 from vqtrain.evaluation.environments import Environment
 from vqtrain.files import json_bytes, replace_file
 from vqtrain.policy.model import VQBeT
@@ -67,7 +68,8 @@ class _Episode:
         self.env = env
         self.rollout = Rollout(seed)
         self.is_over = False
-        self.observation = environment.observe(env.reset(seed=seed)[0], seed)
+        self._delayed = CameraDelay([camera.key for camera in environment.features.cameras], environment.camera_delay)
+        self.observation = self._delayed(environment.observe(env.reset(seed=seed)[0], seed))
         self._n_steps = 0
         self._n_after = 0  # control steps left to run after a success
         self.video = VideoWriter(fps) if fps and env.render_mode == "rgb_array" else None
@@ -94,7 +96,7 @@ class _Episode:
         space: Any = self.env.action_space
         bounded = action.reshape(space.shape).clip(space.low, space.high).astype(space.dtype)
         observation, reward, terminated, truncated, info = self.env.step(bounded)
-        self.observation = self.environment.observe(observation, self.rollout.seed)
+        self.observation = self._delayed(self.environment.observe(observation, self.rollout.seed))
         rollout = self.rollout
         if self._n_after:
             self._n_after -= 1
@@ -152,8 +154,9 @@ def roll_out(
                 stacked[TASK] = [seen[TASK] for seen in batch]
                 with our_errors():
                     actions = runner.act(read_observation(stacked, spec))
+                is_watched = runner.steps_to_prediction < spec["n_frames"] + environment.camera_delay
                 for slot, episode in running.items():
-                    episode.step(actions[slot], runner.statuses[slot], is_watched=runner.needs_images)
+                    episode.step(actions[slot], runner.statuses[slot], is_watched)
         episodes += [episode.rollout for episode in by_slot.values()]
         show(len(episodes))
     if runner.n_waits:

@@ -68,7 +68,9 @@ def judge(scores: Scores, start: Scores | None = None) -> Verdict:
     elif "joints" in scores:
         skill = [*_imitation(scores), *_replay(scores)]
     else:
-        skill = [Reason("Nothing was scored on held-out episodes.", "Run `vqtrain eval` on episodes that it never saw.")]
+        skill = [
+            Reason("Nothing was scored on held-out episodes.", "Run `vqtrain eval` on episodes that it never saw.")
+        ]
     found = [*_harm(scores, start or {}), *skill, *_inputs(scores)]
     reasons = sorted(found, key=lambda reason: not reason.is_serious)[:_MOST_REASONS]
     if not reasons:

@@ -11,8 +11,14 @@ from vqtrain.config.features import Features
 
 # Columns whose standard deviations differ by more than this factor are assumed to be in different units.
 _SAME_UNIT_RATIO = 25
-# Multiplies --policy.state_noise for objects, so that the noise hides that scatter.
-OBJECT_NOISE_FACTOR = 2.0
+# These multiply --policy.state_noise for objects. Key taps are coarse, so more noise costs them no precision.
+_NOISE_FACTOR = 0.5
+_NOISE_FACTOR_FOR_TAPS = 2.0
+
+
+def object_noise_factor(features: Features) -> float:
+    """The noise hides that scatter."""
+    return _NOISE_FACTOR_FOR_TAPS if features.summed_actions else _NOISE_FACTOR
 
 
 def object_scale_factors(features: Features, state: NDArray[np.float32]) -> NDArray[np.float64]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from vqtrain.config.features import Features
 from vqtrain.learning import settings
 from vqtrain.learning.batch import Batch
-from vqtrain.learning.objects import OBJECT_NOISE_FACTOR, object_scale_factors
+from vqtrain.learning.objects import object_noise_factor, object_scale_factors
 from vqtrain.learning.setup import Setup
 from vqtrain.learning.transforms import Generators, Timesteps, Transform, register_transform
 
@@ -33,7 +33,7 @@ class StatePerturbation(Transform):
         deviations = state.std(axis=0, dtype="f8") * object_scale_factors(setup.features, state)
         is_goal = np.arange(len(deviations)) >= self.dataset.present_state.shape[1]
         is_object = np.logical_not(setup.features.is_robot_state) & bool(setup.features.grippers)
-        noise = self.policy.state_noise * np.where(is_object, OBJECT_NOISE_FACTOR, 1)
+        noise = self.policy.state_noise * np.where(is_object, object_noise_factor(setup.features), 1)
         noise_shares = np.maximum(noise, self.policy.goal_noise * is_goal)
         self.noise_scale = (noise_shares * deviations).astype(np.float32)
         perturbation_scale = self.policy.state_push * deviations * setup.features.is_robot_state

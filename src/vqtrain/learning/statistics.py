@@ -8,9 +8,9 @@ from torch import Tensor
 from vqtrain.config.features import Vector
 from vqtrain.config.policy import PolicyConfig
 from vqtrain.data.dataset import Dataset, Split, Windows
+from vqtrain.data.forces import force_columns
 from vqtrain.learning.objects import object_scale_factors
 from vqtrain.policy.model import VQBeT
-from vqtrain.runtime.units import is_force
 
 _MAX_VALUES = 2_000_000
 _N_SCENE_IMAGES = 151
@@ -73,7 +73,7 @@ def _idle_spreads(dataset: Dataset, vectors: list[Vector], table: NDArray[np.flo
 
 def _noise_spreads(dataset: Dataset) -> dict[int, float]:
     """Larger spreads for forces that show only noise. Otherwise a drift of the sensor's zero would be a huge input."""
-    forces = [is_force(vector.key, name) for vector in dataset.state_vectors for name in vector.names]
+    forces = force_columns(dataset)
     steps = np.abs(np.diff(dataset.state, axis=0)[~dataset.is_first[1:]]).sum(axis=0) / len(dataset.state)
     spans = np.ptp(dataset.state, axis=0)
     return {

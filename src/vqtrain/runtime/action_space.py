@@ -109,17 +109,37 @@ def joint_from_json(fields: dict[str, Any]) -> Joint:
 
 
 @dataclass(frozen=True)
+class ForceSensor:
+    """State columns whose zero drifts. It is measured again at the start of each episode."""
+
+    columns: list[int]
+    usual_start: list[float]
+    largest_drift: float  # A first reading that is further from the usual one shows a contact, and is not a zero.
+
+
+@dataclass(frozen=True)
 class ActionSpace:
     joints: list[Joint] = field(default_factory=list)
     rotations: list[Rotation] = field(default_factory=list)
     state_rotations: list[Rotation] = field(default_factory=list)
+    force_sensors: list[ForceSensor] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "ActionSpace":
         rotations = [Rotation(**fields) for fields in content["rotations"]]
         state_rotations = [Rotation(**fields) for fields in content["state_rotations"]]
         joints = list(map(joint_from_json, content["joints"]))
-        return cls(joints, rotations, state_rotations)
+        return cls(
+            joints, rotations, state_rotations, [ForceSensor(**fields) for fields in content.get("force_sensors", [])]
+        )
+
+    def force_offsets(self, first_state: Values) -> Values:
+        """What to subtract from every state (..., S) of an episode that began with `first_state`."""
+        offsets = np.zeros_like(first_state)
+        for sensor in self.force_sensors:
+            drift = first_state[..., sensor.columns] - sensor.usual_start
+            offsets[..., sensor.columns] = drift * (np.abs(drift).max(axis=-1, keepdims=True) <= sensor.largest_drift)
+        return offsets
 
     @functools.cached_property
     def drives(self) -> dict[int, int]:

@@ -42,6 +42,16 @@ class Controller:
         """The status of each robot in a batch."""
         return self._runner.statuses
 
+    @property
+    def needs_images(self) -> bool:
+        """Whether the next `select_action` is due to plan. Otherwise the last images may be given again."""
+        return self._runner.needs_images
+
+    def hold(self, last_action: Actions) -> Actions:
+        """The action that stops the robot. The next `select_action` plans anew."""
+        self._runner.drop_queue()
+        return self._runner.guards.holding(last_action)
+
     def reset(self, seed: int | None = None) -> None:
         """Start an episode. A seed makes the actions reproducible; element i of a batch uses `seed + i`."""
         self._runner.reset(seed)

@@ -1,6 +1,7 @@
 """Validates a robot's raw observation and converts it to arrays."""
 
 from collections.abc import Mapping, Sequence
+from time import time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,10 @@ from .spec import CameraSpec, Spec
 # Grey, RGB and RGBA.
 CHANNEL_COUNTS = (1, 3, 4)
 TASK = "task"
+# When the robot's state was read, in `time.time()` seconds. It is optional.
+CAPTURED_AT = "captured_at"
+_CLOCK_TOLERANCE = 0.1
+_OLDEST_SECONDS = 10
 # This prefix before the key of a state or a camera names its value at the goal.
 GOAL = "goal."
 
@@ -30,6 +35,7 @@ class Inputs(NamedTuple):
     images: list[NDArray[np.uint8]]  # per camera, (B, H, W, 3), not yet resized
     is_batch: bool
     sentences: list[str]  # B of them; empty text where no task is given
+    age: float = 0  # in seconds
 
 
 def read_observation(raw: Mapping[str, Any], spec: Spec) -> Inputs:
@@ -48,7 +54,20 @@ def read_observation(raw: Mapping[str, Any], spec: Spec) -> Inputs:
     n = leading[0][0] if leading[0] else 1
     state = np.hstack([np.zeros((n, 0), np.float32), *(state.reshape(n, -1) for state in states)])
     sentences = _sentences(raw.get(TASK) if spec["tasks"] else None, n)
-    return Inputs(state, [stack.reshape(n, *stack.shape[-3:]) for stack in images], bool(leading[0]), sentences)
+    stacks = [stack.reshape(n, *stack.shape[-3:]) for stack in images]
+    return Inputs(state, stacks, bool(leading[0]), sentences, _age(raw.get(CAPTURED_AT)))
+
+
+def _age(captured_at: Any) -> float:
+    if captured_at is None:
+        return 0
+    age = time() - float(_numbers(captured_at, CAPTURED_AT).max())
+    if not -_CLOCK_TOLERANCE < age < _OLDEST_SECONDS:
+        raise BadInput(
+            f"{CAPTURED_AT} makes the observation {age:.3g} s old. Give it as time.time() does, in double precision, "
+            "on a clock that agrees with the policy's computer."
+        )
+    return max(0, age)
 
 
 def _sentences(value: Any, n: int) -> list[str]:

@@ -117,10 +117,13 @@ class Runner:
         return [tracker.status for tracker in self._trackers]
 
     @property
+    def steps_to_prediction(self) -> int:
+        return int(min(self._asked_at + self._interval - self._step, self._queue.shape[1]))
+
+    @property
     def needs_images(self) -> bool:
         """Whether a prediction will use the images of the next control step."""
-        steps_to_prediction = min(self._asked_at + self._interval - self._step, self._queue.shape[1])
-        return bool(steps_to_prediction < self.spec["n_frames"])
+        return self.steps_to_prediction < self.spec["n_frames"]
 
     def act(self, inputs: Inputs) -> Actions:
         """The actions (B, A) for this control step."""
@@ -303,18 +306,23 @@ class Runner:
         return [later._replace(state=later.state - back * step) for back in backs]
 
     def _admitted(self, recent_inputs: Sequence[Inputs]) -> list[Inputs]:
-        """The inputs, checked and with their states encoded."""
+        """The inputs, checked, and with their states encoded and their force sensors zeroed."""
         recent_inputs = [inputs._replace(state=self.space.encode_state(inputs.state)) for inputs in recent_inputs]
         size = len(recent_inputs[-1].state)
         self.tasks.numbers(recent_inputs[-1].sentences)
+        if self._generators and any(len(inputs.state) != len(self._generators) for inputs in recent_inputs):
+            raise BadInput(f"The batch went from {len(self._generators)} to {size}. Call reset() in between.")
+        if any(len(inputs.state) != size for inputs in recent_inputs):
+            raise BadInput("The observations have batches of different sizes. Give each for the same robots.")
+        if not self._generators:
+            self._force_offsets = self.space.force_offsets(recent_inputs[0].state)
+        recent_inputs = [inputs._replace(state=inputs.state - self._force_offsets) for inputs in recent_inputs]
         if not self._generators:
             self.monitor.admit(recent_inputs[-1])
             self._generators = [
                 np.random.default_rng(None if self._seed is None else self._seed + n) for n in range(size)
             ]
             self._for_robots(size)
-        if any(len(inputs.state) != len(self._generators) for inputs in recent_inputs):
-            raise BadInput(f"The batch went from {len(self._generators)} to {size}. Call reset() in between.")
         return recent_inputs
 
     def _remember(self, inputs: Inputs, with_images: bool) -> None:
@@ -335,6 +343,7 @@ class Runner:
         images = list(self._images)
         tasks = self._task_numbers
         history = self._extend_histories(inputs, n_passed)
+        n_late = round(inputs.age * (self.spec["fps"] or ASSUMED_FPS))
 
         def predict() -> Prediction:
             prediction = self.network.predict(states, [encoded() for encoded in images], tasks, history, noise)
@@ -342,13 +351,25 @@ class Runner:
                 raise FloatingPointError(
                     "The policy computed a non-finite action. Its weights are damaged: use another checkpoint."
                 )
-            return prediction
+            return self._without_the_past(prediction, n_late)
 
         if self._worker:
             return self._worker.submit(predict)
         finished: Future[Prediction] = Future()
         finished.set_result(predict())
         return finished
+
+    def _without_the_past(self, prediction: Prediction, n_late: int) -> Prediction:
+        """Skips the actions whose time passed while the observation was on its way. The chunk keeps its length."""
+        chunk = prediction.chunk
+        if not (n_skipped := min(n_late, chunk.shape[1] - self._interval)):
+            return prediction
+        rest = self.guards.holding(chunk[:, -1:]).repeat(n_skipped, axis=1)
+        offsets = prediction.offsets
+        return prediction._replace(
+            chunk=np.concatenate([chunk[:, n_skipped:], rest], axis=1),
+            offsets=None if offsets is None else np.concatenate([offsets[:, n_skipped:], 0 * rest], axis=1),
+        )
 
     def _extend_histories(self, inputs: Inputs, n_passed: int) -> States:
         """The histories (B, H, S) up to `inputs`. A history does not advance while its robot is held or finished."""

@@ -60,6 +60,19 @@ class Shown(TypedDict):
     final_grips: list[list[float]]  # for each gripper: its column, and its lowest and highest command at the end
 
 
+class Topic(TypedDict):
+    """The source of one input or action, for a policy that was trained on ROS bags."""
+
+    topic: str
+    type: str
+    field: str
+    names: list[str]  # its joints, or paths in the message. Empty for a camera
+    rate: float
+    age: float | None  # the usual seconds from a message's stamp to its arrival. None if the stamps are unusable
+    frame: str
+    lead: float  # of a trajectory with one point: its usual time from the start
+
+
 class Shape(TypedDict):
     shape: list[int]
 
@@ -82,6 +95,7 @@ class Spec(TypedDict):
     output: Output
     space: dict[str, Any]  # an `ActionSpace`
     limits: Limits
+    topics: dict[str, Topic]  # by key, with the actions in their order
     demonstrated: Shown | None
     # The most timesteps that a demonstration went without progress. None for a policy without a status.
     longest_stall: float | None

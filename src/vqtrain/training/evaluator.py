@@ -39,7 +39,7 @@ class Evaluator:
         config = plan.config
         self.environment = None
         if plan.rolls_out_at(config.steps):
-            self.environment = Environment(config.env, plan.features, config.eval.task, plan.split)
+            self.environment = Environment(config.env, plan.features, config.eval, plan.split)
             self.environment.preflight(model)
 
     @functools.cached_property

@@ -22,7 +22,7 @@ from vqtrain.policy_io.lookup import find_policy
 
 # These describe how the person drives the robot, so they hold for new recordings too.
 _FOR_ANY_DATA = ("skip_leading_pauses", "skip_waits", "start_repeats", "mend_wild_values")
-_FOR_THE_SAME_DATA = ("fps", "keep_all_rows", "eval_split", "eval_episodes", "revision")
+_FOR_THE_SAME_DATA = ("fps", "trim_end", "keep_all_rows", "eval_split", "eval_episodes", "revision")
 _UNREADABLE = ""
 
 
@@ -70,7 +70,7 @@ def _digests(request: Request) -> tuple[dict[int, str], list[int]]:
         config.camera_keys = []
     digests: dict[int, str] = {}
     ends = []
-    for recording, numbers, _ in read_each(config, request.handed, request.threads, Findings()):
+    for recording, numbers, _ in read_each(config, request.handed, request.threads, Findings(), request.required):
         digests |= dict.fromkeys(numbers, _UNREADABLE)
         if recording:
             for number, columns in recording.episodes.items():

@@ -162,6 +162,7 @@ def resolve(
         new_episodes=sorted(set(digests) - known),
         held_out=held_out,
         left_out=left_out,
+        topics=dataset.topics or (required.topics if required else {}),
     )
     features = _with_action_roles(features, required, config.policy, split)
     if donor and not tokenizer_fits(donor, config.policy, features, split):

@@ -24,6 +24,7 @@ from vqtrain.export import upload
 from vqtrain.learning.batches import Batches
 from vqtrain.learning.defaults import with_schedule
 from vqtrain.learning.feature_cache.features import needs_few_images
+from vqtrain.learning.force_need import LEAST_GAIN, gain_from_forces
 from vqtrain.learning.method import add_loss_terms
 from vqtrain.learning.statistics import fit_statistics
 from vqtrain.policy.encoders import encoder_named
@@ -99,7 +100,10 @@ def data_request(config: TrainConfig, start: Start, handed: object) -> Request:
 
 
 def survey(config: TrainConfig, start: Start, handed: object, findings: Findings) -> tuple[Request, Dataset]:
-    """Reads the data without its images. If it has only corrections, adds the policy's demonstrations to `config`."""
+    """Reads the data without its images. If it has only corrections, adds the policy's demonstrations to `config`.
+
+    It also adds the force and touch columns that help.
+    """
     if start.policy and not start.snapshot:
         config.dataset = with_episodes_left_out(config, data_request(config, start, handed))
     if start.donor and config.policy.strict:
@@ -108,11 +112,38 @@ def survey(config: TrainConfig, start: Start, handed: object, findings: Findings
         config.dataset = with_episodes_left_out(config, as_fine_tune)
         config.dataset = with_required_keys(dataclasses.replace(as_fine_tune, dataset=config.dataset))
     dataset = survey_dataset(request := data_request(config, start, handed), findings)
+    if (
+        dataset.keys_with_forces
+        and dataset.state_vectors
+        and config.dataset.state_keys is None
+        and not request.required
+    ):
+        helps, reason = _forces_help(request, dataset)
+        if helps:
+            config.dataset.state_keys = dataset.keys_with_forces
+            findings.notes.clear()  # They describe the choice of columns that is now replaced.
+            findings.problems.clear()
+            dataset = survey_dataset(request := data_request(config, start, handed), findings)
+        findings.note(reason)
     if config.policy.path and not any(map(dataset.is_whole, dataset.episodes)):
         config.dataset.root = roots_with_demonstrations(config, handed)
         findings.note(f"The data has only corrections, so the policy's dataset is added: {config.dataset.root[-1]}.")
         dataset = survey_dataset(request := data_request(config, start, handed), findings)
     return request, dataset
+
+
+def _forces_help(request: Request, dataset: Dataset) -> tuple[bool, str]:
+    added = ", ".join(dataset.keys_with_forces[len(dataset.state_vectors) :])
+    chosen = dataclasses.replace(request.dataset, state_keys=dataset.keys_with_forces, camera_keys=[])
+    policy = dataclasses.replace(request.policy, goal_keys=[])
+    try:
+        with_forces = survey_dataset(dataclasses.replace(request, dataset=chosen, policy=policy), Findings())
+        with_forces.findings.raise_problems()
+    except UsageError:
+        return False, f"{added} is not used, because it cannot be read. To see why, name it in --dataset.state_keys."
+    if (gain := gain_from_forces(with_forces, dataset.present_state.shape[1])) < LEAST_GAIN:
+        return False, f"{added} is not used: it does not help on held-out episodes. --dataset.state_keys can add it."
+    return True, f"{added} is used: on held-out episodes, it lowers a simple predictor's error by {gain:.0%}."
 
 
 def _split(config: TrainConfig, start: Start, dataset: Dataset) -> Split:

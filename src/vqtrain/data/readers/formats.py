@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vqtrain.config.commands import DatasetConfig
+from vqtrain.config.features import Features
 from vqtrain.data.findings import Findings
 from vqtrain.data.frames import video
 from vqtrain.data.readers.arrays import hdf5
@@ -14,24 +15,27 @@ from vqtrain.data.readers.arrays.reader import read_archive
 from vqtrain.data.readers.arrays.replay_buffer import buffers_among, open_replay_buffer
 from vqtrain.data.readers.arrays.table_sources import SAVED, SAVED_SPLITS, HuggingFaceTable, open_parquet, open_saved
 from vqtrain.data.readers.arrays.tables import open_table
+from vqtrain.data.readers.bags.finding import find_bags
 from vqtrain.data.readers.lerobot.lance import is_lance, unpacked
 from vqtrain.data.readers.lerobot.reader import read_lerobot
 from vqtrain.data.readers.selection import EpisodeChoice
 from vqtrain.data.readers.source import INFO, FileSource, HubSource, Source, open_sources
+from vqtrain.data.readers.trimming import check_trimmed_episodes, trim_ends
 from vqtrain.data.recording import Recording
-from vqtrain.errors import UsageError
+from vqtrain.errors import UsageError, import_extra
 
 _FORMATS = (
-    "a LeRobot dataset, HDF5 files, a zarr replay buffer or its zip, Parquet tables or a folder from save_to_disk"
+    "a LeRobot dataset, ROS bags, HDF5 files, a zarr replay buffer or its zip, Parquet tables "
+    "or a folder from save_to_disk"
 )
 
 
 def read_each(
-    config: DatasetConfig, handed: Any, n_threads: int, findings: Findings
+    config: DatasetConfig, handed: Any, n_threads: int, findings: Findings, policy: Features | None = None
 ) -> Iterator[tuple[Recording | None, set[int], set[str]]]:
     """For each dataset: its chosen episodes, if any is usable; the numbers of all of them; and the sentences seen.
 
-    `handed` is a `datasets.Dataset`, or None for those that `config` names.
+    `handed` is a `datasets.Dataset`, or None for those that `config` names. Bags are read as `policy`'s were.
     """
     offset = 0
     for source in open_sources(config) if handed is None else [None]:
@@ -40,14 +44,23 @@ def read_each(
             recording, numbers = read_lerobot(
                 unpacked(source) if is_lance(source) else source, config, choice, n_threads, findings
             )
+        elif source and (bags := find_bags(source)):
+            import_extra("rosbags", "ros")
+            from vqtrain.data.readers.bags.reader import read_bags
+
+            recording = read_bags(source.name, bags, config, choice, policy, findings)
+            numbers = {offset + episode for episode in range(len(bags))}
         else:
             archive = _open_archive(source, findings) if source else open_table(HuggingFaceTable(handed), findings)
             recording = read_archive(archive, config, choice, findings)
             numbers = {offset + episode for episode in archive.episodes}
+        if recording:
+            trim_ends(recording, config.trim_end, findings)
         if source and offset:
             findings.note(f"The episodes of {source.name} are numbered from {offset} in flags.")
         offset = max(numbers, default=offset - 1) + 1
         yield recording, numbers, choice.sentences_seen
+    check_trimmed_episodes(config.trim_end, offset)
 
 
 def _open_archive(source: Source, findings: Findings) -> Archive:

@@ -1,12 +1,13 @@
 """Which episodes and columns to use."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 
 from vqtrain.config.commands import DatasetConfig
 from vqtrain.data.findings import Findings, as_flag
+from vqtrain.data.forces import is_force_sensor
 from vqtrain.data.readers import parquet
 from vqtrain.errors import UsageError, did_you_mean
 from vqtrain.runtime.sentences import words_of
@@ -51,6 +52,7 @@ class Choice:
     states: Keys
     actions: Keys
     cameras: Keys
+    unused_forces: list[str] = field(default_factory=list)
 
 
 def choose_columns(
@@ -78,7 +80,8 @@ def choose_columns(
     grids = [key for key, kind in types.items() if (parquet.nesting(kind) or 0) > 2]
     check_keys("state_keys", states, numeric + grids, name)
     check_keys("action_keys", actions := actions or ["action"], numeric, name)
-    return Choice({key: key for key in states}, {key: key for key in actions}, {})
+    forces = [key for key in numeric + grids if is_force_sensor(key) and key not in states + actions]
+    return Choice({key: key for key in states}, {key: key for key in actions}, {}, forces)
 
 
 def is_named_depth(key: str) -> bool:

@@ -5,6 +5,7 @@ import numpy as np
 from vqtrain.data.dataset import Dataset, Split
 from vqtrain.data.findings import Findings, name_episodes
 from vqtrain.data.unusual.comparison import FEWEST_OTHERS, excess, groups
+from vqtrain.data.unusual.endings import warn_of_disturbed_endings
 from vqtrain.data.unusual.images import ImageCheck
 from vqtrain.data.unusual.motion import MotionCheck
 from vqtrain.data.unusual.sessions import other_sessions
@@ -15,6 +16,7 @@ def find_unusual(dataset: Dataset, findings: Findings) -> None:
     findings.n_episodes = len(dataset.episodes)
     images = ImageCheck(dataset)
     images.warn_of_dead_cameras(findings)
+    warn_of_disturbed_endings(dataset, findings)
     motion = MotionCheck(dataset)
     found = [anomaly for group in groups(dataset) for check in (motion, images) for anomaly in check.anomalies(group)]
     found += [anomaly for group in groups(dataset) for anomaly in other_sessions(dataset, group)]

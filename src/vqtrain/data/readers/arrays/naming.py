@@ -4,6 +4,7 @@ import re
 
 from vqtrain.config.commands import DatasetConfig
 from vqtrain.data.findings import Findings, as_flag
+from vqtrain.data.forces import is_force_sensor
 from vqtrain.data.readers.arrays.archive import Kind
 from vqtrain.data.readers.selection import USUAL_STATES, Choice, Keys, check_keys, is_named_depth
 from vqtrain.errors import UsageError
@@ -128,7 +129,8 @@ def choose(
         if kind == "other" and column not in chosen.values() and not _OUTCOME.fullmatch(column):
             report = findings.warn if re.search("image|img|rgb|cam", column) else findings.note
             report(f"{column} is left out: a row of it is neither a vector nor one image.")
-    return Choice(states, actions, cameras)
+    forces = [column for column in candidates if is_force_sensor(column) and column not in (*chosen.values(), *unfit)]
+    return Choice(states, actions, cameras, [numbers.names[column] for column in forces])
 
 
 def _usual_states(numbers: _Columns, candidates: list[str], has_cameras: bool) -> list[str]:

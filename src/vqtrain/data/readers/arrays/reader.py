@@ -78,6 +78,7 @@ def read_episodes(
     actions = [Vector.unnamed(key, widths[key]) for key in keys.actions]
     fps = frame_rate(archive, list(chosen.values()), config.fps, findings)
     recording = Recording(archive.name, fps, states, actions, {}, {}, {})
+    recording.keys_with_forces = [*keys.states, *keys.unused_forces] if keys.unused_forces else []
     for number, episode in chosen.items():
         try:
             n_rows = _count_rows(episode, keys)
