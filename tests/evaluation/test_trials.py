@@ -9,15 +9,11 @@ import pytest
 import vqtrain
 from vqtrain.data.recording import Role
 from vqtrain.evaluation.chance import differences
-from vqtrain.evaluation.tally import Tally
+from vqtrain.evaluation.trials import read_trials
 
 from support import load, saved, tiny
 from support.recordings import episodes_in, reach, recording
 from support.runs import wait_until
-
-
-def read_trials(policy):
-    return Tally.of(policy).outcomes()
 
 
 @pytest.mark.slow

@@ -41,6 +41,10 @@ def _answers() -> Iterator[str]:
             yield ""
 
 
+def read_trials(policy: str | Path) -> list[bool]:
+    return Tally.of(policy).outcomes()
+
+
 def summary(tallies: list[Tally]) -> list[str]:
     outcomes = {tally.name: tally.outcomes() for tally in tallies}
     rates = [f"{name}: {chance.rate_in_words(results)} trials" for name, results in outcomes.items() if results]

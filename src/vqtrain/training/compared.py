@@ -20,6 +20,7 @@ from vqtrain.config.schema import settings_of
 from vqtrain.errors import UsageError
 from vqtrain.evaluation.rollouts import RESULTS
 from vqtrain.evaluation.tally import Tally
+from vqtrain.evaluation.trials import read_trials
 from vqtrain.files import read_json
 from vqtrain.training.run_folder import Line
 
@@ -39,9 +40,9 @@ def read_compared(given: Path) -> Compared:
     if path.name == POLICY and _has_our_settings(path):
         return _checkpoint(path.parent)
     if _has_our_settings(path) and not (path / CONFIG).exists():
-        return Compared(_train_settings(path), _latest_scores(path), Tally.of(path).outcomes())
+        return Compared(_train_settings(path), _latest_scores(path), read_trials(path))
     if (path / RESULTS).is_file():
-        return _evaluation(path / RESULTS)._replace(trials=Tally.of(path).outcomes())
+        return _evaluation(path / RESULTS)._replace(trials=read_trials(path))
     tally = Tally.of(given)
     if tally.weights or tally.path.exists() or (path / CONFIG).is_file():
         return Compared({}, {"step": tally.step or None}, tally.outcomes())
@@ -84,7 +85,7 @@ def _checkpoint(checkpoint: Path) -> Compared:
     if (run / RESULTS).is_file() and (results := read_json(run / RESULTS)).get("weights") == weights_digest(policy):
         lines.append(results)
     scores = {key: value for line in lines for key, value in line.items()} | {"step": step}
-    return Compared(_train_settings(policy), scores, Tally.of(checkpoint).outcomes())
+    return Compared(_train_settings(policy), scores, read_trials(checkpoint))
 
 
 def _latest_scores(run: Path) -> Line:
