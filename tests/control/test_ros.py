@@ -100,7 +100,7 @@ def test_each_kind_of_command_is_published_as_it_was_read(ros):
         from rclpy.serialization import deserialize_message, serialize_message
         from builtin_interfaces.msg import Time
         from runtime.ros import messages, topics
-        for kind, field in [*messages.USUAL_FIELDS.items(), ("std_msgs/msg/Int32", "data")]:
+        for kind, (field, *_) in [*messages.USUAL_FIELDS.items(), ("std_msgs/msg/Int32", ["data"])]:
             names = ["a", "b"] if "Joint" in kind else ["data.0", "data.1"] if kind == messages.ARRAY else None
             names = names or list(messages.numbers_of(topics.message_class(kind)(), kind, field))
             topic = {"type": kind, "field": field, "names": names, "frame": "base", "lead": 0}

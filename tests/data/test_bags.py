@@ -18,6 +18,7 @@ from vqtrain.data.assembly import Request, survey_dataset
 from vqtrain.data.findings import Findings
 from vqtrain.errors import UsageError
 from vqtrain.runtime.ros import messages
+from vqtrain.runtime.ros.topics import Subscribed, stopping
 
 from support import PROJECT, finish, load
 from support.bags import START, STORES, build, image, joints, trajectory, write_bag
@@ -97,6 +98,7 @@ def test_an_observation_is_the_latest_message_and_never_one_from_the_future(tmp_
 def test_without_commands_the_action_is_the_next_state():
     dataset = load(write_bag(Path("bags/one"), clock_joints()), fps=10)
     np.testing.assert_array_equal(dataset.actions[:-1], dataset.state[1:])
+    assert [dataset.topics[vector.key].topic for vector in dataset.action_vectors] == ["~/command", "~/gripper_command"]
     assert any("The action is the next state" in note for note in dataset.findings.notes)
 
 
@@ -159,6 +161,80 @@ def test_a_long_gap_is_left_out_and_a_silent_velocity_is_a_stop():
     assert set(dataset.actions[np.abs(dataset.state[:, 0] - 4.6) < 0.25, 0]) == {0}
     assert ["/joint_states has a long gap" in text for text in dataset.findings.warnings].count(True) == 1
     assert any("/cmd_vel has a long gap, which is read as a stop" in text for text in dataset.findings.warnings)
+
+
+def arrays(topic, *timed):
+    return [(time, topic, messages.ARRAY, {"data": list(values)}) for time, *values in timed]
+
+
+def test_an_array_for_a_velocity_controller_is_a_velocity_whatever_its_numbers():
+    speeds = arrays("/forward_velocity_controller/commands", *((t, 1 + t, 5) for t in np.arange(0, 2, 0.1)))
+    dataset = load(write_bag(Path("bags/one"), clock_joints() + speeds))
+    assert [joint.kind for joint in dataset.space.joints] == ["velocity"] * 2
+    last, guessed = np.array([1.0, 5]), np.array([0.0, 5])
+    topic = vars(dataset.topics["action"])
+    assert stopping(topic, last, guessed).tolist() == [0, 0]
+    assert stopping(topic | {"topic": "/position_controller/commands"}, last, guessed).tolist() == [1, 5]
+
+
+@pytest.mark.parametrize("has_commands", [False, True])
+def test_two_arms_with_the_same_joint_names_are_kept_apart(has_commands):
+    found = []
+    for time in np.arange(0, 3, 0.1):
+        for side, pan in (("left", time), ("right", 50 + time)):
+            found.append(joints(time, f"/{side}/joint_states", pan=pan))
+            found += [joints(time, f"/{side}/command", pan=pan)] if has_commands and time > 2 else []
+    dataset = load(write_bag(Path("bags/one"), found))
+    np.testing.assert_allclose(dataset.actions, dataset.state, atol=0.11)
+    assert dataset.actions[0, 1] >= 50
+
+
+def test_a_gripper_that_is_commanded_only_on_change_keeps_the_approach():
+    root = write_bag(Path("bags/one"), clock_joints(6) + arrays("/gripper/commands", (3, 0.1), (5, 0.9)))
+    with pytest.raises(UsageError, match=r"next_state, ?/gripper/commands"):
+        load(root)
+    dataset = load(root, action_keys=["next_state", "/gripper/commands"], fps=10)
+    assert dataset.actions.shape[1] == 3
+    assert dataset.actions[[0, 29, 31, 52], 2] == pytest.approx([0.9, 0.9, 0.1, 0.9])
+
+
+def test_empty_messages_passive_joints_and_other_nodes_topics_are_not_misread():
+    found = [(0, "/joint_states", messages.JOINT_STATE, {}), image(0.5, "/detector/debug_image", numbered_frame(0))]
+    for time in np.arange(0.01, 2, 0.1):
+        fields = {"name": ["pan", "mimic", "passive"], "position": [time, 1, np.nan], "velocity": [7, 7, 7]}
+        found.append((time, "/joint_states", messages.JOINT_STATE, fields))
+        found.append(joints(time, "/robot_state_broadcaster/desired_joint_states", pan=9))
+    dataset = load(write_bag(Path("bags/one"), found), exclude_joints=["mimic"])
+    assert (dataset.state_vectors[0].names, dataset.cameras, dataset.fps) == (["pan"], [], 10)
+    np.testing.assert_allclose(dataset.actions[:3, 0], [0.11, 0.21, 0.31], atol=1e-5)
+    assert any("no values for passive" in warning for warning in dataset.findings.warnings)
+
+
+def test_a_leader_beside_another_command_or_a_lone_target_pose_is_refused():
+    for name, extra in (("a", trajectory(0, "/arm/joint_trajectory", ["other"], (0, [1]))), ("b", None)):
+        base = episode() if extra else [*clock_joints(), (0, "/aruco/target_pose", messages.POSE, {})]
+        with pytest.raises(UsageError, match="not clear which"):
+            load(write_bag(Path(name, "one"), [*base, *filter(None, [extra])]))
+
+
+def test_the_node_takes_messages_that_arrive_very_late_for_stale():
+    subscribed = Subscribed(
+        {
+            "topic": "/joints",
+            "type": messages.JOINT_STATE,
+            "field": "position",
+            "names": ["pan"],
+            "rate": 50,
+            "age": 0.01,
+        }
+    )
+    message = build(
+        STORES[2], messages.JOINT_STATE, {"header": {"stamp": {"sec": 100}}, "name": ["pan"], "position": [1]}
+    )
+    for now, age, staleness in ((100.02, 0, ""), (100.13, 0.1, ""), (105.03, 5, "5.0 s late")):
+        subscribed.receive(message, now)
+        assert subscribed.extra_age(now) == pytest.approx(age)
+        assert staleness in subscribed.staleness(now) if staleness else subscribed.staleness(now) is None
 
 
 def test_a_short_contact_between_two_timesteps_keeps_its_peak():

@@ -123,13 +123,22 @@ def test_outcomes_reach_the_right_recorded_episodes(cli, reaching, monkeypatch):
         reach(policy, n_steps=5)
         wait_until(lambda: list(Path("robot_runs/.running").iterdir()))
         yield "y"  # It is still running.
-        yield "n"  # Nothing was recorded.
+        yield "n"  # Nothing new was recorded.
+        for n_steps in (9, 5):  # The second only begins because the arm is put back.
+            reach(policy, n_steps=n_steps)
+        yield "y"
 
     monkeypatch.setattr("sys.stdin", person())
     printed = cli("trials", run, "--record=robot_runs")
     policy.close()
-    assert printed.count("No episode was recorded") == 1
-    assert [episode.success for episode in episodes_in()] == [True, None, False, True]
-    assert read_trials(run) == [True, False, True, False]
-    roles = load([reaching[0], Path("robot_runs")]).roles[-20::5]
+    assert printed.count("No episode of this policy") == 1
+    assert [episode.success for episode in episodes_in()] == [True, None, False, True, True, None]
+    assert read_trials(run) == [True, False, True, False, True]
+    roles = load([reaching[0], Path("robot_runs")]).roles[-34:-14:5]
     assert roles.tolist() == [Role.POLICY, Role.POLICY, Role.FAILURE, Role.POLICY]
+    Path("act").mkdir()
+    Path("act/model.safetensors").write_text("weights")
+    monkeypatch.setattr("sys.stdin", io.StringIO("y"))
+    assert "Not asked about: 2 episodes of other policies" in cli("trials", "act", "--record=robot_runs")
+    assert episodes_in()[1].success is None
+    assert "--record=robot_runs" in cli("trials", "robot_runs", status=2)

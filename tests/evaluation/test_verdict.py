@@ -18,7 +18,8 @@ from support import CAMERA, arm, encoded, gripper, load, metrics, split_of, writ
 
 
 def warnings_of(errors):
-    return " ".join(map(str, verdict.judge(errors).reasons))
+    """As for a run of the usual length. These runs are short, and the verdict would say so."""
+    return " ".join(map(str, verdict.judge(errors | {"share_of_default_steps": 1}).reasons))
 
 
 def flowing(text):
@@ -31,7 +32,8 @@ def test_a_good_policy_gets_no_warning_and_the_verdict_tops_the_report(reaching)
     assert warnings_of(errors) == ""
     assert (errors["dry_run_stalls"], errors["dry_run_runaways"]) == (0, 0)
     page = (reaching[1] / "report.html").read_text()
-    assert re.findall("<h2>(.*?)</h2>", page)[0] == "Ready to try"
+    assert re.findall("<h2>(.*?)</h2>", page)[0] == "Try with care"
+    assert "The run was too short: 14% of the usual steps" in page
     assert "Only trials on the robot" in page
 
 
@@ -140,6 +142,8 @@ def test_only_a_clear_rise_of_an_error_counts_against_a_fine_tune(new, old, find
         ({"training_chunk_error": 0.3}, "Record more episodes"),
         ({"training_chunk_error": 0.9}, "twice the --steps"),
         ({"training_chunk_error": 0.3, "share_of_default_steps": 0.1}, "too short"),
+        ({"training_chunk_error": 0.3, "share_trained": 0.4}, "had not finished"),
+        ({"held_out_error": float("nan")}, "another checkpoint"),
         ({"training_chunk_error": 0.3, "explained_by_codes": 0}, "tokenizer's codes"),
     ],
 )

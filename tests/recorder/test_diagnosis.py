@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 from vqtrain.config.features import Camera
+from vqtrain.diagnosis.attempt import Attempt
 from vqtrain.diagnosis.first_images import FirstImages
 from vqtrain.recorder.folder import RecordingFolder
 
 from support import arm, tiny
-from support.recordings import reach, recording, watch
+from support.recordings import episodes_in, reach, recording, watch
 
 pytestmark = pytest.mark.slow
 
@@ -52,6 +53,19 @@ def test_it_names_each_planted_cause_and_none_for_a_normal_episode(cli, reaching
     assert "Likely cause: lift did not follow its commands" in printed
     assert "training will start" not in printed
     assert Path("found/check.html").read_text().count('alt="wrist"') == 5
+
+
+def test_a_caller_of_whole_chunks_has_no_joint_blamed_for_its_last_one(cli, reaching):
+    policy = recording(reaching[1])
+    state = arm.HOME
+    for _ in range(2):
+        for action in policy.predict_action_chunk({arm.STATE: state, arm.GOAL: arm.goals(1, 1)[0]})[
+            : policy.spec["n_action_steps"]
+        ]:
+            state = state + arm.LAG * (action - state)
+    policy.close()
+    assert len(Attempt(episodes_in()[0], policy._model.features).state) == policy.spec["n_action_steps"] + 1
+    assert diagnoses(cli, reaching[1], [False])[0][0]["cause"] is None
 
 
 def test_the_page_shows_the_images_and_the_demonstrations_must_be_at_hand(cli, toy):

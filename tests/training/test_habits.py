@@ -23,7 +23,8 @@ def test_after_episodes_that_begin_with_a_pause_none_freezes_at_any_temperature(
     root = arm.write_reaches(tmp_path / "data", pause=(15, 40))
     printed = cli(f"--dataset.root={root}", "--output_dir=run", *arm.QUICK)
     assert "is skipped in 30 of the episodes" in printed
-    assert "Verdict: Ready to try" in printed
+    assert "Warning" not in printed
+    assert "stalls" not in printed
     assert [share_that_leaves_home(temperature) for temperature in (0, 0.1, 0.5, 1, 3)] == [1] * 5
     assert arm.arrivals(Policy.from_pretrained("run", "cpu")) >= 0.9
 
@@ -33,7 +34,6 @@ def test_a_policy_that_learned_the_pause_freezes_and_the_verdict_says_so(cli, tm
     printed = cli(f"--dataset.root={root}", "--output_dir=run", *arm.QUICK, "--dataset.skip_leading_pauses=false")
     assert share_that_leaves_home(temperature=0) < 0.5
     assert "of offline replays, it stalls" in printed
-    assert "Ready to try" not in printed
 
 
 @pytest.mark.parametrize("key", ["action", arm.STATE])

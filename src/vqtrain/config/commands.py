@@ -33,6 +33,7 @@ class DatasetConfig(Group):
         None, "State columns or topics. Unset: observation.state and .environment_state, and forces that help."
     )
     action_keys: list[str] | None = flag(None, "Action columns. Unset: action.")
+    exclude_joints: list[str] = flag([], "For ROS bags: joints to leave out of every topic.")
     eval_split: float | None = flag(
         None,
         "Share of episodes held out. Unset: the dataset's own split, or 10% if there are five episodes or more.",

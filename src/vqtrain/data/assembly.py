@@ -31,6 +31,7 @@ from vqtrain.data.tasks import check_choice, check_tasks, number_tasks
 from vqtrain.data.unusual.ranking import find_unusual
 from vqtrain.data.values import with_jumps_marked, with_uncommanded_filled, with_values_checked
 from vqtrain.errors import UsageError
+from vqtrain.runtime.ros.messages import meaning_of
 
 
 @dataclass
@@ -142,9 +143,12 @@ def _interpreted(dataset: Dataset, request: Request, findings: Findings) -> Data
             "demonstrations or corrections, or pass --dataset.keep_all_rows=true to imitate these."
         )
     policy = request.required
+    config = dataclasses.replace(
+        request.policy, action_kinds=_velocities_by_topic(dataset) | request.policy.action_kinds
+    )
     if request.dataset.mend_wild_values:
         dataset = with_uncommanded_filled(dataset, findings)
-    space = find_representation(dataset, dict(request.policy.action_kinds), policy)
+    space = find_representation(dataset, dict(config.action_kinds), policy)
     dataset = dataclasses.replace(
         dataset, space=space, state=space.encode_state(dataset.state), actions=space.encode(dataset.actions)
     )
@@ -153,8 +157,18 @@ def _interpreted(dataset: Dataset, request: Request, findings: Findings) -> Data
         dataset = with_jumps_marked(dataset)
     if policy:
         check_terms(dataset, policy)
-    dataset = dataclasses.replace(dataset, space=find_space(dataset, request.policy, policy, findings))
+    dataset = dataclasses.replace(dataset, space=find_space(dataset, config, policy, findings))
     return with_forces_zeroed(dataset, policy)
+
+
+def _velocities_by_topic(dataset: Dataset) -> dict[str, Any]:
+    """A ROS message that says it is a velocity is trusted, because holding it would keep the robot moving."""
+    topics = dataset.topics
+    return {
+        vector.key: "velocity"
+        for vector in dataset.action_vectors
+        if (topic := topics.get(vector.key)) and meaning_of(topic.topic, topic.type, topic.field) == "velocity"
+    }
 
 
 def _needs(request: Request) -> str:

@@ -23,12 +23,15 @@ class Attempt:
     def __init__(self, episode: RecordedEpisode, features: Features) -> None:
         self.episode = episode
         self._features = features
-        self.state = features.space.encode_state(episode.joined([vector.key for vector in features.states]))
-        self.actions = features.space.encode(episode.joined([vector.key for vector in features.actions]))
-        self.times = episode.column(columns.TIME)
-        self.is_lost = episode.column(columns.IS_LOST)
-        self.is_finished = episode.column(columns.IS_FINISHED)
-        self.reasons = episode.column(columns.REASON)
+        # After the last observation, nobody knows where the robot was.
+        known = slice(np.flatnonzero(episode.column(columns.IS_OBSERVED)).max(initial=0) + 1)
+        self.state = features.space.encode_state(episode.joined([vector.key for vector in features.states])[known])
+        self.state -= features.space.force_offsets(self.state[0])
+        self.actions = features.space.encode(episode.joined([vector.key for vector in features.actions])[known])
+        self.times = episode.column(columns.TIME)[known]
+        self.is_lost = episode.column(columns.IS_LOST)[known]
+        self.is_finished = episode.column(columns.IS_FINISHED)[known]
+        self.reasons = episode.column(columns.REASON)[known]
 
     def images_at(self, steps: list[int]) -> list[NDArray[np.uint8]]:
         """Each camera's images (B, H, W, 3), resized as the policy's are."""

@@ -120,6 +120,7 @@ def _on_recordings(model: VQBeT, split: Split, folder: Path) -> Scores:
     found = held_out.measure(model, split) or {}
     saved = saved_config(folder)
     if saved and not saved.policy.path and (step := step_of(folder)):
-        found["share_of_default_steps"] = step / default_steps(split)
+        found["share_of_default_steps"] = saved.steps / default_steps(split)
+        found["share_trained"] = step / saved.steps
     console.say(f"On {name_episodes(split.held_out or split.training)}: {scores.headline(found)}")
     return found

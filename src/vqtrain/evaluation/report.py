@@ -25,7 +25,7 @@ Line = dict[str, Any]
 _SECONDS_BEFORE_FIRST_REFRESH = 10
 # Drawing takes a second or two, and may cost this share of the run's time.
 _SHARE_OF_TIME = 0.015
-_NOT_DRAWN = ("step", "phase", "samples", "step_seconds", "n_episodes", "share_of_default_steps")
+_NOT_DRAWN = ("step", "phase", "samples", "step_seconds", "n_episodes", "share_of_default_steps", "share_trained")
 
 
 def _verdict(judged: verdict.Verdict) -> str:

@@ -48,6 +48,7 @@ class Scores(TypedDict, total=False):
 
     step: int
     share_of_default_steps: float
+    share_trained: float
     joints: list[JointScores]
     held_out_error: float
     held_out_relative_error: float
@@ -146,7 +147,7 @@ def tables(scores: Scores) -> list[Table]:
     ]
     tasks = [[repr(task["task"]), _number(task["chunk_error"])] for task in scores.get("tasks", [])]
     found = [
-        [["at grasps and releases", "policy's error", "demonstrations' spread"], *grasps],
+        [["at grasps and releases", "error", "spread of the demos"], *grasps],
         [["score", "value"], *summary],
         [["with", "the error is"], *_sensitivities(scores)],
         [["joint", "policy", "mean action", "hold still", "constant velocity"], *joints],

@@ -1,6 +1,7 @@
 """`vqtrain trials`: asks how each try on the robot went, and says which policy is better."""
 
 import contextlib
+import functools
 import random
 import re
 import sys
@@ -16,7 +17,7 @@ from vqtrain.evaluation import chance
 from vqtrain.evaluation.tally import Tally
 from vqtrain.files import replace_file
 from vqtrain.policy_io.lookup import load_policy
-from vqtrain.recorder.folder import RecordingFolder
+from vqtrain.recorder.folder import RecordingFolder, is_recording
 from vqtrain.recorder.layout import policy_digest
 
 _WORDS = {
@@ -78,6 +79,7 @@ class _Trial(NamedTuple):
     question: str | None = None  # for an episode that was recorded earlier
 
 
+@functools.cache
 def _digest_of(tally: Tally) -> str | None:
     try:
         return policy_digest(load_policy(Path(tally.name)).weights)
@@ -87,30 +89,45 @@ def _digest_of(tally: Tally) -> str | None:
 
 def _unanswered(tallies: list[Tally], recording: RecordingFolder) -> list[_Trial]:
     """The saved episodes of these policies that have no outcome."""
+    episodes = recording.listed()
     by_digest = {_digest_of(tally): tally for tally in tallies}
-    trials = []
-    n_of_others = 0
-    for episode in recording.listed():
-        # A plain name tells nothing about the weights. Alone, it can only mean the policy that was recorded.
-        tally = by_digest.get(episode.policy, by_digest.get(None) if len(tallies) == 1 else None)
-        if episode.success is None and tally:
-            when = time.strftime("%F %T", time.localtime(episode.started / 1e9))
-            trials.append(_Trial(tally, episode.started, f"Episode {episode.number}, recorded at {when}, of"))
-        elif episode.success is None:
-            n_of_others += 1
-    if n_of_others:
+    # A plain name tells nothing about the weights. It is clear only with one name and one recorded policy.
+    if len(tallies) == 1 and not tallies[0].weights and len({episode.policy for episode in episodes}) == 1:
+        by_digest[episodes[0].policy] = tallies[0]
+    unanswered = [episode for episode in episodes if episode.success is None]
+    trials = [
+        _Trial(
+            by_digest[episode.policy], episode.started, f"Episode {episode.number}, from {_when(episode.started)}, of"
+        )
+        for episode in unanswered
+        if episode.policy in by_digest
+    ]
+    if n_of_others := len(unanswered) - len(trials):
         console.say(f"Not asked about: {console.count(n_of_others, 'episode')} of other policies.")
     return trials
 
 
-def _episode_since(recording: RecordingFolder, since: int) -> int | None:
-    """The start of the latest episode, saved or still running, if it began after `since`."""
+def _when(started: int) -> str:
+    return time.strftime("%F %T", time.localtime(started / 1e9))
+
+
+def _episode_of(tally: Tally, recording: RecordingFolder, asked_at: int, was_running: list[int]) -> int | None:
+    """The start of the trial's longest episode. Putting the arm back often begins another, short one."""
+    digest = _digest_of(tally)
     # In this order, an episode that is saved meanwhile is in at least one of the lists.
-    latest = max([*recording.running_starts(), *(episode.started for episode in recording.listed())], default=0)
-    if latest > since:
-        return latest
-    console.say("  No episode was recorded during this trial. The outcome still counts.")
-    return None
+    candidates = [
+        episode
+        for episode in [*recording.in_progress(), *recording.listed()]
+        if (episode.started > asked_at or episode.started in was_running)
+        and episode.success is None
+        and (episode.policy == digest or not tally.weights)
+    ]
+    if not candidates:
+        console.say("  No episode of this policy was recorded during the trial. The outcome still counts.")
+        return None
+    started = max(candidates, key=lambda episode: episode.length).started
+    console.say(f"  The outcome goes to the episode from {_when(started)}.")
+    return started
 
 
 def _next_trial(tallies: list[Tally]) -> _Trial:
@@ -121,6 +138,8 @@ def _next_trial(tallies: list[Tally]) -> _Trial:
 
 def run_trials(policies: list[Path], record: Path | None = None) -> None:
     """`record` is a recording, whose episodes get the outcomes too."""
+    if misplaced := list(filter(is_recording, policies)):
+        raise UsageError(f"{misplaced[0]} is a recording. Name its policy: vqtrain trials RUN --record={misplaced[0]}")
     tallies = list(map(Tally.of, policies))
     if not tallies or len({(tally.folder.resolve(), tally.step) for tally in tallies}) < len(tallies):
         raise UsageError("Name each policy once: vqtrain trials POLICY [POLICY...]. See vqtrain trials --help.")
@@ -144,6 +163,7 @@ def _ask(tallies: list[Tally], recording: RecordingFolder | None) -> None:
     while True:
         trial = waiting.pop(0) if waiting else _next_trial(tallies)
         asked_at = time.time_ns()
+        was_running = [episode.started for episode in recording.in_progress()] if recording else []
         question = trial.question or f"Trial {len(trial.tally.outcomes()) + 1}: run"
         console.say(f"{question} {console.one_line(trial.tally.name)}  [{_KEYS}]")
         while not (key := next(answers, "q")) or (key == "u" and not done):
@@ -159,7 +179,7 @@ def _ask(tallies: list[Tally], recording: RecordingFolder | None) -> None:
             waiting[:0] = [again for again in (undone, trial) if again.started]
         elif key != "x":
             trial.tally.append(success=key == "y")
-            if recording and (started := trial.started or _episode_since(recording, asked_at)):
+            if recording and (started := trial.started or _episode_of(trial.tally, recording, asked_at, was_running)):
                 recording.set_outcome(started, key == "y")
                 trial = trial._replace(started=started, question=trial.question or "The same episode of")
             done.append(trial)

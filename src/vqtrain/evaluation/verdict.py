@@ -22,9 +22,9 @@ class Bounds(NamedTuple):
 
 
 _FAILURE_RATE = Bounds(0.3, 0.7)
-_WRONG_HEADING = Bounds(0.2, 0.6)
+_WRONG_HEADING = Bounds(0.2, 0.4)
 _CHUNK_ERROR = Bounds(0.5, 0.95)
-_GRASP_ERROR = Bounds(0.2, 0.6)
+_GRASP_ERROR = Bounds(0.175, 0.5)
 _RUNAWAYS = Bounds(0.25, 0.25)
 _STALLS = Bounds(0.5, 0.8)
 # Each of these is the factor by which a change of the input raises the error.
@@ -63,7 +63,9 @@ class Verdict(NamedTuple):
 
 def judge(scores: Scores, start: Scores | None = None) -> Verdict:
     """`start` holds the scores of the policy that a fine-tune began with."""
-    if (success_rate := scores.get("success_rate")) is not None:
+    if not np.isfinite(scores.get("held_out_error", 0)):
+        skill = [Reason("Its actions are not numbers, so its weights are damaged.", "Use another checkpoint.", True)]
+    elif (success_rate := scores.get("success_rate")) is not None:
         skill = list(_failures(success_rate, scores))
     elif "joints" in scores:
         skill = [*_imitation(scores), *_replay(scores)]
@@ -100,6 +102,8 @@ def lacks_episodes(scores: Scores) -> bool:
 
 
 def _training_fault(scores: Scores) -> str | None:
+    if scores.get("share_trained", 1) < 1:
+        return "Training had not finished when this was scored. Wait for the last checkpoint."
     if (share := scores.get("share_of_default_steps", 1)) < _LEAST_SHARE_OF_STEPS:
         return f"The run was too short: {share:.0%} of the usual steps for this data. Train again without --steps."
     if scores.get("explained_by_codes", 1) < _LEAST_EXPLAINED_BY_CODES:
@@ -137,7 +141,7 @@ def _imitation(scores: Scores) -> Iterator[Reason]:
         )
     if "grasp_error" in scores:
         worst = max(scores["grasps"], key=lambda joint: joint["error"])
-        finding = f"Its grasps and releases are not precise: {worst['name']} is off by {worst['error']:.2g} on average."
+        finding = f"It may miss small objects: at grasps and releases, {worst['name']} is off by {worst['error']:.2g}."
         found.append((scores["grasp_error"], _GRASP_ERROR, finding))
     recovery = factor(scores.get("pushed_error", 0), scores.get("chunk_error", 0))
     found.append((recovery, Bounds(_BRITTLE_ABOVE), "It does not recover when the arm is slightly off its path."))

@@ -57,8 +57,8 @@ class EpisodeWriter:
         self._depths: dict[str, list[dict[str, Any]]] = {camera.key: [] for camera in cameras if camera.depth_range}
         self._pixels: dict[str, list[NDArray[np.uint8]]] = {camera.key: [] for camera in cameras}
         with contextlib.ExitStack() as opened:
-            opened.callback(folder.feed_path(started).unlink, missing_ok=True)
-            self._feed = opened.enter_context(folder.feed_path(started).open("wb", buffering=0))
+            opened.callback(folder.feed_path(started, policy).unlink, missing_ok=True)
+            self._feed = opened.enter_context(folder.feed_path(started, policy).open("wb", buffering=0))
             # A file without a name disappears if the process is killed.
             self._files = {
                 camera.key: opened.enter_context(tempfile.TemporaryFile(dir=folder.running))

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -27,6 +28,8 @@ _EPISODE_PATH = f"meta/episodes/{_FILE}.parquet"
 _TASKS = "meta/tasks.parquet"
 _STATS = "meta/stats.json"
 _FILES_PER_CHUNK = 1000
+# A feed that has not grown for this long was left by a crash.
+_ABANDONED_SECONDS = 600
 
 Statistics = dict[str, Any]
 """A feature's min, max, mean, std and count, as LeRobot stores them."""
@@ -44,9 +47,10 @@ class Finished(NamedTuple):
 
 
 class Listed(NamedTuple):
-    number: int
+    number: int | None  # None while it is running
     started: int
     policy: str
+    length: int
     success: bool | None
 
 
@@ -149,14 +153,27 @@ class RecordingFolder:
 
     def listed(self) -> list[Listed]:
         entries = map(self.entry, self.indices)
-        return [Listed(e["episode_index"], e["started"], e["policy"], e["success"]) for e in entries]
+        return [Listed(e["episode_index"], e["started"], e["policy"], e["length"], e["success"]) for e in entries]
 
-    def feed_path(self, started: int) -> Path:
-        return self.running / f".{started}.feed"
+    def feed_path(self, started: int, policy: str) -> Path:
+        return self.running / f".{started}.{policy}.feed"
 
-    def running_starts(self) -> list[int]:
-        """It includes the episodes that were cut off by a crash."""
-        return sorted(int(path.stem[1:]) for path in self.running.glob(".*.feed"))
+    def feeds(self) -> dict[int, Path]:
+        """By their episodes' starts. It includes those that were cut off by a crash."""
+        return {int(path.name.split(".")[1]): path for path in self.running.glob(".*.feed")}
+
+    def in_progress(self) -> list[Listed]:
+        found = []
+        for started, feed in self.feeds().items():
+            with contextlib.suppress(FileNotFoundError):  # It was just saved.
+                if time.time() - feed.stat().st_mtime < _ABANDONED_SECONDS:
+                    length = feed.read_bytes().count(b"\n")
+                    found.append(Listed(None, started, feed.name.split(".")[2], length, self._early_outcome(started)))
+        return found
+
+    def _early_outcome(self, started: int) -> bool | None:
+        path = self._outcome_path(started)
+        return read_json(path)["success"] if path.exists() else None
 
     def _outcome_path(self, started: int) -> Path:
         return self.running / f".{started}.outcome"
@@ -173,7 +190,7 @@ class RecordingFolder:
     def set_outcome(self, started: int, success: bool | None) -> None:
         """Of the episode that started then, whether or not it is saved yet."""
         with self._locked():
-            saved = [episode.number for episode in self.listed() if episode.started == started]
+            saved = [index for index in self.indices if self.entry(index)["started"] == started]
             if not saved:
                 self._write(self._outcome_path(started), json_bytes({"success": success}))
             for episode in saved:
@@ -233,7 +250,6 @@ class RecordingFolder:
             entry |= {f"{prefix}/{name}": number for name, number in _location(index).items()}
         for key in episode.videos:
             entry |= {f"videos/{key}/from_timestamp": 0.0, f"videos/{key}/to_timestamp": length / info["fps"]}
-        outcome = self._outcome_path(episode.started)
         statistics = read_json(self.root / _STATS) if index else {}
         info |= {"total_episodes": index + 1, "total_frames": first_row + length, "total_tasks": len(tasks)}
         info["splits"] = {"train": f"0:{index + 1}"}
@@ -244,8 +260,6 @@ class RecordingFolder:
             **{self.video_path(index, key): video for key, video in episode.videos.items()},
             self.root / _DATA_PATH.format(**_location(index)): _parquet(pa.table(episode.columns | counters)),
             self.root / _STATS: json_bytes({k: _merged(statistics.get(k), v) for k, v in episode.statistics.items()}),
-            self._entry_path(index): self._entry_file(
-                entry, read_json(outcome)["success"] if outcome.exists() else None
-            ),
+            self._entry_path(index): self._entry_file(entry, self._early_outcome(episode.started)),
             self.root / INFO: json_bytes(info),
         }

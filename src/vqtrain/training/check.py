@@ -20,6 +20,7 @@ from vqtrain.files import cache_folder, dated_folder, replace_file, writing_to
 from vqtrain.policy.weights import load_model, restore
 from vqtrain.policy_io.lookup import find_policy
 from vqtrain.recorder.folder import RecordingFolder, is_recording
+from vqtrain.recorder.layout import policy_digest
 from vqtrain.training import preparation, resume
 from vqtrain.training.launch import launched
 from vqtrain.training.plan import RunPlan, layered
@@ -71,6 +72,11 @@ def _diagnose(config: TrainConfig, recording: RecordingFolder, policy: str) -> d
     chosen = [episode for episode in wanted if episode not in config.dataset.exclude_episodes]
     if missing := set(chosen) - set(recording.indices):
         raise UsageError(f"{recording.root} has no {name_episodes(missing)}. Change --dataset.episodes.")
+    digest = policy_digest(model.state_dict())
+    if of_others := [episode for episode in chosen if recording.entry(episode)["policy"] != digest]:
+        console.warn(
+            f"Another policy recorded {name_episodes(of_others)}. If its data differs, the causes may be wrong."
+        )
     output = config.output_dir or dated_folder("check")
     return diagnose_recording(recording, chosen, demonstrations.load(), model.features, output)
 

@@ -76,7 +76,8 @@ class Evaluator:
                 limit = _MAX_HELD_OUT_WITH_CAMERAS if model.cameras else _MAX_HELD_OUT_TIMESTEPS
                 errors = held_out.measure(model, split, limit, should_stop, in_changed_scenes=step == config.steps)
             if errors and not config.policy.path:
-                errors["share_of_default_steps"] = step / default_steps(split)
+                errors["share_of_default_steps"] = config.steps / default_steps(split)
+                errors["share_trained"] = step / config.steps
             elif errors and self._earlier_data:
                 errors["old_error"] = held_out.chunk_error(model, self._earlier_data)
             if self.plan.rolls_out_at(step or config.steps) and self.environment:

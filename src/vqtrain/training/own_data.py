@@ -22,7 +22,7 @@ from vqtrain.policy_io.lookup import find_policy
 
 # These describe how the person drives the robot, so they hold for new recordings too.
 _FOR_ANY_DATA = ("skip_leading_pauses", "skip_waits", "start_repeats", "mend_wild_values")
-_FOR_THE_SAME_DATA = ("fps", "trim_end", "keep_all_rows", "eval_split", "eval_episodes", "revision")
+_FOR_THE_SAME_DATA = ("fps", "trim_end", "exclude_joints", "keep_all_rows", "eval_split", "eval_episodes", "revision")
 _UNREADABLE = ""
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import rerun as rr
@@ -38,18 +39,27 @@ def run_view(config: ViewConfig) -> None:
         raise UsageError("There is no display for a window. Pass --save=FILE.rrd, and open that with `rerun FILE.rrd`.")
     if config.follow:
         _follow(config)
-    elif config.path and is_recording(config.path) and not config.policy.path:
-        _show_recording(config, RecordingFolder(config.path))
+    elif config.path and is_recording(config.path):
+        folder = RecordingFolder(config.path)
+        shown = _chosen_of_recording(config, folder)
+        if config.policy.path:
+            _show_dataset(replace(config, episode=None, dataset=replace(config.dataset, episodes=shown)))
+        else:
+            _show_recording(config, folder, shown)
     else:
         _show_dataset(config)
 
 
-def _show_recording(config: ViewConfig, folder: RecordingFolder) -> None:
-    saved = folder.indices
-    shown = saved[-episodes.N_SHOWN :] if config.episode is None else [config.episode]
-    if not saved or shown[0] not in saved:
+def _chosen_of_recording(config: ViewConfig, folder: RecordingFolder) -> list[int]:
+    saved = [episode for episode in folder.indices if episode not in config.dataset.exclude_episodes]
+    shown = (config.dataset.episodes or saved[-episodes.N_SHOWN :]) if config.episode is None else [config.episode]
+    if not saved or set(shown) - set(saved):
         held = name_episodes(saved) if saved else "no saved episode"
         raise UsageError(f"{folder.root} has {held}. Choose one with --episode, or pass --follow for a running one.")
+    return shown
+
+
+def _show_recording(config: ViewConfig, folder: RecordingFolder, shown: list[int]) -> None:
     console.say(f"Showing {name_episodes(shown)}.")
     with _opened(config.save) as stream:
         timeline = Timeline(stream, episodes.subject_of_recording(folder))
@@ -85,9 +95,10 @@ def _follow(config: ViewConfig) -> None:
         followed = 0
         feed = None
         while True:
-            if (newest := max(folder.running_starts(), default=0)) > followed:
+            feeds = folder.feeds()
+            if (newest := max(feeds, default=0)) > followed:
                 followed = newest
-                feed = FeedReader(folder.feed_path(newest))
+                feed = FeedReader(feeds[newest])
                 title = f"An episode began at {time.strftime('%T', time.localtime(newest / 1e9))}."
                 timeline.begin_episode(title)
                 console.say(title)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import gymnasium
 import numpy as np
 from dm_control.mujoco import Physics
+from dm_control.rl.control import PhysicsError
 from gym_aloha import constants, utils
 from gym_aloha.tasks import sim
 from numpy.typing import NDArray
@@ -54,7 +55,11 @@ class Aloha(Arm):
 
     def step(self, action: NDArray[np.float32]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self.rules.before_step(action.astype(np.float64), self.physics)
-        self.physics.step(round(constants.DT / self.physics.timestep()))
+        try:
+            self.physics.step(round(constants.DT / self.physics.timestep()))
+        except PhysicsError:  # Wild actions can do that.
+            self.physics.reset()
+            return self.observe(), 0.0, True, False, {"is_success": False, "outcome": "made the simulation unstable"}
         reward = self.rules.get_reward(self.physics)
         is_success = reward == self.rules.max_reward
         return self.observe(), float(reward), is_success, False, {"is_success": is_success}

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import re
 from typing import Any
 
 import numpy as np
@@ -17,16 +18,18 @@ IMAGE = "sensor_msgs/msg/Image"
 COMPRESSED_IMAGE = "sensor_msgs/msg/CompressedImage"
 IMAGES = (IMAGE, COMPRESSED_IMAGE)
 
-# The field that is read when none is named. A joint without a position is read by its velocity.
+# The fields that are read when none is named. The first that has values is used.
 USUAL_FIELDS = {
-    JOINT_STATE: "position",
-    TRAJECTORY: "positions",
-    ARRAY: "data",
-    TWISTS[0]: "",
-    TWISTS[1]: "twist",
-    POSE: "pose",
-    WRENCH: "wrench",
+    JOINT_STATE: ["position", "velocity"],
+    TRAJECTORY: ["positions", "velocities"],
+    ARRAY: ["data"],
+    TWISTS[0]: [""],
+    TWISTS[1]: ["twist"],
+    POSE: ["pose"],
+    WRENCH: ["wrench"],
 }
+# The commands of a topic that is slower than this are events, such as "close the gripper".
+SLOWEST_STREAM = 4.0
 
 # By encoding: the type of a value, the number of values in a pixel, and which of them are the colours.
 _ENCODINGS: dict[str, tuple[str, int, slice]] = {
@@ -82,12 +85,12 @@ def _leaves(value: Any, path: str) -> dict[str, float]:
     return {key: number for name in names for key, number in _leaves(_child(value, name), paths[name]).items()}
 
 
-def usual_field(message: Any, kind: str) -> str:
-    if kind == JOINT_STATE and not len(message.position):
+def meaning_of(topic: str, kind: str, field: str) -> str | None:
+    """Whether a command is a "velocity" or a "position", if its message or its topic's name says so."""
+    words = (f"{topic} {field}" if kind == ARRAY else field).lower()
+    if kind in TWISTS or re.search("veloc|twist|speed|_vel(?![a-z])", words):
         return "velocity"
-    if kind == TRAJECTORY and message.points and not len(message.points[0].positions):
-        return "velocities"
-    return USUAL_FIELDS[kind]
+    return "position" if re.search("position|pose", words) else None
 
 
 def _by_joint(names: list[str], values: Any, field: str) -> dict[str, float]:

@@ -18,7 +18,8 @@ from std_srvs.srv import Trigger
 from ..controller import Controller
 from ..inputs import CAPTURED_AT, TASK, BadInput
 from ..spec import ASSUMED_FPS
-from .topics import Subscribed, command_message, message_class
+from .messages import SLOWEST_STREAM
+from .topics import Subscribed, command_message, message_class, stopping
 
 _DIAGNOSTICS_SECONDS = 0.5
 _QUEUE_DEPTH = 10
@@ -56,6 +57,7 @@ class PolicyNode:
         node.create_service(Trigger, "~/stop", self._on_stop)
         node.create_timer(1 / self._fps, self._control_step)
         node.create_timer(_DIAGNOSTICS_SECONDS, self._report)
+        self._last_events: dict[str, list[float]] = {}
         self._is_started = False
         self._fault = ""
         self._last_action: NDArray[np.float32] | None = None
@@ -93,11 +95,13 @@ class PolicyNode:
         self._is_started = False
         self._fault = ""
         self._last_action = None
+        self._last_events = {}
 
     def _hold(self) -> None:
         """Repeats the last positions, and sets every velocity to zero."""
         if self._last_action is not None:
-            self._publish(self._policy.hold(self._last_action))
+            pairs = zip(self._split(self._last_action), self._split(self._policy.hold(self._last_action)), strict=True)
+            self._publish([stopping(topic, *pair) for topic, pair in zip(self._outputs, pairs, strict=True)])
 
     def _observation(self) -> dict[str, Any]:
         observation: dict[str, Any] = {key: s.value(self._policy.needs_images) for key, s in self._inputs.items()}
@@ -118,16 +122,22 @@ class PolicyNode:
             self._hold()
             return
         self._fault = ""
-        self._publish(self._last_action)
+        self._publish(self._split(self._last_action))
 
-    def _publish(self, action: NDArray[np.float32]) -> None:
-        edges = np.cumsum([len(topic["names"]) for topic in self._outputs])
+    def _split(self, action: NDArray[np.float32]) -> list[NDArray[np.float32]]:
+        return np.split(action, np.cumsum([len(topic["names"]) for topic in self._outputs])[:-1])
+
+    def _publish(self, commands: list[NDArray[np.float32]]) -> None:
         by_topic = defaultdict(list)
-        for topic, values in zip(self._outputs, np.split(action, edges), strict=False):
+        for topic, values in zip(self._outputs, commands, strict=True):
             by_topic[topic["topic"]].append((topic, values))
         stamp = self.node.get_clock().now().to_msg()
         for name, outputs in by_topic.items():
-            self._publishers[name].publish(command_message(outputs, stamp, self._fps))
+            numbers = np.concatenate([values for _, values in outputs]).tolist()
+            # An event is sent once, as it was recorded. Each repeat would begin its move again.
+            if outputs[0][0]["rate"] > SLOWEST_STREAM or numbers != self._last_events.get(name):
+                self._publishers[name].publish(command_message(outputs, stamp, self._fps))
+            self._last_events[name] = numbers
 
     def _condition(self) -> tuple[Any, str]:
         status = self._policy.status

@@ -14,6 +14,8 @@ from . import messages
 # A topic is stale after this many of its usual periods without a message, and no sooner than these seconds.
 _STALE_PERIODS = 3
 _STALE_SECONDS = 0.25
+# It is also stale if its messages arrive this many times that late.
+_LATE_FACTOR = 2
 _MOST_FORCE_READINGS = 1000
 
 
@@ -67,7 +69,8 @@ class Subscribed:
         # A simulator's clock jumps back when it restarts.
         stale = [name for name, received in self._received.items() if abs(now - received) > self._patience]
         if not stale:
-            return None
+            is_late = (age := self.extra_age(now)) > _LATE_FACTOR * self._patience
+            return f"By their stamps, the messages on {self.topic['topic']} are {age:.1f} s late." if is_late else None
         what = f"{', '.join(stale)} on " if len(stale) < len(self._received) else ""
         return f"Nothing new from {what}{self.topic['topic']}{self._fault}."
 
@@ -78,8 +81,9 @@ class Subscribed:
     def extra_age(self, now: float) -> float:
         """How much older its message is than in the recordings. 0 if the stamps cannot tell."""
         usual = self.topic["age"]
-        extra = np.nan if usual is None else now - self._stamp - usual - 1 / max(self.topic["rate"], 1)
-        return extra if 0 < extra < 1 else 0
+        if usual is None or not self._stamp > 0:
+            return 0
+        return max(0, now - self._stamp - usual - 1 / max(self.topic["rate"], 1))
 
     def value(self, is_needed: bool) -> NDArray[Any]:
         """An image is decoded only if `is_needed`. Otherwise the last one is repeated."""
@@ -96,6 +100,12 @@ class Subscribed:
             values = messages.strongest(np.array(self._forces), self._zero)
             self._forces.clear()
         return values
+
+
+def stopping(topic: Topic, last: NDArray[Any], guessed: NDArray[Any]) -> NDArray[Any]:
+    """The command that stops the robot. What the topic says outweighs what the policy `guessed` from the numbers."""
+    meaning = messages.meaning_of(topic["topic"], topic["type"], topic["field"])
+    return {"velocity": np.zeros_like(last), "position": last, None: guessed}[meaning]
 
 
 def command_message(outputs: list[tuple[Topic, NDArray[Any]]], stamp: Any, fps: float) -> Any:

@@ -19,7 +19,7 @@ from vqtrain.data.frames.images import holds_depths
 from vqtrain.data.readers.bags.finding import Bag
 from vqtrain.data.readers.bags.overview import Overview
 from vqtrain.data.readers.bags.resampling import Resampled, choose_rate, resample
-from vqtrain.data.readers.bags.roles import NODE_TOPIC, Roles, choose_roles, fields_asked, with_wrenches
+from vqtrain.data.readers.bags.roles import Roles, choose_roles, fields_asked, is_next_state, with_wrenches
 from vqtrain.data.readers.bags.scanning import Scan, bag_messages, scan
 from vqtrain.data.readers.numbers import as_vectors
 from vqtrain.data.readers.selection import EpisodeChoice, is_named_depth
@@ -106,16 +106,16 @@ def read_bags(
     chosen = {choice.offset + index: bag for index, bag in enumerate(bags) if index in choice and choice.wants([""])}
     if not (scans := _scan_all(chosen, fields_asked(config, policy), findings)):
         return None
-    overview = Overview(name, list(scans.values()))
-    roles = Roles({}, {}, {})
+    overview = Overview(name, list(scans.values()), config.exclude_joints, findings)
+    roles = Roles({}, {}, {}, {})
     try:
         roles = choose_roles(overview, config, policy)
     finally:  # The list helps most when the choice is refused.
-        overview.report(roles.states | roles.actions | roles.cameras, findings)
+        overview.report(roles.states | roles.actions | roles.cameras)
     fps = config.fps or (policy and policy.fps) or choose_rate(roles)
     findings.note(f"The topics are resampled to {fps:g} timesteps a second. --dataset.fps sets another rate.")
-    if any(source.topic == NODE_TOPIC for source in roles.actions.values()):
-        findings.note("The bags have no commands, as in kinesthetic teaching. The action is the next state.")
+    if any(map(is_next_state, roles.actions.values())):
+        findings.note("The action is the next state, as in kinesthetic teaching, where the arm gets no commands.")
 
     states, actions = ([_vector(*pair) for pair in group.items()] for group in (roles.states, roles.actions))
     recording = Recording(name, fps, states, actions, {key: [] for key in roles.cameras}, {}, {})

@@ -1,21 +1,22 @@
 """Puts one bag's topics on an even clock. It goes by each message's arrival, as a running node does."""
 
 import itertools
+import re
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vqtrain.config.features import Topic
-from vqtrain.data.readers.bags.roles import NODE_TOPIC, Roles
+from vqtrain.data.readers.bags.roles import Roles, is_next_state
 from vqtrain.data.readers.bags.scanning import Scan, Times
 from vqtrain.data.readers.parquet import MOST_ROWS
 from vqtrain.runtime.ros import messages
 from vqtrain.runtime.ros.topics import longest_silence
 
 _USUAL_RATES = (5, 10, 15, 20, 25, 30, 50)
-# The commands of a topic that is slower than this are events, such as "close the gripper".
-_SLOWEST_STREAM = 4.0
+# A topic that begins less than this after the others is not late.
+_START_SECONDS = 1.0
 # Of a time in seconds since 1970.
 _ROUNDING = 1e-6
 
@@ -38,7 +39,9 @@ class Resampled(NamedTuple):
 
 def choose_rate(roles: Roles) -> float:
     """That of the slowest camera, or else of the slowest state or stream of commands."""
-    streams = [topic for topic in (*roles.states.values(), *roles.actions.values()) if topic.rate > _SLOWEST_STREAM]
+    streams = [
+        topic for topic in (*roles.states.values(), *roles.actions.values()) if topic.rate > messages.SLOWEST_STREAM
+    ]
     rate = min(
         _USUAL_RATES[-1], *(topic.rate for topic in [*roles.cameras.values()] or streams or roles.states.values())
     )
@@ -74,7 +77,7 @@ def _peaks(tracks: list[Track], ticks: Times) -> NDArray[np.float64]:
 
 
 def _is_a_velocity(source: Topic) -> bool:
-    return source.type in messages.TWISTS or source.field.startswith("veloc")
+    return messages.meaning_of(source.topic, source.type, source.field) == "velocity"
 
 
 class _Episode:
@@ -83,30 +86,51 @@ class _Episode:
         self.period = 1 / fps
         self.remarks: list[str] = []
         self.sources = roles.states | roles.cameras | roles.actions
-        self.tracks = {key: _tracks(scan, s) for key, s in self.sources.items() if s.topic != NODE_TOPIC}
-        self.readings = {name: track for key in reversed(roles.states) for name, track in self.tracks[key].items()}
+        self.tracks = {key: _tracks(scan, s) for key, s in self.sources.items() if not is_next_state(s)}
         self.observed = [(self.sources[k], t) for k in roles.states | roles.cameras for t in self.tracks[k].values()]
 
+    def _reading(self, source: Topic, name: str) -> Track | None:
+        """Of a commanded joint. Two arms may use the same names, and then the topics' namespaces decide."""
+        if is_next_state(source):
+            return self.tracks[self.roles.next_state_of[source.topic]][name]
+        states = self.roles.states
+        keys = [key for key, state in states.items() if state.field == "position" and name in state.names]
+        if not keys or source.type not in (messages.JOINT_STATE, messages.TRAJECTORY):
+            return None
+
+        def likeness(key: str) -> tuple[bool, int]:
+            first, second = (set(re.split(r"[/_]", topic)) for topic in (source.topic, states[key].topic))
+            return ("left" in first) == ("left" in second), len(first & second)
+
+        return self.tracks[max(keys, key=likeness)][name]
+
     def ticks(self) -> Times:
-        first = max(track.times[0] for _, track in self.observed)
-        # Before a joint's first target, it holds its own position. An unnamed target has no such substitute.
-        for key in self.roles.actions.keys() & self.tracks.keys():
-            source = self.sources[key]
-            for name, track in self.tracks[key].items():
-                if not _is_a_velocity(source) and not self._is_read(source, name):
-                    first = max(first, track.times[0])
-        last = min(track.times[-1] + 1 / max(source.rate, 1) for source, track in self.observed)
-        whole = max(track.times[-1] for _, track in self.observed) - min(track.times[0] for _, track in self.observed)
+        starts = [(track.times[0], source.topic) for source, track in self.observed]
+        # A stream of targets has no substitute before its first, unless the joint's own position is known.
+        for key, source in self.roles.actions.items():
+            for name, track in self.tracks.get(key, {}).items():
+                is_stream = source.rate > messages.SLOWEST_STREAM
+                if is_stream and not _is_a_velocity(source) and self._reading(source, name) is None:
+                    starts.append((track.times[0], source.topic))
+        ends = [(track.times[-1] + 1 / max(source.rate, 1), source.topic) for source, track in self.observed]
+        first, last_to_begin = max(starts)
+        last, first_to_end = min(ends)
         if not 2 <= (n_ticks := int((last - first) / self.period)) <= MOST_ROWS:
-            raise ValueError(f"its topics overlap for {max(0, last - first):,.1f} s")
-        if whole - (last - first) > 1:
-            self.remarks.append(
-                "a topic begins late or ends early, so over a second at the start or the end is left out"
-            )
+            raise ValueError(f"{last_to_begin} begins {last - first:,.1f} s before {first_to_end} ends")
+        if first - min(starts)[0] > _START_SECONDS:
+            self.remarks.append(f"{last_to_begin} begins over a second late, and what comes before it is left out")
+        if max(track.times[-1] for _, track in self.observed) - last > _START_SECONDS:
+            self.remarks.append(f"{first_to_end} ends over a second early, and what comes after it is left out")
         return np.asarray(first + self.period * np.arange(n_ticks))
 
-    def _is_read(self, source: Topic, name: str) -> bool:
-        return source.type in (messages.JOINT_STATE, messages.TRAJECTORY) and name in self.readings
+    def _before_the_first_event(self, source: Topic, track: Track, start: float) -> float:
+        """A command that is sent only when it changes was another one before."""
+        if track.times[0] - start < _START_SECONDS:
+            return float(track.values[0])
+        if not np.ptp(track.values):
+            raise ValueError(f"{source.topic} has only one command, so the one before it is unknown")
+        self.remarks.append(f"{source.topic} has no command at the start, so the opposite of its first one is assumed")
+        return float(track.values[np.abs(track.values - track.values[0]).argmax()])
 
     def is_fresh(self, ticks: Times) -> NDArray[np.bool_]:
         is_fresh = np.ones(len(ticks), bool)
@@ -125,8 +149,8 @@ class _Episode:
 
     def action(self, key: str, ticks: Times) -> NDArray[np.float64]:
         source = self.sources[key]
-        if source.topic == NODE_TOPIC:
-            tracks = [self.readings[name] for name in source.names]
+        if is_next_state(source):
+            tracks = filter(None, (self._reading(source, name) for name in source.names))
             return np.stack([track.values[track.latest(ticks + self.period)] for track in tracks], axis=1)
         columns = []
         for name, track in self.tracks[key].items():
@@ -136,9 +160,10 @@ class _Episode:
             is_silent = (latest >= 0) & (ticks - track.times[latest] > longest_silence(source.rate))
             if _is_a_velocity(source):
                 column[(latest < 0) | is_silent] = 0
-            elif latest[0] < 0:
-                reading = self.readings[name]
+            elif reading := self._reading(source, name):
                 column[latest < 0] = reading.values[reading.latest(ticks)][latest < 0]
+            elif latest[0] < 0:
+                column[latest < 0] = self._before_the_first_event(source, track, ticks[0])
             if is_silent.any():
                 meaning = "a stop" if _is_a_velocity(source) else "holding the last command"
                 self.remarks.append(f"{source.topic} has a long gap, which is read as {meaning}")

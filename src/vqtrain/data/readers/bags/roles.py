@@ -15,10 +15,13 @@ from vqtrain.errors import UsageError
 from vqtrain.runtime.ros import messages
 
 NEXT_STATE = "next_state"
-# Where the node publishes the commands of a policy that was taught without any.
-NODE_TOPIC = "~/command"
+# The node publishes next states under its own name, since the bags have no topic for them.
+_OWN_PREFIX = "~/"
+_SLOWEST_CAMERA = 1.0
 
 _COMMAND = re.compile(r"command|cmd|target|goal|desired|setpoint|leader|master|teleop|reference|action|joint_traj")
+_NEVER_A_COMMAND = re.compile(r"broadcaster/|/_action/|transition_event|/(controller_)?state$|/status$")
+_LEADER = re.compile("leader|master")
 _GRIPPER = re.compile("grip|jaw|finger|claw|hand")
 _TRANSPORTS = ("compressed", "compressedDepth")
 _IMAGE_WORDS = re.compile(r"compressed(Depth)?|image(_\w+)?|colou?r|rgb")
@@ -30,6 +33,11 @@ class Roles(NamedTuple):
     states: dict[str, Topic]
     actions: dict[str, Topic]
     cameras: dict[str, Topic]
+    next_state_of: dict[str, str]  # by the topic of an action that is a next state, that state's key
+
+
+def is_next_state(topic: Topic) -> bool:
+    return topic.topic.startswith(_OWN_PREFIX)
 
 
 def _slug(text: str) -> str:
@@ -68,17 +76,29 @@ def _grippers_last(topics: list[str]) -> list[str]:
 
 
 def _commands(overview: Overview) -> list[str]:
-    types = {topic: overview.types[topic] for topic in overview.common}
-    commands = [t for t, kind in types.items() if kind == messages.TRAJECTORY or _COMMAND.search(t.lower())]
-    commands = [topic for topic in commands if types[topic] not in (*messages.IMAGES, messages.WRENCH)]
-    readable = [topic for topic in commands if types[topic] in messages.USUAL_FIELDS]
+    types = {topic: kind for topic, kind in overview.types.items() if kind not in (*messages.IMAGES, messages.WRENCH)}
+    named = [t for t, kind in types.items() if kind == messages.TRAJECTORY or _COMMAND.search(t.lower())]
+    named = [topic for topic in named if not _NEVER_A_COMMAND.search(topic)]
+    if rare := [topic for topic in named if topic not in overview.common]:
+        overview.warn(f"{', '.join(rare)} may hold commands, but is not used: half of the bags or more lack it.")
+    readable = [topic for topic in named if topic in overview.common and types[topic] in messages.USUAL_FIELDS]
     # Another message may hold a command too, such as a gripper's. Leaving it out silently would lose that joint.
-    unknown = [
-        f"{topic}.FIELD" for topic in commands if topic not in readable and (not readable or _GRIPPER.search(topic))
-    ]
-    unnamed = [] if readable else [t for t, kind in types.items() if kind in (messages.ARRAY, *messages.TWISTS)]
-    if unknown or unnamed or not _are_separate_parts(overview, readable):
-        raise _ambiguity(overview, "action_keys", "the commands", readable + unknown + unnamed, NEXT_STATE)
+    unknown = [f"{t}.FIELD" for t in named if t not in readable + rare and (not readable or _GRIPPER.search(t))]
+    if not readable:
+        unknown += [t for t in overview.common if types.get(t) in (messages.ARRAY, *messages.TWISTS)]
+        unknown += [f"{t}.reference.positions" for t in overview.common if t.endswith("/controller_state")]
+    leaders = [topic for topic in readable if _LEADER.search(topic)]
+    # A pose that is called a target may just as well be a detected object's.
+    poses = [topic for topic in overview.common if types.get(topic) == messages.POSE]
+    is_doubtful = 0 < len(leaders) < len(readable) or (poses and set(poses) <= set(readable))
+    if unknown or is_doubtful or not _are_separate_parts(overview, readable):
+        raise _ambiguity(overview, "action_keys", "the commands", readable + unknown, NEXT_STATE)
+    if readable and all(map(_GRIPPER.search, readable)):
+        raise UsageError(
+            f"The only commands in {overview.name} seem to be a gripper's. If the arm was guided by hand, pass "
+            f"{as_flag('dataset.action_keys', [NEXT_STATE, *readable])}. If there is no arm, pass "
+            f"{as_flag('dataset.action_keys', readable)}."
+        )
     return _grippers_last(readable) or [NEXT_STATE]
 
 
@@ -95,6 +115,7 @@ def _states(overview: Overview, commands: list[str]) -> list[str]:
 
 def _cameras(overview: Overview) -> list[str]:
     images = [t for t in overview.common if overview.types[t] in messages.IMAGES and not is_named_depth(t)]
+    images = [topic for topic in images if overview.rate(topic) >= _SLOWEST_CAMERA]
     # An image and its compressed copy are one camera.
     images = [t for t in images if not (t.rpartition("/")[2] in _TRANSPORTS and t.rpartition("/")[0] in images)]
     for _, same in itertools.groupby(sorted(images, key=_camera_key), _camera_key):
@@ -113,7 +134,7 @@ def _keys_for(flag: str, sources: list[str]) -> list[str]:
 
 
 def _as_given(topic: Topic) -> str:
-    return NEXT_STATE if topic.topic == NODE_TOPIC else f"{topic.topic}.{topic.field}".rstrip(".")
+    return topic.topic if is_next_state(topic) else f"{topic.topic}.{topic.field}".rstrip(".")
 
 
 def fields_asked(config: DatasetConfig, policy: Features | None) -> dict[str, list[str]]:
@@ -130,20 +151,37 @@ def fields_asked(config: DatasetConfig, policy: Features | None) -> dict[str, li
     return fields
 
 
-def _next_state(states: dict[str, Topic]) -> Topic:
-    moved = [state for state in states.values() if state.type != messages.WRENCH]
-    if not moved:
-        raise UsageError("The bags have no command topic and no state. Name them with the --dataset.*_keys flags.")
-    first = moved[0]
-    if first.type != messages.JOINT_STATE:
-        return replace(first, topic=NODE_TOPIC)
-    names = [name for state in moved if (state.type, state.field) == (first.type, first.field) for name in state.names]
-    return replace(first, topic=NODE_TOPIC, type=messages.TRAJECTORY, field="positions", names=names)
+def _next_states(states: dict[str, Topic]) -> dict[str, tuple[str, Topic]]:
+    """By the topic that the node would publish on: the state's key and the action. A gripper has its own topic."""
+    moved = {key: state for key, state in states.items() if state.field in ("position", "pose")}
+    found = {}
+    for key, state in moved.items():
+        for part, is_gripper in (("command", False), ("gripper_command", True)):
+            topic = _OWN_PREFIX + part + (state.topic if len(moved) > 1 else "")
+            action = replace(
+                state, topic=topic, names=[n for n in state.names if bool(_GRIPPER.search(n)) == is_gripper]
+            )
+            if state.type == messages.JOINT_STATE:
+                action = replace(action, type=messages.TRAJECTORY, field="positions")
+            if action.names:
+                found[topic] = key, action
+    return found
+
+
+def _with_next_states(commands: list[str], next_states: list[str]) -> list[str]:
+    """`commands`, with the topics of the next states in place of that word."""
+    others = [source for source in commands if source != NEXT_STATE]
+    if not next_states:
+        raise UsageError("The next state needs joint positions or a pose. Name them with --dataset.state_keys.")
+    if any(map(_GRIPPER.search, others)):
+        next_states = [topic for topic in next_states if not topic.startswith(f"{_OWN_PREFIX}gripper")]
+    return next_states + others
 
 
 def choose_roles(overview: Overview, config: DatasetConfig, policy: Features | None) -> Roles:
     """A flag may name topics, or the keys by which a policy knows them."""
     known = policy.topics if policy else {}
+    made: dict[str, Topic] = {}
 
     def sources(flag: str, given: list[str] | None, usual: Callable[[], list[str]]) -> dict[str, str]:
         if given is not None and all(key in known for key in given):
@@ -155,7 +193,7 @@ def choose_roles(overview: Overview, config: DatasetConfig, policy: Features | N
         return by_key if given is None else {key: by_key.get(key, key) for key in given}
 
     def read(flag: str, chosen: dict[str, str]) -> dict[str, Topic]:
-        topics = {key: overview.source(source, flag) for key, source in chosen.items()}
+        topics = {key: made.get(source) or overview.source(source, flag) for key, source in chosen.items()}
         # A trained policy keeps its joints and their order.
         return {key: replace(topic, names=known[key].names) if key in known else topic for key, topic in topics.items()}
 
@@ -166,9 +204,12 @@ def choose_roles(overview: Overview, config: DatasetConfig, policy: Features | N
     cameras = read("camera_keys", sources("camera_keys", config.camera_keys, lambda: _cameras(overview)))
     if not (states or cameras):
         raise UsageError(f"{overview.name} gives the policy no input. Its topics are: {', '.join(overview.topics)}.")
-    if list(commands.values()) == [NEXT_STATE]:
-        return Roles(states, {"action": _next_state(states)}, cameras)
-    return Roles(states, read("action_keys", commands), cameras)
+    next_states = _next_states(states)
+    made |= {topic: action for topic, (_, action) in next_states.items()}
+    if NEXT_STATE in commands.values():
+        expanded = _with_next_states([*commands.values()], list(made))
+        commands = dict(zip(_keys_for("action_keys", expanded), expanded, strict=True))
+    return Roles(states, read("action_keys", commands), cameras, {t: key for t, (key, _) in next_states.items()})
 
 
 def with_wrenches(overview: Overview, roles: Roles) -> list[str]:

@@ -22,7 +22,7 @@ Times = NDArray[np.float64]
 # A trajectory of several points is followed at this rate, until the next one replaces it.
 _TRAJECTORY_RATE = 100
 _LONGEST_TRAJECTORY_SECONDS = 600
-_VERSION = 1
+_VERSION = 2
 
 
 class Series(NamedTuple):
@@ -40,7 +40,6 @@ class ScannedTopic(NamedTuple):
     has_zero_stamps: bool
     frame: str
     lead: float
-    usual_field: str | None
     series: dict[str, list[Series]]  # by field
     faults: dict[str, str]  # by field, why it cannot be read
 
@@ -78,13 +77,12 @@ def _absolute(topic: str) -> str:
 class _Collector:
     def __init__(self, kind: str, fields: list[str]) -> None:
         self.kind = kind
-        self.fields = fields
+        self.fields = list(dict.fromkeys([*messages.USUAL_FIELDS.get(kind, []), *fields]))
         self.times = array("d")
         self.ages = array("d")
         self.leads = array("d")
         self.n_zero_stamps = 0
         self.frame = ""
-        self.usual_field: str | None = None
         self.faults: dict[str, str] = {}
         # By field and names: a time and its values, row after row.
         self.rows: dict[tuple[str, tuple[str, ...]], array[float]] = defaultdict(lambda: array("d"))
@@ -92,20 +90,17 @@ class _Collector:
 
     def add(self, time: float, decode: Any) -> None:
         self.times.append(time)
-        if not (self.fields or self.kind in messages.USUAL_FIELDS or self.kind in messages.IMAGES):
+        if not (self.fields or self.kind in messages.IMAGES):
             return
         try:
             message = decode()
         except Exception as error:  # The bag may not define the message.
-            self.faults = dict.fromkeys([*self.fields, self.usual_field or ""], f"it cannot be decoded ({error!r})")
+            self.faults = dict.fromkeys(self.fields, f"it cannot be decoded ({error!r})")
             return
         if hasattr(message, "header"):
             self.frame = message.header.frame_id
             self.n_zero_stamps += not messages.stamp_of(message)
             self.ages.append(time - messages.stamp_of(message))
-        if self.usual_field is None and self.kind in messages.USUAL_FIELDS:
-            self.usual_field = messages.usual_field(message, self.kind)
-            self.fields = list(dict.fromkeys([self.usual_field, *self.fields]))
         for field in self.fields:
             try:
                 if self.kind == messages.TRAJECTORY:
@@ -160,7 +155,6 @@ def _scan_to_arrays(bag: Bag, fields: dict[str, list[str]]) -> memo.Facts:
             "has_zero_stamps": bool(found.n_zero_stamps),
             "frame": found.frame,
             "lead": float(np.median(found.leads or [0])),
-            "usual_field": found.usual_field,
             "series": list(found.rows),
             "faults": found.faults,
         }
