@@ -49,6 +49,8 @@ def test_a_recording_shows_its_joints_plans_guards_and_status(cli, reaching):
     np.testing.assert_allclose(numbers(found, "/joints/lift/measured"), states[:, 1], atol=1e-4)
     first_plan = episodes_in()[1].column(layout.CHUNK)[0].reshape(-1, 3)
     assert set(first_plan[:, 1].tolist()) < set(numbers(found, "/joints/lift/plan_0").tolist())
+    is_from_the_first_plan = np.isin(numbers(found, "/joints/lift/plan_0")[: len(first_plan)], first_plan[:, 1])
+    assert is_from_the_first_plan.all()
     assert numbers(found, "/status/finished")[[0, -1]].tolist() == [0, 1]
     assert numbers(found, "/guards/hold")[-1] > 0
     assert "has episodes 0, 1" in cli("view", "robot_runs", "--episode=2", "--save=x.rrd", status=2)

@@ -36,7 +36,7 @@ class Diagnosis(NamedTuple):
     def sentences(self) -> list[str]:
         when = "It stayed near the demonstrations."
         if self.left_at is not None:
-            when = f"It left the demonstrations at {self.left_at:.1f} s."
+            when = f"It left the demonstrations at {self.left_at:.1f} s (step {self.departure.step})."
         lines = [f"{when} The nearest one is episode {self.departure.nearest}."]
         lines.append(f"Likely cause: {self.causes[0].text}" if self.causes else _NO_CAUSE)
         return lines + [f"Also: {cause.text}" for cause in self.causes[1:]]
@@ -46,6 +46,7 @@ class Diagnosis(NamedTuple):
             "episode": self.attempt.episode.index,
             "success": self.attempt.episode.success,
             "left_at": self.left_at,
+            "left_at_step": self.departure.step,
             "nearest_demonstration": self.departure.nearest,
             "cause": self.causes[0].kind if self.causes else None,
             "causes": [{"kind": cause.kind, "text": cause.text} for cause in self.causes],

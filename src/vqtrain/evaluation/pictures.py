@@ -127,7 +127,7 @@ def episode_curves(dataset: Dataset, episode: int, peers: list[int]) -> Tiles:
 
 def compared_paths(names: list[str], paths: dict[str, NDArray[np.float32]], fps: float, mark: float | None) -> Tiles:
     """Labelled paths (timesteps, columns) over time, with a line at `mark` seconds."""
-    figure, panels = _panels(names, "seconds")
+    figure, panels = _panels(names, "seconds, at the policy's rate")
     for column, panel in enumerate(panels):
         for label, path in paths.items():
             panel.plot(np.arange(len(path)) / fps, path[:, column], linewidth=1.2, label=label)

@@ -105,7 +105,7 @@ JOINT_CLASSES: dict[str, type[Joint]] = {joint.kind: joint for joint in (Joint, 
 
 
 def joint_from_json(fields: dict[str, Any]) -> Joint:
-    return JOINT_CLASSES[fields["kind"]](**fields)
+    return JOINT_CLASSES[fields.get("kind", Joint.kind)](**fields)
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,6 @@ Images = dict[str, NDArray[Any]]
 
 _TIMELINE = "time"
 _SECONDS_BETWEEN_EPISODES = 1
-# Plans overlap in time, and one line cannot. So they take turns on this many lines.
-_PLAN_LINES = 3
 _COLOURS = {"commanded": (70, 130, 230), "measured": (150, 150, 150), "plan": (240, 130, 30)}
 _STATUS = {
     "progress": columns.PROGRESS,
@@ -54,18 +52,31 @@ class Timeline:
         self._start = 0.0
         self._end = -float(_SECONDS_BETWEEN_EPISODES)
         self._n_steps = 0
-        self._n_plans = 0
+        self._last_time = 0.0
+        # Plans overlap in time, and one line cannot. So each takes the first line that has ended.
+        self._line_ends: list[float] = []
         self._reason = ""
         stream.send_blueprint(self._blueprint())
-        lines = {"commanded": "commanded", "measured": "measured"} | {f"plan_{n}": "plan" for n in range(_PLAN_LINES)}
+        for kind in ("commanded", "measured"):
+            self._add_line(kind, kind)
+
+    def _add_line(self, line: str, kind: str) -> None:
+        style = rr.SeriesLines(colors=_COLOURS[kind], names=kind)
         for joint in self._joints:
-            for line, kind in lines.items():
-                stream.log(_path("joints", joint, line), rr.SeriesLines(colors=_COLOURS[kind], names=kind), static=True)
+            self._stream.log(_path("joints", joint, line), style, static=True)
+
+    def _free_line(self, start: float, end: float) -> str:
+        index = next((n for n, ended in enumerate(self._line_ends) if ended < start), len(self._line_ends))
+        if index == len(self._line_ends):
+            self._line_ends.append(end)
+            self._add_line(f"plan_{index}", "plan")
+        self._line_ends[index] = end
+        return f"plan_{index}"
 
     def _blueprint(self) -> views.Blueprint:
         cameras = [views.Spatial2DView(origin=_path("cameras", key), name=key) for key in self._subject.cameras]
         joints = [views.TimeSeriesView(origin=_path("joints", joint), name=joint) for joint in self._joints]
-        others = [views.TimeSeriesView(origin=name, name=name) for name in ("guards", "codes", "state")]
+        others = [views.TimeSeriesView(origin=name, name=name) for name in ("guards", "loop", "codes", "state")]
         status = [views.TimeSeriesView(origin="status", name="status"), views.TextLogView(origin="events")]
         rows: list[views.Container] = [views.Horizontal(*cameras)] if cameras else []
         rows += [views.Grid(*joints), views.Horizontal(views.Tabs(*others), *status)]
@@ -87,9 +98,13 @@ class Timeline:
 
     def add(self, row: Row, images: Images) -> None:
         subject = self._subject
-        now = self._start + row.get(columns.TIME, self._n_steps / subject.fps)
-        self._n_steps += 1
+        # Steps are evenly spaced, as plans are. The true times show as the loop's period.
+        now = self._start + self._n_steps / subject.fps
         self._at(now)
+        if self._n_steps and columns.TIME in row:
+            self._number(1000 * (row[columns.TIME] - self._last_time), "loop", "milliseconds for each step")
+        self._last_time = row.get(columns.TIME, 0)
+        self._n_steps += 1
         for key, image in images.items():
             picture = rr.DepthImage(image[..., 0]) if image.shape[-1] == 1 else _encoded(image)
             self._stream.log(_path("cameras", key), picture)
@@ -135,8 +150,7 @@ class Timeline:
         chunk = np.reshape(row[columns.CHUNK], (-1, len(self._joints)))[row.get(columns.CHUNK_STEP, 0) :]
         chunk = np.vstack([chunk, np.full_like(chunk[:1], np.nan)])  # NaN ends the line.
         times = now + np.arange(len(chunk)) / self._subject.fps
-        line = f"plan_{self._n_plans % _PLAN_LINES}"
-        self._n_plans += 1
+        line = self._free_line(now, times[-1])
         self._end = max(self._end, times[-1])
         for joint, values in zip(self._joints, chunk.T, strict=True):
             indexes = [rr.TimeColumn(_TIMELINE, duration=times)]
