@@ -134,9 +134,9 @@ def main() -> None:
         if start("lerobot"):
             lerobot(options.lerobot, options.source, folder)
         if start("tenfold"):
-            # A run's memory is at its peak once the first round's views are encoded.
+            # A run's memory is at its peak once the images of two rounds are encoded.
             flags = [f"--dataset.root={data('many', range(10 * N_EPISODES))}"]
-            train("ten times the episodes", folder / "many_run", flags, n_updates=200)
+            train("ten times the episodes", folder / "many_run", flags, n_updates=700)
 
 
 if __name__ == "__main__":

@@ -23,9 +23,9 @@ from vqtrain.policy.status_table import StatusTable
 from vqtrain.policy_io.native import SavedPolicy, write_policy
 
 
-def write_untrained(folder: Path, size: tuple[int, int]) -> dict[str, np.ndarray]:
+def write_untrained(folder: Path, size: tuple[int, int], memory_steps: int = 0) -> dict[str, np.ndarray]:
     """Returns an observation for it."""
-    config = PolicyConfig(n_obs_steps=1, action_chunk_size=24)
+    config = PolicyConfig(n_obs_steps=1, action_chunk_size=24, memory_steps=memory_steps, memory_stride=12)
     mounts = {"front": "fixed", "wrist": "moving"}
     cameras = [replace(Camera.sized_for(key, size, config), mount=mount) for key, mount in mounts.items()]
     features = Features([Vector.unnamed("state", 6)], cameras, [Vector.unnamed("action", 6)], list(range(6)), 30)

@@ -1,4 +1,4 @@
-"""A control tick that plans, on one core, in PyTorch and in ONNX Runtime: `tick.py [HEIGHT]`.
+"""A control tick that plans, on one core, in PyTorch and in ONNX Runtime: `tick.py [HEIGHT [MEMORY_STEPS]]`.
 
 The policy is the default model, untrained, with six joints, a status, and a fixed and a moving camera of 480x640.
 """
@@ -24,10 +24,10 @@ def milliseconds(policy, observation: dict) -> float:
     return 1000 * statistics.median(ticks)
 
 
-def main(height: int = 480) -> None:
+def main(height: int = 480, memory_steps: int = 0) -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as name:
-        observation = write_untrained(saved := Path(name, "policy"), (height, height * 4 // 3))
+        observation = write_untrained(saved := Path(name, "policy"), (height, height * 4 // 3), memory_steps)
         every_tick = {"n_action_steps": 1, "limit_range": False}
         sys.path.append(
             str(folder := export_policy(saved, format="onnx", output_dir=f"{name}/onnx", policy=every_tick))
