@@ -207,7 +207,9 @@ def test_the_plugin_records_a_dataset_that_lerobot_opens(cli, run, flags):
     dataset = LeRobotDataset("local/robot_runs", root="robot_runs", video_backend="pyav")
     assert dataset.meta.episodes["success"][:] == [True, None]
     recorded = np.stack([dataset[row]["action"] for row in range(60)])
-    assert np.abs(recorded[:, None] - sent).max(axis=2).min(axis=0)[:40].max() < 1e-3
+    # While it waits for the first chunk, LeRobot sends the pose that the robot has.
+    moves = sent[(sent != so101.HOME).any(axis=1)]
+    assert np.abs(recorded[:, None] - moves).max(axis=2).min(axis=0)[:40].max() < 1e-3
     last = dataset[len(dataset) - 1]
     assert last[so101.CAMERA].shape == (3, *so101.SIZE)
     assert (last["episode_index"], last["intervention"], last["status.reason"]) == (1, False, "")
