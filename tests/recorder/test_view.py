@@ -1,6 +1,5 @@
 """`vqtrain view`, judged by the files that it saves, as Rerun reads them."""
 
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -88,7 +87,7 @@ def test_it_follows_a_running_policy(watching):
                 watch(policy, n_steps)
                 assert "An episode began" in viewer.stdout.readline()
         finally:
-            viewer.send_signal(signal.SIGINT)
+            viewer.terminate()
     policy.close()
     assert viewer.returncode == 0
     found = logged("live.rrd")

@@ -40,8 +40,8 @@ _DATA = (
 _COMMON = {
     "train": {
         "Data": _DATA,
-        "Run": "output_dir resume steps global_batch_size seed save_freq",
-        "Device": "policy.device mixed_precision",
+        "Run": "output_dir resume steps seed",
+        "Device": "policy.device",
         "Policy": "policy.path policy.vision_backbone policy.image_size",
         "Evaluation": "dataset.eval_split env.type eval.n_episodes",
     },

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -89,6 +90,7 @@ def _follow(config: ViewConfig) -> None:
     if config.episode is not None or config.policy.path or not config.path:
         raise UsageError("--follow takes only a recording, as in: vqtrain view robot_runs --follow")
     folder = RecordingFolder.existing(config.path)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A background job ignores Ctrl+C.
     with _opened(config.save) as stream, contextlib.suppress(KeyboardInterrupt):
         timeline = Timeline(stream, episodes.subject_of_recording(folder))
         console.say(f"Following {folder.root}. Press Ctrl+C to stop.")
