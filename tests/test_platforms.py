@@ -196,7 +196,10 @@ def test_on_mps_no_two_threads_encode_at_once(cli, toy, monkeypatch):
         return forward(trunk, pixels)
 
     monkeypatch.setattr(FrozenBackbone, "forward", watched)
-    monkeypatch.setattr("vqtrain.learning.feature_cache.features.ThreadPoolExecutor", lambda _: ThreadPoolExecutor(3))
+    monkeypatch.setattr(
+        "vqtrain.learning.feature_cache.features.ThreadPoolExecutor",
+        lambda _, **options: ThreadPoolExecutor(3, **options),
+    )
     most = {}
     for is_mps in (False, True):
         monkeypatch.setattr(torch.Tensor, "is_mps", is_mps, raising=False)

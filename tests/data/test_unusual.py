@@ -100,7 +100,7 @@ def test_check_advises_training_warns_and_a_finished_run_adds_its_errors(tmp_pat
     printed = cli("check", f"--dataset.root={root}", "--dataset.exclude_episodes=[0]", "--output_dir=out")
     assert "Unusual: episode 12. It is a copy of episode 5." in printed
     page = Path("out/check.html").read_text()
-    assert page.count("<img") == 4 and "<b>" not in page
+    assert page.count("<img") == 6 and "<b>" not in page
     [flag] = shlex.split(unescape(re.search("<pre>(.*)</pre>", page)[1]))
     assert flag == "--dataset.exclude_episodes=[0,3,12]"
     assert "Unusual:" not in cli("check", f"--dataset.root={root}", flag)

@@ -108,7 +108,7 @@ def test_fine_tuning_maps_features_and_can_learn_a_new_tokenizer(cli, toy, tmp_p
     printed = cli(*flags, status=2)
     assert all(text in printed for text in ("observation.images.wrist", CAMERA, "--rename_map"))
     flags.append(f'--rename_map={{"observation.images.wrist": "{CAMERA}"}}')
-    assert "observation.state (3), action (2)" in cli(*flags, "--dataset.action_keys=observation.state", status=2)
+    assert "code head, action head" in cli(*flags, "--dataset.action_keys=observation.state")  # Those are new.
     cli(*flags, "--output_dir=kept", "--config_path=base/train_config.json")
     cli(*flags, "--output_dir=new", "--policy.n_vqvae_training_steps=2")
     for name in ("model:tokenizer.decoder.0.weight", "model:targets.scaler.spread"):

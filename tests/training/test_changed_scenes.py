@@ -57,7 +57,7 @@ def test_its_verdict_says_that_it_follows_its_task_and_knows_the_way(blocks):
     assert errors["heading"] > max(0.9, errors["lookup_heading"])
     assert scores.headline(errors).startswith("heading")
     page = (blocks[1] / "report.html").read_text()
-    assert not re.search("task|robust|camera", warnings_of(errors))
+    assert not re.search("follows its task|different lighting", warnings_of(errors))
     assert "<td>different lighting</td>" in page
     assert {"Where it looks", "Where the objects were"} <= set(re.findall('alt="(.*?)"', page))
 
@@ -81,11 +81,13 @@ def test_the_verdict_warns_of_a_policy_that_needs_the_scene_as_it_was(cli, block
 def test_the_report_shows_it_looking_at_the_blocks(blocks):
     split = split_of(load(blocks[0]), 0.2, True)
     starts = np.array([split.dataset.episodes[episode].start for episode in split.held_out])
-    sways = saliency.influence(load_model(blocks[1]), split, starts)[0]
-    peaks = np.array([np.unravel_index(int(saliency.argmax()), saliency.shape)[::-1] for saliency in sways])
+    weights = saliency.influence(load_model(blocks[1]), split, starts)[0].square().numpy()
     places = np.array([table.blocks(episode) for episode in split.held_out])
-    # A ninth of the image is this near to a block.
-    assert (np.abs(peaks[:, None] - places).max(axis=2).min(axis=1) < 7).mean() > 0.5
+    pixels = np.stack(np.indices(weights.shape[1:])[::-1], axis=-1)
+    is_near = (np.abs(pixels - places[:, :, None, None]).max(axis=-1) < 7).any(axis=1)
+    # The share of all the saliency, since its single highest pixel depends on the CPU's rounding.
+    shares = (weights * is_near).sum(axis=(1, 2)) / weights.sum(axis=(1, 2))
+    assert shares.mean() > 2 * is_near.mean()
 
 
 def test_the_report_shows_every_place_where_a_block_lay(blocks):

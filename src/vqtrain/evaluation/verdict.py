@@ -35,6 +35,7 @@ _FOLLOWS_TASK_ABOVE = 1.2
 # The causes of a large error.
 _LEAST_EXPLAINED_BY_CODES = 0.15
 _LEAST_SHARE_OF_STEPS = 0.5
+_UNTRAINED_BELOW = 0.01
 _MEMORIZING_BELOW = 0.7
 # A fine-tune is worse if an error grows by its factor and by the margin. The new episodes are few, so theirs is noisy.
 _WORSE_OLD = 1.25
@@ -145,6 +146,8 @@ def _imitation(scores: Scores) -> Iterator[Reason]:
         found.append((scores["grasp_error"], _GRASP_ERROR, finding))
     recovery = factor(scores.get("pushed_error", 0), scores.get("chunk_error", 0))
     found.append((recovery, Bounds(_BRITTLE_ABOVE), "It does not recover when the arm is slightly off its path."))
+    if scores.get("share_of_default_steps", 1) < _UNTRAINED_BELOW:
+        found.append((1, Bounds(0, 0), "It has hardly been trained."))
     reasons = [
         Reason(finding, _remedy(scores), value > bounds.not_ready)
         for value, bounds, finding in found
