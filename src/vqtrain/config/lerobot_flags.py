@@ -104,52 +104,64 @@ RULES = [
         "becomes --dataset.action_keys; shapes come from the data",
         _keys_by_type(action_keys=("ACTION",)),
     ),
-    _needless("tolerance_s", "frames are matched by position where they can be, else to the nearest time"),
+    _needless(
+        "tolerance_s", "images are matched to timesteps by their order if possible, otherwise by the nearest time"
+    ),
     _needless(
         "dataset.video_backend dataset.return_uint8 dataset.depth_output_unit prefetch_factor persistent_workers "
         "dataloader_multiprocessing_context",
         "videos are decoded once into a cache, and there are no loader processes",
     ),
-    _needless("dataset.use_imagenet_stats", "pixels are scaled as --policy.normalization_mapping.VISUAL says"),
-    _needless("dataset.image_transforms.?*", "--dataset.image_transforms.enable gives one fixed colour jitter"),
+    _needless("dataset.use_imagenet_stats", "--policy.normalization_mapping.VISUAL sets how pixels are scaled"),
+    _needless("dataset.image_transforms.?*", "the colour jitter of --dataset.image_transforms.enable has no settings"),
     _needless("use_policy_training_preset", "optimizer and scheduler flags always apply"),
     _needless("policy.mlp_hidden_dim", "LeRobot does not use it either"),
-    _needless("policy.compile_mode", "choose a mode with accelerate launch --dynamo_mode"),
-    _needless("eval.batch_size eval.use_async_envs", "rollouts are batched in one fixed way, so scores repeat"),
+    _needless("policy.compile_mode", "the mode is set with accelerate launch --dynamo_mode"),
+    _needless(
+        "eval.batch_size eval.use_async_envs", "rollouts are always batched the same way, so that scores are repeatable"
+    ),
     _needless("max_eval_samples", "held-out error uses at most 2,000 evenly spaced timesteps during training"),
     _needless(
         "env.fps env.features env.obs_type env.render_mode env.visualization_* env.observation_* "
         "env.max_parallel_tasks env.disable_env_checker",
-        "the environment is set up for the policy; pass anything else in --env.kwargs",
+        "vqtrain sets up the environment for the policy (use --env.kwargs for other settings)",
     ),
     _needless("wandb.disable_artifact wandb.add_tags", "only metrics and the config go to Weights & Biases"),
-    _needless("job.image job.timeout job.detach job.tags", "runs start where the command does"),
+    _needless("job.image job.timeout job.detach job.tags", "a run always starts on this machine"),
     _needless("eval.recording_repo_id eval.recording_private", "rollouts are not recorded as datasets"),
-    _refused("accelerator.activation_checkpointing.mode", "the model is small; lower --batch_size if memory is short"),
-    _needless("accelerator.compile.*", "choose a backend and a mode with accelerate launch --dynamo_backend"),
+    _refused(
+        "accelerator.activation_checkpointing.mode", "the model is small; lower --batch_size if you run out of memory"
+    ),
+    _needless("accelerator.compile.*", "the backend and mode are set with accelerate launch --dynamo_backend"),
     _needless("accelerator accelerator.*", "vqtrain runs plain DDP, in float32 or bf16"),
-    _refused("parallelism.dp_shard parallelism.cfg_parallel parallelism.context_parallel.*", "it runs plain DDP", "1"),
+    _refused(
+        "parallelism.dp_shard parallelism.cfg_parallel parallelism.context_parallel.*", "vqtrain runs plain DDP", "1"
+    ),
     _needless("parallelism parallelism.dp_replicate", "each of the launcher's processes holds the whole model"),
-    _needless("ema ema.*", "the saved policy is always an average of the weights, with --policy.ema_decay"),
+    _needless("ema ema.*", "the saved policy is always an average of the weights (see --policy.ema_decay)"),
     _refused("checkpoint_format", "checkpoints are always safetensors", "safetensors"),
-    _needless("tf32", "TF32 is on, unless --cudnn_deterministic is"),
+    _needless("tf32", "TF32 is always on, except with --cudnn_deterministic"),
     _needless(
         "trackio.disable_artifact trackio.push_to_hub trackio.resume trackio.capture_console",
         "only metrics and the config go to Trackio, and to the Hub only with --trackio.space_id",
     ),
     _needless("dataset.streaming_* dataset.video_decoder_cache_size", "videos are decoded once into a cache"),
     _refused("dataset.storage_options", "download the files, and pass --dataset.root"),
-    _refused("policy.type", "vqtrain trains VQ-BeT only, so drop this flag and those of the other policy", "vqbet"),
+    _refused("policy.type", "vqtrain trains VQ-BeT only, so remove this flag and those of the other policy", "vqbet"),
     _refused("env.discover_packages_path", "use --env.type=module:Id"),
-    _refused("scheduler.type scheduler", "phase 2 always warms up, then follows a cosine", "vqbet"),
-    _refused("scheduler.num_cycles", "the cosine always ends with the run", "0.5"),
-    _refused("dataset.streaming", "choose a part with --dataset.episodes; only its files are fetched", "false"),
+    _refused("scheduler.type scheduler", "phase 2 always uses a warm-up and then a cosine schedule", "vqbet"),
+    _refused("scheduler.num_cycles", "the cosine schedule always ends at the last step", "0.5"),
+    _refused(
+        "dataset.streaming", "choose episodes with --dataset.episodes, and only their files are downloaded", "false"
+    ),
     _refused("dataset.subfolder", "download the files, and point --dataset.root at that folder", ""),
     _refused("dataset.repo_type", "download the files, and pass --dataset.root", "dataset"),
     _refused("policy.use_peft peft peft.*", "fine-tune the whole policy with --policy.path", "false"),
     _refused("policy.pretrained_revision", "use --policy.path=USER/NAME@REVISION"),
     _refused("policy.resize_shape policy.crop_ratio", "use --policy.image_size and --policy.crop_shape"),
-    _refused("reward_model reward_model.* sample_weighting sample_weighting.*", "choose with --dataset.episodes"),
+    _refused(
+        "reward_model reward_model.* sample_weighting sample_weighting.*", "choose episodes with --dataset.episodes"
+    ),
     _refused("save_checkpoint_to_hub", "--policy.push_to_hub=true uploads the finished policy", "false"),
     _refused("job.target", "start vqtrain on the machine that should train", "local"),
     _refused("eval.recording", "--eval.n_videos records videos of rollouts", "false"),
