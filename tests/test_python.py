@@ -119,7 +119,7 @@ def test_compare_averages_the_runs_that_differ_in_their_seed_alone(cli, tmp_path
     drifts = [metrics(run, evaluations=True)[-1]["drift"] for run in "ab"]
     assert group["runs"] == ["a", "b"]
     assert group["drift"] == {"mean": statistics.mean(drifts), "deviation": statistics.stdev(drifts)}
-    assert "Over the seeds of a, b:" in cli("compare", *runs)
+    assert "over the seeds of a, b:" in cli("compare", *runs)
 
 
 def test_a_config_shows_no_value_that_the_run_will_derive():

@@ -132,4 +132,6 @@ def test_a_stored_config_with_removed_or_renamed_settings_still_opens():
 
 
 def test_the_foreground_encoder_is_refused_for_a_new_run(cli, toy):
-    assert "only for stored runs" in cli(f"--dataset.root={toy}", "--policy.vision_backbone=foreground", status=2)
+    assert "only supported for old saved runs" in cli(
+        f"--dataset.root={toy}", "--policy.vision_backbone=foreground", status=2
+    )

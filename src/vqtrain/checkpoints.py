@@ -113,7 +113,10 @@ def follow_names(path: Path) -> Path:
             step = read_json(named.parent / BEST).get("step")
             target = checkpoint_folder(run, step) if isinstance(step, int) else None
         else:
-            raise UsageError(f"{run} has no best checkpoint, as none was evaluated. Name the run for its newest.")
+            raise UsageError(
+                f"{run} has no best checkpoint, because no checkpoint was evaluated. Name the run's folder to use its "
+                "newest checkpoint."
+            )
         return target / path.relative_to(named) if target else path
     return path
 

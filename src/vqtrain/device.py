@@ -108,8 +108,8 @@ def choose_device(request: str | None, as_rank: bool = False) -> Choice:
         index = int(os.environ.get("LOCAL_RANK", "0"))
     if index >= present:
         raise UsageError(
-            f"There is no {kind}:{index}: this machine shows {present} {kind} device(s). "
-            "Name one of those, and start no more processes than there are."
+            f"There is no {kind}:{index}: this machine shows {present} {kind} device(s). Choose one of those, and "
+            "start at most one process per device."
         )
     if kind == "cuda" and (fault := _lacks_kernels(index)):
         raise UsageError(f"That GPU cannot be used: {fault}. Or choose others with CUDA_VISIBLE_DEVICES.")

@@ -33,7 +33,7 @@ def inside(folder: Path, name: str) -> Path:
     stores = [base / "blobs" for repository in repositories for base in (repository, repository.parent)]
     if Path(os.path.abspath(root / name)).is_relative_to(root) and any(map(target.is_relative_to, stores)):
         return folder / name
-    raise UsageError(f"{name} leads outside {folder}, so it is not read. Put the file itself in that folder.")
+    raise UsageError(f"{name} points outside {folder}, so it is not read. Put the file itself in that folder.")
 
 
 def read_json(path: Path) -> dict[str, Any]:

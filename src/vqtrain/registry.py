@@ -34,9 +34,9 @@ class Registry(Generic[Base]):
     def __getitem__(self, name: str) -> type[Base]:
         if name not in self.classes:
             raise UsageError(
-                f"--{self._flag} names '{name}', but the known {self._noun}s are {', '.join(self.classes)}."
-                f"{did_you_mean(name, self.classes)} For a package's own, name the module that registers it with "
-                "--discover_packages_path=MODULE, or in Python import it first."
+                f"--{self._flag} names '{name}', but the known {self._noun}s are "
+                f"{', '.join(self.classes)}.{did_you_mean(name, self.classes)} If it comes from a package, pass "
+                "--discover_packages_path=MODULE. In Python, import that module first."
             )
         return self.classes[name]
 

@@ -60,7 +60,7 @@ def test_a_value_is_read_by_its_flags_type(flags, name, value):
         ("--device=cpu", "Did you mean --policy.device?"),
         ("--steps=null", "--steps takes a whole number, not 'null'"),
         ("--steps=1.5", "whole number"),
-        ("--steps=1e99", "sensible size"),
+        ("--steps=1e99", "not extremely large"),
         ("--steps", "needs a value"),
         ("--output_dir=", "takes a path"),
         ("--batch_size=0", "at least 1"),

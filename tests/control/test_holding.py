@@ -205,4 +205,4 @@ def test_only_a_simulator_runs_faster_than_the_recordings(
         clock.wall += 1 / rate
         clock.cpu += is_computing / rate
     assert 100 / clock.wall == pytest.approx(expected, rel=0.08)
-    assert capsys.readouterr().err.count(f"runs at {rate} ticks a second") == n_warnings
+    assert capsys.readouterr().err.count(f"runs at {rate} control steps per second") == n_warnings

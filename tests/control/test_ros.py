@@ -84,7 +84,7 @@ def test_the_node_moves_an_arm_only_while_it_is_started_and_its_topics_are_fresh
     found = json.loads(next(line for line in printed.splitlines() if line.startswith("{")))
     assert found["start without a camera"][0] is False
     assert "/front/image_raw" in found["start without a camera"][1]
-    assert "Holding still. Nothing new from /front/image_raw" in found["without the camera"]
+    assert "Holding still. No new data from /front/image_raw" in found["without the camera"]
     assert (found["commands before the start"], found["targets while stale"], found["commands after the stop"]) == (
         0,
         1,

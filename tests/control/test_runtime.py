@@ -91,7 +91,7 @@ def test_a_batch_acts_as_its_elements_do_and_seeds_repeat():
         (lambda o: o.update(state0="up"), "array of numbers"),
         (lambda o: o.update(state0=np.zeros((2, 7))), "same size"),
         (lambda o: o.update(camera0=o["camera1"]), "recorded at 40x56"),
-        (lambda o: o.update(camera0=o["camera0"].astype(float)), r"floats must lie in 0\.\.1"),
+        (lambda o: o.update(camera0=o["camera0"].astype(float)), r"floats must be from 0 to 1"),
         (lambda o: o.update(camera0=o["camera0"] * np.nan), "camera0 cannot be used"),
     ],
 )

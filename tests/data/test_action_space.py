@@ -92,7 +92,7 @@ def test_a_record_of_the_last_action_is_no_joint_and_a_flag_overrides(tmp_path):
     root = write_episodes(tmp_path, episodes)
     assert [(joint.kind, joint.state) for joint in load(root).space.joints] == [("velocity", n) for n in (3, 4, 5)]
     assert load(root, PolicyConfig(action_kinds={"action[1]": "plain"})).space.joints[1].state is None
-    with pytest.raises(ValueError, match="which is no column"):
+    with pytest.raises(ValueError, match="which is not a column"):
         load(root, PolicyConfig(action_kinds={"elbow": "plain"}))
 
 
@@ -208,4 +208,4 @@ def test_a_fine_tune_converts_what_names_make_certain_and_refuses_the_rest(cli, 
     assert after.features.demonstrated.lowest == before.features.demonstrated.lowest
     assert "radians in place of degrees" in tune("radians", np.radians, status=2)
     assert "joint names" in tune("renamed", np.copy, ["a", "b", "c"], status=2)
-    assert "moves at 10" in tune("faster", np.copy, fps=30, status=2)
+    assert "runs at 10" in tune("faster", np.copy, fps=30, status=2)

@@ -135,7 +135,7 @@ SPOILED = {
     "LFS pointer": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"),
     "column action: it is missing": replace("action", lambda *_: None),
     "it has 3 rows": replace("observations/images/top", lambda f, n, v: f.update({n: v[:3]})),
-    "2 values a row": replace("observations/qpos", lambda f, n, v: f.update({n: v[:, :2]})),
+    "2 values per row": replace("observations/qpos", lambda f, n, v: f.update({n: v[:, :2]})),
     "row 0, column action[0]: NaN": replace("action", lambda f, n, v: f.update({n: v * np.nan})),
     "part of it was never written": replace("action", lambda f, n, v: f.create_dataset(n, v.shape, "f4")),
     "never written": replace(
@@ -174,7 +174,7 @@ def virtual(file, name, values):
 )
 def test_hdf5_that_points_outside_is_refused(tmp_path, link):
     replace("action", link)(write_act(tmp_path / "data") / "episode_3.hdf5")
-    refused(tmp_path / "data", "action in", "leads outside")
+    refused(tmp_path / "data", "action in", "points outside")
 
 
 @pytest.mark.slow
@@ -204,12 +204,12 @@ def link_out(root):
     [
         ("cannot be decoded", lambda root: (root / "data/img/2.0.0.0").write_bytes(b"junk")),
         ("chunk meta/episode_ends/1 is missing", lambda root: (root / "meta/episode_ends/1").unlink()),
-        ("does not rise", lambda root: zarr.open_array(root / "meta/episode_ends").__setitem__(3, 1)),
+        ("is not increasing", lambda root: zarr.open_array(root / "meta/episode_ends").__setitem__(3, 1)),
         ("Cannot read", lambda root: (root / "data/action/.zarray").write_text("{")),
         ("would run code", lambda root: edit_zarray(root, filters=[{"id": "pickle"}])),
         ("action has 2", lambda root: edit_zarray(root, shape=[N_ROWS - 4, 2])),
-        ("leads outside", link_out),
-        ("Its numbers are: cmd, state", lambda root: (root / "data/action").rename(root / "data/cmd")),
+        ("points outside", link_out),
+        ("Its numeric columns are: cmd, state", lambda root: (root / "data/action").rename(root / "data/cmd")),
         ("--dataset.state_keys='[pose]'", lambda root: (root / "data/state").rename(root / "data/pose")),
     ],
 )
@@ -278,7 +278,7 @@ def test_a_run_on_a_dataset_in_memory_resumes_exactly_and_notices_other_data():
     for folder in ("straight", "resumed"):
         with pytest.raises(UsageError, match="not the data that the run began with"):
             train(config(folder), dataset=mirrored)
-    with pytest.raises(UsageError, match="on a resume too"):
+    with pytest.raises(UsageError, match="pass it again to resume"):
         train(config("resumed"))
     train(config("resumed"), dataset=table.shuffle(seed=1))
     assert_same_weights("straight", "resumed")

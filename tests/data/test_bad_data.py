@@ -53,10 +53,10 @@ FAULTS = {
     "null row": (put("action", 2, None), "column action: row 2 has 0 values"),
     "ragged": (put("action", 4, [1, 2, 3]), "column action: row 4 has 3 values"),
     "repeated frame": (put("frame_index", 4, 3), "frame_index occurs twice"),
-    "narrower": (lambda r: edit_table(r / TABLE, lambda c: c.update(action=[[1.0]] * 8)), "1 values a row, not 2"),
+    "narrower": (lambda r: edit_table(r / TABLE, lambda c: c.update(action=[[1.0]] * 8)), "1 values per row, not 2"),
     "too wide": (
         lambda r: edit_table(r / TABLE, lambda c: c.update(action=[[1.0] * 10_001] * 8)),
-        "10001 values a row",
+        "10001 values per row",
     ),
     "no column": (lambda r: edit_table(r / TABLE, lambda c: c.pop("action")), "column action: it is missing"),
     "repeated column": (repeat_column, "the column action twice"),
@@ -149,10 +149,10 @@ def point_outside(root):
         (lambda root: (root / "meta/info.json").write_bytes(b" " * (2**26 + 1)), "larger than the limit"),
         (lambda root: write_video(root / VIDEO, [numbered_frame(0, (16, 8200))] * 8), "limit is 8192"),
         (info(codebase_version="v4.0"), "format v4.0"),
-        (info(data_path="../{episode_index}.parquet"), "leads outside"),
-        (info(video_path="/etc/{video_key}"), "leads outside"),
-        (link_outside, "leads outside"),
-        (point_outside, "leads outside"),
+        (info(data_path="../{episode_index}.parquet"), "points outside"),
+        (info(video_path="/etc/{video_key}"), "points outside"),
+        (link_outside, "points outside"),
+        (point_outside, "points outside"),
     ],
 )
 def test_a_bad_dataset_is_refused(cli, tmp_path, spoil, message):
@@ -186,7 +186,7 @@ def test_check_tells_everything_at_once(cli, tmp_path):
         return numbered_frame(0) // 30 if row < 6 else numbered_frame(7 if row < 12 else row)
 
     root = write_dataset(tmp_path / "data", [6] * 5, "v2.1", draw=draw, numbers={"action": np.ones((30, 1))})
-    assert "training will start" in cli("check", f"--dataset.root={root}")
+    assert "training can start" in cli("check", f"--dataset.root={root}")
     edit_table(root / TABLE.replace("1.", "3."), lambda columns: columns["action"].__setitem__(0, [np.nan]))
     (root / VIDEO.replace("1.", "4.")).write_text(LFS_POINTER)
     info(video_path=None)(root)

@@ -16,10 +16,10 @@ FRANKA = "--dataset.action_keys=action.joints,action.gripper_close --dataset.sta
         ("cr5_banana_v21", "--dataset.episodes=[22,23]", "480x640, resized to 144x192, cropped to 126x168"),
         ("gr1_v20", "", "no files for observation.images.egoview"),
         ("franka_3cam_v21", f"{FRANKA} --dataset.episodes=[2]", "video.base_view_2"),
-        ("b601_state_v30", "", "1 episode, 871 frames"),
-        ("koch_no_video_v21", "--dataset.camera_keys=[]", "5 episodes, 1,217 frames"),
-        ("tiny_images_v21", "", "2 episodes, 6 frames"),
-        ("tiny_video_v30", "", "2 episodes, 6 frames"),
+        ("b601_state_v30", "", "1 episode, 871 timesteps"),
+        ("koch_no_video_v21", "--dataset.camera_keys=[]", "5 episodes, 1,217 timesteps"),
+        ("tiny_images_v21", "", "2 episodes, 6 timesteps"),
+        ("tiny_video_v30", "", "2 episodes, 6 timesteps"),
     ],
 )
 def test_it_trains(cli, real_data, name, flags, said):

@@ -58,7 +58,7 @@ def test_the_table_of_episodes_is_the_fallback_and_warns_when_it_disagrees(tmp_p
     lines = [json.dumps({"episode_index": n, "length": 2, "tasks": [task]}) for n, task in enumerate([RED, BLUE])]
     (root / "meta/episodes.jsonl").write_text("\ufeff" + "\r\n".join(lines))
     assert tasks_of(load(root)) == {RED: [0, 1]}
-    assert "episode 1 have another task" in capsys.readouterr().err
+    assert "task_index of episode 1 disagrees" in capsys.readouterr().err
     (root / "meta/tasks.jsonl").write_text("{")
     assert tasks_of(load(root)) == {RED: [0], BLUE: [1]}
 

@@ -75,7 +75,7 @@ def test_a_run_learns_only_from_timesteps_with_their_own_images(cli, tmp_path, m
         return encode(features, keys)
 
     monkeypatch.setattr(CachedFeatures, "_encode", watched)
-    assert "one in 4 is kept" in cli(*tiny(root, "run"), "--save_freq=5")
+    assert "one image in 4 is kept" in cli(*tiny(root, "run"), "--save_freq=5")
     assert set(seen) == {True}
     cli("--resume=true", "--checkpoint_path=run/checkpoints/000005", "--output_dir=branch")
     assert_same_weights("run", "branch")

@@ -53,7 +53,7 @@ FAULTS = {
     "seem swapped": lambda e, source: {CAMERA: e[SIDE], SIDE: e[CAMERA]},
     "0.4 s late": lambda e, source: {CAMERA: e[CAMERA][(np.arange(len(e[CAMERA])) - 8).clip(min=0)]},
     "cut short": lambda e, source: {key: values[:35] for key, values in e.items()},
-    "something else": lambda e, source: demonstration(source, is_astray=True),
+    "path is different": lambda e, source: demonstration(source, is_astray=True),
 }
 
 

@@ -94,7 +94,7 @@ def test_a_policy_gets_past_the_place_where_people_waited(cli, tmp_path, flags, 
     numbers = {key: np.concatenate([episode[key] for episode in episodes]) for key in episodes[0]}
     root = write_dataset(tmp_path / "data", [len(done)] * 30, cameras={}, numbers=numbers)
     printed = cli(f"--dataset.root={root}", "--output_dir=run", *arm.QUICK, "--policy.memory_steps=0", *flags)
-    assert ("of waits in mid-task are skipped" in printed) == (not flags)
+    assert ("of waiting during the task is skipped" in printed) == (not flags)
     assert lowest <= arm.arrivals(Policy.from_pretrained("run", "cpu", temperature=0)) <= highest
 
 

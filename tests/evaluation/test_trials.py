@@ -139,6 +139,6 @@ def test_outcomes_reach_the_right_recorded_episodes(cli, reaching, monkeypatch):
     Path("act").mkdir()
     Path("act/model.safetensors").write_text("weights")
     monkeypatch.setattr("sys.stdin", io.StringIO("y"))
-    assert "Not asked about: 2 episodes of other policies" in cli("trials", "act", "--record=robot_runs")
+    assert "Skipped: 2 episodes recorded by other policies" in cli("trials", "act", "--record=robot_runs")
     assert episodes_in()[1].success is None
     assert "--record=robot_runs" in cli("trials", "robot_runs", status=2)

@@ -101,7 +101,7 @@ def test_a_fine_tune_scores_its_start_and_says_if_it_ended_worse(cli, reaching):
     root, run = reaching
     flags = [f"--policy.path={run}", f"--dataset.root={root}", "--steps=3", "--policy.ema_decay=0"]
     printed = cli(*flags, "--output_dir=tuned", "--policy.optimizer_lr=0.1")
-    assert "The fine-tune ended worse than it began" in printed
+    assert "The fine-tune made the policy worse" in printed
     assert "probably" not in printed
     start = metrics("tuned", evaluations=True)[0]
     assert (start["step"], start["drift"]) == (0, pytest.approx(metrics(run, evaluations=True)[-1]["drift"]))
@@ -128,7 +128,7 @@ GOOD = {"joints": [], "held_out_relative_error": 0.1, "chunk_error": 0.1, "headi
 
 
 @pytest.mark.parametrize(
-    ("new", "old", "finding"), [(0.28, 0.23, ""), (0.6, 0.2, "ended worse"), (0.1, 0.345, "forgot")]
+    ("new", "old", "finding"), [(0.28, 0.23, ""), (0.6, 0.2, "made the policy worse"), (0.1, 0.345, "forgot")]
 )
 def test_only_a_clear_rise_of_an_error_counts_against_a_fine_tune(new, old, finding):
     judged = verdict.judge(GOOD | {"new_error": new, "old_error": old}, {"new_error": 0.21, "old_error": 0.23})
@@ -140,7 +140,7 @@ def test_only_a_clear_rise_of_an_error_counts_against_a_fine_tune(new, old, find
     ("found", "advice"),
     [
         ({"training_chunk_error": 0.3}, "Record more episodes"),
-        ({"training_chunk_error": 0.9}, "twice the --steps"),
+        ({"training_chunk_error": 0.9}, "twice as many --steps"),
         ({"training_chunk_error": 0.3, "share_of_default_steps": 0.1}, "too short"),
         ({"training_chunk_error": 0.3, "share_trained": 0.4}, "had not finished"),
         ({"held_out_error": float("nan")}, "another checkpoint"),
@@ -234,7 +234,7 @@ def test_compare_shows_what_differs_and_the_scores(cli, reaching):
     rows = [line.split() for line in cli("compare", run, "short").splitlines()]
     drifts = [f"{metrics(folder, evaluations=True)[-1]['drift']:.3g}" for folder in (run, "short")]
     assert ["--steps", "500", "20"] in rows
-    assert ["drift", *drifts] in rows
+    assert ["drift", "(0", "is", "perfect)", *drifts] in rows
     assert not [row for row in rows if row[:1] == ["--batch_size"]]
     assert "two runs or more" in cli("compare", run, status=2)
     assert "is not a run" in cli("compare", run, root, status=2)

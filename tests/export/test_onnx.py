@@ -39,7 +39,7 @@ def save(**settings):
 )
 def test_the_control_loop_acts_as_the_policy_does(cli, settings):
     model = save(**settings)
-    assert "of PyTorch's" in cli(*EXPORT, "--policy.n_skipped_actions=1")
+    assert "from PyTorch's by at most" in cli(*EXPORT, "--policy.n_skipped_actions=1")
     assert sorted(path.name for path in Path("out").iterdir()) == ["onnx_policy", "policy.json", "policy.onnx"]
     assert str(PROJECT).encode() not in Path("out/policy.onnx").read_bytes()
     ours, exported = Policy.from_pretrained("policy", "cpu", n_skipped_actions=1), onnx_policy("out")
@@ -52,7 +52,7 @@ def test_the_control_loop_acts_as_the_policy_does(cli, settings):
     camera = model.features.cameras[0].key
     doubled = observation | {camera: observation[camera].repeat(2, axis=0).repeat(2, axis=1)}
     np.testing.assert_allclose(exported.predict_action_chunk(doubled), ours.predict_action_chunk(doubled), atol=1e-3)
-    with pytest.raises(ValueError, match="floats must lie in"):
+    with pytest.raises(ValueError, match="floats must be from"):
         exported.select_action(observation | {camera: observation[camera].astype(float)})
     assert "not empty" in cli(*EXPORT, status=2)
 

@@ -95,7 +95,7 @@ def test_an_episode_at_another_rate_is_left_out(tmp_path, capsys):
         lambda c: c.update(timestamp=c["timestamp"] * (1 + np.equal(c["episode_index"], 3))),
     )
     assert 3 not in learned(root).episodes
-    assert "timestamps of episode 3 show another rate" in capsys.readouterr().err
+    assert "timestamps of episode 3 show a different rate" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -183,7 +183,7 @@ def test_corrections_alone_bring_the_policys_own_data(cli, reaching, tmp_path):
         f"--policy.path={reaching[1]}",
         f"--dataset.root={arm.write_reaches(tmp_path / 'fixes', 6, spoil=correct)}",
     ]
-    assert "a new tokenizer, for the moves that only corrections show" in cli("check", *flags)
+    assert "a new tokenizer, because the corrections contain new movements" in cli("check", *flags)
     for _ in range(2):  # The same command resumes.
         printed = cli(*flags, "--output_dir=run", "--steps=60", "--resume=true")
     assert "is complete" in printed
@@ -199,15 +199,15 @@ def test_a_fine_tune_leaves_out_what_its_policys_run_left_out(cli, tmp_path):
     both = f"--dataset.root=[{demos},{more}]"
     printed = cli("--policy.path=first", both, "--steps=2", "--output_dir=tuned")
     assert "2 new demonstrations" in printed
-    assert "is kept from the policy" in cli("check", "--policy.path=tuned", both)
+    assert "so this run does too" in cli("check", "--policy.path=tuned", both)
     assert "4 new demonstrations" in cli("check", "--policy.path=first", both, "--dataset.exclude_episodes=[]")
-    assert "is kept" not in cli("check", "--policy.path=first", f"--dataset.root={more}")
+    assert "so this run does too" not in cli("check", "--policy.path=first", f"--dataset.root={more}")
     reordered = f"--dataset.root=[{more},{demos}]"
-    assert "leave out episodes 3, 6" in cli("check", "--policy.path=first", reordered)
+    assert "run excluded episodes 3, 6" in cli("check", "--policy.path=first", reordered)
 
     # An older policy stores no digests of them.
     folder = Path("first/checkpoints/last/pretrained_model")
     shutil.copytree(folder, "older", ignore=shutil.ignore_patterns("checksums.json"))
     edit_json(Path("older/config.json"), lambda saved: saved["features"].pop("left_out"))
-    assert "leave out episodes 1, 4" in cli("check", "--policy.path=older", both)
-    assert "Name its data first" in cli("check", "--policy.path=older", reordered, status=2)
+    assert "run excluded episodes 1, 4" in cli("check", "--policy.path=older", both)
+    assert "List the run's data first" in cli("check", "--policy.path=older", reordered, status=2)

@@ -49,7 +49,7 @@ def returning(random):
 @pytest.mark.parametrize(
     ("demonstrate", "reason"),
     [
-        (buttons.pressing, "comes back to the same state"),
+        (buttons.pressing, "returns to the same state"),
         (lambda random: buttons.waiting(random, random.normal(2, 0.1)), "always lasts the same time"),
         (buttons.after_a_signal, "depends on an earlier state"),
         (returning, "depends on an earlier state"),
@@ -65,7 +65,7 @@ def test_picking_and_hesitating_need_no_memory(cli, tmp_path):
     assert need(gripper.write_picks(tmp_path / "picks", 30)) == "none"
     root = buttons.write(tmp_path / "waits", lambda random: buttons.waiting(random, random.uniform(0.5, 4)))
     printed = cli(*tiny(root, "run"))
-    assert "of waits in mid-task are skipped" in printed
+    assert "of waiting during the task is skipped" in printed
     assert load_model("run").config.memory_steps == 0
 
 
@@ -184,11 +184,11 @@ def test_it_counts_while_it_plans_in_the_background(presses):
 @pytest.mark.slow
 def test_a_wait_that_always_lasts_the_same_time_is_kept(cli, tmp_path):
     root = buttons.write(tmp_path / "data", lambda random: buttons.waiting(random, 3))
-    assert "a memory, since" in cli(f"--dataset.root={root}", "--output_dir=run", *buttons.QUICK)
+    assert "a memory, because" in cli(f"--dataset.root={root}", "--output_dir=run", *buttons.QUICK)
     states = drive(ready("run"), STARTS, 300)
     seconds = (np.abs(states - ABOVE).max(axis=2) < 0.02).sum(axis=0) / buttons.FPS
     assert (np.abs(seconds - 3.3) < 0.8).mean() >= 0.9
-    assert "are skipped" in cli(*tiny(root, "without"), "--policy.memory_steps=0")
+    assert "of waiting during the task is skipped" in cli(*tiny(root, "without"), "--policy.memory_steps=0")
 
 
 @pytest.mark.slow

@@ -66,7 +66,7 @@ def test_what_cannot_be_used_is_refused_by_name(cli, theirs):
     save_file(tensors, folder / "model.safetensors")
     assert "unfinished tokenizer" in cli(*evaluate, status=2)
     edit_json(folder / "policy_preprocessor.json", lambda pipeline: pipeline["steps"][3].update(state_file="../x"))
-    assert "leads outside" in cli(*evaluate, status=2)
+    assert "points outside" in cli(*evaluate, status=2)
     edit_json(folder / "config.json", lambda config: config.update(type="diffusion"))
     assert "type 'diffusion'" in cli(*evaluate, status=2)
 
@@ -129,4 +129,4 @@ def test_a_fine_tuned_policy_describes_its_new_data(cli, tmp_path):
         {"observation.state": np.zeros(3), CAMERA: np.zeros((80, 324, 3))}
     )
     edit_json(root / "meta/info.json", lambda info: info.update(fps=12))
-    assert "the policy moves at 10" in cli("--policy.path=base", f"--dataset.root={root}", status=2)
+    assert "the policy runs at 10" in cli("--policy.path=base", f"--dataset.root={root}", status=2)

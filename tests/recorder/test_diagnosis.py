@@ -51,7 +51,7 @@ def test_it_names_each_planted_cause_and_none_for_a_normal_episode(cli, reaching
     assert (found[0]["left_at"], found[0]["nearest_demonstration"], found[1]["left_at"]) == (None, 7, 0)
     assert 0 < found[3]["left_at"] < 30 / policy.fps
     assert "Likely cause: lift did not follow its commands" in printed
-    assert "training will start" not in printed
+    assert "training can start" not in printed
     assert Path("found/check.html").read_text().count('alt="wrist"') == 5
 
 
@@ -75,9 +75,9 @@ def test_the_page_shows_the_images_and_the_demonstrations_must_be_at_hand(cli, t
     watch(policy)
     policy.close()
     diagnoses(cli, "run", [False])
-    assert "above those of the nearest demonstration" in Path("found/check.html").read_text()
+    assert "Bottom: the nearest demonstration" in Path("found/check.html").read_text()
     shutil.rmtree("data")
-    assert "Put it back" in cli("check", "--dataset.root=robot_runs", "--policy.path=run", status=2)
+    assert "Restore it, unchanged" in cli("check", "--dataset.root=robot_runs", "--policy.path=run", status=2)
 
 
 def scene(random, place=None, table=(150, 120, 90), mug=False, shift=0, gain=1):
@@ -96,7 +96,7 @@ def scene(random, place=None, table=(150, 120, 90), mug=False, shift=0, gain=1):
     [
         ({}, None, ""),
         ({"place": (66, 80)}, "start", "an object in a new place"),
-        ({"mug": True}, "scene", "something that is in no demonstration"),
+        ({"mug": True}, "scene", "something that is not in any demonstration"),
         ({"table": (60, 130, 110)}, "scene", "unlike any demonstration"),
         ({"shift": 5}, "scene", "has moved"),
         ({"gain": 0.7}, "scene", "The light"),

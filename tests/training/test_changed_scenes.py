@@ -74,7 +74,7 @@ def test_the_verdict_warns_of_a_policy_that_needs_the_scene_as_it_was(cli, block
     Path("stored.yaml").write_text("policy: {vision_backbone: foreground}")  # It subtracts the usual scene.
     cli(*data, "--output_dir=run", *FLAGS, "--steps=400", "--config_path=stored.yaml")
     assert re.search(
-        "not robust to.*different lighting.*another tablecloth", warnings_of(metrics("run", evaluations=True)[-1])
+        "not robust to.*different lighting.*a different tablecloth", warnings_of(metrics("run", evaluations=True)[-1])
     )
 
 
@@ -129,7 +129,7 @@ def test_a_run_of_many_rounds_resumes_exactly_and_encodes_each_sample_once(cli, 
     monkeypatch.setattr(schedule, "_MIN_SAMPLES", 60)
     monkeypatch.setattr(schedule, "_MAX_BYTES", 70_000)
     flags = [*tiny(toy, "straight", steps=30), "--batch_size=5", "--save_freq=17"]
-    assert "Of every 8 steps, the first 4 may wait" in cli(*flags)
+    assert "slower in the first 4 of every 8 steps" in cli(*flags)
     assert sorted(key.augmentation for key in encoded_keys) == list(range(60))
     cli(*flags, "--output_dir=branch", "--resume=true", "--checkpoint_path=straight/checkpoints/000017")
     assert_same_weights("straight", "branch")

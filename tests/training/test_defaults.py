@@ -36,7 +36,7 @@ def test_what_is_given_stays_and_the_rest_grows_to_fit(tmp_path):
 def test_a_run_says_what_it_derived_and_a_resume_keeps_it(cli, tmp_path):
     root = write_dataset(tmp_path / "data", [80] * 2, cameras={})
     printed = cli(f"--dataset.root={root}", "--steps=4", "--output_dir=run")
-    assert "chunks of 8 actions, for 10 fps and episodes of 80 timesteps" in printed
+    assert "chunks of 8 actions, based on 10 fps and episodes of 80 timesteps" in printed
     before = json.loads(Path("run/train_config.json").read_text())
     assert "chunks of" not in cli("--resume=true", "--steps=6", "--output_dir=run")
     assert json.loads(Path("run/train_config.json").read_text()) == before | {"steps": 6}
@@ -53,8 +53,8 @@ def test_either_size_of_a_batch_replaces_the_other_on_a_resume(cli, tmp_path):
     assert "128 = 64 x 1 ranks x 2" in cli(*flags, "--steps=4", "--gradient_accumulation_steps=2")
     assert "--global_batch_size=128 restores it" in cli(*flags, "--steps=5", "--batch_size=3")
     assert "7 = 3.5 x" in cli(*flags, "--steps=6", "--global_batch_size=7")
-    assert "too few" in cli(*flags, "--steps=7", "--global_batch_size=1", status=2)
-    assert "Drop one" in cli(*flags, "--steps=7", "--global_batch_size=8", "--batch_size=4", status=2)
+    assert "too small for" in cli(*flags, "--steps=7", "--global_batch_size=1", status=2)
+    assert "Remove one" in cli(*flags, "--steps=7", "--global_batch_size=8", "--batch_size=4", status=2)
 
 
 @pytest.mark.slow

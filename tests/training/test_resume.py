@@ -210,7 +210,7 @@ def test_a_checkpoint_cannot_make_us_read_outside_it(cut):
     cut(6)
     checkpoint = Path("run/checkpoints/000006")
     edit_json(checkpoint / checkpoints.CHECKSUMS, lambda sums: sums.update({"../../metrics.jsonl": ""}))
-    assert "leads outside" in checkpoints.damage(checkpoint)
+    assert "points outside" in checkpoints.damage(checkpoint)
 
 
 @pytest.mark.slow
@@ -234,7 +234,7 @@ def test_the_first_bad_step_is_remembered_until_the_next_look(cli, toy):
 @pytest.mark.parametrize(
     ("flag", "said", "unsaid"),
     [
-        (f"--batch_size={10**14}", "lower any --batch_size", "smaller model"),
+        (f"--batch_size={10**14}", "If you set --batch_size, lower it", "smaller model"),
         (f"--policy.gpt_hidden_dim={10**13}", f"--policy.gpt_hidden_dim={10**13}", "--batch_size"),
     ],
 )
@@ -362,6 +362,6 @@ def test_starting_over_at_another_length_derives_the_schedule_again(cli, cut):
 @pytest.mark.slow
 def test_only_a_finished_run_is_called_complete(cli, cut):
     cut(8)
-    assert "unfinished, but at step 8" in cli(*RESUME, "--steps=7", status=2)
+    assert "unfinished, but it is already at step 8" in cli(*RESUME, "--steps=7", status=2)
     cli(*RESUME)
     assert "complete at step 9" in cli(*RESUME, "--steps=7")

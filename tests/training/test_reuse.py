@@ -83,7 +83,7 @@ def test_another_robot_gets_a_new_tokenizer_and_its_own_scales(cli, trained, tmp
     )
     flags = [f"--dataset.root={root}", f"--policy.path={run}", *BARELY]
     assert "--policy.strict=false" in cli(*flags, status=2)
-    assert "Drop the flag" in cli(*flags, "--policy.strict=false", "--policy.n_vqvae_training_steps=0", status=2)
+    assert "Remove the flag" in cli(*flags, "--policy.strict=false", "--policy.n_vqvae_training_steps=0", status=2)
     printed = cli(*flags, "--policy.strict=false")
     assert {"tokenizer", "state scales", "code head"} <= set(summary_row(printed, "new").split(", "))
     assert "transformer" in summary_row(printed, "loaded")

@@ -27,7 +27,7 @@ from support import CAMERA, DEVICE, assert_same_weights, load, metrics, saved, s
 @pytest.mark.slow
 def test_a_run_has_two_phases_and_the_documented_layout(cli, toy):
     printed = cli(*tiny(toy, "run", steps=24), "--policy.n_vqvae_training_steps=4", "--save_freq=10")
-    assert all(word in printed for word in ("device", "5 episodes, 56 frames", "parameters", "global batch", "ETA"))
+    assert all(word in printed for word in ("device", "5 episodes, 56 timesteps", "parameters", "global batch", "ETA"))
     lines = metrics("run")
     assert [(line["step"], line["phase"]) for line in lines] == [
         (s, "vqvae" if s < 5 else "transformer") for s in range(1, 25)

@@ -46,13 +46,16 @@ def load_for_training(config_class: type[Config], source: Source, pairs: Flags) 
     reader = SettingsReader(config_class)
     flags = reader.read(pairs)
     if flags.get("policy.vision_backbone") == "foreground" and not (flags.get("resume") or flags.get("policy.path")):
-        raise UsageError("The foreground encoder is only for stored runs. Drop --policy.vision_backbone, or use small.")
+        raise UsageError(
+            "The foreground encoder is only supported for old saved runs. Remove --policy.vision_backbone, or set it "
+            "to small."
+        )
     from_source, file = _read_source(reader, source, flags)
     if file and migrations.is_saved_run(read_config_file(file)):
         from_source = _for_a_new_run(reader, from_source, flags)
     # A recipe's phase 1 is meant for training from scratch. In a fine-tune it would discard the trained tokenizer.
     if flags.get("policy.path") and not from_source.get("policy.path") and from_source.pop(_PHASE_1, None):
-        reader.needless["a recipe's phase 1 is not for a fine-tune"] = [_PHASE_1]
+        reader.needless["a fine-tune does not use a recipe's phase 1"] = [_PHASE_1]
     settings = _override(from_source, flags)
     if settings.get("resume") and file and file.name == TRAIN_CONFIG:
         settings = _where_to_resume(file, settings, flags)
@@ -85,7 +88,7 @@ def _for_a_new_run(reader: SettingsReader, saved: Settings, flags: Settings) -> 
     kept = {name: value for name, value in saved.items() if name not in derived or derived[name] != value}
     if not flags.get("resume"):
         uploads = [name for name in UPLOADS if kept.pop(name, None) and name not in flags]
-        reader.needless["a run uploads only if it is asked to itself"] = uploads
+        reader.needless["a new run does not inherit upload settings"] = uploads
     kept.pop("derived", None)
     return kept
 
@@ -159,8 +162,8 @@ def _read_file(reader: SettingsReader, file: Path, overrides: Settings) -> Setti
     for name, would_import in imports.items():
         if file.suffix == ".json" and would_import and name not in overrides:
             raise UsageError(
-                f"{file} would import a Python module. If you trust it, pass --{name}={settings[name]} yourself; "
-                f"otherwise --{name}=null."
+                f"{file} would import a Python module. If you trust it, pass --{name}={settings[name]} yourself. "
+                f"Otherwise pass --{name}=null."
             )
     return settings
 

@@ -143,11 +143,11 @@ class SettingsReader:
                 if not rule.becomes and value is not None:
                     self.needless.setdefault(rule.advice, []).append(name)
                 if not translated.keys() <= self.flags.keys():
-                    raise UsageError(f"--{name} applies to training only. Drop it.")
+                    raise UsageError(f"--{name} applies to training only. Remove it.")
                 for pair in translated.items():
                     yield from self._settings(*pair)
             elif self._is_lerobot_file:  # Each LeRobot release adds new flags.
-                ignored = self.needless.setdefault("vqtrain has no such setting, and ignores it", [])
+                ignored = self.needless.setdefault("vqtrain has no such setting", [])
                 if value:
                     ignored.append(name)
             else:

@@ -142,7 +142,7 @@ def check_bounds(config: Any, prefix: str = "") -> None:
             if not isinstance(number, int | float):
                 continue
             if abs(number) > _LARGEST_NUMBER or math.isnan(number):
-                raise UsageError(f"--{name} must be a finite number of a sensible size, but is {value}.")
+                raise UsageError(f"--{name} must be a finite number that is not extremely large, but is {value}.")
             for kind, bound in flags[name].bounds.items():
                 if not _BOUNDS[kind](number, bound):
                     raise UsageError(f"--{name} must be {kind.replace('_', ' ')} {bound}, but is {value}.")

@@ -15,7 +15,7 @@ def _load(config: RosConfig) -> Controller:
     if Path(settings.required_path, "policy.onnx").expanduser().is_file():
         if config.record or any(value is not None for name, value in settings.changes.items() if name != "force"):
             raise UsageError(
-                "An ONNX export keeps its settings and does not record. Drop those flags, or name the run."
+                "An ONNX export keeps its settings and does not record. Remove those flags, or name the run."
             )
         import_extra("onnxruntime", "onnx")
         from vqtrain.runtime.onnx_policy import OnnxPolicy

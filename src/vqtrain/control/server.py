@@ -60,7 +60,7 @@ def run_server(config: ServeConfig) -> None:
     key = os.environ.get(KEY_VARIABLE)
     if not (key or _is_loopback(config.host)):
         raise UsageError(
-            f"With --host={config.host}, others can reach the policy, so it needs a key. Put a long random one in "
+            f"With --host={config.host}, others can reach the policy, so it needs a key. Put a long random key in "
             f"{KEY_VARIABLE}, and give it to the client as api_key."
         )
     discover(config.discover_packages_path)

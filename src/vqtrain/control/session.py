@@ -45,7 +45,10 @@ class Session:
             observations = [*history, request][-self.spec["n_obs_steps"] :]
             recent_inputs = [self._read(observation) for observation in observations]
             if any(inputs.is_batch for inputs in recent_inputs):
-                raise UsageError("The observation has a batch axis. Send one robot's, and open a connection for each.")
+                raise UsageError(
+                    "The observation has a batch axis. Send one robot's observation, and open a separate connection "
+                    "for each robot."
+                )
             if _whole_number(request, "reset", 0):
                 self._runner.reset(_whole_number(request, "seed", None))
             actions = self._runner.chunk(recent_inputs, n_executed, from_pose=True)[0, :horizon]

@@ -140,7 +140,7 @@ def _interpreted(dataset: Dataset, request: Request, findings: Findings) -> Data
     if not dataset.is_imitated.any():
         raise UsageError(
             f"Every timestep of {dataset.name} is marked as failed, discarded or driven by a policy. Add "
-            "demonstrations or corrections, or pass --dataset.keep_all_rows=true to imitate these."
+            "demonstrations or corrections, or pass --dataset.keep_all_rows=true to train on these timesteps anyway."
         )
     policy = request.required
     config = dataclasses.replace(
@@ -185,7 +185,10 @@ def _renaming(request: Request, missing: MissingFeature) -> str:
         return "Record that too. To train without it, pass --policy.strict=false, which loads the parts that fit."
     closest = max(spare, key=lambda key: difflib.SequenceMatcher(None, key, missing.key).ratio())
     flag = "--rename_map=" + shell.quoted(shell.mapping(request.rename_map | {closest: missing.key}))
-    return f"For another robot, pass --policy.strict=false. If {closest} is what it knows as {missing.key}, pass {flag}"
+    return (
+        f"For another robot, pass --policy.strict=false. If {closest} is the same as the policy's {missing.key}, pass "
+        f"{flag}"
+    )
 
 
 def _describe(features: Features | Dataset) -> str:
@@ -230,8 +233,8 @@ def _check_agreement(recordings: list[Recording], findings: Findings) -> None:
             if (other := traits(second).get(name, value)) != value:
                 findings.raise_problems()
                 raise UsageError(
-                    f"The datasets disagree in {name}: {first.name} has {value}, and {second.name} has {other}. "
-                    "Train on them separately, or choose what they share with the --dataset.*_keys flags."
+                    f"The datasets disagree in {name}: {first.name} has {value}, and {second.name} has {other}. Train "
+                    "on them separately, or choose the features that they share with the --dataset.*_keys flags."
                 )
 
 

@@ -66,4 +66,4 @@ def clear() -> None:
     left = _size(entries())
     console.say(f"Removed {console.size_in_words(before - left)} from {console.one_line(str(cache_folder()))}.")
     if left:
-        console.say(f"{console.size_in_words(left)} is left, since a run is using it or it is read-only.")
+        console.say(f"{console.size_in_words(left)} is left, because a run is using it or it is read-only.")

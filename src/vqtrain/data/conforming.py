@@ -40,8 +40,8 @@ def conform(recording: Recording, wanted: dict[str, Vector], findings: Findings)
             theirs = dict(map(_joint_and_unit, expected.names))
             if ours.keys() != theirs.keys() or len(ours) < vector.width:
                 raise UsageError(
-                    f"The joint names of {vector.key} are {vector.names} in {recording.name}, where {expected.names} "
-                    "are needed. If they are the same joints, give them those names in meta/info.json. For a policy of "
+                    f"The joint names of {vector.key} are {vector.names} in {recording.name}, but {expected.names} are "
+                    "needed. If they are the same joints, give them those names in meta/info.json. For a policy of "
                     "another robot, pass --policy.strict=false."
                 )
             order = [list(ours).index(joint) for joint in theirs]
@@ -56,8 +56,8 @@ def check_terms(dataset: Dataset, policy: Features) -> None:
     """Refuse data whose rate, units or order of joints clearly differ from the policy's."""
     if policy.fps and abs(dataset.fps / policy.fps - 1) > 0.1:
         raise UsageError(
-            f"The data has {dataset.fps:g} fps, but the policy moves at {policy.fps:g}. Record at that rate, or "
-            "pass --policy.strict=false, which loads the parts that fit."
+            f"The data has {dataset.fps:g} fps, but the policy runs at {policy.fps:g}. Record at that rate, or pass "
+            "--policy.strict=false, which loads the parts that fit."
         )
     if not (known := policy.demonstrated):
         return

@@ -89,14 +89,14 @@ class Findings:
         ways = []
         if self.bad_episodes and self.is_any_episode_usable:
             skipped = sorted({*self.already_excluded, *self.bad_episodes})
-            ways.append(f"To go on without those episodes: {as_flag('dataset.exclude_episodes', skipped)}")
+            ways.append(f"To continue without those episodes: {as_flag('dataset.exclude_episodes', skipped)}")
         if self.bad_cameras:
             usable = [camera for camera in self.cameras if camera not in self.bad_cameras]
-            ways.append(f"To go on without those cameras: {as_flag('dataset.camera_keys', usable)}")
+            ways.append(f"To continue without those cameras: {as_flag('dataset.camera_keys', usable)}")
         if self.bad_episodes and not ways:
             ways.append(
                 "No episode is usable. If the problem is in a column that you do not need, name the others with "
-                "--dataset.state_keys and --dataset.camera_keys. Otherwise fetch or fix the files."
+                "--dataset.state_keys and --dataset.camera_keys. Otherwise download the files again, or repair them."
             )
         return ways
 

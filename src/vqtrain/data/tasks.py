@@ -31,7 +31,7 @@ def check_choice(chosen: list[str], seen: set[str]) -> None:
             known = sorted(seen - {""})
             raise UsageError(
                 f"--dataset.tasks names {sentence!r}, which no episode has. "
-                + (nearest_known(sentence, known) if known else "The data names no task: drop the flag.")
+                + (nearest_known(sentence, known) if known else "The data names no task: remove the flag.")
                 + f" Quote a sentence that has a comma: {shell.quoted(_WITH_A_COMMA)}."
             )
 
@@ -42,7 +42,9 @@ def check_tasks(dataset: Dataset, findings: Findings) -> None:
     if len(tasks) < 2:
         return
     if 0 in groups:
-        findings.warn(f"No task is named for {name_episodes(groups[0])}, so no sentence will call for what they show.")
+        findings.warn(
+            f"No task is named for {name_episodes(groups[0])}, so no task sentence will select that behaviour."
+        )
     if len(tasks) >= max(3, 0.8 * len(dataset.episodes)):
         findings.warn(
             f"{len(dataset.episodes)} episodes have {len(tasks)} different sentences, so the policy would learn each "
@@ -51,8 +53,8 @@ def check_tasks(dataset: Dataset, findings: Findings) -> None:
     for first, second in itertools.combinations(list(tasks)[:_MOST_COMPARED], 2):
         if _is_typo(plain(first), plain(second)):
             findings.warn(
-                f"The tasks {first!r} and {second!r} seem to differ by a typo, and count as two. "
-                "If they are one, correct the sentence in the dataset's tables of tasks and episodes.",
+                f"The tasks {first!r} and {second!r} seem to differ by a typo, and count as two. If they are the same "
+                "task, correct the sentence in the dataset's tables of tasks and episodes.",
                 min(tasks[first], tasks[second], key=len),
             )
 

@@ -109,15 +109,15 @@ def _check_outliers(
     others = np.delete(column, timesteps)
     if is_intended := len(set(episodes)) >= max(2, len(numbers) / 4):
         replaces = False
-        remedy = "They recur in many episodes, so they are assumed to be intended. If not, fix the column."
+        remedy = "They occur in many episodes, so they are assumed to be intended. If not, fix the column."
     elif replaces:
         remedy = (
-            "Each is replaced by the nearest normal value; if they are real, pass --dataset.mend_wild_values=false."
+            "Each is replaced by the nearest normal value. If they are real, pass --dataset.mend_wild_values=false."
         )
     else:
-        remedy = "They squeeze the rest of the column; --dataset.mend_wild_values=true replaces them."
+        remedy = "They distort the scaling of the column. To replace them, pass --dataset.mend_wild_values=true."
     findings.warn(
-        f"{name} has outliers: {'; '.join(places)}{more}, where the rest range from {others.min():g} to "
+        f"{name} has outliers: {'; '.join(places)}{more}. The other values range from {others.min():g} to "
         f"{others.max():g}. {remedy}",
         () if is_intended else set(episodes),
     )

@@ -33,7 +33,7 @@ def _title(attempt: Attempt) -> str:
     if attempt.episode.success is False:
         return f"Episode {attempt.episode.index} failed"
     ending = "finished" if attempt.is_finished.any() else "did not finish"
-    return f"Episode {attempt.episode.index} has no outcome, and by its status it {ending}"
+    return f"Episode {attempt.episode.index} has no outcome, and its status says that it {ending}"
 
 
 def diagnose_recording(
@@ -56,7 +56,7 @@ def diagnose_recording(
         parts += [page.remark(text, is_warning=n == 1) for n, text in enumerate(diagnosis.sentences)]
         if len(diagnoses) <= _MOST_PICTURED:
             parts += _beside_the_nearest(diagnosis, demonstrations, features)
-    summary = f"{len(diagnoses)} of {console.count(len(chosen), 'episode')} failed, or may have."
+    summary = f"{len(diagnoses)} of {console.count(len(chosen), 'episode')} failed, or may have failed."
     results = Findings().as_json() | {"diagnoses": diagnoses}
     with writing_to(output):
         output.mkdir(parents=True, exist_ok=True)
@@ -80,7 +80,7 @@ def _beside_the_nearest(diagnosis: Diagnosis, dataset: Dataset, features: Featur
         for camera, own, demonstrated in zip(features.cameras, attempt.images_at(steps), shown, strict=True):
             strips[f"{camera.key}: this episode at {times} s"] = own
             strips[f"{camera.key}: demonstration {nearest}"] = demonstrated
-        parts.append(page.strip("Its images, above those of the nearest demonstration", pictures.sheet(strips)))
+        parts.append(page.strip("Top: this episode. Bottom: the nearest demonstration.", pictures.sheet(strips)))
     columns = list(features.space.drives.values()) or list(range(len(features.state_names)))
     paths = {"this episode": attempt.state, f"demonstration {nearest}": dataset.state[dataset.episodes[nearest]]}
     if columns:

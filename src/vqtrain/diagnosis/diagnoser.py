@@ -17,8 +17,8 @@ _MOST_FIRST_IMAGES = 100
 # A joint that is blocked later than this after the departure has probably hit something because of it.
 _BLOCKED_SECONDS = 1.5
 _NO_CAUSE = (
-    "The start, the scene, the loop and the joints look normal, so the policy itself missed. "
-    "Record corrections where it goes wrong."
+    "The start, the scene, the control loop and the joints look normal, so the policy itself made the mistake. Record "
+    "corrections where it goes wrong."
 )
 
 

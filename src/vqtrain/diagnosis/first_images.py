@@ -78,8 +78,12 @@ class FirstImages:
         if area > self._most_area:
             if self._belong_to_objects(relit(image, self._usual)[:, is_unseen].T).float().mean() > _OBJECT_SHARE:
                 text = f"No demonstration starts like this: {key} sees an object in a new place."
-                return Cause("start", f"{text} Put it where it was in them, or record episodes with it there.")
-            return Cause("scene", f"{key} sees something that is in no demonstration. {_KEEP_THE_SCENE}")
+                return Cause(
+                    "start",
+                    f"{text} Put the object where it was in the demonstrations, or record episodes with it in the new "
+                    "place.",
+                )
+            return Cause("scene", f"{key} sees something that is not in any demonstration. {_KEEP_THE_SCENE}")
         if self._light(image) > self._most_light:
             return Cause("scene", f"The light in {key} differs from that in the demonstrations. {_KEEP_THE_SCENE}")
         return None

@@ -25,7 +25,7 @@ def slow_loop(attempt: Attempt, fps: float) -> Cause | None:
         return None
     return Cause(
         "slow_loop",
-        f"The control loop ran at {rate:.3g} steps a second, and the policy needs {fps:g}. Plan in the background, "
+        f"The control loop ran at {rate:.3g} steps per second, but the policy needs {fps:g}. Plan in the background, "
         "read smaller images, or use a faster computer.",
     )
 

@@ -76,6 +76,6 @@ class DemonstratedPaths:
             return None
         return Cause(
             "start",
-            f"No demonstration starts like this: {names[column]} was {start[column]:.3g}, and they have "
-            f"{low[column]:.3g} to {high[column]:.3g}. Start as you did there, or record episodes from here.",
+            f"No demonstration starts like this: {names[column]} was {start[column]:.3g}, but the demonstrations start "
+            f"from {low[column]:.3g} to {high[column]:.3g}. Start in that range, or record episodes from this pose.",
         )

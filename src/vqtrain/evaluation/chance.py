@@ -57,13 +57,16 @@ def differences(outcomes: dict[str, list[bool]]) -> list[dict[str, Any]]:
         better = (first if wins > losses else second) if _log_odds(wins, losses) >= threshold else None
         n_more = None
         if better:
-            text = f"{better} is better than {second if better == first else first}, by more than chance."
+            text = (
+                f"{better} is better than {second if better == first else first}. The difference is too large to be "
+                "chance."
+            )
         else:
             n_more = _more_needed(outcomes[first], outcomes[second], wins, losses, threshold)
             outlook = (
-                f"About {n_more} more trials of each would tell."
+                f"About {n_more} more trials of each are needed to decide."
                 if n_more
-                else "They seem too alike for trials to tell."
+                else "They seem too similar for more trials to decide."
             )
             text = f"The difference between {first} and {second} may be chance. {outlook}"
         found.append({"runs": [first, second], "better": better, "more_trials": n_more, "text": text})

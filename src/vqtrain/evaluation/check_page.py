@@ -20,8 +20,8 @@ def write_check(folder: Path, dataset: Dataset | None, findings: Findings) -> No
     parts = [page.remark(text, is_warning=True) for text in (*findings.problems, *findings.remedy())]
     if unusual_episodes := findings.unusual_episodes():
         parts.append(
-            "<p>The worst come first. An unusual episode is not always a bad one, so look before you leave it out. "
-            f"To train without them all:</p><pre>{escape(findings.flag_without_unusual())}</pre>"
+            "<p>The most unusual episodes are listed first. An unusual episode is not always a bad one, so look at it "
+            f"before you exclude it. To exclude all of them:</p><pre>{escape(findings.flag_without_unusual())}</pre>"
         )
     elif dataset:
         parts.append("<p>No unusual episodes found.</p>")
@@ -32,8 +32,8 @@ def write_check(folder: Path, dataset: Dataset | None, findings: Findings) -> No
     if findings.episode_errors:
         errors = sorted(findings.episode_errors.items(), key=lambda pair: -pair[1])
         parts += [
-            "<h2>Each episode's error under the policy</h2><p>As a share of the mean action's error. Held-out episodes "
-            "have larger errors.</p>",
+            "<h2>The policy's error on each episode</h2><p>Errors are relative to a baseline that always predicts the "
+            "mean action. It is normal for held-out episodes to have larger errors.</p>",
             page.table([["episode", "error"], *([str(episode), f"{error:.1%}"] for episode, error in errors)]),
         ]
     for heading, texts in (("Warnings", findings.warnings), ("Assumed", findings.notes)):
@@ -53,5 +53,5 @@ def _pictures(dataset: Dataset, episode: int, unusual_episodes: set[int]) -> lis
     parts = [page.tiles(pictures.episode_curves(dataset, episode, normal))]
     if dataset.cameras and dataset.frames.is_open:
         sheet = pictures.contact_sheet(dataset, [episode, *normal[:1]])
-        parts.append(page.strip("Its images, above those of a normal episode", sheet))
+        parts.append(page.strip("Top: this episode. Bottom: a normal episode.", sheet))
     return parts

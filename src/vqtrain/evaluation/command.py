@@ -37,8 +37,8 @@ def evaluate(path_or_hub_id: str | Path, /, **flags: Any) -> dict[str, Any]:
 def run_evaluation(config: EvalConfig) -> dict[str, Any]:
     if not (config.env.type or config.dataset.is_given):
         raise UsageError(
-            "Say what to evaluate on: recorded episodes, with --dataset.root=DIR, or a simulator of the policy's own "
-            "robot, with --env.type."
+            "There is nothing to evaluate on. Pass --dataset.root=DIR for recorded episodes, or --env.type for a "
+            "simulator of the policy's own robot."
         )
     if world_size() > 1:
         raise UsageError("`vqtrain eval` runs as one process. Start it without a launcher.")
@@ -85,7 +85,10 @@ def run_evaluation(config: EvalConfig) -> dict[str, Any]:
 def _recordings(config: EvalConfig, model: VQBeT, folder: Path) -> Split:
     named = Surveyed.of(model, config.dataset, config.rename_map, config.num_workers)
     if model.task and (unknown := named.dataset.tasks[len(model.features.tasks) :]):
-        console.warn(f"The policy is scored without a task on those that it does not know, such as {unknown[0]!r}.")
+        console.warn(
+            f"The policy does not know some of the tasks, such as {unknown[0]!r}. Those episodes are scored without a "
+            "task."
+        )
     if config.dataset.eval_split is None:
         split = _beside_its_training_data(model, folder, named)
     else:
@@ -102,8 +105,9 @@ def _beside_its_training_data(model: VQBeT, folder: Path, named: Surveyed) -> Sp
     digests = set(named.dataset.digests.values())
     if own is None or not digests <= set(own.dataset.digests.values()):
         console.say(
-            "Note: This is not known as the run's own data, so every episode is measured. Training episodes make the "
-            "error look too low. To measure the held-out ones, name the run and repeat its --dataset flags."
+            "Note: vqtrain does not recognize this as the run's own data, so every episode is measured. Any training "
+            "episodes make the error look too low. To measure only held-out episodes, name the run and repeat its "
+            "--dataset flags."
         )
         return named.load().holding_out([])
     split = split_as_in_training(own.load(), folder)

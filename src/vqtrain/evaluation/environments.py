@@ -72,7 +72,7 @@ class Environment:
         elif config.room:
             raise UsageError(f"--env.room needs a simulated arm: --env.type={' or '.join(arms.IDS)}.")
         elif config.task and config.task.lower() != "pusht-v0":
-            raise UsageError(f"--env.task={config.task} needs --env.type={' or '.join(arms.IDS)}. Otherwise drop it.")
+            raise UsageError(f"--env.task={config.task} needs --env.type={' or '.join(arms.IDS)}. Otherwise remove it.")
 
     def make(self, filmed: bool = False) -> gymnasium.Env[Any, Any]:
         try:
@@ -117,7 +117,10 @@ class Environment:
                 remedy = "Take the goals from recorded episodes, with --dataset.root."
             elif len(spare) >= len(missing):
                 pairs = self.config.features_map | dict(zip(spare, missing, strict=False))
-                remedy = f"If they are the same, pass --env.features_map={shell.quoted(shell.mapping(pairs))}"
+                remedy = (
+                    "If these are the same features under different names, pass "
+                    f"--env.features_map={shell.quoted(shell.mapping(pairs))}"
+                )
             raise UsageError(
                 f"The policy needs {', '.join(missing)}, but {self.id} observes {', '.join(named)}. {remedy}"
             )
@@ -137,8 +140,9 @@ class Environment:
                 excess = np.maximum(space.low.ravel() - lowest, highest - space.high.ravel())
             if (is_cut := np.isfinite(excess) & (excess > 0.05 * (highest - lowest))).any():
                 console.warn(
-                    f"Actions are clipped to the bounds of {self.id}, but the demonstrations go well beyond them in "
-                    f"{', '.join(np.array(self.features.action_names)[is_cut])}. For ALOHA, use --env.type=aloha."
+                    f"Actions are clipped to the bounds of {self.id}, but the demonstrations go far outside those "
+                    f"bounds in {', '.join(np.array(self.features.action_names)[is_cut])}. For ALOHA, use "
+                    "--env.type=aloha."
                 )
             if not (env.spec and env.spec.max_episode_steps):
                 raise UsageError(f"{self.id} has no time limit. Give it one with --env.episode_length.")

@@ -60,7 +60,7 @@ class Report:
         try:
             replace_file(self.path, self._page(model.eval(), lines, step))
         except Exception as error:
-            console.warn(f"The report could not be written ({first_line(error)}). The run goes on.")
+            console.warn(f"The report could not be written ({first_line(error)}). The run continues.")
         finally:
             model.train(was_training)
         self._due_at = started + (time.monotonic() - started) / _SHARE_OF_TIME
@@ -97,11 +97,11 @@ class Report:
             return any(map(is_black, dataset.images_at(np.array([timesteps[len(timesteps) // 2]])))), episode in unusual
 
         episode = min((self._split.held_out or self._split.training)[:10], key=flaws)
-        return episode, f"Episode {episode}, which was {'held out' if self._split.held_out else 'trained on'}."
+        return episode, f"Episode {episode} ({'held out' if self._split.held_out else 'used in training'})."
 
     def _video(self, model: VQBeT) -> str:
         episode, caption = self._example()
-        caption += " Grey is the demonstrated motion. Orange is what the policy plans from the same observations."
+        caption += " Grey is the demonstrated motion. Orange is the policy's plan for the same observations."
         video = page.video(prediction_video(model, self._dataset, episode), "autoplay")
         return page.section("Predicted and demonstrated motion", caption, video)
 
@@ -110,20 +110,22 @@ class Report:
 
         advice = []
         if unusual := self._dataset.findings.unusual_episodes():
-            advice.append(f"Look at the unusual {name_episodes(unusual)}, and record again any that went wrong.")
+            advice.append(
+                f"Look at the unusual {name_episodes(unusual)}. If something went wrong in an episode, record it again."
+            )
         if verdict.lacks_episodes(newest):
             advice.append("More episodes would help. Put the objects in places that you have not used yet.")
             if tasks := newest.get("tasks"):
                 advice.append(f"Begin with the weakest task: {max(tasks, key=lambda t: t['chunk_error'])['task']!r}.")
         else:
-            advice.append("The scores do not ask for more episodes like these.")
-        advice.append("When it fails on the robot, take over and record the correction.")
-        parts = [page.bullets(advice), f'<p><a href="{CHECK_PAGE}">The check of each episode</a></p>']
+            advice.append("The scores suggest that more episodes like these would not help.")
+        advice.append("When the policy fails on the robot, take control and record a correction.")
+        parts = [page.bullets(advice), f'<p><a href="{CHECK_PAGE}">Details for each episode</a></p>']
         overlays = zip(self._dataset.cameras, saliency.where_objects_lay(self._split), strict=True)
         # A moving camera sees something else in each episode.
         if fixed := {camera.key: overlay for camera, overlay in overlays if camera.mount != "moving"}:
             parts.append(
-                "<p>The first images of all training episodes, overlaid. No object lay in the empty areas.</p>"
+                "<p>The first images of all training episodes, overlaid. Areas that look empty never had an object.</p>"
             )
             parts.append(page.image("Where the objects were", pictures.sheet(fixed)))
         return f"<h2>What to record next</h2>{''.join(parts)}"
@@ -147,7 +149,7 @@ class Report:
                     n for line in group for n, v in line.items() if n not in _NOT_DRAWN and isinstance(v, int | float)
                 )
                 parts.append(page.section(heading, "", page.tiles(pictures.curves(group, list(names)))))
-        caption = "How often each code is used, then the chunk that each first-layer code decodes to."
+        caption = "How often each code is used, and the action chunk that each first-layer code decodes to."
         warnings = [page.remark(text, is_warning=True) for text in _collapses(model)]
         parts.append(page.section("Codes", caption, *warnings, page.tiles(pictures.codes(model))))
         return parts
@@ -160,7 +162,7 @@ class Report:
         if is_finished:
             strips = saliency.where_it_looks(model, self._split, self._example()[0], pictures.SHEET_IMAGES)
             looks = pictures.sheet({c.key: strip for c, strip in zip(self._dataset.cameras, strips, strict=True)})
-            caption = "The highlighted pixels affect its actions the most."
+            caption = "The highlighted pixels affect the policy's actions the most."
             parts.append(page.section("Where it looks", caption, page.strip("Where it looks", looks)))
         return parts
 

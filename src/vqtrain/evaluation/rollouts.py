@@ -161,8 +161,8 @@ def roll_out(
         show(len(episodes))
     if runner.n_waits:
         console.warn(
-            f"With a delay of {runner.options.delay} control steps, the robot ran out of actions and had to wait, "
-            "which this score leaves out. Train with a longer --policy.action_chunk_size."
+            f"With a delay of {runner.options.delay} control steps, the robot ran out of actions and had to wait. This "
+            "score does not include the waiting. Train with a longer --policy.action_chunk_size."
         )
     return episodes
 

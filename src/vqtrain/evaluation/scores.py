@@ -77,20 +77,24 @@ class Scores(TypedDict, total=False):
 
 LABELS = {
     "heading": "heading (1 is perfect)",
-    "lookup_heading": "the same, of a lookup that sees only the joints",
-    "grasp_error": "error at grasps and releases, as a share of their spread",
-    "drift": "drift",
-    "chunk_error": "error over a chunk",
-    "pushed_error": "the same, with the state perturbed",
-    "training_chunk_error": "the same, on training episodes",
+    "lookup_heading": "heading of the joints-only baseline",
+    "grasp_error": "error at grasps and releases, relative to the spread",
+    "drift": "drift (0 is perfect)",
+    "chunk_error": "chunk error",
+    "pushed_error": "chunk error with a perturbed state",
+    "training_chunk_error": "chunk error on training episodes",
     "held_out_relative_error": "error of the executed actions",
-    "new_error": "error over a chunk, on new or corrected episodes",
-    "old_error": "the same, on the earlier episodes",
-    "explained_by_codes": "share of the motion that the codes describe",
+    "new_error": "chunk error on new or corrected episodes",
+    "old_error": "chunk error on the earlier episodes",
+    "explained_by_codes": "share of the motion that the tokenizer's codes explain",
     "dry_run_stalls": "share of offline replays that stall",
-    "dry_run_runaways": "share that run away",
+    "dry_run_runaways": "share of offline replays that run away",
 }
-_CHANGE_LABELS = {"other light": "different lighting", "added things": "added objects"}
+_CHANGE_LABELS = {
+    "other light": "different lighting",
+    "added things": "added objects",
+    "another tablecloth": "a different tablecloth",
+}
 
 
 def change_label(change: ChangeScores) -> str:
@@ -105,16 +109,13 @@ def factor(error: float, usual: float) -> float:
 def headline(scores: Scores) -> str:
     parts = []
     if "heading" in scores:
-        parts.append(
-            f"heading {scores['heading']:.2f} of 1, against {scores['lookup_heading']:.2f} by the joints alone"
-        )
+        parts.append(f"heading {scores['heading']:.2f} (best 1, baseline {scores['lookup_heading']:.2f})")
     if "drift" in scores:
-        parts.append(f"drift {scores['drift']:.3g} (lower is better)")
+        parts.append(f"drift {scores['drift']:.3g} (best 0)")
     parts.append(
-        f"held-out action error {scores['held_out_error']:.4g} in the dataset's units, "
-        f"{scores['held_out_relative_error']:.0%} of the mean action's"
+        f"held-out action error {scores['held_out_error']:.4g} ({scores['held_out_relative_error']:.0%} of baseline)"
     )
-    return "; ".join(parts)
+    return ", ".join(parts)
 
 
 def _number(value: object) -> str:
@@ -125,12 +126,12 @@ def _sensitivities(scores: Scores) -> Table:
     """How many times as large each change of the input makes the error."""
     usual = scores.get("chunk_error", 0)
     factors = {
-        f"another episode's images from {camera['name']}": factor(camera["shuffled_error"], usual)
+        f"images from another episode in {camera['name']}": factor(camera["shuffled_error"], usual)
         for camera in scores.get("cameras", [])
     }
     factors |= {change_label(change): factor(change["chunk_error"], usual) for change in scores.get("changes", [])}
     if "start_error" in scores:
-        factors["another task's sentence"] = factor(scores["wrong_task_start_error"], scores["start_error"])
+        factors["the wrong task sentence"] = factor(scores["wrong_task_start_error"], scores["start_error"])
     return [[name, f"{value:.1f} times"] for name, value in factors.items()]
 
 
@@ -147,10 +148,10 @@ def tables(scores: Scores) -> list[Table]:
     ]
     tasks = [[repr(task["task"]), _number(task["chunk_error"])] for task in scores.get("tasks", [])]
     found = [
-        [["at grasps and releases", "error", "spread of the demos"], *grasps],
+        [["at grasps and releases", "error", "spread in the demonstrations"], *grasps],
         [["score", "value"], *summary],
-        [["with", "the error is"], *_sensitivities(scores)],
-        [["joint", "policy", "mean action", "hold still", "constant velocity"], *joints],
+        [["change to the input", "effect on the error"], *_sensitivities(scores)],
+        [["error per joint", "policy", "mean action", "hold still", "constant velocity"], *joints],
         [["task", LABELS["chunk_error"]], *tasks],
     ]
     return [table for table in found if len(table) > 1]

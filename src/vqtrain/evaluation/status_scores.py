@@ -7,10 +7,10 @@ from typing import Any
 from vqtrain.runtime.status import Status
 
 _LABELS = {
-    "successes_called_finished": "of the successes were called finished within a second of the demonstrated end",
-    "successes_called_lost": "of the successes were called lost",
-    "failures_called_finished": "of the failures were called finished",
-    "failures_called_lost": "of the failures were called lost",
+    "successes_called_finished": "of the successes reported 'finished' on time (within 1 s)",
+    "successes_called_lost": "of the successes reported 'lost'",
+    "failures_called_finished": "of the failures reported 'finished'",
+    "failures_called_lost": "of the failures reported 'lost'",
 }
 
 
@@ -53,5 +53,5 @@ def score(episodes: list[tuple[bool | None, int, StatusTimes]]) -> dict[str, Any
 
 def describe(scores: dict[str, Any]) -> str:
     parts = [f"{scores[name]:.0%} {label}" for name, label in _LABELS.items() if name in scores]
-    when = f", after {scores['lost_after']:.0%} of their time" if "lost_after" in scores else ""
-    return f". Status: {'; '.join(parts)}{when}" if parts else ""
+    when = f", typically after {scores['lost_after']:.0%} of the episode" if "lost_after" in scores else ""
+    return f". Policy status: {'; '.join(parts)}{when}" if parts else ""

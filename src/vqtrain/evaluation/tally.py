@@ -80,8 +80,8 @@ class Tally:
                 is_cut_by_a_crash = text.startswith("{") and "}" not in text
                 if text.strip() and not is_cut_by_a_crash:
                     raise UsageError(
-                        f"Cannot read line {number} of {self.path}. Correct it or delete it: a trial is JSON, with "
-                        'its "step", and "success": true or "success": false.'
+                        f"Cannot read line {number} of {self.path}. Correct it or delete it. Each line must be JSON, "
+                        'with a "step", and with "success": true or "success": false.'
                     ) from error
         return outcomes
 
@@ -98,5 +98,5 @@ class Tally:
         except OSError as error:
             raise UsageError(
                 f"Cannot write {self.path}: {error.strerror or error}. Make the folder writable, or give the policy a "
-                "plain name in place of its path."
+                "plain name instead of its path."
             ) from error

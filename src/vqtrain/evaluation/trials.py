@@ -27,7 +27,7 @@ _WORDS = {
     "u": ("u", "undo"),
     "q": ("q", "quit"),
 }
-_KEYS = "y success, n failure, x skip, u undo the last, q quit; then Enter"
+_KEYS = "y success, n failure, x skip, u undo, q quit; then press Enter"
 
 
 def _answers() -> Iterator[str]:
@@ -97,13 +97,15 @@ def _unanswered(tallies: list[Tally], recording: RecordingFolder) -> list[_Trial
     unanswered = [episode for episode in episodes if episode.success is None]
     trials = [
         _Trial(
-            by_digest[episode.policy], episode.started, f"Episode {episode.number}, from {_when(episode.started)}, of"
+            by_digest[episode.policy],
+            episode.started,
+            f"Episode {episode.number}, from {_when(episode.started)}, policy",
         )
         for episode in unanswered
         if episode.policy in by_digest
     ]
     if n_of_others := len(unanswered) - len(trials):
-        console.say(f"Not asked about: {console.count(n_of_others, 'episode')} of other policies.")
+        console.say(f"Skipped: {console.count(n_of_others, 'episode')} recorded by other policies.")
     return trials
 
 
@@ -126,7 +128,7 @@ def _episode_of(tally: Tally, recording: RecordingFolder, asked_at: int, was_run
         console.say("  No episode of this policy was recorded during the trial. The outcome still counts.")
         return None
     started = max(candidates, key=lambda episode: episode.length).started
-    console.say(f"  The outcome goes to the episode from {_when(started)}.")
+    console.say(f"  The outcome is saved with the episode from {_when(started)}.")
     return started
 
 
@@ -157,7 +159,7 @@ def run_trials(policies: list[Path], record: Path | None = None) -> None:
 def _ask(tallies: list[Tally], recording: RecordingFolder | None) -> None:
     waiting = _unanswered(tallies, recording) if recording else []
     if not waiting:
-        console.say("Set up the scene first, and only then check which policy is next.")
+        console.say("Set up the scene before you look at which policy is next. This keeps the comparison fair.")
     done: list[_Trial] = []
     answers = _answers()
     while True:
@@ -181,6 +183,6 @@ def _ask(tallies: list[Tally], recording: RecordingFolder | None) -> None:
             trial.tally.append(success=key == "y")
             if recording and (started := trial.started or _episode_of(trial.tally, recording, asked_at, was_running)):
                 recording.set_outcome(started, key == "y")
-                trial = trial._replace(started=started, question=trial.question or "The same episode of")
+                trial = trial._replace(started=started, question=trial.question or "The same episode again, policy")
             done.append(trial)
         console.say("\n".join(f"  {console.one_line(line)}" for line in summary(tallies)))

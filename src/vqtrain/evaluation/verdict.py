@@ -65,7 +65,9 @@ class Verdict(NamedTuple):
 def judge(scores: Scores, start: Scores | None = None) -> Verdict:
     """`start` holds the scores of the policy that a fine-tune began with."""
     if not np.isfinite(scores.get("held_out_error", 0)):
-        skill = [Reason("Its actions are not numbers, so its weights are damaged.", "Use another checkpoint.", True)]
+        skill = [
+            Reason("Its actions are NaN or infinite, so its weights are damaged.", "Use another checkpoint.", True)
+        ]
     elif (success_rate := scores.get("success_rate")) is not None:
         skill = list(_failures(success_rate, scores))
     elif "joints" in scores:
@@ -109,7 +111,7 @@ def _training_fault(scores: Scores) -> str | None:
         return f"The run was too short: {share:.0%} of the usual steps for this data. Train again without --steps."
     if scores.get("explained_by_codes", 1) < _LEAST_EXPLAINED_BY_CODES:
         return (
-            "The tokenizer's codes say almost nothing about the motion. Train again without "
+            "The tokenizer's codes explain very little of the motion. Train again without "
             "--policy.n_vqvae_training_steps and the --policy.vqvae flags."
         )
     return None
@@ -119,9 +121,13 @@ def _remedy(scores: Scores) -> str:
     """The likeliest cause of a large error, and its fix."""
     if lacks_episodes(scores):
         return (
-            "It does much better on the episodes that it trained on. Record more episodes, with objects in new places."
+            "It does much better on its training episodes than on held-out ones. Record more episodes, with objects in "
+            "new places."
         )
-    return _training_fault(scores) or "Look for bad episodes with `vqtrain check`, then train with twice the --steps."
+    return (
+        _training_fault(scores)
+        or "Look for bad episodes with `vqtrain check`. Then train again with twice as many --steps."
+    )
 
 
 def _failures(success_rate: float, scores: Scores) -> Iterator[Reason]:
@@ -135,10 +141,12 @@ def _imitation(scores: Scores) -> Iterator[Reason]:
     """At most one reason, because all of these have the same remedy."""
     found = []
     if "heading" in scores:
-        found.append((1 - scores["heading"], _WRONG_HEADING, "It often moves in another direction than you did."))
+        found.append(
+            (1 - scores["heading"], _WRONG_HEADING, "It often moves in a different direction than your demonstrations.")
+        )
     else:
         found.append(
-            (_arm_error(scores), _CHUNK_ERROR, "Its actions are far from yours on episodes that it never saw.")
+            (_arm_error(scores), _CHUNK_ERROR, "Its actions are very different from yours on held-out episodes.")
         )
     if "grasp_error" in scores:
         worst = max(scores["grasps"], key=lambda joint: joint["error"])
@@ -168,10 +176,10 @@ def _arm_error(scores: Scores) -> float:
 
 def _replay(scores: Scores) -> Iterator[Reason]:
     if (runaways := scores.get("dry_run_runaways", 0)) > _RUNAWAYS.care:
-        finding = f"In {runaways:.0%} of offline replays, it runs away from where you moved the arm."
+        finding = f"In {runaways:.0%} of offline replays, it runs away from the demonstrated path."
         yield Reason(finding, "Do not put it on a robot yet.", runaways > _RUNAWAYS.not_ready)
     if (stalls := scores.get("dry_run_stalls", 0)) > _STALLS.care:
-        next_step = _training_fault(scores) or "Record with shorter pauses, or correct it where it stops."
+        next_step = _training_fault(scores) or "Record with shorter pauses, or record corrections where it stops."
         yield Reason(f"In {stalls:.0%} of offline replays, it stalls.", next_step, stalls > _STALLS.not_ready)
 
 
@@ -186,7 +194,7 @@ def _inputs(scores: Scores) -> Iterator[Reason]:
     cameras = scores.get("cameras", [])
     if cameras and all(factor(camera["shuffled_error"], usual) < _USES_CAMERA_ABOVE for camera in cameras):
         next_step = _training_fault(scores) or "Check that the cameras show the objects, or raise --policy.image_size."
-        yield Reason("It hardly uses its cameras, so it will miss an object that lies somewhere else.", next_step)
+        yield Reason("It hardly uses its cameras, so it will miss an object in a different place.", next_step)
     changes = scores.get("changes", [])
     if harmful := [change for change in changes if factor(change["chunk_error"], usual) > _NOT_ROBUST_ABOVE]:
         finding = f"It is not robust to {', '.join(map(change_label, harmful))}."
@@ -202,10 +210,10 @@ def _harm(scores: Scores, start: Scores) -> Iterator[Reason]:
         return f"from {before:.3g} to {after:.3g}"
 
     lower_rate = "Keep the starting policy, or try a lower --policy.optimizer_lr."
-    worse = "The fine-tune ended worse than it began:"
+    worse = "The fine-tune made the policy worse:"
     if change := rise(start.get("old_error"), scores.get("old_error"), _WORSE_OLD):
         next_step = "If you still need it, train on both datasets, as in --dataset.root=[OLD,NEW]."
-        yield Reason(f"The fine-tune forgot part of the old task: the error there rose {change}.", next_step)
+        yield Reason(f"The fine-tune forgot part of the old task: the error on it rose {change}.", next_step)
     before = start.get("success_rate")
     after = scores.get("success_rate")
     if before is not None and after is not None:

@@ -35,9 +35,11 @@ def run_export(config: ExportConfig) -> Path:
     path = config.policy.required_path
     output = config.output_dir
     if not (config.format and output):
-        raise UsageError("Say what to write and where: --format=lerobot or --format=onnx, and --output_dir=OUT.")
+        raise UsageError(
+            "The export needs a format and a folder. Pass --format=lerobot or --format=onnx, and --output_dir=OUT."
+        )
     if config.policy.device not in (None, "auto", "cpu"):
-        raise UsageError("An export belongs to no device, and is made on the CPU. Drop --policy.device.")
+        raise UsageError("An export is always made on the CPU, and works on any device. Remove --policy.device.")
     discover(config.discover_packages_path)
     # A policy that was saved without guards gets them, unless the flags say otherwise.
     is_guarded = config.policy.limit_range is not False
@@ -48,12 +50,12 @@ def run_export(config: ExportConfig) -> Path:
     model = load_model(source := find_policy(path), **config.policy.changes | guards)
     if is_guarded and not model.targets.lowest.isfinite().all():
         raise UsageError(
-            f"{path} does not know the range of its actions, so its export would have no guards. Fine-tune it first, "
-            "or ask for one without: --policy.limit_range=false."
+            f"{path} does not store the range of its actions, so its export would have no guards (safety limits). "
+            "Fine-tune it first, or export without guards: --policy.limit_range=false."
         )
     if config.format == "onnx" and (config.policy.force or config.policy.hold_still is not None):
         raise UsageError(
-            "In ONNX, force and hold_still are arguments of OnnxPolicy. Drop the flags, and pass them there."
+            "In ONNX, force and hold_still are arguments of OnnxPolicy. Remove the flags, and pass them there."
         )
     # Written to a temporary folder, so that a failed export leaves nothing that looks like a policy.
     staging = output / f".export{PARTIAL}"
@@ -75,7 +77,7 @@ def run_export(config: ExportConfig) -> Path:
                 _remove_killed_export(staging)
     console.say(message)
     if not is_guarded:
-        console.warn("This export has no guards, as asked. Keep it off a real robot.")
+        console.warn("This export has no guards (safety limits), as you asked. Do not use it on a real robot.")
     if evaluations := checkpoints.metrics_behind(source):
         console.say(verdict.judge_run(evaluations).as_text())
     return output
@@ -106,12 +108,11 @@ def _for_lerobot(folder: Path, model: VQBeT, config: ExportConfig, output: Path)
         flags.append(f"--encoder.discover_packages_path={module}")
     rollout = ["lerobot-rollout", "--strategy.type=base", *flags, *_robot_flags(features)]
     message = (
-        f"Wrote {output}. Install vqtrain beside LeRobot to run it.\n"
-        f"{_terms(features)}\nOn a robot, with your own values in place of the words in capitals:\n"
-        f"  {shell.command(rollout)}"
+        f"Wrote {output}. To run it, install vqtrain in the same Python environment as LeRobot.\n{_terms(features)}\n"
+        f"To run it on a robot, replace the words in capitals with your own values:\n  {shell.command(rollout)}"
     )
     if simulator := _pusht_flags(features):
-        message += f"\nOr in LeRobot's PushT:\n  {shell.command(['lerobot-eval', *flags, *simulator])}"
+        message += f"\nTo run it in LeRobot's PushT simulator:\n  {shell.command(['lerobot-eval', *flags, *simulator])}"
     return message
 
 
@@ -155,18 +156,18 @@ def _robot_flags(features: Features) -> list[str]:
 
 
 def _terms(features: Features) -> str:
-    rate = f"{features.fps:g} fps" if features.fps else "its dataset's frame rate, which it does not know"
+    rate = f"{features.fps:g} fps" if features.fps else "unknown; use the frame rate of the training dataset"
     rows = [["rate", rate], *([vector.key, ", ".join(vector.names)] for vector in features.states + features.actions)]
     rows += [["task", repr(task)] for task in features.tasks if features.takes_task]
-    return f"The robot must keep to this rate, and to this order of joints:\n{console.table(rows)}"
+    return f"The robot must use this control rate and this joint order:\n{console.table(rows)}"
 
 
 def _for_onnx(folder: Path, model: VQBeT, config: ExportConfig, output: Path) -> str:
     gap = onnx.write_onnx(folder, model)
     return (
-        f"Wrote {output / onnx.GRAPH}, and {onnx.DESCRIPTION}, which describes its inputs. "
-        f"On the same inputs and noise, its actions are within {gap:.2g} of PyTorch's.\n{_terms(model.features)}\n"
-        "Copy the whole folder to the robot. There, from within it, and with only onnxruntime and NumPy:\n"
+        f"Wrote {output / onnx.GRAPH} and {onnx.DESCRIPTION}, which describes its inputs. With the same inputs and "
+        f"noise, its actions differ from PyTorch's by at most {gap:.2g}.\n{_terms(model.features)}\n"
+        "Copy the whole folder to the robot. It needs only onnxruntime and NumPy. Run this inside the folder:\n"
         f"  from {onnx.LOOP} import OnnxPolicy\n  policy = OnnxPolicy('.')\n"
         "  action = policy.select_action(observation)  # once per control step"
     )

@@ -100,7 +100,9 @@ def write_onnx(folder: Path, model: VQBeT) -> float:
     if model.history:
         extra_inputs.append(_HISTORY)
     if taken := {*extra_inputs, *_OUTPUTS, TASK} & set(model.features.input_keys):
-        raise UsageError(f"The graph needs the name {taken.pop()} for itself. Train with --rename_map to free it.")
+        raise UsageError(
+            f"The ONNX graph reserves the name {taken.pop()}. Train again with --rename_map to rename that feature."
+        )
     graph = _Graph(model).eval()
     names = [*model.features.input_keys, *extra_inputs]
     example = _example(model, 0)
@@ -127,8 +129,8 @@ def write_onnx(folder: Path, model: VQBeT) -> float:
         gap = (torch.from_numpy(found) - wanted).abs()
         if not (gap <= _TOLERANCE * model.targets.scaler.spread + 1e-6 * wanted.abs()).all():
             raise RunError(
-                f"The ONNX graph's actions differ from PyTorch's by {gap.max():g}, so nothing was exported. "
-                "Try the onnx, onnxscript and onnxruntime versions of constraints.txt."
+                f"The ONNX graph's actions differ from PyTorch's by {gap.max():g}, so nothing was exported. Try the "
+                "onnx, onnxscript and onnxruntime versions listed in constraints.txt."
             )
         largest = max(largest, float(gap.max()))
     return largest

@@ -17,8 +17,8 @@ from vqtrain.policy_io.lookup import read_folder
 
 _IMAGENET_TERMS = (
     "## Pretrained weights\n\nThe camera encoder holds weights that were trained on ImageNet. ImageNet's terms allow "
-    "only non-commercial research and education. Whether they bind trained weights is not settled, so assume that they "
-    "do. For commercial use, train with `--policy.pretrained_backbone_weights=null`."
+    "only non-commercial research and education. It is not clear whether these terms apply to trained weights, so "
+    "assume that they do. For commercial use, train with `--policy.pretrained_backbone_weights=null`."
 )
 
 
@@ -26,7 +26,7 @@ def check_credentials(config: PolicyConfig) -> None:
     from huggingface_hub import HfApi, get_token
 
     repo_id = config.repo_id or ""
-    alternative = "or drop --policy.push_to_hub"
+    alternative = "or remove --policy.push_to_hub"
     if not hub.is_hub_id(repo_id) or "@" in repo_id:
         raise UsageError(f"--policy.repo_id takes USER/NAME, not '{repo_id}'.")
     if not get_token():
@@ -131,7 +131,7 @@ def model_card(
         f"---\n{header.to_yaml()}\n---",
         f"# VQ-BeT policy\n\nTrained with vqtrain for {step:,} steps.",
         f"## Data\n\n{_code_block('text', console.table(rows))}",
-        "## What it keeps of the recordings",
+        "## What the policy stores from the recordings",
         "The tasks' sentences, the joints' names and ranges, a 12 by 12 thumbnail of each "
         "camera, an image or the edges of its usual scene, samples of the demonstrated paths, and the states and "
         "keypoints of up to 2,048 timesteps.",

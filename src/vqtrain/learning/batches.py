@@ -47,7 +47,9 @@ class Batches:
             self._features = CachedFeatures(self.setup, model, np.concatenate(self.parts))
             schedule = self._features.schedule
             if (n_slow := schedule.batches_per_round) < (n_steps := schedule.steps_per_round):
-                console.say(f"Of every {n_steps:,} steps, the first {n_slow:,} may wait for images to be encoded.")
+                console.say(
+                    f"Training is slower in the first {n_slow:,} of every {n_steps:,} steps, while images are encoded."
+                )
 
     def close(self) -> None:
         if self._features:

@@ -38,7 +38,10 @@ def imitated(split: Split, config: DatasetConfig, may_remember: bool = True) -> 
         dataset = without_waits(dataset, may_remember)
     filtered = split.on(dataset)
     if not filtered.training:
-        raise UsageError("Only held-out episodes have timesteps to imitate. Pass --dataset.eval_split=0.")
+        raise UsageError(
+            "All usable timesteps are in held-out episodes, so there is nothing to train on. Pass "
+            "--dataset.eval_split=0."
+        )
     return filtered
 
 
@@ -108,11 +111,12 @@ class Curriculum:
                 f"{count(len(self._new_demonstrations), 'new demonstration')}: {new / (old + new):.0%} of the samples"
             )
         if n_waited := int(recorded.is_imitated.sum()) - len(dataset.actions):
-            lines.append(f"{n_waited / dataset.fps:,.1f} s of waits in mid-task are skipped")
+            lines.append(f"{n_waited / dataset.fps:,.1f} s of waiting during the task is skipped")
         pauses = [kept[0].start - dataset.episodes[episode].start for episode, kept in self.stretches.items()]
         if paused := [length for length in pauses if length]:
             lines.append(
-                f"a first pause of up to {max(paused) / dataset.fps:.2g} s is skipped in {len(paused)} of the episodes"
+                f"a pause at the start (up to {max(paused) / dataset.fps:.2g} s) is skipped in {len(paused)} of the "
+                "episodes"
             )
         return lines
 

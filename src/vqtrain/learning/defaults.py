@@ -68,33 +68,36 @@ def fitted(
         needed = policy.n_skipped_actions + (policy.n_action_steps or policy.n_skipped_actions)
         policy = replace(policy, action_chunk_size=max(size, _SHORTEST_CHUNK, needed))
         reasons.append(
-            f"chunks of {policy.action_chunk_size} actions, for {dataset.fps:g} fps "
-            f"and episodes of {length:.0f} timesteps"
+            f"chunks of {policy.action_chunk_size} actions, based on {dataset.fps:g} fps and episodes of {length:.0f} "
+            "timesteps"
         )
     if "policy.sum_velocities" not in given:
         policy = replace(policy, sum_velocities=is_tapped(dataset, policy.action_chunk_size))
         if policy.sum_velocities:
-            reasons.append("velocities are learned as the path that they add up to, since they come in short taps")
+            reasons.append("velocity actions are summed into a path, because they come in short taps")
     if "policy.memory_stride" not in given:
         policy = replace(policy, memory_stride=max(1, policy.action_chunk_size // 2))
     if "policy.memory_steps" not in given and (need := why_memory_is_needed(split)):
         length = float(np.quantile([len(dataset.episodes[e]) for e in split.training], 0.9))
         n_steps = math.ceil(_EPISODES_REMEMBERED * length / policy.memory_stride)
         policy = replace(policy, memory_steps=min(n_steps, _MAX_MEMORY_STEPS))
-        reasons.append(f"a memory, since {need}")
+        reasons.append(f"a memory, because {need}")
     elif start and not policy.memory_steps and (need := why_memory_is_needed(split)):
-        reasons.append(f"no memory, since the policy has none, although {need}. Train without --policy.path for one")
+        reasons.append(
+            f"no memory, because the starting policy has none, although {need}. To add a memory, train without "
+            "--policy.path"
+        )
     if not (batch_size or config.batch_size):
         batch_size = next((size for size in (128, 64) if len(split.training) >= size), 32)
         # Without images, a sample costs almost nothing.
         batch_size = max(n_parts, batch_size if dataset.cameras else max(128, 2 * batch_size))
         cameras = count(len(dataset.cameras), "camera")
-        reasons.append(f"batches of {batch_size}, for {count(len(split.training), 'episode')} and {cameras}")
+        reasons.append(f"batches of {batch_size}, based on {count(len(split.training), 'episode')} and {cameras}")
     if "steps" not in given:
         steps = max(default_steps(split), (policy.n_vqvae_training_steps or 0) + _MIN_STEPS)
     if start and policy.n_vqvae_training_steps is None and _relearns_tokenizer(split, steps, start):
         policy = replace(policy, n_vqvae_training_steps=tokenizer_length(steps))
-        reasons.append("a new tokenizer, for the moves that only corrections show")
+        reasons.append("a new tokenizer, because the corrections contain new movements")
     if start and "policy.optimizer_lr" not in given:
         rate = start.optimizer_lr
         if not policy.n_vqvae_training_steps:
@@ -106,7 +109,7 @@ def fitted(
             n_new = len(dataset.timesteps_of([episode for episode in split.new if episode in split.training]))
             steps = min(steps, 100 * round((_MIN_TUNING_STEPS + n_new / _TIMESTEPS_PER_TRAINING_STEP) / 100))
             why = f"a fine-tune on {count(n_new, 'new timestep')}"
-        reasons.append(f"{steps:,} steps, for {why}")
+        reasons.append(f"{steps:,} steps, based on {why}")
     return replace(config, policy=policy, steps=steps, global_batch_size=batch_size), reasons
 
 
@@ -133,9 +136,9 @@ def with_schedule(config: TrainConfig, saved: TrainConfig | None = None) -> Trai
         raise UsageError("--policy.n_vqvae_training_steps=0 needs a trained tokenizer, from --policy.path.")
     if length >= steps:
         raise UsageError(
-            f"This run would never train the transformer: --steps={steps} counts both phases, and the tokenizer "
-            f"takes {length}. Raise --steps, or in a new run lower --policy.n_vqvae_training_steps. For the tokenizer "
-            "alone, drop --steps and pass --tokenizer_only=true."
+            f"This run would never train the transformer: --steps={steps} counts both phases, and the tokenizer takes "
+            f"{length}. Raise --steps, or start a new run with a lower --policy.n_vqvae_training_steps. To train only "
+            "the tokenizer, remove --steps and pass --tokenizer_only=true."
         )
     warmup = min(500, (steps - length) // 20) if warmup is None else warmup
     if save_freq is None:

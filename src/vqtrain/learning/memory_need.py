@@ -51,9 +51,9 @@ def why_memory_is_needed(split: Split) -> str | None:
         robot = list(dataset.space.drives.values()) or list(range(states.shape[2]))
         arm = list(dataset.space.arm_joints(possible_grippers(dataset)).values()) or robot
         if _revisits(states, robot) >= _MAJORITY:
-            return "the robot comes back to the same state, and continues differently"
+            return "the robot returns to the same state and then does something different"
         if _recall_gain(states, arm) >= _MIN_GAIN:
-            return "where the robot goes depends on an earlier state"
+            return "the robot's next move depends on an earlier state"
     return None
 
 

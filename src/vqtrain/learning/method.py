@@ -68,5 +68,5 @@ def check_names(policy: PolicyConfig) -> None:
 def _refuse_built_in(flag: str, names: set[str]) -> None:
     if names:
         raise UsageError(
-            f"--policy.{flag} names '{min(names)}', which is built in and has its own flag. Drop it there."
+            f"--policy.{flag} names '{min(names)}', which is built in and has its own flag. Remove that name."
         )

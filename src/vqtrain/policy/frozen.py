@@ -88,7 +88,7 @@ class FrozenEncoder(Encoder):
     def load_pretrained(self) -> None:
         if not self.config.pretrained_backbone_weights:
             raise UsageError(
-                "The frozen backbone needs pretrained weights. To train without them, drop --policy.vision_backbone."
+                "The frozen backbone needs pretrained weights. To train without them, remove --policy.vision_backbone."
             )
         with torch.device("meta"):
             resnet = make_backbone(replace(self.config, vision_backbone="resnet18", use_group_norm=False))

@@ -94,7 +94,7 @@ def read_policy(folder: Path, content: dict[str, Any]) -> SavedPolicy:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-        raise UsageError(f"{folder} is not a whole LeRobot VQ-BeT policy: {problem}.") from error
+        raise UsageError(f"{folder} is not a complete LeRobot VQ-BeT policy: {problem}.") from error
 
 
 def _feature_kind(key: str, shape: list[int]) -> str:

@@ -30,7 +30,9 @@ def find_policy(name: str | Path) -> Path:
     folder = path / POLICY if (path / POLICY).is_dir() else path
     folder = folder.resolve() if folder.is_symlink() else folder
     if not (folder / CONFIG).exists():
-        raise UsageError(f"{name} holds neither a policy's {CONFIG} nor a whole checkpoint. Name a folder that does.")
+        raise UsageError(
+            f"{name} holds neither a policy's {CONFIG} nor a complete checkpoint. Name a folder that does."
+        )
     if folder.name == POLICY and (problem := checkpoints.damage(folder.parent, f"{POLICY}/{WEIGHTS}")):
         raise UsageError(f"The checkpoint {folder.parent} is damaged: {problem}. Use another one.")
     return folder

@@ -97,5 +97,5 @@ def read_policy(folder: Path, content: dict[str, Any]) -> SavedPolicy:
         features = draccus.decode(Features, stored)
         trained = content["trained"]
     except (KeyError, AttributeError, ValueError, draccus.utils.DraccusException) as error:
-        raise UsageError(f"{folder / CONFIG} is not a whole policy config: {first_line(error)}.") from error
+        raise UsageError(f"{folder / CONFIG} is not a complete policy config: {first_line(error)}.") from error
     return SavedPolicy(config, features, weights, trained)

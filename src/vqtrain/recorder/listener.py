@@ -112,7 +112,7 @@ class Recorder:
                 track.discard()
             console.warn(
                 f"Recording in {self._folder.root} has stopped: {getattr(error, 'strerror', '') or first_line(error)}. "
-                "The robot goes on, and the earlier episodes are kept. Free some space, and start the policy again."
+                "The robot continues, and the earlier episodes are kept. Free some space, and start the policy again."
             )
 
 

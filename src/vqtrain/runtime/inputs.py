@@ -64,8 +64,8 @@ def _age(captured_at: Any) -> float:
     age = time() - float(_numbers(captured_at, CAPTURED_AT).max())
     if not -_CLOCK_TOLERANCE < age < _OLDEST_SECONDS:
         raise BadInput(
-            f"{CAPTURED_AT} makes the observation {age:.3g} s old. Give it as time.time() does, in double precision, "
-            "on a clock that agrees with the policy's computer."
+            f"{CAPTURED_AT} says that the observation is {age:.3g} s old. Use the value of time.time(), in double "
+            "precision, on a clock that agrees with the policy's computer."
         )
     return max(0, age)
 
@@ -148,7 +148,9 @@ def _depth_levels(depths: NDArray[Any], nearest: float, farthest: float) -> NDAr
     is_read = is_reading(depths)
     # Catch metres given for millimetres, or the reverse. A real scene's depths never differ by that much.
     if is_read.any() and not farthest / 200 < (usual := np.median(depths[is_read][::7])) < farthest * 50:
-        raise ValueError(f"its depths are about {usual:g}, but those of training lie from {nearest:g} to {farthest:g}")
+        raise ValueError(
+            f"its depths are about {usual:g}, but in training they ranged from {nearest:g} to {farthest:g}"
+        )
     shares = (np.where(is_read, depths, nearest).clip(nearest, farthest) - nearest) / (farthest - nearest)
     return np.asarray((1 + 254 * shares).round() * is_read, np.uint8)
 
@@ -160,6 +162,6 @@ def _as_bytes(images: NDArray[Any]) -> NDArray[np.uint8]:
     is_float = images.dtype.kind == "f"
     levels = (images.astype(np.float32) * 255).round() if is_float else images
     if not (levels.min() >= 0 and levels.max() <= 255):
-        rule = "floats must lie in 0..1" if is_float else "integers must lie in 0..255"
-        raise ValueError(f"its pixels run from {images.min():g} to {images.max():g}, but {rule}")
+        rule = "floats must be from 0 to 1" if is_float else "integers must be from 0 to 255"
+        raise ValueError(f"its pixel values range from {images.min():g} to {images.max():g}, but {rule}")
     return levels.astype(np.uint8)

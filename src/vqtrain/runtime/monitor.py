@@ -77,7 +77,9 @@ class Monitor:
 
     def _refuse_or_warn(self, faults: list[Fault]) -> None:
         if not self.force and (sure := [f"{key} {text}." for key, text, is_sure in faults if is_sure]):
-            raise Refusal(f"{' '.join(sure)} The robot was not moved. If you know better, pass force=True.")
+            raise Refusal(
+                f"{' '.join(sure)} The robot was not moved. If you are sure that the input is correct, pass force=True."
+            )
         for key, text, _ in faults:
             self._warn_once(key, f"{key} {text}.")
 
@@ -102,7 +104,12 @@ class Monitor:
                 # An object may be anywhere. The robot's joints may not, unless a person took over and moved one.
                 was_moved_by_hand = self._has_admitted and (beyond_reach(values, low, high) > 0).sum() == 1
                 is_sure = bool((is_driven.any() and not was_moved_by_hand) or wrong_size(values, low, high, sizes))
-                yield Fault(key, f"{fault}. Give it as the dataset has it, from where episodes began", is_sure)
+                yield Fault(
+                    key,
+                    f"{fault}. Use the same units and joint order as the dataset, and start from a pose where its "
+                    "episodes began",
+                    is_sure,
+                )
             elif (is_unread & is_driven).any():
                 name = names[(is_unread & is_driven).argmax()]
                 yield Fault(key, f"has exactly 0 in {name}: probably a sensor that is not being read yet")

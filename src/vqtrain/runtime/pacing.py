@@ -55,8 +55,8 @@ class Pacer:
         if len(self._periods) < _STEPS_TIMED or 1 / _NOTABLE_FACTOR < rate / self.fps < _NOTABLE_FACTOR:
             return
         self._has_warned = True
-        effect = "select_action waits, to keep to that rate" if rate > self.fps else "the robot moves more slowly"
+        effect = "select_action waits to match that rate" if rate > self.fps else "the robot moves more slowly"
         self.warn(
-            f"The loop runs at {rate:.0f} ticks a second, but the policy was trained at {self.fps:g} fps, so {effect}. "
-            "Pace the loop by policy.fps."
+            f"The loop runs at {rate:.0f} control steps per second, but the policy was trained at {self.fps:g} fps, so "
+            f"{effect}. Run the loop at policy.fps."
         )

@@ -72,7 +72,7 @@ class Runner:
         self.tasks = TaskBook(spec, warn, options.force)
         self._worker = ThreadPoolExecutor(1) if options.background else None
         if options.hold_still and spec["longest_stall"] is None:
-            raise BadInput("This policy has no status, so it cannot hold still. Fine-tune it, or drop hold_still.")
+            raise BadInput("This policy has no status, so it cannot hold still. Fine-tune it, or remove hold_still.")
         self._interval: int = spec["n_action_steps"]
         if options.background or options.delay:
             # While a chunk is predicted, the robot executes the rest of the last one, so some actions must be left.
@@ -285,7 +285,8 @@ class Runner:
                 return was_moved & is_plausible
             raise Refusal(
                 f"{self.spec['output']['names'][joint]} reads {pose[robot, joint]:g}, far from where it was sent, so "
-                "no action is given. Ask again: after a second such reading, or a reset, the robot goes on from there."
+                "no action is given. Call the policy again. After a second such reading, or a reset, the robot "
+                "continues from that position."
             )
         for moved_state in state[was_moved]:
             self.monitor.admit_state(moved_state)
@@ -311,9 +312,11 @@ class Runner:
         size = len(recent_inputs[-1].state)
         self.tasks.numbers(recent_inputs[-1].sentences)
         if self._generators and any(len(inputs.state) != len(self._generators) for inputs in recent_inputs):
-            raise BadInput(f"The batch went from {len(self._generators)} to {size}. Call reset() in between.")
+            raise BadInput(f"The batch size changed from {len(self._generators)} to {size}. Call reset() in between.")
         if any(len(inputs.state) != size for inputs in recent_inputs):
-            raise BadInput("The observations have batches of different sizes. Give each for the same robots.")
+            raise BadInput(
+                "The observations have batches of different sizes. Each observation must cover the same robots."
+            )
         if not self._generators:
             self._force_offsets = self.space.force_offsets(recent_inputs[0].state)
         recent_inputs = [inputs._replace(state=inputs.state - self._force_offsets) for inputs in recent_inputs]

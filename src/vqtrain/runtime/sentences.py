@@ -76,6 +76,6 @@ class TaskBook:
             text = f"No task is given, and the policy has {len(tasks)}: {'; '.join(map(repr, tasks[:20]))}."
             if not self.force:
                 raise Refusal(f"{text} Put one in the observation's 'task'.")
-            self.warn(f"{text} It acts as a blend of them.")
+            self.warn(f"{text} The policy will mix these tasks.")
             return 0
         raise BadInput(f"The policy does not know the task {sentence[:300]!r}. {nearest_known(sentence, tasks)}")

@@ -77,7 +77,7 @@ class StatusTracker:
             return
         reason = fault
         if not fault and self._novelty > 1:
-            reason = "What it sees is unlike anything in the demonstrations."
+            reason = "What the policy sees is unlike anything in the demonstrations."
         elif not fault and step - self._marked_at > _PATIENCE * self.longest_stall:
             reason = f"It has made no progress for {(step - self._marked_at) / self.fps:.1f} s."
         self.was_lost |= bool(reason)

@@ -65,9 +65,12 @@ def has_swapped_colours(view: View, usual: View) -> bool | None:
 
 def other_cause(view: View, usual: View, others: dict[str, View]) -> str | None:
     """How the image is rotated or flipped, or which of the `others` took it, if that matches much better."""
-    matches = {f"{how}. Give it as the dataset has it": _mismatch(view[turn], usual) for how, turn in _TURNS.items()}
+    matches = {
+        f"{how}. Use the same orientation as in the dataset": _mismatch(view[turn], usual)
+        for how, turn in _TURNS.items()
+    }
     matches |= {
-        f"{how}. Give it as the dataset has it": _mismatch(np.rot90(view, n), usual)
+        f"{how}. Use the same orientation as in the dataset": _mismatch(np.rot90(view, n), usual)
         for how, n in (("is turned to the right", 1), ("is turned to the left", 3))
     }
     matches |= {

@@ -60,6 +60,6 @@ def misfit(values: Values, names: Sequence[str], low: Values, high: Values, size
         return fault
     worst = int(excess.argmax())
     return (
-        f"has {values[worst]:g} in {names[worst]}, which went from {low[worst]:g} to {high[worst]:g} in training: "
+        f"has {values[worst]:g} in {names[worst]}, which ranged from {low[worst]:g} to {high[worst]:g} in training: "
         "probably other units, another calibration or another joint order"
     )

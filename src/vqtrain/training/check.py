@@ -64,7 +64,7 @@ def _diagnose(config: TrainConfig, recording: RecordingFolder, policy: str) -> d
     model = load_model(folder)
     if (demonstrations := find_training_data(model, folder, may_download=True)) is None:
         saved = saved_config(folder)
-        fix = f"Put it back, unchanged: {saved.dataset.root}" if saved else "Name the run, and not a copy or an export"
+        fix = f"Restore it, unchanged: {saved.dataset.root}" if saved else "Name the run, and not a copy or an export"
         raise UsageError(
             f"A recording is compared with the data that {policy} was trained on, which was not found. {fix}."
         )

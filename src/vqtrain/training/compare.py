@@ -101,7 +101,7 @@ def as_text(found: dict[str, Any]) -> str:
     names = found["runs"]
     scores = found["scores"]
     differing = [[f"--{name}", *map(_show, values)] for name, values in found["settings"].items()]
-    rows = [["setting", *names], *(differing or [["(none is known to differ)", *[""] * len(names)]])]
+    rows = [["setting", *names], *(differing or [["(no known differences)", *[""] * len(names)]])]
     rows += [
         [""] * len(rows[0]),
         ["score", *names],
@@ -120,7 +120,7 @@ def as_text(found: dict[str, Any]) -> str:
             if key in group
         ]
         if means:
-            lines.append(console.one_line(f"Over the seeds of {', '.join(group['runs'])}:"))
+            lines.append(console.one_line(f"Mean ± standard deviation over the seeds of {', '.join(group['runs'])}:"))
             lines.append(console.table(means))
     places = {"robot": "On the robot", "simulation": "In simulation"}
     lines += [console.one_line(f"{places[one['where']]}: {one['text']}") for one in found["differences"]]

@@ -13,10 +13,10 @@ from vqtrain.errors import RunError, VQTrainError, first_line
 Stage = Literal["reading the data", "building the model", "training", "evaluating"]
 
 _REMEDIES: dict[Stage, str] = {
-    "reading the data": "Choose less of it with --dataset.episodes or --dataset.camera_keys, or lower --num_workers.",
+    "reading the data": "Load less data with --dataset.episodes or --dataset.camera_keys, or lower --num_workers.",
     "building the model": "Choose a smaller model, or a device with more memory.",
-    "training": "Raise --gradient_accumulation_steps, and lower any --batch_size to keep the global batch; then "
-    "continue with --resume=true. --mixed_precision=bf16 helps too.",
+    "training": "Raise --gradient_accumulation_steps. If you set --batch_size, lower it to keep the same global batch. "
+    "Then continue with --resume=true. --mixed_precision=bf16 also saves memory.",
     "evaluating": "Continue with --resume=true and a lower --eval.n_videos, or with --eval_steps=0 --env_eval_freq=0.",
 }
 

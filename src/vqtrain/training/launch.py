@@ -145,9 +145,9 @@ def _refuse_unsupported() -> None:
     is_launched = "ACCELERATE_MIXED_PRECISION" in os.environ  # `accelerate launch` always sets it.
     if is_launched and world_size() == 1 and (n_asked := _processes_asked_for()) > 1:
         raise UsageError(
-            f"`accelerate launch` starts one process, and not {n_asked}, unless it finds several GPUs or is given "
-            "--multi_gpu. For that many on the CPU, run: "
-            f"torchrun --nproc_per_node={n_asked} -m vqtrain --policy.device=cpu ..."
+            f"`accelerate launch` starts one process instead of {n_asked}, unless it finds several GPUs or is given "
+            f"--multi_gpu. To start several on the CPU, run: torchrun --nproc_per_node={n_asked} -m vqtrain "
+            "--policy.device=cpu ..."
         )
     n_tasks = max(world_size(), *(int(os.environ.get(name) or 1) for name in _TASK_COUNTS))
     lacking = [
@@ -204,7 +204,7 @@ def launched(config: TrainConfig) -> Iterator[Launch]:
     _refuse_unsupported()
     request = config.policy.device or "auto"
     if _is_on("ACCELERATE_USE_CPU") and not request.startswith(("auto", "cpu")):
-        raise UsageError(f"The launcher asks for the CPU, and --policy.device for {request}. Drop one of them.")
+        raise UsageError(f"The launcher asks for the CPU, but --policy.device asks for {request}. Remove one of them.")
     device, reason = choose_device("cpu" if _is_on("ACCELERATE_USE_CPU") else request, as_rank=True)
     backend = os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower()
     if config.compile is not None and config.compile == (backend == "no"):
@@ -240,7 +240,9 @@ def _joined(device: torch.device, reason: str, precision: str, dynamo_backend: s
     launch = Launch(accelerator, device, reason, dynamo_backend != "no", host_group=None)
     try:
         if launch.n_ranks != world_size():
-            raise UsageError(f"The {world_size()} processes could not be joined on {device}. Pass --policy.device=cpu.")
+            raise UsageError(
+                f"The {world_size()} processes could not connect to each other on {device}. Pass --policy.device=cpu."
+            )
         if launch.n_ranks > 1:
             launch.host_group = dist.new_group(backend="gloo", timeout=_LONG_WAIT)
             launch.short_timeout_group = dist.new_group(backend="gloo", timeout=_SHORT_WAIT)

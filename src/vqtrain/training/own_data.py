@@ -54,7 +54,7 @@ def with_settings_kept(config: TrainConfig) -> TrainConfig:
     kept = {name: value for name, value in found.items() if name not in given and value != flags[name].default}
     if kept:
         listed = ", ".join(f"--{name}={value}" for name, value in kept.items())
-        console.say(f"Note: Kept from the policy's run: {listed}.")
+        console.say(f"Note: These settings are kept from the policy's run: {listed}.")
     return layers.under(config, kept)
 
 
@@ -111,8 +111,8 @@ def with_episodes_left_out(config: TrainConfig, request: Request) -> DatasetConf
     if not (added := set(numbers) - set(chosen.exclude_episodes)):
         return chosen
     console.say(
-        f"Note: The choice to leave out {name_episodes(added)} is kept from the policy's run. "
-        f"{as_flag('dataset.exclude_episodes', [])} takes every episode."
+        f"Note: The policy's run excluded {name_episodes(added)}, so this run does too. To use every episode, pass "
+        f"{as_flag('dataset.exclude_episodes', [])}."
     )
     return replace(chosen, exclude_episodes=sorted({*chosen.exclude_episodes, *added}))
 
@@ -129,8 +129,9 @@ def _left_out_by_number(config: TrainConfig, request: Request) -> list[int]:
         return []
     flag = as_flag("dataset.episodes", only) if only else as_flag("dataset.exclude_episodes", excluded)
     refusal = UsageError(
-        f"The policy's run had {flag}, and those numbers may mean other episodes here. Name its data first "
-        f"({', '.join(original)}), or pass --dataset.exclude_episodes yourself: [] takes every episode."
+        f"The policy's run used {flag}, but those numbers may mean different episodes in this data. List the run's "
+        f"data first ({', '.join(original)}), or pass --dataset.exclude_episodes yourself. Use [] to keep every "
+        "episode."
     )
     if named[: len(original)] != original:
         raise refusal

@@ -98,8 +98,8 @@ def layered(config: TrainConfig, is_handed_data: bool = False) -> TrainConfig:
         config = resumed
     elif config.resume and not (config.dataset.is_given or is_handed_data):
         raise UsageError(
-            f"There is no run to resume in {config.output_dir or 'an unnamed folder'}. Check --output_dir; "
-            "to start a new run there if there is none, also name the data or the recipe."
+            f"There is no run to resume in {config.output_dir or 'an unnamed folder'}. Check --output_dir. To start a "
+            "new run there, also name the data or the recipe."
         )
     elif config.policy.path:
         # For another robot, the settings that were derived from the policy's data are derived again.
@@ -146,7 +146,7 @@ def resolve(
     dataset = split.dataset
     config, derivations = fitted(config, split, n_parts, start.config if start else None)
     if (global_size := config.global_batch_size or (config.batch_size or 1) * n_parts) < n_parts:
-        raise UsageError(f"--global_batch_size={global_size} is too few for {n_parts} micro-batches in all. Raise it.")
+        raise UsageError(f"--global_batch_size={global_size} is too small for {n_parts} micro-batches. Raise it.")
     curriculum = Curriculum.of(split, config.dataset, config.policy)
     tasks = dataset.tasks if config.policy.use_tasks else []
     features = Features(
@@ -186,8 +186,8 @@ def _with_a_new_tokenizer(config: TrainConfig) -> TrainConfig:
     length = config.policy.n_vqvae_training_steps
     if length == 0:
         raise UsageError(
-            "--policy.n_vqvae_training_steps=0 keeps the policy's tokenizer, but that is for other actions or other "
-            "settings. Drop the flag to train a new one."
+            "--policy.n_vqvae_training_steps=0 keeps the policy's tokenizer, but it was trained for different actions "
+            "or settings. Remove the flag to train a new one."
         )
     return replace(
         config, policy=replace(config.policy, n_vqvae_training_steps=length or tokenizer_length(config.steps))
@@ -207,7 +207,7 @@ def _with_action_roles(features: Features, required: Features | None, policy: Po
             if required.grippers and camera.mount != known.mount:
                 raise UsageError(
                     f"The policy learned its waypoints with {known.key} as a {known.mount} camera, and that cannot "
-                    "change. Drop --policy.fixed_cameras, or train a new policy."
+                    "change. Remove --policy.fixed_cameras, or train a new policy."
                 )
         return replace(
             features,
@@ -221,7 +221,7 @@ def _with_action_roles(features: Features, required: Features | None, policy: Po
         return features
     if not (grippers := find_grippers(split.dataset)):
         raise UsageError(
-            "Waypoints need a gripper that the arm stops for, and a state that shows the arm's pose. This data lacks "
-            "one of them. Pass --policy.waypoint_loss_weight=0."
+            "Waypoints need an arm that stops to use its gripper, and a state that includes the arm's pose. This data "
+            "lacks one of them. Pass --policy.waypoint_loss_weight=0."
         )
     return replace(features, grippers=grippers, waypoint_joints=features.space.arm_joints(grippers))

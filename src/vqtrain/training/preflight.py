@@ -37,8 +37,8 @@ def preflight(model: VQBeT, batches: Batches, is_bf16: bool, tolerance: float | 
         ) from failure
     if tolerance and error > tolerance:
         raise UsageError(
-            f"PyTorch {torch.__version__} gives wrong results on {device}, so training would be wrong: {name} is "
-            f"{error:.0%} off the CPU's. Pass --policy.device=cpu, or update PyTorch and the device's driver. To "
+            f"PyTorch {torch.__version__} gives wrong results on {device}, so training would be wrong: {name} differs "
+            f"from the CPU's by {error:.0%}. Pass --policy.device=cpu, or update PyTorch and the device's driver. To "
             "accept the difference, raise --device_tolerance."
         )
 

@@ -268,7 +268,9 @@ def describe(plan: RunPlan) -> list[list[str]]:
     data = plan.split
     dataset = plan.split.dataset.as_recorded
     features = plan.features
-    size = f"{console.count(len(dataset.episodes), 'episode')}, {len(dataset.actions):,} frames at {dataset.fps:g} fps"
+    size = (
+        f"{console.count(len(dataset.episodes), 'episode')}, {len(dataset.actions):,} timesteps at {dataset.fps:g} fps"
+    )
     rows = [
         ["data", f"{dataset.name}: {size}"],
         ["held out", name_episodes(data.held_out) if data.held_out else "nothing"],
@@ -278,9 +280,11 @@ def describe(plan: RunPlan) -> list[list[str]]:
         sizes = zip(("", "resized to ", "cropped to "), (camera.recorded, camera.resized, camera.cropped), strict=True)
         steps = {size: f"{verb}{size[0]}x{size[1]}" for verb, size in reversed(list(sizes))}
         depths = ", depths from {:g} to {:g}".format(*camera.depth_range) if camera.depth_range else ""
-        rows.append(["camera", f"{camera.key}: {', '.join(reversed(steps.values()))}{depths}; {camera.mount}"])
+        rows.append(["camera", f"{camera.key}: {', '.join(reversed(steps.values()))}{depths}; {camera.mount} camera"])
     if dataset.frames.stride > 1:
-        rows.append(["frames", f"one in {dataset.frames.stride} is kept, because neighbouring ones are very similar"])
+        rows.append(
+            ["images", f"one image in {dataset.frames.stride} is kept, because consecutive images are very similar"]
+        )
     for title, vectors in (("state", features.states), ("action", features.actions)):
         rows.append([title, ", ".join(f"{vector.key} ({vector.width})" for vector in vectors) or "none"])
     rows += describe_space(features)
@@ -289,11 +293,11 @@ def describe(plan: RunPlan) -> list[list[str]]:
         for name, anchor in zip(features.action_names, features.anchors, strict=True)
         if anchor is not None
     ]
-    relative = f"predicted as distances from the state that they command: {', '.join(pairs)}"
-    rows.append(["relative", relative if pairs else "none: no action is predicted as a distance from the state"])
+    relative = f"these actions are predicted relative to the current state: {', '.join(pairs)}"
+    rows.append(["relative", relative if pairs else "none: no action is predicted relative to the state"])
     if features.grippers:
         grippers = " or ".join(features.action_names[column] for column in features.grippers)
-        rows.append(["waypoints", f"the policy steers to the arm's pose at the next grasp or release by {grippers}"])
+        rows.append(["waypoints", f"the policy aims for the pose of the next grasp or release (gripper: {grippers})"])
     policy = plan.config.policy
     seconds = policy.memory_steps * policy.memory_stride / dataset.fps
     rows.append(["memory", f"the states of the last {seconds:.0f} s" if seconds else "none"])

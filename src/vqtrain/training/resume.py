@@ -40,7 +40,7 @@ def find_checkpoint(run: Path, resume: bool, named: Path | None) -> Path | None:
     for folder in [*folders[-1:], *filter(None, [source])]:
         if (folder / POLICY / "policy_preprocessor.json").exists():
             raise UsageError(
-                f"{folder} is LeRobot's, and cannot be resumed. Start from it with --policy.path={folder}."
+                f"{folder} was made by LeRobot, and cannot be resumed. Fine-tune it with --policy.path={folder}."
             )
     newest = checkpoints.newest_whole(run)
     if folders and not newest:
@@ -53,8 +53,8 @@ def find_checkpoint(run: Path, resume: bool, named: Path | None) -> Path | None:
     if source and newest:
         if "train_config.json" in (checkpoints.damage(source, f"{POLICY}/{checkpoints.TRAIN_CONFIG}") or ""):
             raise UsageError(
-                f"The config in {source} was edited or damaged. Restore it and pass changes as flags; or resume with "
-                f"--output_dir={run} in place of --config_path, which skips damaged checkpoints."
+                f"The config in {source} was edited or damaged. Restore it and pass changes as flags. Or resume with "
+                f"--output_dir={run} instead of --config_path, which skips damaged checkpoints."
             )
         if source.name < newest.name:
             console.say(f"Resuming from the newest checkpoint. To branch from {source.name}, add a new --output_dir.")
@@ -109,9 +109,9 @@ def read_config(checkpoint: Path) -> TrainConfig:
 
 
 def check_resumable(saved: TrainConfig, asked: TrainConfig) -> None:
-    remedy = "Drop those flags, or start a new run in another --output_dir."
+    remedy = "Remove those flags, or start a new run in another --output_dir."
     if changes := architecture_changes(saved.policy, asked.policy):
-        raise UsageError(f"The saved weights have another architecture: {'; '.join(changes)}. {remedy}")
+        raise UsageError(f"The saved weights have a different architecture: {'; '.join(changes)}. {remedy}")
     if saved.optimizer.type != asked.optimizer.type:
         raise UsageError(f"--optimizer.type was {saved.optimizer.type} and is now {asked.optimizer.type}. {remedy}")
     if (saved.policy.optimizer_lr_backbone is None) != (asked.policy.optimizer_lr_backbone is None):
@@ -144,6 +144,6 @@ def check_data(saved: dict[str, Any], found: dict[str, Any]) -> None:
     ]
     if changes:
         raise UsageError(
-            f"This is not the data that the run began with: {'; '.join(changes)}. "
-            "Point it at the same data, or train on this in a new --output_dir, with --policy.path to fine-tune."
+            f"This is not the data that the run began with: {'; '.join(changes)}. Use the original data, or start a "
+            "new run in another --output_dir. Add --policy.path to fine-tune."
         )

@@ -63,11 +63,14 @@ def _is_complete(
         with launch.together():
             if checkpoint and launch.is_main:
                 preparation.check_same_data(config, checkpoint, handed)
-        console.say(f"The run in {folder.path} is complete at step {end}. For more, raise --steps.")
+        console.say(f"The run in {folder.path} is complete at step {end}. To train longer, raise --steps.")
         return True
     if step > config.steps:
         raise launch.told_once(
-            UsageError(f"The run is unfinished, but at step {step}, past --steps={config.steps}. Raise that.")
+            UsageError(
+                f"The run is unfinished, but it is already at step {step}, which is past --steps={config.steps}. Raise "
+                "--steps."
+            )
         )
     return False
 
@@ -117,7 +120,8 @@ def _run(
         Loop(phase, batches, evaluator, journal, stop).run()
     if config.tokenizer_only:
         console.say(
-            f"The tokenizer is trained. Use it with --policy.path={folder.path}, or continue here with --resume=true."
+            f"The tokenizer is trained. Use it with --policy.path={folder.path}, or continue this run with "
+            "--resume=true."
         )
         return
     phase = transformer_phase(model, plan.setup, average)

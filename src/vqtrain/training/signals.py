@@ -53,7 +53,7 @@ def stopped(number: int, step: int, run: Path, plan: RunPlan, launch: Launch) ->
     n_ranks = launch.n_ranks
     what = f"Stopped by {signal.Signals(number).name} at step {step}"
     if not config.save_checkpoint:
-        return launch.told_once(Stopped(f"{what}. Nothing was saved, as --save_checkpoint=false.", number))
+        return launch.told_once(Stopped(f"{what}. Nothing was saved, because --save_checkpoint=false.", number))
     command = ["vqtrain"] if n_ranks == 1 else ["torchrun", f"--nproc_per_node={n_ranks}", "-m", "vqtrain"]
     command += ["--resume=true", f"--output_dir={run}"]
     if launch.device_reason == "as asked":

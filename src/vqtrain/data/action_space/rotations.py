@@ -40,7 +40,7 @@ def find_rotations(signals: Signals, known: list[Rotation]) -> list[Rotation]:
         if given in ("quaternion", "rotvec") and kinds.get(column) != given:
             raise UsageError(
                 f"--policy.action_kinds calls {signals.names[column]} a {given}. Name all its columns, which must be "
-                "side by side: four of length 1 for a quaternion, or three for a rotation vector."
+                "next to each other: four of length 1 for a quaternion, or three for a rotation vector."
             )
     return [_with_reach(signals, rotation) for rotation in found]
 
@@ -87,7 +87,9 @@ def _angle(signals: Signals, column: int) -> Rotation | None:
             centre = distinct[widest] + gaps[widest] / 2 - turn / 2
             return Rotation("angle", [column], [float(centre)], turn, start, wraps=wraps or is_forced)
     if is_forced:
-        raise UsageError(f"--policy.action_kinds calls {signals.names[column]} an angle, but it spans over a turn.")
+        raise UsageError(
+            f"--policy.action_kinds calls {signals.names[column]} an angle, but it covers more than one full turn."
+        )
     return None
 
 

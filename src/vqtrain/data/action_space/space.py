@@ -34,7 +34,7 @@ def _signals(dataset: Dataset, kinds: dict[str, str]) -> tuple[Signals, Signals]
     both = of(dataset.action_vectors, dataset.actions), of(dataset.state_vectors, dataset.state)
     known = [name for signals in both for name in signals.names + signals.owners]
     for name in kinds.keys() - known:
-        raise UsageError(f"--policy.action_kinds names {name}, which is no column.{did_you_mean(name, known)}")
+        raise UsageError(f"--policy.action_kinds names {name}, which is not a column.{did_you_mean(name, known)}")
     return both
 
 
@@ -92,8 +92,8 @@ def find_space(dataset: Dataset, config: PolicyConfig, policy: Features | None, 
         if joint.state is not None and (joint.scale, joint.offset) != (1, 0):
             findings.warn(
                 f"The action {name} and the state {state.names[joint.state]} disagree: the action is about "
-                f"{joint.scale:.3g} times the state {joint.offset:+.3g}. The policy allows for that, and needs the "
-                "robot to read as it did in the recording."
+                f"{joint.scale:.3g} times the state {joint.offset:+.3g}. The policy corrects for this. Keep the "
+                "robot's units and calibration the same as in the recording."
             )
     return replace(space, joints=list(map(widened, space.joints, known)))
 
@@ -141,7 +141,7 @@ def describe_space(features: Features) -> list[list[str]]:
     states = features.state_names
     groups: dict[str, list[str]] = {}
     for name, joint in zip(names, space.joints, strict=True):
-        label = name if joint.state is None or states[joint.state] == name else f"{name} of {states[joint.state]}"
+        label = name if joint.state is None or states[joint.state] == name else f"{name} for {states[joint.state]}"
         levels = f" ({' or '.join(f'{level:g}' for level in joint.levels)})" if joint.levels else ""
         groups.setdefault(joint.kind, []).append(label + levels)
     rows = [[kind, ", ".join(labels)] for kind, labels in groups.items()]

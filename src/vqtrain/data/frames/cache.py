@@ -115,7 +115,7 @@ class FrameCache:
             bound = "its limit, VQTRAIN_CACHE_GB" if total > self.limit else "the free space on its disk"
             console.say(
                 f"Note: The frames take {console.size_in_words(total)}, which exceeds {bound}, so the cache keeps them "
-                "compressed. The results are the same, and steps a little slower."
+                "compressed. The results are the same, but training is a little slower."
             )
         for footage in self.cameras:
             builder = PackBuilder(footage, self._missing(footage), self.n_workers)

@@ -137,10 +137,9 @@ class PackBuilder:
         if self.n_done >= min(_FRAMES_FOR_AN_ESTIMATE, self.n_timesteps) and expected > self.free_bytes:
             raise UsageError(
                 f"Even compressed, the frames of {self.footage.camera.key} need about "
-                f"{console.size_in_words(expected)}, and the cache's disk has "
-                f"{console.size_in_words(self.free_bytes)} free. "
-                "Lower --policy.image_size, choose fewer with --dataset.camera_keys or --dataset.episodes, or set "
-                "VQTRAIN_CACHE to a larger disk."
+                f"{console.size_in_words(expected)}, and the cache's disk has {console.size_in_words(self.free_bytes)} "
+                "free. Lower --policy.image_size, choose less data with --dataset.camera_keys or --dataset.episodes, "
+                "or set VQTRAIN_CACHE to a larger disk."
             )
 
     def _report_gaps(self, findings: Findings) -> None:
@@ -148,7 +147,7 @@ class PackBuilder:
             if not written.all():
                 row = int(written.argmin())
                 path = self.footage.holders[episode].path
-                reason = self.reasons.get((episode, row), "the frame cannot be decoded, as the file is damaged")
+                reason = self.reasons.get((episode, row), "the frame cannot be decoded, because the file is damaged")
                 place = f"{path}, episode {episode}, row {row}, column {self.footage.camera.key}"
                 findings.problem(f"{place}: {reason}.", [episode])
 

@@ -76,7 +76,9 @@ def _open_archive(source: Source, findings: Findings) -> Archive:
     found = {kind: files for kind, files in kinds.items() if files}
     if len(found) > 1 or len({os.path.dirname(file) for file in kinds["HDF5"]}) > 1:
         examples = sorted({files[end] for files in found.values() for end in (0, -1)})
-        raise UsageError(f"{source.name} holds several datasets, as {', '.join(examples)} show. Name one, or a list.")
+        raise UsageError(
+            f"{source.name} holds several datasets (see {', '.join(examples)}). Name one of them, or give a list."
+        )
     if found and (videos := ending_in(*video.SUFFIXES)):
         findings.warn(f"Videos next to the arrays, such as {videos[0]}, are not read.")
     if "zarr" in found:

@@ -85,4 +85,7 @@ def mark_unwritten(recording: Recording, findings: Findings) -> None:
                     recording.marks[number].roles[n_written:] = Role.UNWRITTEN
                     padded.add(number)
     if padded:
-        findings.warn(f"The last rows of {name_episodes(padded)} are zeros, as if never written, and are left out.")
+        findings.warn(
+            f"The last timesteps of {name_episodes(padded)} are all zeros, so they were probably never written. They "
+            "are left out."
+        )

@@ -74,7 +74,7 @@ def choose_columns(
     if states is None:
         states = [key for key in USUAL_STATES if key in types]
         if absent := [key for key in USUAL_STATES if key in declared and key not in types]:
-            findings.warn(f"{name} declares {', '.join(absent)}, but has no such column. Going on without it.")
+            findings.warn(f"{name} declares {', '.join(absent)}, but has no such column. Continuing without it.")
         if not states and (others := [key for key in numeric if "state" in key or key.startswith("observation")]):
             findings.note(f"No state is used. --dataset.state_keys can choose from: {', '.join(others)}.")
     grids = [key for key, kind in types.items() if (parquet.nesting(kind) or 0) > 2]

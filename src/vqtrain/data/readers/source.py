@@ -64,7 +64,7 @@ def _open_path(root: Path, config: DatasetConfig | None = None) -> Source:
     if os.path.isfile(root):
         return FileSource(str(root), root.parent, [root.name])
     if not os.path.isdir(root):
-        download = f", or drop it to download {config.repo_id}" if config and config.repo_id else ""
+        download = f", or remove it to download {config.repo_id}" if config and config.repo_id else ""
         raise UsageError(f"There is no folder or file {root}. Point --dataset.root at the dataset{download}.")
     files: list[str] = []
     # Follow links, so that a file outside the dataset is refused by name and not missed. Skip links that loop.
@@ -96,7 +96,9 @@ def _open_repository(repo_id: str, revision: str | None) -> Source:
     # LeRobot also leaves copies that contain only the metadata.
     has_copy = (lerobot_home / repo_id / INFO).exists() and any((lerobot_home / repo_id).glob("data/**/*.parquet"))
     if has_copy and revision is None:
-        console.say(f"Using LeRobot's copy in {lerobot_home / repo_id}. For the Hub's, pass --dataset.revision.")
+        console.say(
+            f"Using LeRobot's copy in {lerobot_home / repo_id}. To use the Hub's copy, pass --dataset.revision."
+        )
         return _open_path(lerobot_home / repo_id)
 
     # The listing is kept, so that offline a file that was never fetched is not mistaken for one that does not exist.

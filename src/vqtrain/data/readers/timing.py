@@ -24,8 +24,8 @@ def frame_rate(archive: Archive, episodes: list[Episode], given: float | None, f
     declared = archive.fps
     if declared and not _SLOWEST <= declared <= _FASTEST:
         raise UsageError(
-            f"{name} declares {declared:g} fps, which no robot is controlled at. Correct fps in its metadata: it is "
-            "the number of timesteps per second."
+            f"{name} declares {declared:g} fps, which is not a realistic control rate. Correct fps in its metadata: it "
+            "is the number of timesteps per second."
         )
     gaps = [np.diff(times) for episode in episodes if (times := episode.clock("timestamp")) is not None]
     period = np.median(np.concatenate(gaps)) if sum(map(len, gaps)) else 0
@@ -33,18 +33,18 @@ def frame_rate(archive: Archive, episodes: list[Episode], given: float | None, f
     measured = float(f"{1 / period:.3g}") if 0.001 <= period < 1 else None
     if declared and given and not math.isclose(declared, given, rel_tol=0.01):
         raise UsageError(
-            f"{name} declares {declared:g} fps, and --dataset.fps={given:g} is for data that declares none. "
-            "Drop the flag, or correct the dataset."
+            f"{name} declares {declared:g} fps, but --dataset.fps={given:g} is only for data that declares no rate. "
+            "Remove the flag, or correct the dataset."
         )
     if declared and measured and abs(measured / declared - 1) > _USUAL_DRIFT:
         findings.warn(
-            f"{name} declares {declared:g} fps, which the policy will carry, but its timestamps say {measured:g}. "
-            "If they are right, correct fps in its metadata."
+            f"{name} declares {declared:g} fps, which the policy will use, but its timestamps say {measured:g}. If the "
+            "timestamps are right, correct fps in its metadata."
         )
     if given and not declared and measured and abs(measured / given - 1) > _USUAL_DRIFT:
         raise UsageError(
-            f"The timestamps of {name} say {measured:g} fps, and not --dataset.fps={given:g}. Drop the flag; or if "
-            "they are not in seconds, drop that column."
+            f"The timestamps of {name} say {measured:g} fps, and not --dataset.fps={given:g}. Remove the flag. If the "
+            "timestamps are not in seconds, remove that column."
         )
     if fps := declared or given:
         return fps
@@ -74,7 +74,8 @@ def mark_lost_timesteps(episodes: dict[int, Episode], marks: dict[int, Marks], f
             n for n, intervals in gaps.items() if not 1 / _OTHER_RATE < np.median(intervals) / period < _OTHER_RATE
         ]:
             text = (
-                f"The {what} of {name_episodes(odd)} show another rate than the other episodes', so they are left out."
+                f"The {what} of {name_episodes(odd)} show a different rate than the other episodes, so those episodes "
+                "are left out."
             )
             findings.warn(text, odd)
         for number, intervals in gaps.items():
@@ -84,5 +85,6 @@ def mark_lost_timesteps(episodes: dict[int, Episode], marks: dict[int, Marks], f
                 marks[number].follows_a_gap[1:] |= intervals > longest
         if broken := [n for n, intervals in gaps.items() if n not in odd and (intervals > longest).any()]:
             findings.warn(
-                f"The {what} show that timesteps are missing from {name_episodes(broken)}. No chunk runs across a gap."
+                f"The {what} show that timesteps are missing from {name_episodes(broken)}. Training does not use "
+                "action chunks that cross a gap."
             )

@@ -49,7 +49,7 @@ def warn_of_disturbed_endings(dataset: Dataset, findings: Findings) -> None:
             trims[str(episode)] = seconds
     if trims:
         findings.warn(
-            f"At the end of {name_episodes(set(map(int, trims)))}, something moves after the robot has stopped. "
-            "If that is a person who resets the scene, leave it out, so that the policy learns what finished looks "
-            f"like: --dataset.trim_end={shell.quoted(shell.mapping(trims))}"
+            f"At the end of {name_episodes(set(map(int, trims)))}, something moves after the robot has stopped. If a "
+            "person is resetting the scene, trim that part, so that the policy learns what a finished task looks like: "
+            f"--dataset.trim_end={shell.quoted(shell.mapping(trims))}"
         )

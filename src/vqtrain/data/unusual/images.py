@@ -110,17 +110,18 @@ class ImageCheck:
         for place, novelty in enumerate(excess(isolation(views[key]) + 2 * _NOISE, 3)):
             nearest = min(gaps, key=lambda other: gaps[other][place])
             if gaps[key][place] > 1.5 * gaps[nearest][place] + 0.5:
-                yield 5, f"shows what {nearest} does in the other episodes: the cameras seem swapped"
+                yield 5, f"looks like {nearest} in the other episodes: the cameras seem swapped"
             else:
                 yield (
                     novelty,
-                    "shows another scene than in the other episodes: it was moved, swapped or lit differently",
+                    "shows a different scene than in the other episodes: the camera was moved or swapped, or the "
+                    "lighting changed",
                 )
 
     def _endings(self, key: str, episodes: list[int]) -> Iterator[tuple[float, str]]:
         ends = np.array([self.facts[key][episode]["end"] for episode in episodes])
         for severity in excess(isolation(ends) + 1, 2.5):
-            yield severity, "shows another ending than in the other episodes"
+            yield severity, "shows a different ending than in the other episodes"
 
     def _state(self, episode: int) -> Numbers:
         return self.state[self.dataset.episodes[episode]]

@@ -86,9 +86,9 @@ def out_of_step(curves: Numbers, fps: float) -> Iterator[tuple[float, str]]:
         is_clear = abs(lag) >= max(2, _SHORTEST_SECONDS * fps) and curve.max() > max(0.4, usual - 3 * scatter - 0.3)
         if is_clear and (severity := gain / (0.2 + 3 * np.percentile(gains, 45))) > 1:
             side = "late" if lag > 0 else "early"
-            yield min(5, severity), f"is out of step with the joints: about {abs(lag) / fps:.2g} s {side}"
+            yield min(5, severity), f"is out of sync with the joints: about {abs(lag) / fps:.2g} s {side}"
         else:
             yield (
                 (usual - fit) / max(0.6, 0.5 * usual, 4 * scatter),
-                "does not show the joints' movements, as if from another episode",
+                "does not match the joints' movements, so the video may be from another episode",
             )

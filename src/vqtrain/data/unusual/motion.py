@@ -48,7 +48,7 @@ class MotionCheck:
         ):
             travels = np.array([np.ptp(smoothed(table[span], self.width), axis=0).sum() for span in spans])
             for place, share in enumerate(travels / np.median(travels) if np.median(travels) else []):
-                yield place, 0.15 / max(share, 0.03), f"{reason}: by {share:.0%} of what is usual."
+                yield place, 0.15 / max(share, 0.03), f"{reason}: only {share:.0%} of the usual amount."
 
     def _worst_columns(self, values: Numbers, floor: float) -> Iterator[tuple[int, float, int, float]]:
         """Per episode of `values` (episodes, columns): index, severity, worst column, and its ratio to the median."""
@@ -70,7 +70,7 @@ class MotionCheck:
             yield (
                 place,
                 severity,
-                f"The actions are shaky: {self.action_names[column]} trembles {ratio:.0f} times as much as is usual.",
+                f"The actions are shaky: {self.action_names[column]} shakes {ratio:.0f} times as much as usual.",
             )
 
     def _saturated(self, spans: list[slice], episodes: list[int]) -> Iterator[tuple[int, float, str]]:
@@ -99,8 +99,8 @@ class MotionCheck:
                 place,
                 severities[place, column],
                 (
-                    f"The actions are saturated: {self.action_names[column]} sits at a limit in "
-                    f"{shares[place, column]:.0%} of the timesteps, where {usual[column]:.0%} is usual."
+                    f"The actions are saturated: {self.action_names[column]} is at its limit in "
+                    f"{shares[place, column]:.0%} of the timesteps (usually {usual[column]:.0%})."
                 ),
             )
 
@@ -122,7 +122,8 @@ class MotionCheck:
                 yield (
                     place,
                     severity,
-                    f"The arm does not follow its actions: {joint} is {ratio:.0f} times as far off as is usual.",
+                    f"The arm does not follow its actions: the tracking error of {joint} is {ratio:.0f} times the "
+                    "usual one.",
                 )
 
     def _short(self, spans: list[slice], episodes: list[int]) -> Iterator[tuple[int, float, str]]:
@@ -136,7 +137,8 @@ class MotionCheck:
             yield (
                 place,
                 severity,
-                f"It seems cut short: it has {lengths[place]:.0f} timesteps, where {np.median(lengths):.0f} are usual.",
+                f"It seems cut short: it has {lengths[place]:.0f} timesteps, and a typical episode has "
+                f"{np.median(lengths):.0f}.",
             )
 
     def _other_path(self, spans: list[slice], episodes: list[int]) -> Iterator[tuple[int, float, str]]:
@@ -153,8 +155,8 @@ class MotionCheck:
                 place,
                 severity,
                 (
-                    f"It does something else than the other episodes: its path is "
-                    f"{distances[place] / np.median(distances):.1f} times as far from theirs as is usual."
+                    "Its path is different from the other episodes: it is "
+                    f"{distances[place] / np.median(distances):.1f} times as far from them as usual."
                 ),
             )
 

@@ -26,8 +26,8 @@ def find_unusual(dataset: Dataset, findings: Findings) -> None:
         worst = max(found, key=lambda anomaly: anomaly.severity)
         findings.warn(
             f"Unusual episodes may make the policy worse: {name_episodes({anomaly.episode for anomaly in found})}. "
-            f"Episode {worst.episode} differs most: {worst.reason} "
-            "`vqtrain check` gives each one's reasons, with images."
+            f"Episode {worst.episode} differs most: {worst.reason} `vqtrain check` shows the reasons and images for "
+            "each episode."
         )
 
 

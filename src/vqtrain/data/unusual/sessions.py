@@ -50,7 +50,7 @@ def _moved_cameras(dataset: Dataset, episodes: list[int]) -> Iterator[tuple[np.n
         if (lines := lines_of(edges[place][: 2 * _SMALLEST_GROUP - 1])) is not None:
             in_place, shifted = np.transpose(list(map(Scene(lines).match, edges[place])))
             is_apart = ((in_place < _LEAST_MATCH) | (shifted > in_place + _MARGIN)) & is_lit[place]
-            yield is_apart, f"{dataset.cameras[place].key} was moved, or shows another scene"
+            yield is_apart, f"{dataset.cameras[place].key} was moved, or shows a different scene"
 
 
 def _new_calibrations(dataset: Dataset, episodes: list[int]) -> Iterator[tuple[np.ndarray, str]]:
@@ -68,7 +68,7 @@ def _new_calibrations(dataset: Dataset, episodes: list[int]) -> Iterator[tuple[n
             settled = [np.quantile(gaps[timesteps, action], [0.1, 0.9]).mean() for timesteps in spans]
             first, offset = _step_in(np.array(settled) / dataset.space.joints[action].scale, 2 * least)
         if offset:
-            reason = f"{names[column]} reads about {abs(offset):.3g} off, as with another calibration"
+            reason = f"{names[column]} is offset by about {abs(offset):.3g}, so the calibration may have changed"
             yield np.arange(len(spans)) >= first, reason
 
 

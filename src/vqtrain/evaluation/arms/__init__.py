@@ -31,8 +31,8 @@ def env_id(kind: str, task: str | None) -> str:
 
 def no_opengl(error: Exception) -> UsageError:
     return UsageError(
-        f"MuJoCo cannot draw with MUJOCO_GL={os.environ.get('MUJOCO_GL', 'glfw')} ({first_line(error)}). "
-        "Install OSMesa (on Debian or Ubuntu: apt install libosmesa6) and set MUJOCO_GL=osmesa; with a GPU, egl."
+        f"MuJoCo cannot render with MUJOCO_GL={os.environ.get('MUJOCO_GL', 'glfw')} ({first_line(error)}). Install "
+        "OSMesa (on Debian or Ubuntu: apt install libosmesa6) and set MUJOCO_GL=osmesa. With a GPU, set MUJOCO_GL=egl."
     )
 
 

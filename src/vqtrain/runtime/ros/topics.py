@@ -72,7 +72,7 @@ class Subscribed:
             is_late = (age := self.extra_age(now)) > _LATE_FACTOR * self._patience
             return f"By their stamps, the messages on {self.topic['topic']} are {age:.1f} s late." if is_late else None
         what = f"{', '.join(stale)} on " if len(stale) < len(self._received) else ""
-        return f"Nothing new from {what}{self.topic['topic']}{self._fault}."
+        return f"No new data from {what}{self.topic['topic']}{self._fault}."
 
     def restart(self) -> None:
         self._forces.clear()

@@ -47,7 +47,7 @@ def _refuse_outside(file: Any, path: Path) -> None:
         return name if is_borrowed or isinstance(link, h5py.ExternalLink) else None
 
     if name := file.visititems_links(leads_out):
-        raise UsageError(f"{name} in {path} leads outside that file, so it is not read. Copy the data into the file.")
+        raise UsageError(f"{name} in {path} points outside that file, so it is not read. Copy the data into the file.")
 
 
 def _read(path: Path, name: str, is_encoded: bool, rows: slice) -> Any:
@@ -56,7 +56,7 @@ def _read(path: Path, name: str, is_encoded: bool, rows: slice) -> Any:
         # What was never written reads as zeros.
         n_chunks = math.prod(-(-side // part) for side, part in zip(array.shape, array.chunks or (), strict=False))
         if array.id.get_num_chunks() < n_chunks if array.chunks else not array.id.get_storage_size():
-            raise ValueError("part of it was never written, as after a recording that crashed")
+            raise ValueError("part of it was never written, perhaps because the recording crashed")
         if not is_encoded:
             values = array[rows]
             return values[:, 0] if values.ndim == 5 else values
@@ -177,13 +177,15 @@ def open_hdf5(source: Source, names: list[str], findings: Findings) -> Archive:
                 raise UsageError(f"Cannot read {source.path(name)}: {error}. Restore it from a good copy.") from error
             files[name] = _File({0: Episode(source.path(name), damage=str(error))})
     if len(rates := {file.fps for file in files.values() if file.fps}) > 1:
-        raise UsageError(f"The files in {source.name} declare different rates: {sorted(rates)}. Name those of one.")
+        raise UsageError(
+            f"The files in {source.name} declare different rates: {sorted(rates)}. Use only files with the same rate."
+        )
     is_file_each = all(file.is_one_episode for file in files.values())
     episodes = _one_per_file(files, findings) if is_file_each else _numbered_consecutively(files, source, findings)
     for episode in episodes.values():
         for column in episode.columns.values():
             if column.kind == "frames" and len(column.shape) == 1:
-                swapped = "have red and blue swapped, as ALOHA's and RoboTwin's do"
+                swapped = "have red and blue swapped, as in ALOHA and RoboTwin data"
                 order = swapped if column.swaps_colours else "be RGB, and not BGR"
                 findings.note(f"The encoded images are assumed to {order}. See the contact sheet of `vqtrain check`.")
     return Archive(source.name, episodes, min(rates, default=None))
@@ -198,7 +200,10 @@ def _one_per_file(files: dict[str, _File], findings: Findings) -> dict[int, Epis
             )
         return {index: file.episodes[0] for index, file in enumerate(files.values())}
     if strays := [name for name in files if name not in named]:
-        findings.warn(f"Left out, as they are not named episode_N like the other files: {', '.join(strays[:5])}.")
+        findings.warn(
+            "These files are left out, because they are not named episode_N like the other files: "
+            f"{', '.join(strays[:5])}."
+        )
     return {named[name]: files[name].episodes[0] for name in sorted(named, key=named.__getitem__)}
 
 

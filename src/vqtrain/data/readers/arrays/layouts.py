@@ -39,7 +39,7 @@ def aligned(columns: Columns, is_libero: bool, findings: Findings) -> Columns:
         }
     observed = [column for name, column in columns.items() if name == "obs" or name.startswith("obs/")]
     if observed and all(column.shape[0] == n_rows + 1 for column in observed):
-        findings.note("There is one observation more than actions, as ManiSkill writes. The last is left out.")
+        findings.note("There is one more observation than actions, as in ManiSkill data. The last one is left out.")
         return {
             name: _cut(column, 0, n_rows) if column.shape[0] == n_rows + 1 else column
             for name, column in columns.items()
@@ -48,7 +48,10 @@ def aligned(columns: Columns, is_libero: bool, findings: Findings) -> Columns:
 
 
 def _robotwin(columns: Columns, findings: Findings) -> Columns:
-    findings.note("RoboTwin's joint_action is where both arms are. It is the state, and its next row the action.")
+    findings.note(
+        "RoboTwin's joint_action holds the positions of both arms. It is used as the state, and its next timestep as "
+        "the action."
+    )
     parts = [
         columns[name] for name in (["joint_action/vector"] if "joint_action/vector" in columns else _ROBOTWIN_PARTS)
     ]

@@ -77,7 +77,7 @@ def choose(
 
     def refusal(what: str, flag: str, likely: list[str]) -> UsageError:
         return UsageError(
-            f"{name} {what}. Its numbers are: {', '.join(numbers.columns) or 'none'}; its images: "
+            f"{name} {what}. Its numeric columns are: {', '.join(numbers.columns) or 'none'}. Its image columns are: "
             f"{', '.join(frames.columns) or 'none'}. Choose with --dataset.action_keys, --dataset.state_keys and "
             f"--dataset.camera_keys, as in {as_flag(f'dataset.{flag}', likely or ['NAME'])}."
         )
@@ -88,12 +88,12 @@ def choose(
     )
     if not (actions or config.action_keys) and "robot0_eef_rot_axis_angle" in kinds:
         raise UsageError(
-            f"{name} is UMI's, which records no actions and keeps its images as JPEG XL. Convert it to a LeRobot "
+            f"{name} is a UMI dataset, which has no actions and stores its images as JPEG XL. Convert it to a LeRobot "
             "dataset whose action is the gripper's next pose and width."
         )
     if not (actions := numbers.asked("action_keys", config.action_keys) if config.action_keys else actions):
         raise refusal(
-            "has no plain column of actions", "action_keys", [column for column in numbers.columns if "act" in column]
+            "has no obvious action column", "action_keys", [column for column in numbers.columns if "act" in column]
         )
     if config.camera_keys is None:
         images = [
@@ -116,19 +116,22 @@ def choose(
         usable = [column for column in candidates if column not in unfit]
         states = numbers.keys(_usual_states(numbers, usable, bool(cameras)))
         if candidates and not states:
-            raise refusal("does not show which numbers a robot observes", "state_keys", candidates[:1])
+            raise refusal("has no obvious state columns", "state_keys", candidates[:1])
     if not (states or cameras):
         raise refusal("would give the policy no input", "state_keys", candidates[:1])
 
     chosen = states | actions | cameras
     if renamed := [f"{column} as {key}" for key, column in chosen.items() if key != column]:
-        findings.note(f"The policy will know {', '.join(renamed)}.")
+        findings.note(f"These columns are renamed for the policy: {', '.join(renamed)}.")
     if unused := [column for column in candidates + frames.columns if column not in chosen.values()]:
-        findings.note(f"Used only if --dataset.state_keys, action_keys or camera_keys says so: {', '.join(unused)}.")
+        findings.note(
+            f"These columns are not used: {', '.join(unused)}. To use one, name it in --dataset.state_keys, "
+            "action_keys or camera_keys."
+        )
     for column, kind in kinds.items():
         if kind == "other" and column not in chosen.values() and not _OUTCOME.fullmatch(column):
             report = findings.warn if re.search("image|img|rgb|cam", column) else findings.note
-            report(f"{column} is left out: a row of it is neither a vector nor one image.")
+            report(f"{column} is left out: its values are neither vectors nor single images.")
     forces = [column for column in candidates if is_force_sensor(column) and column not in (*chosen.values(), *unfit)]
     return Choice(states, actions, cameras, [numbers.names[column] for column in forces])
 

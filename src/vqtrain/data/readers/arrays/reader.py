@@ -45,7 +45,10 @@ def _unfit(kinds: dict[str, Kind], episodes: list[Episode], findings: Findings) 
 
     unfit = {name for name in kinds if 2 * sum(is_usable(name, episode) for episode in episodes) < len(episodes)}
     if observed := sorted(name for name in unfit if re.match("obs|.*(image|cam|rgb)", name)):
-        findings.warn(f"Missing or malformed in most episodes, so not used unless named: {', '.join(observed)}.")
+        findings.warn(
+            "These columns are missing or malformed in most episodes, so they are not used unless you name them: "
+            f"{', '.join(observed)}."
+        )
     bases = (base for episode in episodes if (base := episode.columns.get("base_action")))
     with contextlib.suppress(ValueError):
         return unfit if any(base.read(slice(0, base.shape[0])).any() for base in bases) else unfit | {"base_action"}
@@ -141,7 +144,7 @@ def _read(episode: Episode, name: str, width: int) -> np.ndarray:
             values = column.whole()
             found = values[0].size
         if found != width:
-            raise ValueError(f"{found} values a row, not {width}")
+            raise ValueError(f"{found} values per row, not {width}")
     except ValueError as error:
         raise ValueError(f"column {name}: {error}") from error
     return values

@@ -123,13 +123,16 @@ def open_replay_buffer(source: Source, findings: Findings) -> Archive:
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError, zipfile.BadZipFile) as error:
         raise UsageError(f"Cannot read {source.name}: {first_line(error)}. Restore it from a good copy.") from error
     if (np.diff(ends, prepend=0) < 0).any():
-        raise UsageError(f"{_ENDS} of {source.name} does not rise, so it cannot tell the episodes apart. Correct it.")
+        raise UsageError(
+            f"{_ENDS} of {source.name} is not increasing, so the episodes cannot be separated. Correct it."
+        )
 
     columns = {name.removeprefix("data/"): shape for name, shape in shapes.items() if name.startswith("data/")}
     if longer := [name for name, shape in columns.items() if shape[0] > ends[-1]]:
         findings.warn(
-            f"{', '.join(longer)} of {source.name} go on after row {ends[-1]}, where the last episode ends. Those rows "
-            "are left out, as after a recording that crashed; if they are earlier, the columns are misaligned."
+            f"{', '.join(longer)} of {source.name} continue after row {ends[-1]}, where the last episode ends. Those "
+            "rows are left out. This is normal after a recording crashed. If the extra rows are not at the end, the "
+            "columns are misaligned."
         )
     spans = [range(start, stop) for start, stop in itertools.pairwise([0, *ends.tolist()])]
 

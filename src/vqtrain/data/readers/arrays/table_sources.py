@@ -27,13 +27,11 @@ class HuggingFaceTable(Table):
 
         if not isinstance(dataset, datasets.Dataset):
             raise UsageError(
-                f"dataset must be a datasets.Dataset, not {type(dataset).__name__}. Of a DatasetDict, pass one split, "
-                "as in dataset['train']; name a folder with --dataset.root."
+                f"dataset must be a datasets.Dataset, not {type(dataset).__name__}. For a DatasetDict, pass one split, "
+                "as in dataset['train']. For a folder, use --dataset.root."
             )
         if dataset.format["type"] == "custom":
-            raise UsageError(
-                "The dataset's transform would not be applied. Use Dataset.map in place of with_transform."
-            )
+            raise UsageError("The dataset's transform would not be applied. Use Dataset.map instead of with_transform.")
         self.source = source
         self.name = source.name if source else "the Dataset in memory"
         self.schema = dataset.features.arrow_schema
@@ -120,7 +118,7 @@ class ParquetTable(Table):
         self.n_rows = int(self._edges[-1])
         for path, schema in schemas.items():
             if {field.name: field.type for field in schema} != {field.name: field.type for field in self.schema}:
-                raise UsageError(f"{path} has other columns or types than {self.files[0]}. Move one of them away.")
+                raise UsageError(f"{path} has different columns or types than {self.files[0]}. Move one of them away.")
 
     def take(self, column: str, rows: range) -> pa.ChunkedArray:
         first, last = np.searchsorted(self._edges, [rows[0], rows[-1]], side="right") - 1

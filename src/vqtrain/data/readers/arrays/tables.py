@@ -35,8 +35,8 @@ def _as_archive(table: Table, columns: Columns, findings: Findings) -> Archive:
     owner = min(filter(_EPISODE.fullmatch, columns.types), key=lambda name: name != "episode_index", default=None)
     if not owner:
         raise UsageError(
-            f"{table.name} has no column that tells its episodes apart. It has: {', '.join(columns.types)}. "
-            "Name that column episode_index, as with Dataset.rename_column."
+            f"{table.name} has no column that identifies its episodes. It has: {', '.join(columns.types)}. Name that "
+            "column episode_index, as with Dataset.rename_column."
         )
     clock = columns.clock(*STEPS, "timestamp")
     sentences = _sentences(columns)
@@ -49,7 +49,7 @@ def _as_archive(table: Table, columns: Columns, findings: Findings) -> Archive:
         order = rows if clock is None else clock[rows]
         damage = ""
         if clock is None and rows[-1] - rows[0] >= len(rows):
-            damage = "its rows are not adjacent, and no frame_index or timestamp tells their order"
+            damage = "its rows are not adjacent, and no frame_index or timestamp gives their order"
         elif len(np.unique(order[np.isfinite(order)])) < len(rows):
             damage = "a step or a timestamp is missing, or occurs twice"
         rows = rows[np.argsort(order, kind="stable")]
@@ -67,14 +67,16 @@ def _rows_by_episode(columns: Columns, name: str, findings: Findings) -> dict[in
     column = columns.whole(name)
     column = pc.list_flatten(column) if parquet.is_list(column.type) else column
     if len(column) != columns.table.n_rows or column.null_count or pa.types.is_nested(column.type):
-        raise UsageError(f"{columns.table.name}: {name} is not one value in every row. Fill it in, or drop those rows.")
+        raise UsageError(
+            f"{columns.table.name}: {name} is not one value in every row. Fill it in, or remove those rows."
+        )
     values = column.to_numpy(zero_copy_only=False)
     distinct, firsts, places = np.unique(values, return_index=True, return_inverse=True)
     if values.dtype.kind in "iuf" and ((values >= 0) & (values <= LARGEST_EPISODE_NUMBER) & (values % 1 == 0)).all():
         numbers = distinct.astype(np.int64)
     else:
         findings.note(
-            f"{name} holds no small whole numbers, so episodes are numbered in the order in which they appear."
+            f"{name} does not hold small whole numbers, so episodes are numbered in the order in which they appear."
         )
         numbers = np.argsort(np.argsort(firsts))
     groups = np.split(np.argsort(places, kind="stable"), np.cumsum(np.bincount(places))[:-1])

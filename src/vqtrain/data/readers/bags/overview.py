@@ -105,6 +105,6 @@ class Overview:
             # A trajectory's zero stamp means "begin at once".
             if keys and found[0].type != messages.TRAJECTORY and (fault := self.stamp_fault(topic)):
                 findings.warn(
-                    f"The header stamps of {topic} are {fault}. Training goes by each message's arrival, so it is not "
-                    "affected. On the robot, vqtrain cannot tell when this topic is late."
+                    f"The header stamps of {topic} are {fault}. Training uses each message's arrival time, so it is "
+                    "not affected. On the robot, vqtrain cannot tell when this topic is late."
                 )

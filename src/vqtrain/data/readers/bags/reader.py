@@ -113,7 +113,7 @@ def read_bags(
     finally:  # The list helps most when the choice is refused.
         overview.report(roles.states | roles.actions | roles.cameras)
     fps = config.fps or (policy and policy.fps) or choose_rate(roles)
-    findings.note(f"The topics are resampled to {fps:g} timesteps a second. --dataset.fps sets another rate.")
+    findings.note(f"The topics are resampled to {fps:g} timesteps per second. --dataset.fps sets another rate.")
     if any(map(is_next_state, roles.actions.values())):
         findings.note("The action is the next state, as in kinesthetic teaching, where the arm gets no commands.")
 

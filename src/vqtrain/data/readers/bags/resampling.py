@@ -118,9 +118,9 @@ class _Episode:
         if not 2 <= (n_ticks := int((last - first) / self.period)) <= MOST_ROWS:
             raise ValueError(f"{last_to_begin} begins {last - first:,.1f} s before {first_to_end} ends")
         if first - min(starts)[0] > _START_SECONDS:
-            self.remarks.append(f"{last_to_begin} begins over a second late, and what comes before it is left out")
+            self.remarks.append(f"{last_to_begin} begins more than a second late, and the data before that is left out")
         if max(track.times[-1] for _, track in self.observed) - last > _START_SECONDS:
-            self.remarks.append(f"{first_to_end} ends over a second early, and what comes after it is left out")
+            self.remarks.append(f"{first_to_end} ends more than a second early, and the data after that is left out")
         return np.asarray(first + self.period * np.arange(n_ticks))
 
     def _before_the_first_event(self, source: Topic, track: Track, start: float) -> float:

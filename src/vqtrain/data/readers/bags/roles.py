@@ -53,8 +53,8 @@ def _camera_key(topic: str) -> str:
 def _ambiguity(overview: Overview, flag: str, what: str, candidates: list[str], *others: str) -> UsageError:
     flags = [as_flag(f"dataset.{flag}", [topic]) for topic in [*candidates, *others]]
     return UsageError(
-        f"In {overview.name}, it is not clear which of {', '.join(candidates)} holds {what}. "
-        f"Pass one of these, or list several in one: {'  '.join(flags)}"
+        f"In {overview.name}, it is not clear which of {', '.join(candidates)} holds {what}. Pass one of these, or "
+        f"list several topics in one flag: {'  '.join(flags)}"
     )
 
 

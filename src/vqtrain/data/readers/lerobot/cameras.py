@@ -50,9 +50,12 @@ class CameraFinder:
         usual = [key for key in undeclared if key.startswith("observation.image") or not self.keys]
         self.keys += usual
         if usual:
-            self.findings.note(f"The metadata does not declare {', '.join(usual)}, found among the files and used.")
+            self.findings.note(f"The metadata does not declare {', '.join(usual)}. The files exist, so they are used.")
         if others := [key for key in undeclared if key not in usual]:
-            self.findings.note(f"Undeclared, and used only if --dataset.camera_keys says so: {', '.join(others)}.")
+            self.findings.note(
+                "These cameras are not declared in the metadata, and are used only if you name them in "
+                f"--dataset.camera_keys: {', '.join(others)}."
+            )
 
     def _videos_of(self, key: str) -> list[str]:
         """The videos in a folder named after the camera or its name's last word, or in files named after it."""
@@ -71,15 +74,17 @@ class CameraFinder:
             check_keys("camera_keys", asked, list(dict.fromkeys([*self.videos, *encoded])), self.source.name)
         keys = asked if asked is not None else [key for key in self.keys if not self._is_depth(key)]
         if asked is None and (depth := [key for key in self.keys if key not in keys]):
-            self.findings.note(f"Depth maps are used only if --dataset.camera_keys says so: {', '.join(depth)}.")
+            self.findings.note(
+                f"Depth maps are used only if you name them in --dataset.camera_keys: {', '.join(depth)}."
+            )
         present = [key for key in keys if key in self.columns or self.videos.get(key)]
         if absent := [key for key in keys if key not in present]:
             what = f"{self.source.name} has no files for {', '.join(absent)}"
             if asked is None and present:
-                self.findings.warn(f"{what}. Going on with {', '.join(present)}.")
+                self.findings.warn(f"{what}. Continuing with {', '.join(present)}.")
             else:
                 self.findings.problem(
-                    f"{what}. Fetch the videos (`git lfs pull`, in a clone), or go on without them: "
+                    f"{what}. Download the videos (`git lfs pull`, in a clone), or continue without them: "
                     + as_flag("dataset.camera_keys", present)
                 )
         return present
@@ -99,7 +104,7 @@ class CameraFinder:
         nearest, farthest, shift = (number(details.get(name)) for name in ("depth_min", "depth_max", "shift"))
         shift = shift or 0 if details.get("use_log") else None
         if nearest is None or farthest is None or nearest >= farthest or (shift is not None and nearest + shift <= 0):
-            self.findings.note(f"The metadata does not say what {key}'s numbers mean, so they are taken as they are.")
+            self.findings.note(f"The metadata does not say what {key}'s numbers mean, so they are used unchanged.")
             return None
         return DepthCodes(nearest, farthest, shift, 1 if details.get("depth_unit") == "m" else 1000)
 
@@ -121,7 +126,10 @@ class CameraFinder:
 
     def _images(self, key: str) -> list[FrameFile]:
         if parquet.nesting(self.columns[key]) == 1:
-            self.findings.note(f"{key} is stored flat, so its declared shape is trusted. See `vqtrain check`'s images.")
+            self.findings.note(
+                f"{key} is stored as a flat array, so its declared shape is used. Check its images with `vqtrain "
+                "check`."
+            )
         self.tables.add_columns([key], tuple(size or 0 for size in self.metadata.shape(key)))
         episodes = {self.tables.choice.offset + index: episode for index, episode in self.tables.episodes.items()}
         files = frame_files(episodes, key, key, self._is_depth(key), self.findings)

@@ -89,9 +89,9 @@ class Metadata:
         forms = {re.sub(r"\d+", "0", file) for file in described}
         current = [file for file in files if re.sub(r"\d+", "0", file) in forms] or files
         if len(current) > len(described):
-            findings.note(f"{template_name} does not describe all the files, so those that are there are used.")
+            findings.note(f"{template_name} does not match all the files, so the files that were found are used.")
         if ignored := sorted(set(files) - set(current)):
-            findings.note(f"{len(ignored)} file(s) such as {ignored[0]} are unlike {template_name}, and are ignored.")
+            findings.note(f"{len(ignored)} file(s) such as {ignored[0]} do not match {template_name}, and are ignored.")
         return current
 
     def episode_in_name(self, file: str, template_name: str) -> int | None:
@@ -114,7 +114,7 @@ def read_metadata(source: Source, findings: Findings) -> Metadata:
     for name in ("data_path", "video_path", "image_path"):
         path = PureWindowsPath(str(info.get(name)))
         if path.anchor or ".." in path.parts:
-            raise UsageError(f"{source.name}: {name} in {INFO} leads outside the dataset ({info[name]}). Correct it.")
+            raise UsageError(f"{source.name}: {name} in {INFO} points outside the dataset ({info[name]}). Correct it.")
     version = re.match(r"v?(\d{1,9})", str(info.get("codebase_version")))
     if version and (int(version[1]) > 3 or (int(version[1]) < 2 and "features" not in info)):
         raise UsageError(
@@ -149,7 +149,7 @@ def read_metadata(source: Source, findings: Findings) -> Metadata:
         except RECORD_ERRORS as error:
             findings.note(f"{file} cannot be read ({first_line(error)}), so the episodes are taken from the data.")
     if not chosen:
-        findings.note("There is no table of episodes, so they are taken from the data.")
+        findings.note("The dataset has no episode table, so the episodes are read from the data files.")
     return metadata
 
 

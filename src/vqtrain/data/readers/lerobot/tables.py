@@ -81,7 +81,7 @@ class TableReader:
         for text in self._lost:
             self.findings.has_lost_episodes = True
             if self.episodes:
-                self.findings.warn(f"{text} Any episode in it is left out, as after a recording that crashed.")
+                self.findings.warn(f"{text} Any episode in it is left out. This can happen when a recording crashes.")
             else:
                 self.problem(text, [])
         self.lengths |= self._rows_seen
@@ -130,7 +130,8 @@ class TableReader:
             if stated - {named}:
                 self._claimed |= stated
                 self.findings.note(
-                    "episode_index disagrees with the files' names, which are trusted: videos share them."
+                    "episode_index disagrees with the file names. The file names are used, because the videos have the "
+                    "same names."
                 )
             return np.full(n_rows, named)
         # Ignore a constant episode_index if the metadata's lengths say that these rows are several episodes.
@@ -139,7 +140,9 @@ class TableReader:
             if not is_valid.all():
                 raise ValueError(f"row {is_valid.argmin()}, column episode_index holds {column[is_valid.argmin()]}")
             return column.astype(np.int64)
-        self.findings.note("There is no usable episode_index, so episodes are told apart by their clocks or lengths.")
+        self.findings.note(
+            "There is no usable episode_index, so episodes are separated by their timestamps or lengths."
+        )
         clock = columns.clock("frame_index", "timestamp")
         if clock is not None:
             restarts: Timesteps = np.concatenate([[0], np.cumsum(np.diff(clock) < 0)])

@@ -25,8 +25,8 @@ def add_sentences(tables: TableReader) -> None:
         episode_data.sentences = [sentences[place] for place in places]
     if conflicting:
         tables.findings.warn(
-            f"The rows of {name_episodes(conflicting)} have another task than the table of episodes lists, as after a "
-            "careless merge. The rows' task_index is trusted, as in LeRobot: check the tasks and their counts.",
+            f"The task_index of {name_episodes(conflicting)} disagrees with the episode table. This can happen after "
+            "merging datasets. vqtrain uses task_index, as LeRobot does. Check the tasks and their episode counts.",
             conflicting,
         )
 

@@ -123,7 +123,8 @@ class VideoMatcher:
             if len(spans) > 1 and (n_spare := self._n_frames(file) - max(span.stop for span in spans.values())):
                 self.findings.warn(
                     f"A video of {self.key} has {n_spare} more frames than the times of its {name_episodes(spans)} "
-                    "account for. They are assumed to be at its end: see the first images on `vqtrain check`'s sheet."
+                    "account for. They are assumed to be at its end. Check the first images on the contact sheet of "
+                    "`vqtrain check`."
                 )
         return trusted
 
@@ -187,7 +188,7 @@ class VideoMatcher:
         if is_gapless and not index.is_cut and 0 < n_rows - len(span) <= min(video.MOST_LOST * n_rows, self.fps):
             self.findings.warn(
                 f"The video of {self.key} lost {n_rows - len(span)} of episode {episode}'s frames, and does not say "
-                "which. The loss is spread evenly, so a frame may be up to that many rows off."
+                "which. They are assumed to be evenly spaced, so an image may be off by up to that many timesteps."
             )
             return np.linspace(span[0], span[-1], n_rows).round().astype(np.int64), np.arange(0)
         times = self.tables.episodes[episode].clock("timestamp")
@@ -200,11 +201,12 @@ class VideoMatcher:
             times = times - times[0]
         nearest, missing = video.match_by_time(frame_times, times, index.period)
         matched = span.start + nearest
-        self.findings.note("Some videos do not have one frame per row, so their frames are matched by time.")
+        self.findings.note("Some videos do not have one frame per timestep, so their frames are matched by time.")
         # Many unused frames at the end, though the counts nearly agree, mean that the video's rate is wrong.
         if span.stop - 1 - matched[-1] > 5 * abs(len(span) - n_rows) + self.fps / 2:
             self.findings.warn(
-                f"Some videos of {self.key} have nearly one frame per row, yet last longer than their rows. Matched by "
-                "time, the frames may lag: look at their frame rate, or cut them to one frame per row."
+                f"Some videos of {self.key} have nearly one frame per timestep, but last longer than their episodes. "
+                "Frames are matched by time, so the images may lag. Check the videos' frame rate, or cut them to one "
+                "frame per timestep."
             )
         return matched, missing
