@@ -84,7 +84,7 @@ def test_it_tells_which_camera_is_used(cli, tmp_path):
     root = write_dataset(tmp_path / "data", [6] * 40, cameras=cameras, cell=encoded, draw=draw, numbers=numbers)
     flags = [*arm.QUICK, "--steps=250", "--batch_size=16"]
     printed = flowing(cli(f"--dataset.root={root}", "--output_dir=run", *flags))
-    used, unused = (float(re.search(rf"images from {key} ([\d.]+) times", printed)[1]) for key in cameras)
+    used, unused = (float(re.search(rf"another episode in {key} ([\d.]+) times", printed)[1]) for key in cameras)
     assert used > 2 > 1.1 > unused
     assert "hardly uses" not in printed
 

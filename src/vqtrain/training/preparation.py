@@ -280,7 +280,9 @@ def describe(plan: RunPlan) -> list[list[str]]:
         sizes = zip(("", "resized to ", "cropped to "), (camera.recorded, camera.resized, camera.cropped), strict=True)
         steps = {size: f"{verb}{size[0]}x{size[1]}" for verb, size in reversed(list(sizes))}
         depths = ", depths from {:g} to {:g}".format(*camera.depth_range) if camera.depth_range else ""
-        rows.append(["camera", f"{camera.key}: {', '.join(reversed(steps.values()))}{depths}; {camera.mount} camera"])
+        rows.append(
+            ["camera", f"{camera.key}: {', '.join(reversed(steps.values()))}{depths}; the camera is {camera.mount}"]
+        )
     if dataset.frames.stride > 1:
         rows.append(
             ["images", f"one image in {dataset.frames.stride} is kept, because consecutive images are very similar"]
@@ -297,7 +299,7 @@ def describe(plan: RunPlan) -> list[list[str]]:
     rows.append(["relative", relative if pairs else "none: no action is predicted relative to the state"])
     if features.grippers:
         grippers = " or ".join(features.action_names[column] for column in features.grippers)
-        rows.append(["waypoints", f"the policy aims for the pose of the next grasp or release (gripper: {grippers})"])
+        rows.append(["waypoints", f"the policy aims for the pose of the next grasp or release (action: {grippers})"])
     policy = plan.config.policy
     seconds = policy.memory_steps * policy.memory_stride / dataset.fps
     rows.append(["memory", f"the states of the last {seconds:.0f} s" if seconds else "none"])
