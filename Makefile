@@ -100,5 +100,5 @@ with-lerobot: $(LEROBOT_VENV)/.installed
 $(LEROBOT_VENV)/.installed: pyproject.toml
 	test -d $(LEROBOT_VENV) || $(LEROBOT_PYTHON) -m venv $(LEROBOT_VENV) \
 		|| { echo "LeRobot needs Python 3.12. Name one with LEROBOT_PYTHON=PATH." >&2; exit 1; }
-	$(LEROBOT_VENV)/bin/pip install 'lerobot[training,pusht,remote]==0.7.1' . pytest hypothesis
+	$(LEROBOT_VENV)/bin/pip install 'lerobot[training,pusht,remote]==0.7.1' '.[so101]' pytest hypothesis
 	touch $@

@@ -1,4 +1,4 @@
-"""Rewrite the tables of docs/flags.md and docs/from-lerobot.md from the code. A test checks that they are current."""
+"""Rewrite the manual's tables of flags from the code. A test checks that they are current."""
 
 import itertools
 from dataclasses import replace
@@ -8,7 +8,7 @@ from vqtrain.cli.help import grouped_flags, show_default
 from vqtrain.config.lerobot_flags import RULES, Rule
 from vqtrain.config.schema import Flag
 
-DOCS = Path(__file__).parent.parent / "docs"
+DOCS = Path(__file__).parent.parent / "docs/reference"
 MARK = "<!-- scripts/write_flag_tables.py writes the rest of this page. -->\n"
 
 
@@ -22,16 +22,16 @@ def flag_table(flags: list[Flag]) -> str:
 
 def all_flags() -> str:
     train = grouped_flags("train")
-    tables = {f"train and check: {group}": train.pop(group) for group in ("dataset", "policy")}
-    tables["train and check: the run"] = [*train.pop("general"), *itertools.chain(*train.values())]
-    tables["eval, export, serve, ros and view"] = grouped_flags("eval")["policy"] + [
+    tables = {f"Training: the {group}": train.pop(group) for group in ("dataset", "policy")}
+    tables["Training: the run"] = [*train.pop("general"), *itertools.chain(*train.values())]
+    tables["Other commands"] = grouped_flags("eval")["policy"] + [
         replace(flag, help=f"For `{command}`. {flag.help}")
         for command in ("eval", "export", "serve", "ros", "view")
         for flag in grouped_flags(command)["general"]
     ]
     sections = [f"## {title}\n\n{flag_table(flags)}" for title, flags in tables.items()]
     return "\n\n".join(
-        [*sections, "`eval` also takes the `dataset`, `env` and `eval` flags above, and `view` the `dataset` flags."]
+        [*sections, "`eval` also takes the `dataset`, `env` and `eval` flags of training. `view` takes the `dataset` flags."]
     )
 
 
@@ -46,11 +46,11 @@ def lerobot_flags() -> str:
     rules = [rule for rule in RULES if rule.becomes or rule.harmless is not None]
     names = [", ".join(f"`--{pattern.replace('?*', '*')}`" for pattern in rule.patterns) for rule in rules]
     rows = [f"| {flags} | {fate(rule)} | {rule.advice} |" for flags, rule in zip(names, rules, strict=True)]
-    return "\n".join(["| LeRobot's flag | Here | |", "|---|---|---|", *rows])
+    return "\n".join(["| LeRobot's flag | In vqtrain | Details |", "|---|---|---|", *rows])
 
 
 def pages() -> dict[Path, str]:
-    tables = {DOCS / "flags.md": all_flags(), DOCS / "from-lerobot.md": lerobot_flags()}
+    tables = {DOCS / "flags.md": all_flags(), DOCS / "lerobot.md": lerobot_flags()}
     return {path: f"{path.read_text().partition(MARK)[0]}{MARK}\n{table}\n" for path, table in tables.items()}
 
 

@@ -17,6 +17,10 @@ POSITIONS = ("--dataset.camera_keys=[]", "--dataset.state_keys=[observation.stat
 BLOCKS = ["so101-pick-red", "so101-pick-blue"]
 CHORES = ["place", "stack", "insert", "tidy", "dip", "put-back"]
 HESITANT_ALOHA = "aloha-hesitant"
+# Each set of students' demonstrations, with its task in students.py.
+STUDENTS = dict.fromkeys(["single_a", "single_b", "single_e"], "OneCube-v0") | dict.fromkeys(
+    ["multi_c", "multi_d", "multi_e", "multi_f"], "NamedCube-v0"
+)
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,13 @@ class Row:
     takes_goals: bool = False
 
     @property
-    def has_rooms(self) -> bool:
-        return not self.data[0].startswith(("pusht", "press")) and self.flags != POSITIONS
+    def has_scenes(self) -> bool:
+        return not self.data[0].startswith(("pusht", "press", *STUDENTS)) and self.flags != POSITIONS
 
     @property
     def has_baseline(self) -> bool:
         """Whether a plain MLP is scored too. It has no cameras, and knows one task."""
-        return self.flags == POSITIONS or self.data == ["pusht_keypoints"]
+        return self.flags == POSITIONS or self.data == ["pusht_keypoints"] or self.data[0].startswith("single")
 
 
 def recording_arguments(data: str, n_episodes: int | None) -> list[str]:
@@ -94,6 +98,7 @@ MT10 = ["reach", "push", "pick-place", "door-open", "drawer-open", "drawer-close
 MT10 += ["peg-insert-side", "window-open", "window-close"]
 
 ROWS = ARM_ROWS | {
+    **{name: single(name, (f"--env.type=students:{task}",)) for name, task in STUDENTS.items()},
     "centre-alone": single(BOTH[0], TARGETS["centre"], RECIPE),
     "corner-alone": single(BOTH[1], TARGETS["corner"], RECIPE),
     "by-sentence": Row(BOTH, TOLD, (RECIPE,)),

@@ -1,4 +1,4 @@
-"""Record each task's demonstrations at home, train with the defaults, score in every room, and print the table.
+"""Record each task's demonstrations at home, train with the defaults, score in every scene, and print the table.
 
 The suite can be stopped and started again. A stored dataset, run or score is used again only if its flags, its data
 and the code that made it are the same.
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import stored
-from rows import ARM_ROWS, ROOMS, ROWS, Flags, recording_arguments
+from rows import ARM_ROWS, ROOMS, ROWS, STUDENTS, Flags, recording_arguments
 
 VQTRAIN = [sys.executable, "-m", "vqtrain"]
 BASELINE = "MLP baseline"
@@ -32,13 +32,22 @@ class Result(NamedTuple):
     lines: dict[str, dict[str, float]]  # for each line of the table, the success in each room
 
 
+def on_one_core() -> dict[str, str]:
+    """The environment of every job, so that the number of jobs changes no result."""
+    paths = os.pathsep.join(filter(None, [str(stored.SUITE), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"OMP_NUM_THREADS": "1", "LP_NUM_THREADS": "0", "PYTHONPATH": paths}
+
+
 def call(command: list[str], log: Path) -> None:
-    """On one core, so that the number of jobs changes no result."""
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("a") as file:
-        one_core = os.environ | {"OMP_NUM_THREADS": "1", "LP_NUM_THREADS": "0"}
-        if subprocess.run(command, stdout=file, stderr=file, env=one_core, check=False).returncode:
+        if subprocess.run(command, stdout=file, stderr=file, env=on_one_core(), check=False).returncode:
             sys.exit(f"{' '.join(command)} failed. See {log}.")
+
+
+def course_flags(trial: Flags, course: Path | None) -> list[str]:
+    """Tell the students' simulator where its files are."""
+    return [f"--env.kwargs={json.dumps({'course': str(course)})}"] if "students:" in trial[0] else []
 
 
 class Suite:
@@ -51,6 +60,8 @@ class Suite:
         if name.startswith("pusht"):
             folder = self.options.pusht and self.options.pusht / name
             return Data(folder, stored.of_folder(folder) if folder else name)
+        if name in STUDENTS:
+            return self.convert(name)
         task, *arguments = recording_arguments(name, self.options.demonstrations)
         identity = f"{name}-{stored.digest(task, arguments, self.recording_code)}"
         folder = self.options.folder / "data" / identity
@@ -58,6 +69,15 @@ class Suite:
             command = [sys.executable, str(stored.SUITE / "record.py"), task, str(folder), *arguments]
             if name == "press":
                 command = [sys.executable, str(stored.SUITE / "record_press.py"), str(folder), *arguments]
+            call(command, folder.with_suffix(".log"))
+        return Data(folder, identity)
+
+    def convert(self, name: str) -> Data:
+        converter = stored.SUITE / "students.py"
+        identity = f"{name}-{stored.of_contents([converter, self.options.course / f'demos/{name}.npz'])}"
+        folder = self.options.folder / "data" / identity
+        if not folder.exists():
+            command = [sys.executable, str(converter), str(self.options.course), name, str(folder)]
             call(command, folder.with_suffix(".log"))
         return Data(folder, identity)
 
@@ -82,7 +102,7 @@ class Suite:
         evaluate = [*VQTRAIN, "eval", f"--policy.path={run}"]
         if row.takes_goals:
             evaluate.append(dataset)
-        rooms = {room: [f"--env.room={room}"] for room in self.options.rooms} if row.has_rooms else {"home": []}
+        rooms = {room: [f"--env.room={room}"] for room in self.options.rooms} if row.has_scenes else {"home": []}
         lines = {
             label: {room: self.success(run, evaluate, trials, own) for room, own in rooms.items()}
             for label, trials in row.trials.items()
@@ -98,6 +118,7 @@ class Suite:
         for number, trial in enumerate(trials):
             first_seed = self.options.first_seed + number * n_each
             own = [*trial, *flags, f"--eval.n_episodes={n_each}", f"--seed={first_seed}", "--eval.n_videos=0"]
+            own += course_flags(trial, self.options.course)
             scores = run / "scores" / stored.digest(own) / "eval.json"
             if not scores.exists():
                 call([*command, *own, f"--output_dir={scores.parent}"], run.with_suffix(".log"))
@@ -134,10 +155,13 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=100_000, help="of those. Use another one for tuning")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, each on one core")
     parser.add_argument("--pusht", type=Path, help="a folder with the PushT datasets, in place of the Hub")
+    parser.add_argument("--course", type=Path, help="the folder that students.py describes")
     parser.add_argument("--flag", action="append", default=[], help="for every training, as in --flag=--steps=2000")
     options = parser.parse_args()
     if not options.pusht and any("pusht_keypoints_corner" in ROWS[name].data for name in options.rows):
         parser.error("pusht_keypoints_corner is not on the Hub. Name the folder that holds it with --pusht.")
+    if not options.course and any(name in STUDENTS for name in options.rows):
+        parser.error("Name the folder with the students' demonstrations with --course. students.py describes it.")
 
     suite = Suite(options)
     with ThreadPoolExecutor(options.jobs) as pool:

@@ -1,27 +1,39 @@
 import os
 import pty
+import re
 import subprocess
 import sys
 
 import pytest
 
 from vqtrain import TrainConfig
+from vqtrain.cli.main import _COMMANDS
 from vqtrain.config.schema import flags_of
 
 from support import VQTRAIN, finish, tiny
 
 
 @pytest.mark.slow
-def test_help_is_short_and_imports_no_torch():
+def test_help_imports_no_torch():
     printed = finish([sys.executable, "-X", "importtime", "-m", "vqtrain", "--help"])
     assert "--dataset.root" in printed
     assert " torch" not in printed.replace("Use torch.compile", "")
-    assert len([line for line in printed.splitlines() if not line.startswith("import time")]) < 50
 
 
-@pytest.mark.parametrize("command", ["train", "check", "eval", "export"])
+def test_help_fits_a_default_terminal_and_names_every_command_and_ten_real_flags(cli):
+    printed = cli("--help")
+    assert len(printed.splitlines()) < 24
+    assert max(map(len, printed.splitlines())) <= 80
+    commands = re.findall(r"^  (\w+(?:, \w+)*) ", printed, re.MULTILINE)
+    assert sorted(", ".join(commands).split(", ")) == sorted(_COMMANDS)
+    flags = re.findall(r"^  --([\w.]+)", printed, re.MULTILINE)
+    assert len(flags) == 10
+    assert set(flags) - set(flags_of(TrainConfig)) == {"config_path"}
+
+
+@pytest.mark.parametrize("command", _COMMANDS)
 def test_each_command_has_help(cli, command):
-    assert f"vqtrain {command} --help=all" in cli(command, "--help")
+    assert f"vqtrain {command} " in cli(command, "--help")
 
 
 def test_full_help_lists_every_flag(cli):

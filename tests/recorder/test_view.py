@@ -1,5 +1,7 @@
 """`vqtrain view`, judged by the files that it saves, as Rerun reads them."""
 
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -105,3 +107,25 @@ def test_it_says_what_is_missing(cli, toy, monkeypatch):
         assert "Pass --save=FILE.rrd" in cli("view", toy, status=2)
     monkeypatch.setitem(sys.modules, "rerun", None)
     assert "vqtrain[view]" in cli("view", toy, status=2)
+
+
+def test_the_window_sends_no_usage_statistics(monkeypatch, capfd, tmp_path):
+    from vqtrain.viewer.command import _start_viewer
+
+    started = []
+
+    def headless(command, popen=subprocess.Popen, **options):
+        started.append(popen([*command, "--headless"], **options))
+        return started[0]
+
+    monkeypatch.delenv("CI", raising=False)
+    monkeypatch.setenv("RUST_LOG", "re_analytics=debug")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.setenv("ALL_PROXY", "http://127.0.0.1:9")  # If this test fails, nothing leaves the machine.
+    monkeypatch.setattr(subprocess, "Popen", headless)
+    try:
+        _start_viewer()
+    finally:
+        os.killpg(started[0].pid, signal.SIGKILL)
+        started[0].wait()
+    assert "Analytics disabled" in capfd.readouterr().err

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import vqtrain
 from vqtrain import console
-from vqtrain.cli.help import help_text
+from vqtrain.cli.help import OVERVIEW, help_text
 from vqtrain.config import layers
 from vqtrain.config.commands import DEMO, EvalConfig, ExportConfig, RosConfig, ServeConfig, TrainConfig, ViewConfig
 from vqtrain.config.parsing import BARE, SettingsReader, split_flags
@@ -42,7 +42,9 @@ def _train(arguments: list[str]) -> None:
     if not (config.resume or config.policy.path):
         config.validate()  # No saved config will be merged in, so report mistakes before torch loads.
     if config.dataset.is_demo:
-        console.say("This is the demo: learning from scripted demonstrations to pass an obstacle on either side.")
+        console.say(
+            "This is the demo. The policy learns from scripted demonstrations to pass an obstacle on either side."
+        )
     vqtrain.train(config)
     if config.dataset.is_demo:
         console.say("That was the demo. To train on your own data: vqtrain --dataset.root=PATH/TO/DATASET")
@@ -54,9 +56,11 @@ def _check(arguments: list[str]) -> None:
         raise UsageError("Name the dataset to check: --dataset.root=DIR or --dataset.repo_id=USER/NAME.")
     findings = vqtrain.check_dataset(config)
     if problems := [f"Problem: {text}" for text in findings["problems"]]:
-        raise UsageError("\n".join(["Training would not start.", *problems, *findings["remedies"]]))
+        raise UsageError(
+            "\n".join(["Training cannot start until these problems are fixed.", *problems, *findings["remedies"]])
+        )
     if "diagnoses" not in findings:
-        console.say("No problems: training will start.")
+        console.say("No problems: training can start.")
 
 
 def _eval(arguments: list[str]) -> None:
@@ -160,6 +164,9 @@ _COMMANDS = {
 
 
 def _dispatch(arguments: list[str]) -> None:
+    if arguments in (["-h"], ["--help"], ["help"]):
+        console.say(OVERVIEW)
+        return
     command = "train"
     if arguments and not arguments[0].startswith("-") and "=" not in arguments[0]:
         command = arguments.pop(0)

@@ -88,7 +88,7 @@ def _show_dataset(config: ViewConfig) -> None:
 
 def _follow(config: ViewConfig) -> None:
     if config.episode is not None or config.policy.path or not config.path:
-        raise UsageError("--follow takes only a recording, as in: vqtrain view robot_runs --follow")
+        raise UsageError("--follow works only with a recording, as in: vqtrain view robot_runs --follow")
     folder = RecordingFolder.existing(config.path)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A background job ignores Ctrl+C.
     with _opened(config.save) as stream, contextlib.suppress(KeyboardInterrupt):
@@ -140,7 +140,8 @@ def _start_viewer() -> str:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "rerun", "--bind=127.0.0.1", f"--port={port}"]
-    viewer = subprocess.Popen(command, start_new_session=True)
+    # Rerun sends usage statistics to its makers, unless it finds itself in CI.
+    viewer = subprocess.Popen(command, start_new_session=True, env=os.environ | {"CI": "1"})
     while viewer.poll() is None:
         with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
             return f"rerun+http://127.0.0.1:{port}/proxy"
