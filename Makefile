@@ -14,7 +14,7 @@ WINDOWS_HOME ?= .venv-windows
 EXTRAS := pusht,aloha,metaworld,so101,hdf5,zarr,lance,ros,serve,view,tensorboard,wandb,trackio,onnx
 
 # The tests never reach the Hub, so the default encoder's weights are put in its cache first.
-FETCH_WEIGHTS := -c "from vqtrain import hub; from vqtrain.policy.frozen_backbone import HUB_ID; hub.download_model(HUB_ID, ['model.safetensors'])"
+FETCH_WEIGHTS := -c "from vqtrain import hub; from vqtrain.policy.frozen_backbone import HUB_ID; hub.download_file(HUB_ID, 'model.safetensors')"
 
 .PHONY: train test test-quick test-lowest test-lerobot test-windows suite bench gpu-check lint format with-lerobot
 

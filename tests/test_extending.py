@@ -36,7 +36,7 @@ from support import (
 )
 from support.exports import onnx_policy
 
-MANUAL = (PROJECT / "docs/extending.md").read_text()
+MANUAL = (PROJECT / "docs/guides/extending.md").read_text()
 EXAMPLES = dict(re.findall(r"^## (.*?)\n.*?```python\n(.*?)```", MANUAL, re.DOTALL | re.MULTILINE))
 EXAMPLE = EXAMPLES["A camera encoder"]
 FROZEN = """

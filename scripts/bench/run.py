@@ -1,4 +1,4 @@
-"""Run LeRobot and vqtrain in turn on the same work, and print medians, ranges and ratios. See docs/performance.md."""
+"""Run LeRobot and vqtrain in turn on the same work, and print medians, ranges and ratios. See docs/benchmarks.md."""
 
 import argparse
 import functools

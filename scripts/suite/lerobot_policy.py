@@ -39,7 +39,7 @@ CROP_SHARE = 7 / 8
 
 
 def provide_weights(torch_home: Path) -> None:
-    weights = load_file(Path(hub.download_model(HUB_ID, ["model.safetensors"]), "model.safetensors"))
+    weights = load_file(hub.download_file(HUB_ID, "model.safetensors"))
     name = Path(ResNet18_Weights.IMAGENET1K_V1.url).name
     torch.save(weights, lerobot_v3.with_parent(torch_home / "hub/checkpoints" / name))
 

@@ -59,8 +59,8 @@ def metaworld(task: str) -> Flags:
 
 def so101(data: str) -> Flags:
     task = data.removeprefix("so101-")
-    ending = f"--env.seconds_after_success={2.0 if task in CHORES else 0.4}"
-    return "--env.type=so101", f"--env.task={task}", PLAIN_FRAMES, ending
+    flags = "--env.type=so101", f"--env.task={task}", PLAIN_FRAMES
+    return flags if task in CHORES else (*flags, "--env.seconds_after_success=0.4")
 
 
 HARD = ["shelf-place", "basketball", "sweep-into"]

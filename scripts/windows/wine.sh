@@ -20,7 +20,7 @@ install_packages() {
 
 install() {
   for program in wine micromamba ld; do
-    command -v $program > /dev/null || { echo "This test needs $program. See docs/devices.md." >&2; exit 1; }
+    command -v $program > /dev/null || { echo "This test needs $program. See docs/architecture.md." >&2; exit 1; }
   done
   rm -rf "$home/python"
   CONDA_OVERRIDE_WIN=10 micromamba create --yes --quiet --prefix "$home/python" --platform win-64 \

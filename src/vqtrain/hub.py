@@ -55,6 +55,15 @@ def explained(what: str) -> Iterator[None]:
         ) from error
 
 
+def download_file(hub_id: str, name: str) -> Path:
+    """One file of `USER/NAME` or `USER/NAME@REVISION`. Nothing is printed if the file is in the cache."""
+    from huggingface_hub import hf_hub_download
+
+    repo_id, _, revision = hub_id.partition("@")
+    with explained(hub_id):
+        return Path(hf_hub_download(repo_id, name, revision=revision or None))
+
+
 def download_model(hub_id: str, patterns: list[str]) -> Path:
     """The folder that holds the matching files of `USER/NAME` or `USER/NAME@REVISION`."""
     from huggingface_hub import snapshot_download

@@ -18,7 +18,7 @@ from support.bags import write_reaching_bags
 
 pytestmark = pytest.mark.slow
 
-GUIDE = "\n".join(re.findall(r"```sh\n(.*?)```", (PROJECT / "docs/ros.md").read_text(), re.DOTALL)).splitlines()
+GUIDE = "\n".join(re.findall(r"```sh\n(.*?)```", (PROJECT / "docs/guides/ros.md").read_text(), re.DOTALL)).splitlines()
 # Fast DDS would otherwise announce itself on every network interface.
 LOOPBACK_ONLY = """<profiles xmlns="http://www.eprosima.com">
 <transport_descriptors><transport_descriptor><transport_id>loopback</transport_id><type>UDPv4</type>

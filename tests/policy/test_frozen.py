@@ -18,7 +18,7 @@ from support import make_model, table
 @pytest.mark.slow
 def test_the_frozen_backbone_computes_what_the_first_half_of_the_resnet_does():
     resnet, model = make_backbone(PolicyConfig(vision_backbone="resnet18")).eval(), make_model()
-    resnet.load_state_dict(read_tensors(hub.download_model(HUB_ID, ["model.safetensors"]) / "model.safetensors"), False)
+    resnet.load_state_dict(read_tensors(hub.download_file(HUB_ID, "model.safetensors")), False)
     pixels = torch.randn(2, 3, 50, 70)
     expected = resnet.layer2(resnet.layer1(F.max_pool2d(resnet.bn1(resnet.conv1(pixels)).relu(), 3, 2, 1)))
     for encoder in model.cameras:

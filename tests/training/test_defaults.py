@@ -50,9 +50,9 @@ def test_a_long_first_phase_is_not_measured_against_steps_that_nobody_gave(cli, 
 @pytest.mark.slow
 def test_either_size_of_a_batch_replaces_the_other_on_a_resume(cli, tmp_path):
     flags = [f"--dataset.root={write_dataset(tmp_path / 'data', [80] * 2, cameras={})}", "--output_dir=run", "--resume"]
-    assert "128 = 64 x 1 ranks x 2" in cli(*flags, "--steps=4", "--gradient_accumulation_steps=2")
+    assert "128 samples, accumulated over 2 passes" in cli(*flags, "--steps=4", "--gradient_accumulation_steps=2")
     assert "--global_batch_size=128 restores it" in cli(*flags, "--steps=5", "--batch_size=3")
-    assert "7 = 3.5 x" in cli(*flags, "--steps=6", "--global_batch_size=7")
+    assert "7 samples, accumulated over 2" in cli(*flags, "--steps=6", "--global_batch_size=7")
     assert "too small for" in cli(*flags, "--steps=7", "--global_batch_size=1", status=2)
     assert "Remove one" in cli(*flags, "--steps=7", "--global_batch_size=8", "--batch_size=4", status=2)
 

@@ -103,7 +103,7 @@ def test_a_second_ctrl_c_exits_at_once(toy):
     with ranks(1, flags(toy, "run"), [sys.executable, "-c", program]) as [process]:
         wait_until(Path("saving").exists, process)
         process.send_signal(signal.SIGINT)
-        assert any("second Ctrl-C" in line for line in iter(process.stdout.readline, ""))
+        assert any("second Ctrl+C" in line for line in iter(process.stdout.readline, ""))
         time.sleep(0.1)
         assert process.poll() is None
         process.send_signal(signal.SIGINT)

@@ -36,7 +36,7 @@ def test_ranks_and_accumulation_do_not_change_the_result(toy, encoder):
     printed = finish(
         [*torchrun(2), *flags("ranks", "--batch_size=8", "--policy.device=auto")], env={"CUDA_VISIBLE_DEVICES": ""}
     )
-    assert printed.count("16 = 8 x 2 ranks") == 1
+    assert printed.count("16 samples, shared by 2 processes") == 1
     assert_no_gloo_threads_left(printed)
     whole, accumulated, first, second = (
         torch.load(f"{n}.pt") for n in ("whole-0", "accumulated-0", "ranks-0", "ranks-1")
@@ -67,7 +67,7 @@ def test_a_derived_batch_is_shared_among_the_ranks_even_unevenly_and_with_batch_
         return [SPY, *given, "--policy.dropout=0", f"--policy.vision_backbone={encoder}", *rates]
 
     finish([sys.executable, *flags("alone")])
-    assert "32 = 10.67 x 3 ranks" in finish([*torchrun(3), *flags("ranks")])
+    assert "32 samples, shared by 3 processes" in finish([*torchrun(3), *flags("ranks")])
     alone, *shares = (torch.load(f"{name}.pt") for name in ("alone-0", "ranks-0", "ranks-1", "ranks-2"))
     assert [len(share["samples"][-1]) for share in shares] == [11, 11, 10]
     assert [share["n_encoded"] for share in shares] == [n * alone["n_encoded"] // 32 for n in (11, 11, 10)]
@@ -96,7 +96,7 @@ def test_accelerate_launches_ranks_that_share_rollouts_without_changing_the_scor
         [*launcher, "--policy.device=cpu", "--steps=30", "--batch_size=4", "--eval.n_episodes=25", "--output_dir=run"]
     )
     assert "bf16" in printed
-    assert "x 2 ranks" in printed
+    assert "shared by 2 processes" in printed
     cli(
         "eval",
         "--policy.path=run",
@@ -107,7 +107,7 @@ def test_accelerate_launches_ranks_that_share_rollouts_without_changing_the_scor
     )
     shared, alone = (json.loads(Path(folder, "eval.json").read_text()) for folder in ("run", "alone"))
     assert shared["episodes"] == alone["episodes"]
-    assert "1 ranks" in cli("--resume=true", "--output_dir=run", "--steps=31", "--batch_size=8", "--policy.device=cpu")
+    assert "shared by" not in cli("--resume=true", "--output_dir=run", "--steps=31", "--batch_size=8", "--policy.device=cpu")
     assert metrics("run")[-1]["samples"] == 31 * 8
 
 

@@ -145,8 +145,8 @@ def test_the_launchers_settings_apply_unless_a_flag_says_otherwise(cli, toy, mon
         ("ACCELERATE_USE_FSDP", "true", "plain DDP"),
         ("ACCELERATE_USE_DEEPSPEED", "true", "plain DDP"),
         ("ACCELERATE_TORCH_DEVICE", "cpu", "--policy.device"),
-        ("WORLD_SIZE", "2", "would not be synchronised"),
-        ("SLURM_STEP_NUM_TASKS", "4", "would not be synchronised"),
+        ("WORLD_SIZE", "2", "would not be synchronized"),
+        ("SLURM_STEP_NUM_TASKS", "4", "would not be synchronized"),
     ],
 )
 def test_an_unsupported_launch_is_refused(cli, toy, monkeypatch, variable, value, message):

@@ -72,7 +72,7 @@ def assert_reached_within_the_guards(run, sent):
 @pytest.mark.parametrize("mode", ["rtc_guided", "chunk"])
 def test_the_manuals_commands_serve_it_through_lerobots_policy_server(cli, run, mode):
     cli("export", f"--policy.path={run}", "--format=lerobot", "--output_dir=outputs/for_lerobot")
-    block = re.search(r"lerobot-policy-server .*?\n```", (PROJECT / "docs/serving.md").read_text(), re.DOTALL)[0][:-3]
+    block = re.search(r"lerobot-policy-server .*?\n```", (PROJECT / "docs/reference/deployment.md").read_text(), re.DOTALL)[0][:-3]
     mocks = {"so101_follower": "mock", "/dev/ttyACM0": "sent.jsonl", "height: 480, width: 640": "height: 48, width: 64"}
     for real, mock in (mocks | {"\\\n": " ", "rtc_guided": mode}).items():
         block = block.replace(real, mock)

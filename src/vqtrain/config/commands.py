@@ -101,10 +101,10 @@ class EnvConfig(Group):
     )
     features_map: dict[str, str] = flag({}, "Maps the environment's observation names to the policy's features.")
     kwargs: dict[str, Any] = flag({}, "Arguments for gymnasium.make.")
-    seconds_after_success: float = flag(
-        0.0,
+    seconds_after_success: float | None = flag(
+        None,
         "How many seconds the demonstrations continue after a success. The policy should report 'finished' after that "
-        "time.",
+        "time. Default: 2 for the SO-101's chores, otherwise 0.",
         at_least=0,
     )
     task: str | None = flag(None, "The task of a simulated arm, such as AlohaTransferCube-v0 or pick-place-v3.")

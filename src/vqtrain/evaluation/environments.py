@@ -74,6 +74,12 @@ class Environment:
         elif config.task and config.task.lower() != "pusht-v0":
             raise UsageError(f"--env.task={config.task} needs --env.type={' or '.join(arms.IDS)}. Otherwise remove it.")
 
+    @property
+    def seconds_after_success(self) -> float:
+        if self.config.seconds_after_success is not None:
+            return self.config.seconds_after_success
+        return arms.CHORE_ENDING_SECONDS if arms.is_chore(self.config.type, self.config.task) else 0
+
     def make(self, filmed: bool = False) -> gymnasium.Env[Any, Any]:
         try:
             with warnings.catch_warnings():

@@ -87,7 +87,7 @@ class _Episode:
         """`is_watched` is whether the policy will use the next images."""
         if status.progress is not None:
             self.rollout.status_times = self.rollout.status_times or status_scores.StatusTimes(
-                self.environment.features.fps or ASSUMED_FPS, self.environment.config.seconds_after_success
+                self.environment.features.fps or ASSUMED_FPS, self.environment.seconds_after_success
             )
             self.rollout.status_times.note(self._n_steps, status)
         self._n_steps += 1
@@ -112,7 +112,7 @@ class _Episode:
             rollout.video = self.video.finish() if self.video else None
             # The simulated arms can continue after a success, which gives the policy time to finish its task.
             goes_on = rollout.success and rollout.status_times and not status.is_finished and hasattr(arm, "is_watched")
-            seconds = self.environment.config.seconds_after_success + 1
+            seconds = self.environment.seconds_after_success + 1
             self._n_after = round(seconds * (self.environment.features.fps or ASSUMED_FPS)) + 1 if goes_on else 0
             self.is_over = not self._n_after
 

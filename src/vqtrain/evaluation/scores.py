@@ -1,4 +1,4 @@
-"""A policy's scores, as metrics.jsonl and eval.json store them, and as text. docs/evaluation.md explains each one."""
+"""A policy's scores, as metrics.jsonl and eval.json store them, and as text. See docs/reference/evaluation.md."""
 
 from typing import NotRequired, TypedDict
 

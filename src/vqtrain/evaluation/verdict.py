@@ -1,4 +1,4 @@
-"""Whether a policy is ready, and what to do next. docs/evaluation.md has the thresholds and how they were checked."""
+"""Whether a policy is ready, and what to do next. docs/reference/evaluation.md has the thresholds."""
 
 import textwrap
 from collections.abc import Iterator

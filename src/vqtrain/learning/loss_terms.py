@@ -1,7 +1,7 @@
 """The terms of the transformer's loss. `losses.py` runs the forward pass and computes their weighted sum.
 
 To add a built-in term, register a `LossTerm` here and give it a weight in `loss_weights` in `method.py`. A term from
-another package needs no change to vqtrain: see `docs/extending.md`.
+another package needs no change to vqtrain: see `docs/guides/extending.md`.
 """
 
 from typing import Any, NamedTuple, Protocol

@@ -1,6 +1,6 @@
 """VQ-BeT (Lee et al., 2024), put together from its parts.
 
-By default it departs from the paper in these ways. `docs/method.md` gives what each one gains.
+By default it departs from the paper in these ways. `docs/concepts/default-policy.md` explains them.
 
 - One codebook, and one token for the newest timestep (`tokens.py`). The `paper` recipe has two, and a window.
 - Actions are predicted relative to the joints that they command (`normalization.py`).

@@ -39,7 +39,7 @@ def load_resnet(resnet: nn.Module, config: PolicyConfig) -> None:
     try:
         path = Path(os.path.expanduser(source))
         if not os.path.exists(path) and hub.is_hub_id(source) and path.suffix != ".safetensors":
-            path = hub.download_model(source, [WEIGHTS])
+            path = hub.download_file(source, WEIGHTS)
         weights = read_tensors(path / WEIGHTS if os.path.isdir(path) else path)
         if extra := [name for name in weights if name.startswith("layer") and name not in expected]:
             raise UsageError(f"They are for a deeper network: they have {extra[0]}.")

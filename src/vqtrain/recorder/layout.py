@@ -1,4 +1,4 @@
-"""The columns of a recording. docs/recording.md describes them."""
+"""The columns of a recording. docs/reference/recordings.md describes them."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple

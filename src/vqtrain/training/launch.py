@@ -157,7 +157,7 @@ def _refuse_unsupported() -> None:
         raise UsageError("This PyTorch is built without torch.distributed. Start one process, or get another build.")
     if n_tasks > 1 and lacking:
         raise UsageError(
-            f"{n_tasks} processes were started without {', '.join(lacking)}, so they would not be synchronised. "
+            f"{n_tasks} processes were started without {', '.join(lacking)}, so they would not be synchronized. "
             "Start them with `torchrun` or `accelerate launch`."
         )
 

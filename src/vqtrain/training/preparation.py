@@ -296,6 +296,8 @@ def describe(plan: RunPlan) -> list[list[str]]:
         if anchor is not None
     ]
     relative = f"these actions are predicted relative to the current state: {', '.join(pairs)}"
+    if len(pairs) == len(features.action_names):
+        relative = "all actions are predicted relative to the current state"
     rows.append(["relative", relative if pairs else "none: no action is predicted relative to the state"])
     if features.grippers:
         grippers = " or ".join(features.action_names[column] for column in features.grippers)

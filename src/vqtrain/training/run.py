@@ -171,13 +171,16 @@ def _summarize(
         device.append("compiled")
     if launch.records_graphs:
         device.append("as CUDA graphs")
-    each = plan.global_batch_size / launch.n_ranks / config.gradient_accumulation_steps
-    factors = f"{each:.4g} x {launch.n_ranks} ranks x {config.gradient_accumulation_steps} accumulated"
+    batch = f"{position.global_batch_size} samples"
+    if launch.n_ranks > 1:
+        batch += f", shared by {launch.n_ranks} processes"
+    if config.gradient_accumulation_steps > 1:
+        batch += f", accumulated over {config.gradient_accumulation_steps} passes"
     rows = [
         ["device", ", ".join(device)],
         *preparation.describe(plan),
         ["parameters", f"{sum(parameter.numel() for parameter in model.parameters()):,}"],
-        ["global batch", f"{position.global_batch_size} = {factors}"],
+        ["global batch", batch],
         [
             "steps",
             f"{len(plan.tokenizer_steps):,} for the tokenizer, "

@@ -30,7 +30,7 @@ class StopRequest:
             self._was_interrupted = True
             # Not print, which is not re-entrant.
             with contextlib.suppress(OSError):
-                os.write(2, b"\nSaving, then stopping. A second Ctrl-C exits at once.\n")
+                os.write(2, b"\nSaving, then stopping. A second Ctrl+C exits at once.\n")
         self.number = self.number or number
 
     @contextlib.contextmanager

@@ -12,6 +12,8 @@ from vqtrain.errors import UsageError, first_line, import_extra
 IDS = {"aloha": "vqtrain/Aloha-v0", "metaworld": "vqtrain/MetaWorld-v0", "so101": "vqtrain/SO101-v0"}
 # The SO-101's chores, each with its time limit in control steps.
 CHORE_STEPS = {"place": 600, "stack": 600, "insert": 600, "tidy": 1350, "dip": 840, "put-back": 750}
+# A chore succeeds when the object is released. Its demonstrations then return home, which takes this long.
+CHORE_ENDING_SECONDS = 2.0
 # The cameras' names in an observation.
 MAIN_CAMERA = "pixels"
 WRIST_CAMERA = "wrist_pixels"
@@ -25,8 +27,12 @@ for _chore, _n_steps in CHORE_STEPS.items():
     gymnasium.register(f"vqtrain/SO101-{_chore}-v0", f"{__name__}.chores:{_name}", max_episode_steps=_n_steps)
 
 
+def is_chore(kind: str | None, task: str | None) -> bool:
+    return kind == "so101" and task in CHORE_STEPS
+
+
 def env_id(kind: str, task: str | None) -> str:
-    return f"vqtrain/SO101-{task}-v0" if kind == "so101" and task in CHORE_STEPS else IDS[kind]
+    return f"vqtrain/SO101-{task}-v0" if is_chore(kind, task) else IDS[kind]
 
 
 def no_opengl(error: Exception) -> UsageError:
