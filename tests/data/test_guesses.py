@@ -176,6 +176,19 @@ def test_a_second_day_with_a_moved_camera_is_found(tmp_path):
 
 
 @pytest.mark.slow
+def test_objects_that_lie_alike_in_the_first_episodes_are_not_taken_for_the_scene(tmp_path):
+    def draw(key, row):
+        image = np.full((48, 64, 3), 150, np.uint8)
+        image[10:] = 100
+        if row < 30:
+            image[20:45, 8:14], image[20:45, 28:34], image[20:45, 48:54] = 240, 240, 240
+        return image
+
+    root = write_dataset(tmp_path / "data", [10] * 30, cameras={CAMERA: (48, 64)}, cell=encoded, draw=draw)
+    assert suspects_in(root) == []
+
+
+@pytest.mark.slow
 def test_a_lance_dataset_reads_as_the_one_that_it_was_made_from(toy):
     shutil.copytree(toy / "meta", "lance/meta")
     edit_json(Path("lance/meta/info.json"), lambda info: info.update(storage_format="lance"))

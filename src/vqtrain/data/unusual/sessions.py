@@ -46,8 +46,10 @@ def _moved_cameras(dataset: Dataset, episodes: list[int]) -> Iterator[tuple[np.n
         for place in fixed:
             edges[place].append(np.median(list(map(edges_of, stacks[place])), axis=0))
             is_lit[place].append(not any(map(is_black, stacks[place])))
+    # The first third defines the scene. In fewer episodes, objects can lie in the same place by chance.
+    n_first = max(2 * _SMALLEST_GROUP - 1, len(spans) // 6 * 2 + 1)  # odd, so that the median has a majority
     for place in fixed:
-        if (lines := lines_of(edges[place][: 2 * _SMALLEST_GROUP - 1])) is not None:
+        if (lines := lines_of(edges[place][:n_first])) is not None:
             in_place, shifted = np.transpose(list(map(Scene(lines).match, edges[place])))
             is_apart = ((in_place < _LEAST_MATCH) | (shifted > in_place + _MARGIN)) & is_lit[place]
             yield is_apart, f"{dataset.cameras[place].key} was moved, or shows a different scene"
