@@ -31,7 +31,10 @@ def all_flags() -> str:
     ]
     sections = [f"## {title}\n\n{flag_table(flags)}" for title, flags in tables.items()]
     return "\n\n".join(
-        [*sections, "`eval` also takes the `dataset`, `env` and `eval` flags of training. `view` takes the `dataset` flags."]
+        [
+            *sections,
+            "`eval` also takes the `dataset`, `env` and `eval` flags of training. `view` takes the `dataset` flags.",
+        ]
     )
 
 

@@ -1,3 +1,4 @@
+import ast
 import re
 import runpy
 import shlex
@@ -9,7 +10,8 @@ from vqtrain.config.parsing import SettingsReader, recipes, split_flags
 
 from support import PROJECT
 
-PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+PAGES = [PROJECT / "README.md", PROJECT / "CHANGELOG.md", *sorted((PROJECT / "docs").rglob("*.md"))]
+WITHOUT_A_CONFIG = ("compare", "trials", "cache", "--version")
 
 
 def test_the_flag_tables_are_current():
@@ -22,9 +24,7 @@ def commands():
         blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL) if page in PAGES else [page.read_text()]
         for line in "\n".join(blocks).replace("\\\n", " ").splitlines():
             words = [word for word in shlex.split(line, comments=True) if word not in ("$@", "&")]
-            if (
-                "vqtrain" in words and words[0] != "cd" and words[1] not in ("compare", "trials")
-            ):  # They have no flags to parse.
+            if "vqtrain" in words and words[0] != "cd" and words[1] not in WITHOUT_A_CONFIG:
                 yield pytest.param(words[words.index("vqtrain") + 1 :], id=page.name)
 
 
@@ -55,3 +55,18 @@ def test_every_make_target_and_script_in_the_docs_exists():
     targets = set(re.findall(r"\bmake ([a-z-]+)", code))
     assert {"train", "bench"} < targets <= set(re.findall(r"^([a-z-]+):", (PROJECT / "Makefile").read_text(), re.M))
     assert [name for name in re.findall(r"scripts/[\w/]+\.\w+", text) if not (PROJECT / name).exists()] == []
+
+
+def test_every_message_in_troubleshooting_is_in_the_source():
+    nodes = [node for file in (PROJECT / "src").rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))]
+    texts = "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    messages = re.findall(r"^\| `(.*?)` \|", (PROJECT / "docs/reference/troubleshooting.md").read_text(), re.M)
+    assert len(messages) > 30
+    assert [part for message in messages for part in message.split("...") if part.strip() not in texts] == []
+
+
+def test_every_page_and_image_is_linked_from_another_page():
+    linked = {
+        (page.parent / name).resolve() for page in PAGES for name in re.findall(r"\]\(([^)#]+)", page.read_text())
+    }
+    assert [file for file in (PROJECT / "docs").rglob("*.*") if file.resolve() not in linked] == []

@@ -5,12 +5,15 @@ from pathlib import Path
 import pytest
 
 from support import DEVICE, PROJECT, finish
+from support.guides import step_with
 
 pytestmark = pytest.mark.slow
 
 
 def checks(*arguments, status):
-    finish([sys.executable, PROJECT / "scripts/gpu_check.py", "--output=found.json", *arguments], status)
+    printed = finish([sys.executable, PROJECT / "scripts/gpu_check.py", "--output=found.json", *arguments], status)
+    if status == 0:
+        step_with("gpus.md", "gpu-check").assert_printed(printed)
     return json.loads(Path("found.json").read_text())["checks"]
 
 

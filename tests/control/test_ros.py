@@ -2,8 +2,6 @@
 
 import json
 import os
-import re
-import shlex
 import subprocess
 import sys
 import sysconfig
@@ -15,10 +13,10 @@ from vqtrain.cli.main import main
 
 from support import PROJECT, arm, finish, free_port
 from support.bags import write_reaching_bags
+from support.guides import step_with
 
 pytestmark = pytest.mark.slow
 
-GUIDE = "\n".join(re.findall(r"```sh\n(.*?)```", (PROJECT / "docs/guides/ros.md").read_text(), re.DOTALL)).splitlines()
 # Fast DDS would otherwise announce itself on every network interface.
 LOOPBACK_ONLY = """<profiles xmlns="http://www.eprosima.com">
 <transport_descriptors><transport_descriptor><transport_id>loopback</transport_id><type>UDPv4</type>
@@ -30,8 +28,8 @@ LOOPBACK_ONLY = """<profiles xmlns="http://www.eprosima.com">
 </initialPeersList></builtin></rtps></participant></profiles>"""
 
 
-def from_the_guide(start):
-    return shlex.split(next(line for line in GUIDE if line.startswith(start)))
+def from_the_guide(word):
+    return step_with("ros.md", word).commands[0]
 
 
 @pytest.fixture(scope="module")
@@ -58,9 +56,8 @@ def workspace(tmp_path_factory):
     write_reaching_bags(folder / "my_bags")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        assert main(from_the_guide("vqtrain check")[1:]) == 0
-        assert main([*from_the_guide("vqtrain --dataset")[1:], *arm.QUICK, "--batch_size=16"]) == 0
-        assert main(from_the_guide("vqtrain export")[1:]) == 0
+        assert main([*from_the_guide("--resume=true")[1:], *arm.QUICK, "--batch_size=16"]) == 0
+        assert main(from_the_guide("export")[1:]) == 0
     return folder
 
 
@@ -69,18 +66,24 @@ def test_the_node_moves_an_arm_only_while_it_is_started_and_its_topics_are_fresh
     python, variables = ros
     variables = variables | {"ROS_DOMAIN_ID": str(1 + free_port() % 100)}
     if runtime == "onnx":  # ROS's Python has no PyTorch.
-        command, folder, paths = from_the_guide("python3 -m onnx_policy")[1:], workspace / "outputs/for_onnx", []
+        step = step_with("ros.md", "onnx_policy.ros")
+        command, folder, paths = step.commands[0][1:], workspace / "outputs/for_onnx", []
     else:
-        command, folder = ["-m", *from_the_guide("vqtrain ros")], workspace
+        step = step_with("ros.md", "vqtrain", "ros")
+        command, folder = ["-m", *step.commands[0]], workspace
         paths = [PROJECT / "src", sysconfig.get_path("purelib")]
     command += ["--ros-args", "-r", "/joint_states:=/robot/joint_states", "-p", "use_sim_time:=true"]
     environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
-    with subprocess.Popen([python, *command], cwd=folder, env=environment) as node:
+    with (
+        Path("node.log").open("w") as log,
+        subprocess.Popen([python, *command], cwd=folder, env=environment, stdout=log, stderr=log) as node,
+    ):
         try:
             printed = finish([python, PROJECT / "tests/support/ros_arm.py"], env=variables)
         finally:
             node.terminate()
-    assert node.returncode == 0
+    assert node.returncode == 0, Path("node.log").read_text()
+    step.assert_printed(Path("node.log").read_text())
     found = json.loads(next(line for line in printed.splitlines() if line.startswith("{")))
     assert found["start without a camera"][0] is False
     assert "/front/image_raw" in found["start without a camera"][1]

@@ -18,8 +18,8 @@ def view(state, goal):
     return frame
 
 
-def write_recordings(root, n_episodes=30):
-    source, rows, lengths = np.random.default_rng(0), [], []
+def write_recordings(root, n_episodes=30, seed=0):
+    source, rows, lengths = np.random.default_rng(seed), [], []
     for goal in source.uniform(-40, 40, n_episodes):
         done = np.concatenate([np.zeros(source.integers(5, 20)), np.linspace(0, 1, 60), np.ones(15)])[:, None]
         path = HOME + np.array([goal, 100, -70, -30, goal / 2, 30]) * done**2 * (3 - 2 * done)

@@ -107,7 +107,9 @@ def test_accelerate_launches_ranks_that_share_rollouts_without_changing_the_scor
     )
     shared, alone = (json.loads(Path(folder, "eval.json").read_text()) for folder in ("run", "alone"))
     assert shared["episodes"] == alone["episodes"]
-    assert "shared by" not in cli("--resume=true", "--output_dir=run", "--steps=31", "--batch_size=8", "--policy.device=cpu")
+    assert "shared by" not in cli(
+        "--resume=true", "--output_dir=run", "--steps=31", "--batch_size=8", "--policy.device=cpu"
+    )
     assert metrics("run")[-1]["samples"] == 31 * 8
 
 

@@ -21,6 +21,7 @@ from vqtrain.cli.main import main
 from vqtrain.recorder.folder import RecordingFolder
 
 from support import PROJECT, arm, finish, free_port, so101
+from support.guides import step_with
 
 pytestmark = pytest.mark.slow
 
@@ -72,7 +73,9 @@ def assert_reached_within_the_guards(run, sent):
 @pytest.mark.parametrize("mode", ["rtc_guided", "chunk"])
 def test_the_manuals_commands_serve_it_through_lerobots_policy_server(cli, run, mode):
     cli("export", f"--policy.path={run}", "--format=lerobot", "--output_dir=outputs/for_lerobot")
-    block = re.search(r"lerobot-policy-server .*?\n```", (PROJECT / "docs/reference/deployment.md").read_text(), re.DOTALL)[0][:-3]
+    block = re.search(
+        r"lerobot-policy-server .*?\n```", (PROJECT / "docs/reference/deployment.md").read_text(), re.DOTALL
+    )[0][:-3]
     mocks = {"so101_follower": "mock", "/dev/ttyACM0": "sent.jsonl", "height: 480, width: 640": "height: 48, width: 64"}
     for real, mock in (mocks | {"\\\n": " ", "rtc_guided": mode}).items():
         block = block.replace(real, mock)
@@ -115,8 +118,27 @@ def is_listening(port):
         return not probe.connect_ex(("127.0.0.1", port))
 
 
-def test_another_rate_is_told(cli, run):
-    assert "was trained at 30 fps" in " ".join(roll_out(cli, run, "--fps=10")[1].split())
+def on_the_mock(step):
+    mocks = {
+        "so101_follower": "mock",
+        "so101_leader": "mock_leader",
+        "height: 480, width: 640": "height: 48, width: 64",
+        "/dev/ttyACM0": "sent.jsonl",
+        "/dev/ttyACM1": "sent.jsonl",
+    }
+    program, *arguments = step.commands[0]
+    for real, mock in mocks.items():
+        arguments = [argument.replace(real, mock) for argument in arguments]
+    arguments += ["--robot.discover_packages_path=mock_robot", "--play_sounds=false"]
+    return [Path(sys.executable).with_name(program), *arguments]
+
+
+@pytest.mark.parametrize("guide", ["first-policy.md", "improve-a-policy.md"])
+def test_the_guides_first_rollout_prints_what_the_guide_shows(cli, run, guide):
+    cli("export", f"--policy.path={run}", "--format=lerobot", "--output_dir=outputs/for_lerobot")
+    step = step_with(guide, "lerobot-rollout")
+    paths = {"PYTHONPATH": f"{PROJECT / 'tests'}:{PROJECT / 'tests/with_lerobot'}"}
+    step.assert_printed(finish(on_the_mock(step), env=paths))
 
 
 def test_it_takes_n_action_steps_and_follows_to_a_device(cli, run):
@@ -158,26 +180,13 @@ def wait_for(condition, process):
 @pytest.mark.parametrize("records_the_policy", [False, True])
 def test_the_manuals_corrections_are_recorded_and_learned(cli, run, records_the_policy):
     cli("export", f"--policy.path={run}", "--format=lerobot", "--output_dir=outputs/for_lerobot")
-    line = re.search(r"lerobot-rollout .*?\n```", (PROJECT / "docs/corrections.md").read_text(), re.DOTALL)[0][:-3]
-    mocks = {
-        "so101_follower": "mock",
-        "so101_leader": "mock_leader",
-        "height: 480, width: 640": "height: 48, width: 64",
-    }
-    for real, mock in (mocks | {"\\\n": " ", "/dev/ttyACM0": "sent.jsonl", "/dev/ttyACM1": "sent.jsonl"}).items():
-        line = line.replace(real, mock)
-    program, *arguments = shlex.split(line)
-    arguments += [
-        "--robot.discover_packages_path=mock_robot",
-        "--play_sounds=false",
-        "--strategy.smooth_handover=false",
-    ]
-    arguments += [f"--strategy.record_autonomous={str(records_the_policy).lower()}"]
+    step = step_with("improve-a-policy.md", "--strategy.type=dagger")
+    command = [*on_the_mock(step), "--strategy.smooth_handover=false"]
+    command.append(f"--strategy.record_autonomous={str(records_the_policy).lower()}")
     keyboard, terminal = pty.openpty()
     env = os.environ | {"PYTHONPATH": f"{PROJECT / 'tests'}:{PROJECT / 'tests/with_lerobot'}"}
     env = {name: value for name, value in env.items() if name != "DISPLAY"}
     with Path("rollout.log").open("w") as log:
-        command = [Path(sys.executable).with_name(program), *arguments]
         process = subprocess.Popen(command, stdin=terminal, stdout=log, stderr=log, env=env)
     try:
         Path("sent.jsonl").touch()
@@ -188,6 +197,8 @@ def test_the_manuals_corrections_are_recorded_and_learned(cli, run, records_the_
         assert process.wait(120) == 0, Path("rollout.log").read_text()
     finally:
         process.kill()
+    if not records_the_policy:
+        step.assert_printed(Path("rollout.log").read_text())
     printed = cli(f"--policy.path={run}", "--dataset.root=corrections_1", "--output_dir=tuned", "--steps=20")
     assert "in 1 episode of corrections" in printed
     assert ("driven by a policy: not imitated" in printed) == records_the_policy

@@ -141,7 +141,8 @@ class SettingsReader:
             elif rule:
                 translated = lerobot_flags.translate(rule, name, True if value is BARE else value)
                 if not rule.becomes and value is not None:
-                    self.needless.setdefault(rule.advice, []).append(name)
+                    why = rule.advice if rule.harmless is None else "vqtrain always works that way"
+                    self.needless.setdefault(why, []).append(name)
                 if not translated.keys() <= self.flags.keys():
                     raise UsageError(f"--{name} applies to training only. Remove it.")
                 for pair in translated.items():

@@ -66,7 +66,7 @@ def differences(outcomes: dict[str, list[bool]]) -> list[dict[str, Any]]:
             outlook = (
                 f"About {n_more} more trials of each are needed to decide."
                 if n_more
-                else "They seem too similar for more trials to decide."
+                else "So far their rates are too close to estimate how many more trials are needed."
             )
             text = f"The difference between {first} and {second} may be chance. {outlook}"
         found.append({"runs": [first, second], "better": better, "more_trials": n_more, "text": text})

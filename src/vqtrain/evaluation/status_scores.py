@@ -54,4 +54,4 @@ def score(episodes: list[tuple[bool | None, int, StatusTimes]]) -> dict[str, Any
 def describe(scores: dict[str, Any]) -> str:
     parts = [f"{scores[name]:.0%} {label}" for name, label in _LABELS.items() if name in scores]
     when = f", typically after {scores['lost_after']:.0%} of the episode" if "lost_after" in scores else ""
-    return f". Policy status: {'; '.join(parts)}{when}" if parts else ""
+    return f"\nThe policy's status: {'; '.join(parts)}{when}" if parts else ""

@@ -48,7 +48,11 @@ def read_trials(policy: str | Path) -> list[bool]:
 
 def summary(tallies: list[Tally]) -> list[str]:
     outcomes = {tally.name: tally.outcomes() for tally in tallies}
-    rates = [f"{name}: {chance.rate_in_words(results)} trials" for name, results in outcomes.items() if results]
+    rates = [
+        f"{name}: {chance.rate_in_words(results)} {'trial' if len(results) == 1 else 'trials'}"
+        for name, results in outcomes.items()
+        if results
+    ]
     return rates + [difference["text"] for difference in chance.differences(outcomes)]
 
 

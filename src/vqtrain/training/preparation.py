@@ -12,6 +12,7 @@ import torch
 from vqtrain import console
 from vqtrain.config.commands import TrainConfig
 from vqtrain.config.features import Features
+from vqtrain.config.policy import PolicyConfig
 from vqtrain.config.schema import given_settings
 from vqtrain.data.action_space.space import describe_space
 from vqtrain.data.assembly import Request, survey_dataset, with_required_keys
@@ -305,7 +306,19 @@ def describe(plan: RunPlan) -> list[list[str]]:
     policy = plan.config.policy
     seconds = policy.memory_steps * policy.memory_stride / dataset.fps
     rows.append(["memory", f"the states of the last {seconds:.0f} s" if seconds else "none"])
+    rows += _chosen_part_rows(policy, features)
     rows += [["derived", derivation] for derivation in plan.derivations]
+    return rows
+
+
+def _chosen_part_rows(policy: PolicyConfig, features: Features) -> list[list[str]]:
+    """The parts that a flag adds or replaces."""
+    rows = [["loss term", f"{name}, with weight {weight:g}"] for name, weight in policy.loss_terms.items()]
+    rows += [["transform", name] for name in policy.transforms]
+    if policy.action_head:
+        rows.append(["action head", policy.action_head])
+    if features.cameras and not policy.has_default_encoder:
+        rows.append(["encoder", policy.vision_backbone])
     return rows
 
 
