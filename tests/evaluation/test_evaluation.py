@@ -13,7 +13,7 @@ from vqtrain import Policy
 from vqtrain.cli.main import main
 from vqtrain.evaluation import rollouts
 
-from support import DEVICE, assert_same_weights, edit_json, load, metrics, split_of, tiny, write_dataset
+from support import DEVICE, assert_same_weights, edit_json, load, metrics, saved, split_of, tiny, write_dataset
 
 
 def results(folder="out"):
@@ -189,3 +189,10 @@ def test_other_episodes_than_the_runs_are_not_passed_off_as_held_out(cli, statef
 def test_each_of_several_datasets_gives_its_share_of_the_held_out_episodes(tmp_path):
     roots = [write_dataset(tmp_path / str(n), [2] * n, cameras={}) for n in (20, 5, 1)]
     assert split_of(load(roots), 0.19).held_out == [1, 6, 12, 17, 21]
+
+
+@pytest.mark.slow
+def test_every_policy_that_is_rolled_out_is_saved(cli):
+    rollouts = ["--env_eval_freq=7", "--eval.n_episodes=1", "--eval.n_videos=0", "--env.episode_length=5"]
+    cli("--steps=16", "--policy.n_vqvae_training_steps=4", "--output_dir=run", *rollouts)
+    assert saved("run") == [4, 7, 14, 16]

@@ -94,6 +94,23 @@ def test_a_second_attempt_needs_no_reset(presses):
     assert n_presses(drive(policy, states[-1] + [-0.011, 0, 0], 400)) == 3
 
 
+@pytest.mark.slow
+def test_a_pause_does_not_restart_a_finished_robot(presses, monkeypatch):
+    policy = ready(presses)
+    states = drive(policy, STARTS[0], 400)
+    monkeypatch.setattr("time.monotonic", lambda: np.inf)
+    monkeypatch.setattr(policy._runner, "_expected_by", 0)
+    assert n_presses(drive(policy, states[-1], 200)) == 0
+    assert policy.status.is_finished
+
+
+def test_a_change_during_a_pause_right_after_the_finish_starts_the_next_attempt():
+    watch = SceneWatch(np.ones(3), settling_steps=12)
+    watch.sees_a_change(0, np.zeros(3), [table_with(16)])
+    watch.end_settling()
+    assert any(watch.sees_a_change(step, np.zeros(3), [table_with(64)]) for step in range(1, 20))
+
+
 def table_with(block_at, hand_at=None, exposure=1.0, glint=False):
     image = np.full((96, 96, 3), 100.0)
     image[40:48, block_at : block_at + 8] = 200, 20, 20

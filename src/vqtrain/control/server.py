@@ -33,8 +33,8 @@ def _metadata(spec: Spec) -> dict[str, Any]:
     states = {v["key"]: {"dtype": "float32", "shape": [len(v["names"])], "names": v["names"]} for v in spec["states"]}
     cameras = {
         camera["key"]: {
-            "dtype": "uint8",
-            "shape": [*camera["recorded"], 3],
+            "dtype": "float32" if camera["depth_range"] else "uint8",
+            "shape": [*camera["recorded"], 1 if camera["depth_range"] else 3],
             "smallest": min(camera["recorded"], camera["resized"]),
         }
         for camera in spec["cameras"]

@@ -36,15 +36,20 @@ class SceneWatch:
 
     def clear(self) -> None:
         self._since: int | None = None
+        self._is_settling = True
         self._state = np.zeros(0, np.float32)
         self._views: list[View] = []
         self._steady_views: list[View] = []
         self._steady_since = 0
 
+    def end_settling(self) -> None:
+        """Keep the last observation as the reference, because the next one may already show the next attempt."""
+        self._is_settling = self._since is None
+
     def sees_a_change(self, step: int, state: NDArray[np.float32], images: list[NDArray[np.uint8]]) -> bool:
         views = [thumbnail(image, _THUMBNAIL_SIDE) for image in images]
         self._since = step if self._since is None else self._since
-        if step - self._since <= self._settling_steps:
+        if self._is_settling and step - self._since <= self._settling_steps:
             self._state = state
             self._steady_since = self._since
             self._views = self._steady_views = views

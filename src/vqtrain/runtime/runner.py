@@ -236,7 +236,7 @@ class Runner:
             self._sent = np.where(is_elsewhere, pose, self._sent)
 
     def _notice_next_attempts(self, inputs: Inputs, step: int) -> None:
-        """After a task is finished, a scene change or a paused caller clears the policy's memory."""
+        """After a task is finished, a change of the scene clears the policy's memory. A pause alone must not."""
         has_paused = time.monotonic() > self._expected_by
         # A camera on the arm shakes as the arm settles, so it is used only if there is no other.
         mounts = [camera["mount"] for camera in self.spec["cameras"]]
@@ -246,7 +246,9 @@ class Runner:
                 watch.clear()
                 continue
             images = [inputs.images[camera][robot] for camera in cameras]
-            if watch.sees_a_change(step, inputs.state[robot], images) or has_paused:
+            if has_paused:
+                watch.end_settling()
+            if watch.sees_a_change(step, inputs.state[robot], images):
                 self._histories[robot].clear()
 
     def _were_put_back(self, was_moved: NDArray[np.bool_], state: States) -> NDArray[np.bool_]:

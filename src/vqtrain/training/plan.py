@@ -75,7 +75,8 @@ class RunPlan:
         return step in (1, self.transformer_steps.start) or self._is_due(step, self.config.log_freq)
 
     def saves_at(self, step: int) -> bool:
-        return self._is_due(step, self.config.save_freq)
+        """A policy that is rolled out is saved too, because it may be the best."""
+        return self._is_due(step, self.config.save_freq) or self.rolls_out_at(step)
 
     def measures_at(self, step: int) -> bool:
         """Whether to score the held-out episodes."""

@@ -1,4 +1,4 @@
-"""Everyday tasks for the SO-101 that need precision or memory. The blocks are 3 cm wide and lie at any angle."""
+"""Everyday tasks for the SO-101 that need precision or memory. The blocks are 3 cm wide and lie at random angles."""
 
 import functools
 import itertools
