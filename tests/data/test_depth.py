@@ -120,7 +120,7 @@ def test_a_policy_and_its_export_take_raw_depth_and_refuse_other_units(tmp_path,
         policy.reset(seed=0)
     np.testing.assert_allclose(*(policy.select_action(seen) for policy in policies), atol=1e-2)
     announced = _metadata(policies[0].spec)["observations"][KEY]
-    policies[0].select_action(seen | {KEY: millimetres(3).reshape(announced["shape"]).astype(announced["dtype"])})
+    policies[1].select_action(seen | {KEY: millimetres(3).reshape(announced["shape"]).astype(announced["dtype"])})
     for wrong, told in ((millimetres(3) / 1000, "depths are about 0.5"), (seen[CAMERA], "takes a depth map")):
         with pytest.raises(UsageError, match=told):
             policies[0].select_action(seen | {KEY: wrong})

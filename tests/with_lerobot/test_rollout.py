@@ -122,7 +122,7 @@ def on_the_mock(step):
     mocks = {
         "so101_follower": "mock",
         "so101_leader": "mock_leader",
-        "height: 480, width: 640": "height: 48, width: 64",
+        '"height": 240, "width": 320': '"height": 48, "width": 64',
         "/dev/ttyACM0": "sent.jsonl",
         "/dev/ttyACM1": "sent.jsonl",
     }

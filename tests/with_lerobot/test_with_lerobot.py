@@ -121,3 +121,10 @@ def test_the_installed_wheel_runs_the_demo_outside_the_checkout():
     where = finish([sys.executable, "-c", "import vqtrain; print(vqtrain.__file__)"])
     assert not Path(where.strip()).is_relative_to(PROJECT / "src")
     assert "success rate" in finish([BIN / "vqtrain", "--steps=20", "--eval.n_episodes=2"])
+
+
+def test_a_chore_runs_with_the_newest_mujoco_and_a_cuda_build_of_torch():
+    finish([sys.executable, PROJECT / "scripts/suite/record.py", "so101-stack", "data", "1"])
+    finish([BIN / "vqtrain", "--dataset.root=data", "--steps=4", "--output_dir=run"])
+    chore = ["--env.type=so101", "--env.task=stack", "--env.episode_length=5", "--eval.n_episodes=1"]
+    assert "success rate 0.0%" in finish([BIN / "vqtrain", "eval", "--policy.path=run", *chore])

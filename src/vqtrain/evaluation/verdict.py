@@ -108,7 +108,10 @@ def _training_fault(scores: Scores) -> str | None:
     if scores.get("share_trained", 1) < 1:
         return "Training had not finished when this was scored. Wait for the last checkpoint."
     if (share := scores.get("share_of_default_steps", 1)) < _LEAST_SHARE_OF_STEPS:
-        return f"The run was too short: {share:.0%} of the usual steps for this data. Train again without --steps."
+        return (
+            f"The run was too short: {share:.0%} of the usual steps for this data. Train again in a new --output_dir, "
+            "without --steps."
+        )
     if scores.get("explained_by_codes", 1) < _LEAST_EXPLAINED_BY_CODES:
         return (
             "The tokenizer's codes explain very little of the motion. Train again without "
@@ -150,7 +153,10 @@ def _imitation(scores: Scores) -> Iterator[Reason]:
         )
     if "grasp_error" in scores:
         worst = max(scores["grasps"], key=lambda joint: joint["error"])
-        finding = f"It may miss small objects: at grasps and releases, {worst['name']} is off by {worst['error']:.2g}."
+        finding = (
+            f"It may miss small objects: at grasps and releases, {worst['name']} has an error of {worst['error']:.2g}, "
+            "in the dataset's units."
+        )
         found.append((scores["grasp_error"], _GRASP_ERROR, finding))
     recovery = factor(scores.get("pushed_error", 0), scores.get("chunk_error", 0))
     found.append((recovery, Bounds(_BRITTLE_ABOVE), "It does not recover when the arm is slightly off its path."))

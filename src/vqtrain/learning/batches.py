@@ -48,7 +48,7 @@ class Batches:
             schedule = self._features.schedule
             if (n_slow := schedule.batches_per_round) < (n_steps := schedule.steps_per_round):
                 console.say(
-                    f"Training is slower in the first {n_slow:,} of every {n_steps:,} steps, while images are encoded."
+                    f"Note: The first {n_slow:,} of every {n_steps:,} steps also prepare images, so they are slower."
                 )
 
     def close(self) -> None:

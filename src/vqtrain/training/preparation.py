@@ -281,9 +281,8 @@ def describe(plan: RunPlan) -> list[list[str]]:
         sizes = zip(("", "resized to ", "cropped to "), (camera.recorded, camera.resized, camera.cropped), strict=True)
         steps = {size: f"{verb}{size[0]}x{size[1]}" for verb, size in reversed(list(sizes))}
         depths = ", depths from {:g} to {:g}".format(*camera.depth_range) if camera.depth_range else ""
-        rows.append(
-            ["camera", f"{camera.key}: {', '.join(reversed(steps.values()))}{depths}; the camera is {camera.mount}"]
-        )
+        mount = "the camera is fixed" if camera.mount == "fixed" else "the camera moves with the robot"
+        rows.append(["camera", f"{camera.key}: {', '.join(reversed(steps.values()))}{depths}; {mount}"])
     if dataset.frames.stride > 1:
         rows.append(
             ["images", f"one image in {dataset.frames.stride} is kept, because consecutive images are very similar"]

@@ -142,8 +142,8 @@ def check_data(saved: dict[str, Any], found: dict[str, Any]) -> None:
     changes = [
         f"{name} was {saved.get(name)} and is now {now}" for name, now in found.items() if saved.get(name, now) != now
     ]
-    if changes:
+    if changes:  # The first difference usually explains the others.
         raise UsageError(
-            f"This is not the data that the run began with: {'; '.join(changes)}. Use the original data, or start a "
+            f"This is not the data that the run began with: {changes[0]}. Use the original data, or start a "
             "new run in another --output_dir. Add --policy.path to fine-tune."
         )

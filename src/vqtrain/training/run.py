@@ -179,7 +179,7 @@ def _summarize(
     rows = [
         ["device", ", ".join(device)],
         *preparation.describe(plan),
-        ["parameters", f"{sum(parameter.numel() for parameter in model.parameters()):,}"],
+        ["parameters", f"{sum(parameter.numel() for parameter in model.parameters()):,}, including frozen ones"],
         ["global batch", batch],
         [
             "steps",

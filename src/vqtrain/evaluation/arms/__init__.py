@@ -46,6 +46,9 @@ def import_simulator(name: str) -> None:
     """MuJoCo chooses and loads its OpenGL when it is first imported."""
     if sys.platform == "linux" and not os.environ.get("DISPLAY"):
         os.environ.setdefault("MUJOCO_GL", "osmesa")
+    # PyTorch's CUDA build imports Triton late. Its LLVM crashes the process if OSMesa has already loaded another one.
+    if os.environ.get("MUJOCO_GL") == "osmesa" and importlib.util.find_spec("triton"):
+        importlib.import_module("triton")
     if importlib.util.find_spec("mujoco"):
         try:
             importlib.import_module("mujoco")

@@ -55,7 +55,8 @@ class Place(SO101Arm):
     def _scene(cls) -> mujoco.MjModel:
         spec = empty_table(grip_torque=1.5, mesh_grid=0.004)
         # With one contact point for each pair of shapes, a stacked block never comes to rest.
-        spec.option.enableflags |= mujoco.mjtEnableBit.mjENBL_MULTICCD
+        if hasattr(mujoco.mjtEnableBit, "mjENBL_MULTICCD"):  # It is the default in newer versions.
+            spec.option.enableflags |= mujoco.mjtEnableBit.mjENBL_MULTICCD
         cls.add_objects(spec)
         return spec.compile()
 

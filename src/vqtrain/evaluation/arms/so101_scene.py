@@ -35,6 +35,10 @@ _RADIANS_AT_ZERO = np.radians([0, 0, 0, 0, 0, -10])
 _SERVO_GAIN = 0.4
 _SUBSTEPS = 10
 _STL_FACE = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("unused", "<u2")])
+# Newer versions of MuJoCo have replaced the flag with a type.
+_DIRECTIONAL = (
+    {"type": mujoco.mjtLightType.mjLIGHT_DIRECTIONAL} if hasattr(mujoco, "mjtLightType") else {"directional": True}
+)
 
 
 def to_radians(units: NDArray[Any]) -> NDArray[np.float64]:
@@ -84,7 +88,7 @@ def empty_table(grip_torque: float, mesh_grid: float) -> mujoco.MjSpec:
     spec.visual.map.znear = 0.002
 
     world = spec.worldbody
-    world.add_light(pos=[0.5, 0.3, 1], dir=[-0.3, -0.3, -1], diffuse=[0.45] * 3, directional=True)
+    world.add_light(pos=[0.5, 0.3, 1], dir=[-0.3, -0.3, -1], diffuse=[0.45] * 3, **_DIRECTIONAL)
     world.add_geom(type=BOX, pos=[-0.5, 0, 0], size=[0.01, 2, 2], rgba=[0.6, 0.62, 0.6, 1])
     table = world.add_body(name="table", pos=[0.2, 0, -0.02])
     table.add_geom(type=BOX, size=[0.35, 0.42, 0.02], rgba=[0.62, 0.52, 0.4, 1], **TOUCHES_ALL)
