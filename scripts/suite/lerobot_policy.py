@@ -32,6 +32,7 @@ from vqtrain.policy.weights import load_model
 
 # Two short runs give the time of a step, and that of the start.
 PROBE_STEPS = (5, 20)
+SPARE_TIME = 1.25
 # LeRobot's own share: 20,000 of 100,000 steps.
 TOKENIZER_SHARE = 0.2
 WARMUP_SHARE = 0.05
@@ -136,8 +137,11 @@ def main() -> None:
         if json.loads((source / "meta/info.json").read_text()).get("codebase_version") != "v3.0":
             root = scratch / "data"
             lerobot_v3.convert(source, root)
-        n_steps = steps_within(seconds, options.kind, root, scratch)
+        n_steps = steps_within(SPARE_TIME * seconds, options.kind, root, scratch)
         folder, taken = train(options.kind, root, n_steps, scratch)
+        while taken < seconds:  # The estimate is rough, and LeRobot must not get less time.
+            n_steps = round(SPARE_TIME * n_steps * seconds / taken)
+            folder, taken = train(options.kind, root, n_steps, scratch)
         print(
             f"{options.kind}: {n_steps} steps in {taken / 60:.1f} minutes. vqtrain took {seconds / 60:.1f}.", flush=True
         )

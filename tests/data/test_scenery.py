@@ -1,6 +1,7 @@
 """Mounts, the usual scene, and the augmentations that depend on them."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +21,8 @@ def table(tmp_path_factory):
 
 
 def mounts(printed):
-    return {
-        line.split()[1].rstrip(":"): line.split()[-1] for line in printed.splitlines() if line.startswith("  camera")
-    }
+    words = {"is fixed": "fixed", "moves with the robot": "moving"}
+    return {key: words[said] for key, said in re.findall(r"^  camera +(\S+):.*; the camera (.*)", printed, re.M)}
 
 
 @pytest.mark.slow
