@@ -136,6 +136,11 @@ def test_only_a_clear_rise_of_an_error_counts_against_a_fine_tune(new, old, find
     assert finding in judged.as_text()
 
 
+def test_the_grasp_error_of_an_insertion_policy_that_mostly_fails_is_not_ready_to_try():
+    grasps = [{"name": "shoulder_lift.pos", "error": 2.8, "spread": 10.3}]
+    assert verdict.judge(GOOD | {"grasp_error": 0.17, "grasps": grasps}).level == "Try with care"
+
+
 @pytest.mark.parametrize(
     ("found", "advice"),
     [

@@ -24,7 +24,7 @@ class Bounds(NamedTuple):
 _FAILURE_RATE = Bounds(0.3, 0.7)
 _WRONG_HEADING = Bounds(0.2, 0.4)
 _CHUNK_ERROR = Bounds(0.5, 0.95)
-_GRASP_ERROR = Bounds(0.175, 0.5)
+_GRASP_ERROR = Bounds(0.15, 0.5)  # Insertion policies that mostly fail have had 0.17.
 _RUNAWAYS = Bounds(0.25, 0.25)
 _STALLS = Bounds(0.5, 0.8)
 # Each of these is the factor by which a change of the input raises the error.
