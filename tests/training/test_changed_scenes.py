@@ -129,7 +129,7 @@ def test_a_run_of_many_rounds_resumes_exactly_and_encodes_each_sample_once(cli, 
     monkeypatch.setattr(schedule, "_MIN_SAMPLES", 60)
     monkeypatch.setattr(schedule, "_MAX_BYTES", 70_000)
     flags = [*tiny(toy, "straight", steps=30), "--batch_size=5", "--save_freq=17"]
-    assert "slower in the first 4 of every 8 steps" in cli(*flags)
+    assert "The first 4 of every 8 steps also prepare images" in cli(*flags)
     assert sorted(key.augmentation for key in encoded_keys) == list(range(60))
     cli(*flags, "--output_dir=branch", "--resume=true", "--checkpoint_path=straight/checkpoints/000017")
     assert_same_weights("straight", "branch")
