@@ -50,7 +50,7 @@ def test_every_link_leads_to_a_file_and_its_heading(page):
 
 
 def test_every_make_target_and_script_in_the_docs_exists():
-    text = "".join(page.read_text() for page in PAGES)
+    text = "".join(page.read_text() for page in PAGES if page.name != "CHANGELOG.md")  # It names removed ones.
     code = "\n".join(re.findall(r"```.*?```|`.*?`", text, re.DOTALL))
     targets = set(re.findall(r"\bmake ([a-z-]+)", code))
     assert {"train", "bench"} < targets <= set(re.findall(r"^([a-z-]+):", (PROJECT / "Makefile").read_text(), re.M))
