@@ -141,6 +141,12 @@ def test_the_grasp_error_of_an_insertion_policy_that_mostly_fails_is_not_ready_t
     assert verdict.judge(GOOD | {"grasp_error": 0.17, "grasps": grasps}).level == "Try with care"
 
 
+@pytest.mark.parametrize(("blind_heading", "level"), [(0.86, "Try with care"), (0.75, "Ready to try")])
+def test_a_camera_policy_must_be_clearly_better_than_a_blind_baseline(blind_heading, level):
+    found = {"heading": 0.9, "lookup_heading": blind_heading, "cameras": [{"key": CAMERA, "shuffled_error": 0.13}]}
+    assert verdict.judge(GOOD | found).level == level
+
+
 @pytest.mark.parametrize(
     ("found", "advice"),
     [

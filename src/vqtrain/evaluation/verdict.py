@@ -32,6 +32,8 @@ _BRITTLE_ABOVE = 4
 _USES_CAMERA_ABOVE = 1.1
 _NOT_ROBUST_ABOVE = 1.4
 _FOLLOWS_TASK_ABOVE = 1.2
+# The policy's error in direction, as a share of that of the baseline that sees only the joints.
+_LIKE_A_BLIND_POLICY_ABOVE = 0.6
 # The causes of a large error.
 _LEAST_EXPLAINED_BY_CODES = 0.15
 _LEAST_SHARE_OF_STEPS = 0.5
@@ -77,6 +79,7 @@ def judge(scores: Scores, start: Scores | None = None) -> Verdict:
             Reason("Nothing was scored on held-out episodes.", "Run `vqtrain eval` on episodes that it never saw.")
         ]
     found = [*_harm(scores, start or {}), *skill, *_inputs(scores)]
+    found = found or list(_weak_evidence(scores))
     reasons = sorted(found, key=lambda reason: not reason.is_serious)[:_MOST_REASONS]
     if not reasons:
         return Verdict("Ready to try", [])
@@ -187,6 +190,18 @@ def _replay(scores: Scores) -> Iterator[Reason]:
     if (stalls := scores.get("dry_run_stalls", 0)) > _STALLS.care:
         next_step = _training_fault(scores) or "Record with shorter pauses, or record corrections where it stops."
         yield Reason(f"In {stalls:.0%} of offline replays, it stalls.", next_step, stalls > _STALLS.not_ready)
+
+
+def _weak_evidence(scores: Scores) -> Iterator[Reason]:
+    """Good scores mean little if a baseline without cameras gets nearly the same."""
+    is_offline = scores.get("success_rate") is None
+    if not (is_offline and scores.get("cameras") and "lookup_heading" in scores):
+        return
+    if factor(1 - scores["heading"], 1 - scores["lookup_heading"]) > _LIKE_A_BLIND_POLICY_ABOVE:
+        yield Reason(
+            "Its scores are good, but a baseline without cameras does almost as well. So it may not find the objects.",
+            "Test it with the objects in new places. If there are several, always record them in the same order.",
+        )
 
 
 def _inputs(scores: Scores) -> Iterator[Reason]:
