@@ -38,10 +38,11 @@ def run(cli, command):
     return cli(*arguments) if arguments[0] in COMMANDS else cli(*arguments, "--steps=40")
 
 
-def follow(cli, steps):
-    for step in steps:
-        if not (NEVER_RUN | RUN_ELSEWHERE) & set(step.commands[0]):
-            step.assert_printed("\n".join(run(cli, command) for command in step.commands))
+def assert_steps_print_what_is_shown(cli, steps):
+    runnable = [step for step in steps if not (NEVER_RUN | RUN_ELSEWHERE) & set(step.commands[0])]
+    assert runnable
+    for step in runnable:
+        step.assert_printed("\n".join(run(cli, command) for command in step.commands))
 
 
 @pytest.mark.parametrize("guide", sorted(page.name for page in GUIDES.glob("*.md")))
@@ -61,7 +62,7 @@ def test_only_numbers_spaces_and_omitted_text_may_differ():
 @pytest.mark.slow
 def test_a_first_policy(cli):
     *with_a_robot, record, evaluate = steps_of("first-policy.md")
-    follow(cli, [record, *with_a_robot, evaluate])
+    assert_steps_print_what_is_shown(cli, [record, *with_a_robot, evaluate])
     assert len(list(Path("outputs/rollouts/videos").iterdir())) == 2
 
 
@@ -86,26 +87,26 @@ def test_improving_a_policy(cli, monkeypatch):
     for table in so101.write_recordings(Path("corrections_1"), 3, seed=1).glob("data/*/*"):
         edit_table(table, lambda columns: columns.update(intervention=[True] * len(columns["action"])))
     monkeypatch.setattr("sys.stdin", io.StringIO("y\nn\ny\nq\ny\nn\ny\nq\n"))
-    follow(cli, steps_of("improve-a-policy.md"))
+    assert_steps_print_what_is_shown(cli, steps_of("improve-a-policy.md"))
 
 
 @pytest.mark.slow
 def test_ros(cli):
     write_reaching_bags(Path("my_bags"))
-    follow(cli, steps_of("ros.md"))
+    assert_steps_print_what_is_shown(cli, steps_of("ros.md"))
 
 
 @pytest.mark.slow
 def test_several_gpus_on_the_cpu(cli, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     so101.write_recordings(Path("my_dataset"), 10)
-    follow(cli, steps_of("gpus.md"))
+    assert_steps_print_what_is_shown(cli, steps_of("gpus.md"))
 
 
 @pytest.mark.slow
 def test_moving_from_lerobot(cli):
     so101.write_recordings(Path("my_dataset"), 10)
-    follow(cli, steps_of("from-lerobot.md"))
+    assert_steps_print_what_is_shown(cli, steps_of("from-lerobot.md"))
 
 
 @pytest.mark.slow

@@ -44,7 +44,7 @@ def held(values, start):
 FAULTS = {
     "shaky": lambda e, source: {"action": e["action"] + source.normal(0, 0.05, e["action"].shape)},
     "saturated": lambda e, source: {"action": (3 * e["action"] - 1).clip(0, 1)},
-    "arm hardly moves": lambda e, source: {key: held(values, 0) for key, values in e.items()},
+    "arm moves very little": lambda e, source: {key: held(values, 0) for key, values in e.items()},
     "does not follow": lambda e, source: {key: held(e[key], 30) for key in (STATE, CAMERA, SIDE)},
     "is frozen in": lambda e, source: {SIDE: held(e[SIDE], 0)},
     "frozen from timestep": lambda e, source: {SIDE: held(e[SIDE], 30)},

@@ -86,7 +86,7 @@ def test_it_tells_which_camera_is_used(cli, tmp_path):
     printed = flowing(cli(f"--dataset.root={root}", "--output_dir=run", *flags))
     used, unused = (float(re.search(rf"another episode in {key} ([\d.]+) times", printed)[1]) for key in cameras)
     assert used > 2 > 1.1 > unused
-    assert "hardly uses" not in printed
+    assert "almost ignores its cameras" not in printed
 
 
 @pytest.mark.slow

@@ -66,7 +66,7 @@ def test_the_verdict_warns_of_a_policy_that_ignores_its_task(blocks):
     model = load_model(blocks[1])
     model.task.vectors.data.zero_()
     model.cameras[0].task_gains.data.zero_()
-    assert "hardly follows its task" in warnings_of(held_out.measure(model, split_of(load(blocks[0]), 0.2, True)))
+    assert "almost ignores its task" in warnings_of(held_out.measure(model, split_of(load(blocks[0]), 0.2, True)))
 
 
 def test_the_verdict_warns_of_a_policy_that_needs_the_scene_as_it_was(cli, blocks):

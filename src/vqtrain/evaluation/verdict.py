@@ -164,7 +164,7 @@ def _imitation(scores: Scores) -> Iterator[Reason]:
     recovery = factor(scores.get("pushed_error", 0), scores.get("chunk_error", 0))
     found.append((recovery, Bounds(_BRITTLE_ABOVE), "It does not recover when the arm is slightly off its path."))
     if scores.get("share_of_default_steps", 1) < _UNTRAINED_BELOW:
-        found.append((1, Bounds(0, 0), "It has hardly been trained."))
+        found.append((1, Bounds(0, 0), "It has had almost no training."))
     reasons = [
         Reason(finding, _remedy(scores), value > bounds.not_ready)
         for value, bounds, finding in found
@@ -211,11 +211,11 @@ def _inputs(scores: Scores) -> Iterator[Reason]:
         and factor(scores["wrong_task_start_error"], scores["start_error"]) < _FOLLOWS_TASK_ABOVE
     ):
         next_step = _training_fault(scores) or "Record each task in the same scenes, so that only the sentence differs."
-        yield Reason("It hardly follows its task's sentence, so it may do another task.", next_step)
+        yield Reason("It almost ignores its task's sentence, so it may do another task.", next_step)
     cameras = scores.get("cameras", [])
     if cameras and all(factor(camera["shuffled_error"], usual) < _USES_CAMERA_ABOVE for camera in cameras):
         next_step = _training_fault(scores) or "Check that the cameras show the objects, or raise --policy.image_size."
-        yield Reason("It hardly uses its cameras, so it will miss an object in a different place.", next_step)
+        yield Reason("It almost ignores its cameras, so it will miss an object in a different place.", next_step)
     changes = scores.get("changes", [])
     if harmful := [change for change in changes if factor(change["chunk_error"], usual) > _NOT_ROBUST_ABOVE]:
         finding = f"It is not robust to {', '.join(map(change_label, harmful))}."

@@ -43,8 +43,8 @@ class MotionCheck:
     def _still(self, spans: list[slice], episodes: list[int]) -> Iterator[tuple[int, float, str]]:
         robots = list(self.drives.values()) or slice(None)
         for table, reason in (
-            (self.state[:, robots], "The arm hardly moves"),
-            (self.actions, "The actions hardly change"),
+            (self.state[:, robots], "The arm moves very little"),
+            (self.actions, "The actions change very little"),
         ):
             travels = np.array([np.ptp(smoothed(table[span], self.width), axis=0).sum() for span in spans])
             for place, share in enumerate(travels / np.median(travels) if np.median(travels) else []):
